@@ -1,0 +1,65 @@
+"""Train PyTorch models on any loader, on TPU/XLA, GPU and CPU.
+
+Names load on first use, so that the command line can answer without importing torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xltrain.api import Engine as Engine
+    from xltrain.data import Data as Data
+    from xltrain.engine import Result as Result
+    from xltrain.epochs import Exhaust as Exhaust
+    from xltrain.epochs import Length as Length
+    from xltrain.epochs import Steps as Steps
+    from xltrain.errors import CheckpointError as CheckpointError
+    from xltrain.errors import ConfigError as ConfigError
+    from xltrain.errors import DataError as DataError
+    from xltrain.errors import Interrupted as Interrupted
+    from xltrain.errors import NonFiniteError as NonFiniteError
+    from xltrain.errors import PeerError as PeerError
+    from xltrain.errors import StallError as StallError
+    from xltrain.errors import XltrainError as XltrainError
+    from xltrain.errors import XltrainWarning as XltrainWarning
+    from xltrain.hooks import Callback as Callback
+    from xltrain.hooks import Run as Run
+    from xltrain.metrics import Mean as Mean
+    from xltrain.metrics import Sum as Sum
+    from xltrain.task import Out as Out
+    from xltrain.task import Phase as Phase
+    from xltrain.task import Schedule as Schedule
+    from xltrain.task import Task as Task
+
+__version__ = "0.1.0"
+
+_NAMES = {
+    "api": "Engine",
+    "data": "Data",
+    "engine": "Result",
+    "epochs": "Exhaust Length Steps",
+    "errors": "CheckpointError ConfigError DataError Interrupted NonFiniteError PeerError StallError "
+    "XltrainError XltrainWarning",
+    "hooks": "Callback Run",
+    "metrics": "Mean Sum",
+    "task": "Out Phase Schedule Task",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+_MODULES = ("accel", "callbacks", "data", "schedules")
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"xltrain.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'xltrain' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"xltrain.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

@@ -1,0 +1,45 @@
+"""The errors and the warning that xltrain raises."""
+
+from __future__ import annotations
+
+import signal
+
+
+class XltrainError(Exception):
+    """The base of xltrain's errors. Each gives the value, the rule and the remedy."""
+
+
+class ConfigError(XltrainError, ValueError):
+    """A setting or a request that cannot be carried out."""
+
+
+class DataError(XltrainError, ValueError):
+    """Data that cannot be read, or not as promised."""
+
+
+class NonFiniteError(XltrainError):
+    """A loss, a gradient or a weight is NaN or infinite."""
+
+
+class StallError(XltrainError):
+    """A loader or another process kept this one waiting for longer than `timeout`."""
+
+
+class PeerError(XltrainError):
+    """Another process of the run failed or went away."""
+
+
+class CheckpointError(XltrainError):
+    """A checkpoint could not be written."""
+
+
+class Interrupted(SystemExit):
+    """SIGTERM or Ctrl-C ended the run. Left uncaught, it exits with status 143 or 130."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.signal = signal.Signals(signal_number)
+
+
+class XltrainWarning(UserWarning):
+    """Something that the run survives but its owner should know. Given once per cause."""

@@ -1,0 +1,42 @@
+"""The part of the pipeline that both speech datasets share: from sound and text to padded batches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import xltrain as xt
+from xltrain.data import Stream
+
+from . import audio, text
+from .model import STRIDE
+
+
+def sample(sound: audio.Sound, transcript: str) -> dict[str, Any]:
+    frames = audio.log_mel(sound)
+    missing = max(0, frames_needed(transcript) - len(frames))
+    return {"frames": torch.nn.functional.pad(frames, (0, 0, 0, missing)), "tokens": text.encode(transcript)}
+
+
+def frames_needed(transcript: str) -> int:
+    """Speech faster than the model's output rate is padded to this, or its loss would be infinite."""
+    return STRIDE * text.shortest_alignment(text.encode(transcript))
+
+
+def batched(samples: Stream, frame_budget: int, buckets: Sequence[int] | None) -> Stream:
+    """Batches of at most `frame_budget` padded frames: of one shape per bucket, or without buckets of any shape."""
+    if not buckets:
+        return samples.sort(200, "frames").batch(budget=frame_budget, length="frames").shuffle(16).pad()
+    batches = samples.batch(budget=frame_budget, buckets=buckets, length="frames", multiple_of=8)
+    return batches.pad(to={"tokens": _outputs})
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise xt.ConfigError(f"{name}={value!r} must be a whole number of at least {least}.")
+
+
+def _outputs(frames: int) -> int:
+    return -(-frames // STRIDE)

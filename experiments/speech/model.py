@@ -1,0 +1,79 @@
+"""`model=speech_ctc`: a convolutional recogniser, trained with CTC."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+import xltrain as xt
+from xltrain.data import Padded
+
+from . import audio, text
+
+STRIDE = 4
+
+
+class Recogniser(xt.Task):
+    """Gives a token or a blank for every `STRIDE` frames. No output depends on how far its batch is padded."""
+
+    def __init__(self, width: int = 128, layers: int = 3, kernel: int = 7, dropout: float = 0.1) -> None:
+        super().__init__()
+        self.embed = nn.Linear(STRIDE * audio.BANDS, width)
+        self.blocks = nn.ModuleList(_Block(width, kernel, dropout) for _ in range(layers))
+        self.classify = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, text.TOKENS))
+
+    def forward(self, frames: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Log-probabilities of shape (rows, outputs, tokens), and each row's number of outputs."""
+        frames = nn.functional.pad(frames, (0, 0, 0, -frames.shape[1] % STRIDE))
+        hidden = self.embed(frames.reshape(len(frames), -1, STRIDE * audio.BANDS))
+        lengths = (lengths + STRIDE - 1) // STRIDE
+        real = (torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None])[..., None]
+        for block in self.blocks:
+            hidden = block(hidden, real)
+        return self.classify(hidden).float().log_softmax(-1), lengths
+
+    def step(self, batch: Padded) -> xt.Out:
+        loss, tokens = _ctc(batch, *self(batch.data["frames"], batch.lengths["frames"]))
+        return xt.Out(loss, weight=tokens)
+
+    def eval_step(self, batch: Padded) -> xt.Out:
+        scores, lengths = self(batch.data["frames"], batch.lengths["frames"])
+        loss, tokens = _ctc(batch, scores, lengths)
+        said = [text.decode(row) for row in _unpadded(batch.data["tokens"], batch.lengths["tokens"])]
+        errors = sum(map(text.edit_distance, said, _transcripts(scores, lengths)))
+        characters = sum(map(len, said))
+        error_rate = xt.Mean(errors / max(characters, 1), max(characters, 1))
+        return xt.Out(loss, weight=tokens, metrics={"error_rate": error_rate})
+
+    def predict_step(self, batch: Padded) -> list[str]:
+        return _transcripts(*self(batch.data["frames"], batch.lengths["frames"]))[: batch.num_samples]
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int, kernel: int, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.convolve = nn.Conv1d(width, width, kernel, padding=kernel // 2)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, hidden: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+        mixed = self.convolve((self.norm(hidden) * real).transpose(1, 2)).transpose(1, 2)
+        return hidden + self.dropout(mixed.relu())
+
+
+def _ctc(batch: Padded, scores: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The loss per token, and the number of tokens."""
+    targets, target_lengths = batch.data["tokens"], batch.lengths["tokens"]
+    losses = nn.functional.ctc_loss(
+        scores.transpose(0, 1), targets, lengths.clamp(min=1), target_lengths, blank=text.BLANK, reduction="none"
+    )
+    tokens = target_lengths.sum()
+    return (losses * batch.mask).sum() / tokens.clamp(min=1), tokens
+
+
+def _transcripts(scores: torch.Tensor, lengths: torch.Tensor) -> list[str]:
+    return [text.decode(text.collapse(row)) for row in _unpadded(scores.argmax(-1), lengths)]
+
+
+def _unpadded(rows: torch.Tensor, lengths: torch.Tensor) -> list[list[int]]:
+    return [row[:length] for row, length in zip(rows.cpu().tolist(), lengths.cpu().tolist(), strict=True)]

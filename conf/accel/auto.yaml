@@ -1,0 +1,2 @@
+# A TPU if there is one, else all GPUs, else the CPU.
+name: auto

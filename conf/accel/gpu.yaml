@@ -1,0 +1,2 @@
+name: gpu
+processes: null  # One for each visible GPU.

@@ -1,0 +1,51 @@
+# Later entries win. docs/config.md describes every key.
+defaults:
+  - _self_
+  - dataset: null
+  - model: null
+  - loader: default
+  - accel: auto
+  - epoch: auto
+  - optim: adamw
+  - schedule: none
+  - callbacks: default
+  - experiment: null
+  - debug: null
+  - override hydra/launcher: process
+
+mode: fit
+resume: null
+init: null
+checkpoint: null
+objective: val/loss
+direction: null
+detect_anomaly: false
+vars: {}
+
+engine:
+  max_epochs: null
+  max_steps: null
+  max_time: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  val_check_interval: 1.0
+  num_sanity_val_steps: 2
+  overfit_batches: 0
+  fast_dev_run: false
+  precision: fp32
+  compile: false
+  seed: 0
+  log_every_n_steps: 50
+  progress: true
+  nonfinite: stop
+  timeout: 30m
+
+hydra:
+  run:
+    dir: outputs/${run_name:${hydra.runtime.choices}}/${now:%Y-%m-%d_%H-%M-%S}
+  sweep:
+    dir: outputs/${run_name:${hydra.runtime.choices}}/${now:%Y-%m-%d_%H-%M-%S}
+    subdir: ${hydra.job.num}

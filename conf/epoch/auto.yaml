@@ -1,0 +1,2 @@
+# length for map-style data, exhaust for a stream.
+name: auto

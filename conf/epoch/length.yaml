@@ -1,0 +1,2 @@
+# An epoch is as many batches as the data's length says.
+name: length

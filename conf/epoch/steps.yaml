@@ -1,0 +1,3 @@
+# An epoch is a fixed number of steps, and the data carries on across epochs.
+name: steps
+steps: null

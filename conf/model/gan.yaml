@@ -1,0 +1,3 @@
+_target_: xltrain.experiments.mnist_gan.Gan
+latent: 64
+hidden: 256

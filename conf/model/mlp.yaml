@@ -1,0 +1,3 @@
+_target_: xltrain.experiments.mnist.Mlp
+hidden: [128, 256]
+dropout: 0.0

@@ -1,0 +1,2 @@
+_target_: xltrain.schedules.constant
+warmup_steps: 0

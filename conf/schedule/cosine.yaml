@@ -1,0 +1,3 @@
+_target_: xltrain.schedules.cosine
+warmup_steps: 0
+final_ratio: 0.0

@@ -1,0 +1,2 @@
+_target_: xltrain.schedules.inverse_sqrt
+warmup_steps: 1000

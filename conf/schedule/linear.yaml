@@ -1,0 +1,3 @@
+_target_: xltrain.schedules.linear
+warmup_steps: 0
+final_ratio: 0.0

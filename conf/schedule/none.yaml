@@ -1,0 +1,2 @@
+# The rate stays at optim.lr.
+_target_: null

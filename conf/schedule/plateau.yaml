@@ -1,0 +1,6 @@
+_target_: torch.optim.lr_scheduler.ReduceLROnPlateau
+interval: eval
+monitor: val/loss
+mode: min
+factor: 0.5
+patience: 2

@@ -1,0 +1,60 @@
+"""Builds the engine and the task from a validated config."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+import xltrain as xt
+from xltrain import _randomness
+from xltrain.app import _targets
+from xltrain.app._schema import Config, Epoch, Node
+from xltrain.errors import ConfigError
+
+
+def engine_parts(config: Config) -> dict[str, Any]:
+    """`Engine`'s keywords, but for `accel` and `run_dir`."""
+    parts = {**config.engine, "epoch": epoch(config.epoch), "callbacks": _callbacks(config.callbacks)}
+    if config.optim:
+        parts["optimizer"] = _targets.factory(config.optim, "optim")
+    if config.schedule:
+        node = dict(config.schedule)
+        timing = {key: node.pop(key) for key in ("interval", "monitor") if key in node}
+        parts["scheduler"] = xt.Schedule(_targets.factory(node, "schedule"), **timing)
+    return parts
+
+
+def epoch(config: Epoch) -> Any:
+    if config.name == "steps" and config.steps:
+        return xt.Steps(config.steps)
+    if config.name == "exhaust":
+        return xt.Exhaust(count=config.count)
+    return xt.Length() if config.name == "length" else None
+
+
+def task(config: Config) -> xt.Task:
+    seed = int(config.engine.get("seed", 0))
+    _randomness.seed(seed)
+    torch.manual_seed(seed)  # The devices' generators too, for a model that is built on one.
+    made = _targets.build(config.model, "model")
+    if not isinstance(made, xt.Task):
+        raise ConfigError(
+            f"model._target_={config.model['_target_']} must make an xltrain.Task, and made a {type(made).__name__}. "
+            "Wrap the model in a Task whose step(batch) returns the loss."
+        )
+    return made
+
+
+def _callbacks(nodes: dict[str, Node]) -> list[xt.Callback]:
+    made = {name: _targets.build(node, f"callbacks.{name}") for name, node in nodes.items()}
+    for name, callback in made.items():
+        if not isinstance(callback, xt.Callback):
+            raise ConfigError(
+                f"callbacks.{name}._target_={nodes[name]['_target_']} must make an xltrain.Callback, "
+                f"and made a {type(callback).__name__}. Derive it from xltrain.Callback."
+            )
+    # One under a name of the user's takes the place of the default.
+    if any(isinstance(each, xt.callbacks.Checkpoint) for name, each in made.items() if name != "checkpoint"):
+        made.pop("checkpoint", None)
+    return list(made.values())

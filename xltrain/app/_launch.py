@@ -1,0 +1,99 @@
+"""Runs a job: in this process, on ranks started from it, or in a fresh process. Imports torch only when it runs one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from xltrain import _folder
+from xltrain.app import _torchrun
+from xltrain.app._job import Job
+from xltrain.app._outcome import complain, exit_status, mark_failed
+from xltrain.app._startup import importing
+from xltrain.errors import Interrupted
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What a child process is handed."""
+
+    job: Job
+    parent: int
+    parent_holds_lock: bool
+
+
+def run(job: Job, tell: Callable[[str], None] = complain) -> int:
+    """Carry out `job`, and return the exit status."""
+    return exit_status(lambda: _run(job), tell)
+
+
+@contextlib.contextmanager
+def command(job: Job) -> Iterator[list[str]]:
+    """The arguments that run `job` in a fresh process, which ends when this one does. Valid inside the `with`."""
+    with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
+        file = Path(scratch, "ticket")
+        file.write_bytes(pickle.dumps(Ticket(job, os.getpid(), _folder.held(job.folder))))
+        yield [sys.executable, "-m", "xltrain.app._child", str(file)]
+
+
+def _run(job: Job) -> int:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_ending_on_sigterm())
+        if job.config.mode == "check":
+            with importing():
+                from xltrain.app._modes import check
+            return check(job)
+        if _torchrun.rank() == 0:
+            stack.enter_context(_folder.lock(job.folder))
+            stack.enter_context(_leaving_a_summary(job.folder))
+        with importing():
+            from xltrain.accel import choose
+
+            accel = choose(job.config.accel.name, job.config.accel.processes, job.config.accel.devices)
+        if accel.processes > 1 and not _torchrun.is_launched():
+            from xltrain.app._ranks import launch
+
+            return launch(job, stack.enter_context(command(job)), accel.processes)
+        with importing():
+            from xltrain.app._modes import execute
+        execute(job, accel)
+        return 0
+
+
+@contextlib.contextmanager
+def _leaving_a_summary(folder: Path) -> Iterator[None]:
+    """A summary that is there already is an earlier run's, or the engine's, and says more."""
+    try:
+        yield
+    except Exception as error:
+        if _folder.read_summary(folder) is None:
+            mark_failed(folder, f"{type(error).__name__}: {error}")
+        raise
+
+
+@contextlib.contextmanager
+def _ending_on_sigterm() -> Iterator[None]:
+    """The engine handles signals while it trains. Before and after, SIGTERM unwinds just as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    owner = os.getpid()
+
+    def interrupt(number: int, frame: object) -> None:
+        if os.getpid() != owner:
+            os._exit(128 + number)  # A forked helper inherits the handler.
+        raise Interrupted(number)
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,54 @@
+"""How a command ends: its exit status, its error message, and the status in its summary."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from xltrain.errors import ConfigError, Interrupted, XltrainError
+
+FAILED = 1
+REFUSED = 2
+INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+
+def complain(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+
+
+def exit_status(command: Callable[[], int], tell: Callable[[str], None] = complain) -> int:
+    """Run `command`. xltrain's own errors say all that there is to say, so only others get a traceback."""
+    try:
+        return command()
+    except Interrupted as interruption:
+        return 128 + interruption.signal
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if isinstance(error, XltrainError) and os.environ.get("HYDRA_FULL_ERROR") != "1":
+            tell(f"Error: {error}")
+        else:
+            import traceback
+
+            tell(traceback.format_exc().rstrip())
+        return REFUSED if isinstance(error, ConfigError) else FAILED
+
+
+def mark_failed(folder: Path, error: str) -> None:
+    """Record in `summary.json` a failure that the engine could not."""
+    mark(folder, "failed", "error", error)
+
+
+def mark(folder: Path, status: str, reason: str, error: str | None = None) -> None:
+    from xltrain._folder import read_summary, write_summary
+
+    blank = {"format": 1, "steps": 0, "seconds": 0.0, "epochs": [], "metrics": {}, "warnings": []}
+    summary = {**(read_summary(folder) or blank), "status": status, "reason": reason}
+    # A full disk must not hide the error that is being reported.
+    with contextlib.suppress(OSError):
+        write_summary(folder, {**summary, "error": error} if error else summary)

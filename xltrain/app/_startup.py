@@ -1,0 +1,49 @@
+"""What a process sets up for itself before it runs a job: the user's project, and quick imports."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from xltrain._root import bundled_root
+
+
+def config_folders(project: Path) -> list[Path]:
+    """Where configs are looked for. The first that has a name wins."""
+    own, bundled = project / "conf", bundled_root() / "conf"
+    return [own, bundled] if own.is_dir() and not own.samefile(bundled) else [bundled]
+
+
+def enter(project: Path) -> None:
+    """Make the project's modules importable, here and in every process started from here."""
+    folder = str(project)
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    if folder not in inherited:
+        os.environ["PYTHONPATH"] = os.pathsep.join([folder, *inherited])
+
+
+def program() -> str:
+    """What the user types to start xltrain."""
+    if Path(sys.argv[0]).name == "xltrain":
+        return "xltrain"
+    return f"{shlex.quote(sys.orig_argv[0])} -m xltrain"
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Pause the garbage collector: imports make many objects and no garbage, and it would scan them again and again."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -1,0 +1,128 @@
+"""Checks plain values against a dataclass's annotations, with errors that name the key."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import types
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from xltrain.app._nearest import remedy
+from xltrain.errors import ConfigError
+
+T = TypeVar("T")
+_WRONG = object()
+_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    dict: "keys with values",
+    type(None): "null",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """Bounds on a number, both included, for use in `Annotated`."""
+
+    low: float
+    high: float = math.inf
+
+    def __str__(self) -> str:
+        return f"of {self.low} or more" if self.high == math.inf else f"from {self.low} to {self.high}"
+
+
+def read(schema: type[T], node: Any, path: str) -> T:
+    return schema(**checked(schema, node, path))
+
+
+def checked(schema: type, node: Any, path: str, more_keys: bool = False) -> dict[str, Any]:
+    """`node`'s values as the types that `schema` gives them. With `more_keys`, unknown keys pass as they are."""
+    hints = get_type_hints(schema, include_extras=True)
+    prefix = f"{path}." if path else ""
+    values = {}
+    for key, value in mapping(node, path).items():
+        if key in hints:
+            values[key] = _value(hints[key], value, prefix + key)
+        elif more_keys:
+            values[key] = value
+        else:
+            raise ConfigError(f"{prefix}{key} is not a key. {remedy(str(key), hints, prefix)}")
+    return values
+
+
+def mapping(node: Any, path: str) -> dict[str, Any]:
+    if node is not None and not isinstance(node, dict):
+        raise ConfigError(
+            f"{shown(path, node)} must be keys with values. To choose an option in a YAML file, "
+            f"put `- override /{path.partition('.')[0]}: NAME` in its defaults list."
+        )
+    return node or {}
+
+
+def shown(key: str, value: Any) -> str:
+    """As the user would type it."""
+    return f"{key}={value if isinstance(value, str) and value else json.dumps(value, default=str)}"
+
+
+def _value(hint: Any, value: Any, key: str) -> Any:
+    if dataclasses.is_dataclass(hint) and isinstance(hint, type):
+        return read(hint, value, key)
+    result = _convert(hint, value)
+    if result is not _WRONG:
+        return result
+    if get_origin(hint) is Literal:
+        raise ConfigError(f"{shown(key, value)} is not valid. {remedy(str(value), get_args(hint), f'{key}=')}")
+    raise ConfigError(f"{shown(key, value)} is not valid. Give {_describe(hint)}.")
+
+
+def _convert(hint: Any, value: Any) -> Any:
+    origin, parts = get_origin(hint), get_args(hint)
+    if hint is Any:
+        return value
+    if origin in (Union, types.UnionType):
+        # A number is taken as text only where no numeric type is on offer.
+        if len(parts) > 2 and not isinstance(value, str):
+            parts = tuple(part for part in parts if part is not str)
+        return next((each for part in parts if (each := _convert(part, value)) is not _WRONG), _WRONG)
+    if origin is Literal:
+        return value if value in parts else _WRONG
+    if origin is Annotated:
+        number = _convert(parts[0], value)
+        return number if number is not _WRONG and parts[1].low <= number <= parts[1].high else _WRONG
+    if origin is tuple:
+        if not isinstance(value, list) or len(value) != len(parts):
+            return _WRONG
+        items = [_convert(part, item) for part, item in zip(parts, value, strict=True)]
+        return _WRONG if _WRONG in items else items
+    return _scalar(origin or hint, value)
+
+
+def _scalar(kind: type, value: Any) -> Any:
+    if type(value) is kind:
+        return value if kind is not float or math.isfinite(value) else _WRONG
+    if type(value) is int and kind in (float, str):
+        return kind(value)
+    if isinstance(value, str) and kind in (int, float):
+        # The environment only holds text: ${oc.env:WORKERS}.
+        try:
+            return _scalar(kind, float(value))
+        except ValueError:
+            return _WRONG
+    # YAML and the command line both read 1e3 as a float.
+    return int(value) if kind is int and type(value) is float and value.is_integer() else _WRONG
+
+
+def _describe(hint: Any) -> str:
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):
+        return ", or ".join(map(_describe, parts))
+    if origin is Literal:
+        return ", ".join(parts)
+    if origin is Annotated:
+        return f"{_describe(parts[0])} {parts[1]}"
+    if origin is tuple:
+        return f"a list of {len(parts)}, each {_describe(parts[0])}"
+    return _WORDS[origin or hint]

@@ -99,5 +99,5 @@ def _permutation(size: int, seed: int) -> torch.Tensor:
 
 def _forward_epoch(items: object, pass_index: int) -> None:
     set_epoch = getattr(items, "set_epoch", None)
-    if callable(set_epoch):
+    if callable(set_epoch) and not isinstance(items, type):
         set_epoch(pass_index)

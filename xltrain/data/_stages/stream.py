@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from xltrain.data import _share
 from xltrain.data._share import Share, current_share
 from xltrain.data._stages import batching, items
 from xltrain.data._stages.origins import Borrowed, Divided, Reading
@@ -156,11 +157,11 @@ class Stream(IterableDataset[Any]):
 
     def _begin(self) -> Reading:
         share, pass_index = current_share(), self._pass_index
-        if get_worker_info() is not None:
+        if get_worker_info() is not None and _share._current is None:  # A worker of a plain PyTorch loop.
             if share == Share():
                 share = self._parent_share
             if pass_index is not None:
-                # A plain loop's `set_epoch` doesn't reach persistent workers, so they count on by themselves.
+                # The loop's `set_epoch` doesn't reach persistent workers, so they count on by themselves.
                 self._pass_index = pass_index + 1
         return Reading(share, self._seed, pass_index)
 

@@ -109,6 +109,11 @@ def _lines(path: Path) -> list[bytes]:
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", error)
         raise xt.DataError(f"The manifest {str(path)!r} can't be read: {reason}. Give a JSON Lines file.") from None
+    if raw.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+        raise xt.DataError(
+            f"{path}, line 1: this begins a JSON array, but a manifest has one object a line. "
+            "`jq -c '.[]'` converts the one to the other."
+        )
     # Bytes split at CR and LF alone, whereas text would also split inside a transcript, at U+2028.
     return raw.splitlines()
 
@@ -119,10 +124,10 @@ def _entry(line: bytes) -> dict[str, Any] | None:
         content = line.decode("utf-8-sig").strip()
     except UnicodeDecodeError:
         raise _BadLine("this is not UTF-8; save the file in that encoding") from None
-    if not content:
+    if not content or content.startswith(("#", "//", "```")):
         return None
     try:
-        entry = json.loads(content, strict=False)
+        entry = json.loads(content.removesuffix(","), strict=False)
     except json.JSONDecodeError as error:
         raise _BadLine(f"this is not one whole JSON object ({error.msg} at column {error.colno})") from None
     if not isinstance(entry, dict):
@@ -146,7 +151,8 @@ def _utterance(entry: dict[str, Any], line: int, folder: Path) -> Utterance:
 def _string(entry: dict[str, Any], keys: tuple[str, str]) -> str:
     values = [entry[key] for key in keys if entry.get(key) is not None]
     if not values:
-        raise _BadLine(f'it has neither "{keys[0]}" nor "{keys[1]}", only {json.dumps(list(entry))}')
+        given = [key for key, value in entry.items() if value is not None]
+        raise _BadLine(f'it has neither "{keys[0]}" nor "{keys[1]}", only {json.dumps(given)}')
     if values[0] != values[-1]:
         raise _BadLine(f'"{keys[0]}" and "{keys[1]}" differ; keep one')
     if not isinstance(values[0], str):

@@ -60,6 +60,10 @@ def test_both_layouts_read_alike_however_the_file_was_saved(manifest, encoding, 
     ]
 
 
+def test_comments_and_trailing_commas_are_harmless(manifest):
+    assert [u.line for u in read_manifest(manifest("# made by hand", json.dumps(WENET) + ",", NEMO))] == [2, 3]
+
+
 def test_audio_is_found_from_the_working_folder_and_by_a_windows_path(manifest, tmp_path, monkeypatch):
     path = manifest({"wav": "a.wav", "txt": "x"}, {"wav": "audio\\a.wav", "txt": "y"})
     monkeypatch.chdir(tmp_path / "audio")
@@ -95,6 +99,8 @@ def test_every_bad_line_is_named(manifest, line, says, monkeypatch):
 def test_a_file_that_is_missing_empty_or_not_unicode_is_refused(manifest, tmp_path):
     with pytest.raises(xt.DataError, match="can't be read: No such file"):
         read_manifest(tmp_path / "none.jsonl")
+    with pytest.raises(xt.DataError, match="JSON array"):
+        read_manifest(manifest(json.dumps([WENET, NEMO], indent=2)))
     with pytest.raises(xt.DataError, match="lists no recordings"):
         read_manifest(manifest("", ""))
     with pytest.raises(xt.DataError, match="line 1: this is not UTF-8"):

@@ -1,0 +1,162 @@
+"""`mode=check` on data whose truth is known."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
+
+import xltrain as xt
+from xltrain.app._check import check
+from xltrain.data import _check, source
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+class Numbers(IterableDataset):
+    def __init__(self, count, shuffle=None, divided=False):
+        self.count, self.shuffle, self.divided = count, shuffle, divided
+
+    def __iter__(self):
+        numbers = list(range(self.count))
+        if self.shuffle:
+            self.shuffle(numbers)
+        if self.divided:
+            numbers = numbers[get_worker_info().id :: get_worker_info().num_workers]
+        return iter(numbers)
+
+
+class Stated(Numbers):
+    def __init__(self, count, stated, **options):
+        super().__init__(count, **options)
+        self.stated = stated
+
+    def __len__(self):
+        return self.stated
+
+
+class OneShot(IterableDataset):
+    def __init__(self):
+        self.numbers = (number for number in random.sample(range(20), 20))
+
+    def __iter__(self):
+        return self.numbers
+
+    def __len__(self):
+        return len(self.numbers)
+
+
+@pytest.fixture
+def checked(capsys):
+    """The report on one loader, by label."""
+
+    def run(data, name="train", **settings):
+        status = check({name: data if isinstance(data, xt.Data) else xt.Data(data)}, settings)
+        rows = {"status": status, "warning": ""}
+        for line in capsys.readouterr().out.splitlines():
+            if line.startswith("  "):
+                label = line[:15].strip()
+                rows[label] = rows.get(label, "") + line[15:]
+        return rows
+
+    return run
+
+
+def test_sound_map_style_data(checked):
+    rows = checked(lambda: DataLoader(TensorDataset(torch.randn(50, 3)), batch_size=8, shuffle=True))
+    assert rows["a pass"] == "7 batches, 50 samples"
+    assert rows["length"] == "true: 7 batches"
+    assert rows["second pass"] == "works; reshuffled"
+    assert rows["same seed"] == "gives the same batches"
+    assert rows["repeats"] == "none"
+    assert rows["shapes"].startswith("2 (8x3, 2x3)")
+    assert float(rows["speed"].split()[0].replace(",", "")) > 0
+    assert rows["use"].startswith("epoch=length")
+    assert (rows["status"], rows["warning"]) == (0, "")
+
+
+@pytest.mark.parametrize("stated", [6, 15])
+def test_a_false_length(checked, stated):
+    rows = checked(lambda: DataLoader(Stated(10, stated)))
+    assert rows["length"] == f"false: says {stated} batches, has 10"
+    assert rows["use"] == "epoch=exhaust (an epoch is one pass)"
+
+
+def test_the_workers_short_last_batches_leave_a_length_true(checked):
+    rows = checked(lambda: DataLoader(Stated(18, 18, divided=True), batch_size=4, num_workers=2))
+    assert rows["a pass"] == "6 batches, 18 samples"
+    assert rows["length"].startswith("true: 5 batches, plus")
+    assert "divides itself" in rows["workers"]
+
+
+def test_a_stream_that_ignores_its_workers(checked):
+    def loader():
+        return DataLoader(Numbers(20, random.shuffle), batch_size=4, num_workers=2)
+
+    rows = checked(loader)
+    assert "ignores workers" in rows["workers"]
+    assert (rows["a pass"], rows["repeats"]) == ("5 batches, 20 samples", "none")
+    trusted = checked(xt.Data(loader, shard="self"))
+    assert trusted["repeats"].startswith("20 of 40 samples")
+    assert "loader.shard" in trusted["warning"]
+
+
+def test_a_one_shot_dataset_is_rebuilt_from_a_function_and_fails_as_an_object(checked):
+    rows = checked(lambda: DataLoader(OneShot(), batch_size=4))
+    assert "OneShot.__len__ raised TypeError" in rows["length"]
+    assert rows["second pass"] == "works once the spent source is rebuilt; reshuffled"
+    spent = checked(DataLoader(OneShot(), batch_size=4))
+    assert (spent["status"], spent["a pass"]) == (1, "5 batches, 20 samples")
+    assert "spent" in spent["FAULT"]
+
+
+def test_a_policy_that_the_data_cannot_serve_is_a_fault(checked):
+    rows = checked(lambda: DataLoader(Numbers(9)), epoch=xt.Length())
+    assert rows["status"] == 1
+    assert "Numbers has no __len__" in rows["FAULT"]
+
+
+def test_an_endless_stream_is_read_within_bounds(checked, monkeypatch):
+    def endless():
+        return (torch.tensor([number]) for number in itertools.count())
+
+    monkeypatch.setattr(_check, "MOST_BATCHES", 40)
+    rows = checked(endless)
+    assert rows["a pass"].startswith("more than 40 batches")
+    assert rows["use"].startswith("epoch=steps")
+    assert "never ends" in rows["warning"]
+    assert "never ends" not in checked(endless, epoch=xt.Steps(5))["warning"]
+    assert checked(endless, limit_train_batches=70)["a pass"].startswith("more than 70 batches")
+    assert "engine.limit_val_batches" in checked(endless, "val/news")["warning"]
+    monkeypatch.setattr(_check, "MOST_SECONDS", 0)
+    assert checked(endless)["a pass"].startswith("more than 1 batch,")
+
+
+def test_only_training_data_must_be_shuffled(checked):
+    assert "same order in every pass" in checked(lambda: DataLoader(Numbers(20)))["warning"]
+    assert checked(lambda: DataLoader(Numbers(20)), "val")["warning"] == ""
+
+
+def test_an_unseeded_shuffle_is_found(checked):
+    rows = checked(lambda: DataLoader(Numbers(40, random.SystemRandom().shuffle), batch_size=4))
+    assert "shard=split" in rows["processes"]
+    assert "resumed run would differ" in rows["warning"]
+
+
+@pytest.mark.parametrize("buckets", [None, [4, 9]])
+def test_samples_are_recognised_under_any_padding(checked, buckets):
+    samples = [{"x": torch.randn(1 + number % 9, 2), "name": str(number)} for number in range(40)]
+    data = source(samples + samples[:3], shuffle=True).batch(budget=30, buckets=buckets).pad(-1)
+    rows = checked(lambda: data)
+    assert rows["a pass"].endswith("43 samples")
+    assert rows["repeats"].startswith("3 of 43")
+    assert "reshuffled" in rows["second pass"]
+    assert rows["processes"] == "it divides itself among them"
+    assert rows["shapes"].startswith("2 (") == bool(buckets)
+
+
+def test_no_batches_is_a_fault_and_the_users_own_error_passes_through(checked):
+    assert "no batches" in checked(list)["FAULT"]
+    with pytest.raises(ZeroDivisionError):
+        checked(lambda: (torch.ones(1) * (1 / number) for number in (1, 0)))

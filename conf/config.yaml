@@ -45,7 +45,7 @@ engine:
 
 hydra:
   run:
-    dir: outputs/${run_name:${hydra.runtime.choices}}/${now:%Y-%m-%d_%H-%M-%S}
+    dir: outputs/${run_name:}/${now:%Y-%m-%d_%H-%M-%S}
   sweep:
-    dir: outputs/${run_name:${hydra.runtime.choices}}/${now:%Y-%m-%d_%H-%M-%S}
+    dir: outputs/${run_name:}/${now:%Y-%m-%d_%H-%M-%S}
     subdir: ${hydra.job.num}

@@ -1,6 +1,6 @@
 _target_: torch.optim.lr_scheduler.ReduceLROnPlateau
 interval: eval
-monitor: val/loss
+monitor: null  # The first validation loader's loss.
 mode: min
 factor: 0.5
 patience: 2

@@ -55,7 +55,8 @@ def start(extra_folders: Sequence[Path] = ()) -> Hydra:
     return hydra
 
 
-def _run_name(choices: DictConfig) -> str:
+def _run_name(*, _root_: DictConfig) -> str:
+    choices = _root_.hydra.runtime.choices
     return str(choices.get("experiment") or choices.get("model") or "default")
 
 
@@ -111,7 +112,10 @@ class Loader(ConfigLoaderImpl):
         values = [each for each in self._typed if not each.is_sweep_override() and not self.is_group(each)]
         for override in values:
             # While groups are being swept the keys are not known yet; each job checks its own.
-            _overrides.settle_value(override, values, cfg, lenient=bool(swept))
+            if not _overrides.settle_value(override, values, cfg, lenient=bool(swept)):
+                key = override.key_or_group
+                advice = _option_with(key, repo) or _overrides.remedy_for(key, cfg)
+                raise ConfigError(f"{key} is not a key of this config. {advice}")
         return cfg
 
     def _switched_groups(self, defaults: list[ResultDefault], repo: IConfigRepository) -> dict[str, DictConfig]:
@@ -138,6 +142,18 @@ class Loader(ConfigLoaderImpl):
                 if group in loaded.config:
                     _keep_what_applies(loaded.config, group, option)
         return loaded
+
+
+def _option_with(key: str, repo: IConfigRepository) -> str | None:
+    """Name the options that do have `key`, as for `dataset.root` without `dataset=mnist`."""
+    group, _, name = key.partition(".")
+    having = []
+    for option in repo.get_group_options(group) if group in ("dataset", "model") else ():
+        with contextlib.suppress(ConfigError):
+            loaded = repo.load_config(f"{group}/{option}")
+            if loaded and name in list(loaded.config):  # type: ignore[call-overload]
+                having.append(f"{group}={option}")
+    return f"It comes with {' or '.join(having)}. To add it here, write +{key}=..." if having else None
 
 
 def _is_experiment(default: ResultDefault) -> bool:
@@ -176,7 +192,7 @@ def refusals() -> Iterator[None]:
             raise ConfigError(str(error).partition("\nConfig search path")[0].strip()) from None
         if packages := _PLUGINS.get(f"{group}/{option}"):
             raise ConfigError(f"{group}={option} needs a Hydra plugin. Run: pip install {packages}") from None
-        where = re.match(r"In '(\w+/.*?)'", str(error))
+        where = re.match(r"In '(?!hydra/)(\w+/.*?)'", str(error))
         raise ConfigError(
             f"{group}={option}{f', chosen in {where[1]},' if where else ''} is not an option. "
             + remedy(option, error.options, f"{group}=")

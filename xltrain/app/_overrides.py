@@ -65,19 +65,22 @@ def settle_group(override: Override) -> None:
         return
     if override.value() is None:
         override.type = OverrideType.DEL
-    elif override.key_or_group != "callbacks" or not override.is_add():
+    elif override.key_or_group == "callbacks" and override.is_add():
+        raise ConfigError(
+            f"{override.input_line} cannot add to the choice. List all: 'callbacks=[ema,early_stopping]'."
+        )
+    else:
         override.type = OverrideType.CHANGE
 
 
-def settle_value(override: Override, others: Sequence[Override], cfg: DictConfig, lenient: bool) -> None:
-    """Let a key be set without `+` wherever a typo is caught later, and refuse it here otherwise."""
+def settle_value(override: Override, others: Sequence[Override], cfg: DictConfig, lenient: bool) -> bool:
+    """Let a key be set without `+` wherever a typo is caught later. Returns whether it can be set."""
     key = override.key_or_group
     if override.is_delete():
-        return
+        return True
     if lenient or override.is_add() or override.is_force_add() or _may_create(key, others, cfg):
         override.type = OverrideType.FORCE_ADD
-    elif not _exists(cfg, key):
-        raise ConfigError(f"{key} is not a key of this config. {_remedy(key, cfg)}")
+    return override.is_force_add() or _exists(cfg, key)
 
 
 def _may_create(key: str, others: Sequence[Override], cfg: DictConfig) -> bool:
@@ -105,13 +108,13 @@ def _exists(cfg: DictConfig, key: str) -> bool:
 
 
 def _dotted(node: Any) -> Iterator[str]:
-    if isinstance(node, DictConfig):
+    if isinstance(node, DictConfig) and not node._is_none() and not node._is_missing():
         for name, child in node.items_ex(resolve=False):
             yield str(name)
             yield from (f"{name}.{below}" for below in _dotted(child))
 
 
-def _remedy(key: str, cfg: DictConfig) -> str:
+def remedy_for(key: str, cfg: DictConfig) -> str:
     top = key.partition(".")[0]
     keys = [each for each in _dotted(cfg) if (top == "hydra") == each.startswith("hydra")]
     if top in _OPEN and top not in cfg:
@@ -121,7 +124,7 @@ def _remedy(key: str, cfg: DictConfig) -> str:
         if top == "hydra" or not under:
             match = nearest(key, keys)
             return (f"Did you mean {match}? " if match else "") + f"To add it, write +{key}=..."
-        return f"{remedy(key.removeprefix(f'{top}.'), under, f'{top}.')} To add it, write +{key}=..."
+        return f"{remedy(key.removeprefix(f'{top}.'), under, f'{top}.')} To add a key, write +{key}=..."
     name = key.rpartition(".")[2]
     namesakes = [each for each in keys if each.rpartition(".")[2] == name]
     match = nearest(key, namesakes, cutoff=0) or nearest(key, [*keys, *ALL_GROUPS])

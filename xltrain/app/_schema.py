@@ -301,7 +301,7 @@ def _loaders(node: Any) -> dict[str, Node]:
 def _dataset(node: Node) -> dict[str, Node]:
     absent = [split for split in SPLITS if node.get(split) is None]
     for key, value in node.items():
-        meant = "val" if key in ("validation", "dev") else nearest(str(key), SPLITS, cutoff=0.75)
+        meant = nearest(str(key), SPLITS, cutoff=0.75)
         if key not in SPLITS and meant in absent and isinstance(value, dict) and "_target_" in value:
             raise ConfigError(f"dataset.{key} is not a split, so nothing would read it. Did you mean dataset.{meant}?")
     if "_target_" in node:

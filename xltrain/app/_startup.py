@@ -42,8 +42,12 @@ def importing() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
+    modules = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
+        # What a large library has made lives as long as the process, so later collections can skip it too.
+        if len(sys.modules) > modules + 100:
+            gc.freeze()
         gc.enable()

@@ -1,0 +1,209 @@
+"""Composing and validating a config: all that happens before torch is imported."""
+
+import dataclasses
+import itertools
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from xltrain._root import bundled_root
+from xltrain._settings import Settings
+from xltrain.app import _compose
+from xltrain.app._job import Job, literal
+from xltrain.app._overrides import as_typed, parse
+from xltrain.app._schema import validate
+from xltrain.errors import ConfigError
+
+
+def job(*overrides):
+    return Job.from_config(_compose.start().config_loader.load("config", overrides), "run")
+
+
+def test_help_lists_own_and_bundled_experiments(toy_project):
+    text = toy_project.run("").out
+    assert text == toy_project.run("--help").out
+    assert "A line through some points." in text
+    for file in (bundled_root() / "conf" / "experiment").glob("*.yaml"):
+        assert f"\n  {file.stem} " in text
+
+
+def test_help_and_config_errors_need_no_torch(toy_project):
+    program = """
+import sys
+from xltrain.app import main
+assert main(["--help"]) == 0 and "hydra" not in sys.modules
+for wrong in ["engine.precision=8", "model.widht=3"]:
+    assert main(["experiment=toy", wrong]) == 2
+assert not {"torch", "numpy", "tensorboard"} & set(sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("wrong", "remedy"),
+    [
+        ("experiment=mnist_itr", "experiment=mnist_iter"),
+        ("experimnt=mnist", "Did you mean experiment?"),
+        ("accel=cuda", "accel=gpu"),
+        ("trainer.max_epochs=3", "engine.max_epochs"),
+        ("+epoch.stepz=3", "epoch.steps"),
+        ("model.widht=3", "model.width"),
+        ("dataset.root=x", "dataset=mnist"),
+        ("optim.lr=1,2", "--multirun"),
+        ("optim.lr=${nope}", "'nope' not found"),
+        ("+model.size=???", "model.size=..."),
+        ("resume=auto", "hydra.run.dir"),
+        ("resume=nowhere", "does not exist"),
+        ("resume=conf", "not a run folder"),
+        ("--epochs 3", "key=value"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_remedy_and_writes_nothing(toy_project, wrong, remedy):
+    assert remedy in toy_project.refusal(f"experiment=toy {wrong}")
+    assert not (toy_project.root / "outputs").exists()
+
+
+VALID = """
+model: {_target_: a.Model}
+dataset: {train: {_target_: a.Data}}
+optim: {_target_: torch.optim.AdamW}
+engine: {max_epochs: 1}
+"""
+
+
+@pytest.mark.parametrize(
+    ("wrong", "remedy"),
+    [
+        ("engine.max_epoch=3", "Did you mean engine.max_epochs?"),
+        ("optim.weightdecay=0", "Did you mean optim.weight_decay?"),
+        ("dataset.valid._target_=a.Data", "Did you mean dataset.val?"),
+        ("dataset.val._target=a.Data", "dataset.val needs a _target_; it has _target"),
+        ("loader.val.batchsize=3", "Did you mean loader.val.batch_size?"),
+        ("callbacks.chekpoint.every=3", "Did you mean callbacks.checkpoint?"),
+        ("foo=3", "vars.foo"),
+        ("mode=tset", "Did you mean mode=test?"),
+        ("loader.batch_size=2.5", "whole number"),
+        ("loader.num_workers=true", "whole number"),
+        ("optim.lr=-1", "0 or more"),
+        ("optim.lr=nan", "0 or more"),
+        ("optim.betas=[0.9]", "a list of 2"),
+        ("engine.precision=bf17", "engine.precision=bf16"),
+        ("engine.max_epochs=null", "engine.max_steps"),
+        ("epoch.name=steps", "epoch.steps=1000"),
+        ("schedule.warmup_steps=3", "schedule=cosine"),
+        ("mode=test", "dataset.test=${dataset.train}"),
+    ],
+)
+def test_the_schema_names_the_remedy(wrong, remedy):
+    with pytest.raises(ConfigError, match=re.escape(remedy)):
+        validate(OmegaConf.to_container(OmegaConf.merge(yaml.safe_load(VALID), OmegaConf.from_dotlist([wrong]))))
+
+
+def test_the_engine_keys_in_the_config_are_the_engines_own():
+    bundled = yaml.safe_load((bundled_root() / "conf" / "config.yaml").read_text())
+    assert bundled["engine"] == {field.name: field.default for field in dataclasses.fields(Settings)}
+
+
+def test_every_option_can_replace_an_experiments(toy_project):
+    toy_project.write(
+        "conf/experiment/picky.yaml",
+        """
+defaults: [toy, override /accel: xla_cpu, override /epoch: steps, override /optim: sgd, override /schedule: cosine]
+accel: {devices: 4}
+epoch: {steps: 7}
+optim: {momentum: 0.5, nesterov: true}
+schedule: {warmup_steps: 3, final_ratio: 0.1}
+""",
+    )
+    groups = ["accel", "epoch", "optim", "schedule", "loader", "callbacks", "debug"]
+    options = [sorted(file.stem for file in (bundled_root() / "conf" / group).glob("*.yaml")) for group in groups]
+    for row in itertools.zip_longest(*options):
+        chosen = {group: option for group, option in zip(groups, row, strict=True) if option}
+        made = job("experiment=picky", *map("=".join, chosen.items()))
+        assert chosen.items() <= made.choices.items()
+        assert made.config.optim["lr"] == 0.05
+        assert (made.config.accel.devices == 4) == (made.config.accel.name == "xla_cpu")
+        assert (made.config.loader["val"]["batch_size"] is None) == ("prebatched" in row)
+
+
+def test_a_model_or_dataset_from_the_command_line_replaces_an_inline_one(toy_project):
+    made = job("experiment=toy", "model=cnn", "dataset=mnist_sample")
+    assert made.values["model"] == yaml.safe_load((bundled_root() / "conf/model/cnn.yaml").read_text())
+    assert made.values["dataset"]["train"].keys() == {"_target_", "split", "stream"}
+    assert job("experiment=mnist_iter", "dataset=mnist").config.dataset["train"]["stream"] is True
+
+
+def test_keys_that_the_schema_knows_need_no_plus(toy_project):
+    made = job(
+        "+experiment=toy",
+        "loader.val.batch_size=1e3",
+        "+loader.drop_last=true",
+        "vars.width=8",
+        "model.width=${vars.width}",
+        "callbacks.ema.decay=0.9",
+        "callbacks.slow._target_=toy.Slow",
+    ).config
+    assert made.model["width"] == 8
+    assert [made.loader[split]["batch_size"] for split in ("train", "val", "test")] == [4, 1000, 4]
+    assert made.loader["train"]["drop_last"] and "drop_last" not in made.loader["val"]
+    assert list(made.callbacks) == ["checkpoint", "ema", "slow"]
+
+
+def test_own_configs_win_over_bundled_ones(toy_project):
+    toy_project.write("conf/optim/adamw.yaml", "_target_: torch.optim.RMSprop\nalpha: 0.5\n")
+    assert job("experiment=toy").config.optim == {"_target_": "torch.optim.RMSprop", "alpha": 0.5, "lr": 0.05}
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.encode("utf-16"),
+        lambda text: f"\n# Mine, café.\n---\n{text}\n\n".encode(),
+        lambda text: text.partition("\n")[2].encode(),
+    ],
+    ids=["bom-crlf", "cr", "utf16", "comment-before-header", "no-header"],
+)
+def test_a_config_reads_the_same_however_it_was_saved(toy_project, save):
+    toy_project.write("conf/experiment/saved.yml", save((toy_project.root / "conf/experiment/toy.yaml").read_text()))
+    values = job("experiment=saved").values
+    assert (values["model"], values["optim"]["lr"]) == ({"_target_": "toy.Line", "width": 4}, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"optim:\n\tlr: 1\n", "bad.yaml, line 2"),
+        (b"optim: {lr: 1}\n\noptim: {lr: 2}\n", "line 3: found duplicate key optim"),
+        (b"optim: {}\nvars: {name: caf\xe9}\n", "line 2: the text is not UTF-8"),
+        (b"defaults:\n  - override /optim: adm\n", "Did you mean optim=adam?"),
+        (b"defaults: [toy]\noptim: sgd\n", "override /optim: NAME"),
+        (b"defaults: [toy]\nengin: {seed: 1}\n", "Did you mean engine?"),
+    ],
+)
+def test_a_broken_file_is_named(toy_project, content, words):
+    toy_project.write("conf/experiment/bad.yaml", content)
+    assert words in toy_project.refusal("experiment=bad")
+
+
+paths = st.text("ab/ =,()[]'\"\\é*:#~$%{}", min_size=1, max_size=8)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(paths.filter(lambda path: path[0] not in "[{'\"" and "${" not in path))
+def test_a_path_stays_text(path):
+    assert parse(as_typed(f"resume={path}", sweep=False)).value() == path
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.text("a\\${}", max_size=8))
+def test_a_literal_is_not_interpolated(text):
+    assert OmegaConf.create({"key": literal(text)}).key == text

@@ -58,6 +58,16 @@ def lock(folder: Path) -> Iterator[None]:
         yield
 
 
+def held(folder: Path) -> bool:
+    """Whether this process holds the lock of `folder`."""
+    return folder.resolve() in _locked
+
+
+def adopt(folder: Path) -> None:
+    """Treat `folder` as locked by this process, because the launcher that started it holds the lock."""
+    _locked.add(folder.resolve())
+
+
 @contextlib.contextmanager
 def occupy(folder: Path) -> Iterator[None]:
     """As `lock`, and refuse a second run from this process too."""

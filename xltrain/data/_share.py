@@ -28,6 +28,11 @@ def current_share() -> Share:
     return Share()
 
 
+def is_reading() -> bool:
+    """Whether the engine is running users' data code."""
+    return _current is not None
+
+
 def set_share(share: Share | None) -> Share | None:
     """Set the share, and return the one that it replaces."""
     global _current

@@ -1,0 +1,38 @@
+"""The host's three global generators: torch's, Python's and NumPy's."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+State = tuple[Any, Any, Any]
+
+
+def derive(*parts: object) -> int:
+    """A 32-bit seed that depends on all of `parts`, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
+
+
+def seed(for_torch: int, for_python: int | None = None, for_numpy: int | None = None) -> None:
+    torch.default_generator.manual_seed(for_torch % 2**64)
+    random.seed(for_torch if for_python is None else for_python)
+    np.random.seed((for_torch if for_numpy is None else for_numpy) % 2**32)
+
+
+def draw() -> tuple[int, int, int]:
+    """One number from each generator."""
+    return int(torch.randint(2**31, ())), random.getrandbits(31), int(np.random.randint(2**31))
+
+
+def capture() -> State:
+    return torch.default_generator.get_state(), random.getstate(), np.random.get_state()
+
+
+def restore(state: State) -> None:
+    torch.default_generator.set_state(state[0])
+    random.setstate(state[1])
+    np.random.set_state(state[2])

@@ -1,0 +1,139 @@
+"""The engine's plain settings, checked and put in one form. Needs no torch."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xltrain import _durations
+from xltrain.errors import ConfigError
+
+Limit = int | float | None
+"""A count of batches for each process, a fraction of the length, or None for all."""
+
+_COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    """`value` as an int. Whole floats pass, since YAML reads `1e3` as one."""
+    if _is_number(value) and value >= least and float(value).is_integer():
+        return int(value)
+    raise ConfigError(f"{name}={value!r} must be a whole number, {least} or more. Try {name}={max(least, 1)}.")
+
+
+def one_of(name: str, value: Any, options: Sequence[str]) -> None:
+    if value not in options:
+        nearest = difflib.get_close_matches(str(value), options, n=1, cutoff=0)[0]
+        raise ConfigError(f"{name}={value!r} must be one of {', '.join(options)}. Try {name}={nearest}.")
+
+
+def _amount(name: str, value: Any, unit: str) -> int | float:
+    """An int for a count, a float for a fraction."""
+    if _is_number(value) and value >= 0:
+        if value >= sys.maxsize:
+            return sys.maxsize
+        if isinstance(value, numbers.Integral) or value == 0 or (value > 1 and float(value).is_integer()):
+            return int(value)
+        if value <= 1:
+            return float(value)
+    raise ConfigError(
+        f"{name}={value!r} must be a whole number of {unit} or a fraction up to 1.0. Try {name}=100 or {name}=0.25."
+    )
+
+
+def _limit(name: str, value: Any) -> Limit:
+    if value is None:
+        return None
+    amount = _amount(name, value, "batches")
+    return None if amount == sys.maxsize or (isinstance(amount, float) and amount == 1) else amount
+
+
+def _interval(name: str, value: Any) -> int | float | str:
+    if isinstance(value, str):
+        _durations.parse(name, value)
+        return value
+    if amount := _amount(name, value, "steps"):
+        return amount
+    raise ConfigError(f"{name}={value!r} must be above 0. To turn validation off, use limit_val_batches=0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`Engine`'s keywords that are also config keys."""
+
+    max_epochs: int | None = None
+    max_steps: int | None = None
+    max_time: str | None = None
+    accumulate_grad_batches: int = 1
+    gradient_clip_val: float | None = None
+    limit_train_batches: Limit = None
+    limit_val_batches: Limit = None
+    limit_test_batches: Limit = None
+    val_check_interval: int | float | str = 1.0
+    num_sanity_val_steps: int = 2
+    overfit_batches: int | float = 0
+    fast_dev_run: bool | int = False
+    precision: str = "fp32"
+    compile: bool | str = False
+    seed: int = 0
+    log_every_n_steps: int = 50
+    progress: bool = True
+    nonfinite: str = "stop"
+    timeout: str = "30m"
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        for name in ("max_epochs", "max_steps"):
+            if values[name] is not None:
+                values[name] = whole(name, values[name], 0)
+        for name, least in (("accumulate_grad_batches", 1), ("log_every_n_steps", 1), ("seed", 0)):
+            values[name] = whole(name, values[name], least)
+        for name in ("limit_train_batches", "limit_val_batches", "limit_test_batches"):
+            values[name] = _limit(name, values[name])
+        values["overfit_batches"] = _amount("overfit_batches", self.overfit_batches, "batches")
+        values["val_check_interval"] = _interval("val_check_interval", self.val_check_interval)
+        values["num_sanity_val_steps"] = whole("num_sanity_val_steps", self.num_sanity_val_steps, -1)
+        if not isinstance(self.fast_dev_run, bool):
+            values["fast_dev_run"] = whole("fast_dev_run", self.fast_dev_run, 0)
+        if self.max_time is not None:
+            _durations.parse("max_time", self.max_time)
+        _durations.parse("timeout", self.timeout)
+        one_of("precision", self.precision, ("fp32", "bf16", "fp16"))
+        one_of("nonfinite", self.nonfinite, ("stop", "skip"))
+        if not isinstance(self.compile, bool):
+            one_of("compile", self.compile, _COMPILE_MODES)
+        if not isinstance(self.progress, bool):
+            raise ConfigError(f"progress={self.progress!r} must be true or false. Try progress=false.")
+        clip = self.gradient_clip_val
+        if clip is not None and not (_is_number(clip) and clip >= 0):
+            raise ConfigError(
+                f"gradient_clip_val={clip!r} must be a norm above 0, or None for no clipping. Try "
+                "gradient_clip_val=1.0."
+            )
+
+    def with_debugging_applied(self) -> Settings:
+        """These settings, with `fast_dev_run` and `overfit_batches` spelled out as limits."""
+        if batches := int(self.fast_dev_run):
+            return replace(
+                self,
+                max_epochs=1,
+                max_steps=None,
+                max_time=None,
+                limit_train_batches=batches,
+                limit_val_batches=0 if self.limit_val_batches == 0 else batches,
+                limit_test_batches=0 if self.limit_test_batches == 0 else batches,
+                val_check_interval=1.0,
+                num_sanity_val_steps=0,
+            )
+        if amount := self.overfit_batches:
+            val_limit = 0 if self.limit_val_batches == 0 else amount
+            return replace(self, limit_train_batches=amount, limit_val_batches=val_limit)
+        return self

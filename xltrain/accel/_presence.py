@@ -1,0 +1,39 @@
+"""Which devices this machine has, found without starting any of them."""
+
+from __future__ import annotations
+
+import contextlib
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from xltrain._console import counted
+
+# torch_xla knows these too, but the module that holds them also calls a cloud metadata server.
+_GOOGLE = "0x1ae0"
+_TPU_MODELS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+
+
+def tpu_chips(pci: Path = Path("/sys/bus/pci/devices")) -> int:
+    chips = 0
+    for device in pci.glob("*"):
+        with contextlib.suppress(OSError):
+            if (device / "vendor").read_text().strip() == _GOOGLE:
+                chips += (device / "device").read_text().strip() in _TPU_MODELS
+    return chips
+
+
+def has_xla() -> bool:
+    return find_spec("torch_xla") is not None
+
+
+def devices_present() -> str:
+    gpus, chips = torch.cuda.device_count(), tpu_chips()
+    found = {
+        "cpu": True,
+        "xla_cpu": has_xla(),
+        f"gpu ({counted(gpus, 'device')})": gpus,
+        f"tpu ({counted(chips, 'chip')})": chips,
+    }
+    return ", ".join(name for name, present in found.items() if present)

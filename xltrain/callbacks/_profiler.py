@@ -1,0 +1,67 @@
+"""Traces a few steps with torch's profiler."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from xltrain._settings import whole
+from xltrain.engine._session import Builtin, session_of
+from xltrain.errors import ConfigError
+from xltrain.hooks import Run
+
+
+class Profiler(Builtin):
+    """Lets `wait` steps go by, warms up for `warmup`, and traces the next `active`.
+
+    Each process writes a Chrome trace to `tensorboard/profile/`. Rank 0 also puts the costliest
+    operators under TensorBoard's Text tab.
+    """
+
+    def __init__(self, wait: int = 5, warmup: int = 2, active: int = 5) -> None:
+        self.wait = whole("wait", wait, 0)
+        self.warmup = whole("warmup", warmup, 1)
+        self.active = whole("active", active, 1)
+        self._profile: Any = None
+        self._traced = False
+
+    def on_start(self, run: Run) -> None:
+        if run.stage != "train":
+            return
+        if run.run_dir is None:
+            raise ConfigError(
+                "Profiler writes its traces into the run folder, but the engine has none. Give it a run_dir."
+            )
+        folder = run.run_dir / "tensorboard" / "profile"
+
+        def write(profile: Any) -> None:
+            self._traced = True
+            torch.profiler.tensorboard_trace_handler(str(folder), f"rank{run.rank}")(profile)
+            table = profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=20)
+            run.writer.add_text("profile", f"```\n{table}\n```", run.step)
+            session_of(run).console.say(f"profile: the trace is in {folder}; Perfetto and chrome://tracing open it")
+
+        self._traced = False
+        self._profile = torch.profiler.profile(
+            activities=session_of(run).accel._profiler_activities(),
+            schedule=torch.profiler.schedule(wait=self.wait, warmup=self.warmup, active=self.active, repeat=1),
+            on_trace_ready=write,
+            record_shapes=True,
+        )
+        self._profile.start()
+
+    def on_step_end(self, run: Run) -> None:
+        if not self._traced:
+            self._profile.step()
+
+    def on_end(self, run: Run, error: BaseException | None) -> None:
+        if run.stage == "train" and self._profile is not None:
+            profile, self._profile = self._profile, None
+            profile.stop()
+            if not self._traced and error is None:
+                session_of(run).console.warn(
+                    "profiler",
+                    f"The run ended before step {self.wait + self.warmup + 1}, where Profiler starts its trace. "
+                    "Train for longer, or lower its wait.",
+                )

@@ -1,0 +1,150 @@
+"""What the readers of map-style data and of streams have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from xltrain import _randomness
+from xltrain._console import Console
+from xltrain._peers import Peers, Requests, Watch
+from xltrain.data._share import Share
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the engine lends to the code that reads data. The defaults suit a single process."""
+
+    seed: int = 0
+    peers: Peers = field(default_factory=Peers)
+    requests: Requests = field(default_factory=lambda: Requests(Peers()))
+    console: Console = field(default_factory=Console)
+    watch: Watch = field(default_factory=Watch)
+    pin_memory: bool = False
+    compare_shapes: bool = False
+
+
+class Reader:
+    """Reads one source, a pass at a time: `begin`, `start`, `take` until it gives nothing, `end`."""
+
+    map_style = False
+    slack = 0
+    """By how many batches a true length can be off, because each worker ends on a short batch."""
+    check = 0
+    """A fingerprint of all that was read, if it must be the same on every process."""
+
+    def __init__(self, source: Any, name: str, shard: str, context: Context) -> None:
+        self.source = source
+        self.name = name
+        self.shard = shard
+        self.context = context
+        self.by_engine = True
+        """Whether all processes share one sequence of batches, of which each gets every n-th."""
+        self.no_length = ""
+        """Why `length` gave None."""
+        self.upcoming: list[Any] = []
+        """The batch at which the latest `take` began, if there was one."""
+        self._index = 0
+
+    def length(self) -> int | None:
+        """What `len` says of the source on this process."""
+        # A DataLoader notes that it was asked, and later warns by itself.
+        asked = copy.copy(self.source) if isinstance(self.source, DataLoader) else self.source
+        try:
+            return len(asked)
+        except (TypeError, NotImplementedError) as error:
+            inner = self.source
+            if isinstance(inner, DataLoader):
+                inner = (
+                    inner.dataset
+                    if not self.map_style
+                    else getattr(inner._index_sampler, "sampler", inner._index_sampler)
+                )
+            kind = type(inner).__name__
+            if hasattr(inner, "__len__"):
+                self.no_length = f"{kind}.__len__ raised {type(error).__name__}" + (f": {error}" if str(error) else "")
+            else:
+                self.no_length = f"{kind} has no __len__"
+            return None
+
+    def begin(self, index: int, mark: dict[str, Any] | None) -> None:
+        """Prepare pass `index` and settle `by_engine`, on all processes together.
+
+        `mark` is what `mark()` gave in a run with as many processes and workers.
+        """
+        self._index = index
+        self.upcoming = []
+        set_epoch(self.source, index)
+
+    def start(self, skip: int, stop: int | None, expected: int | None) -> None:
+        """Read from batch `skip` up to batch `stop`. `expected` is the first one's digest, if known."""
+        raise NotImplementedError
+
+    def take(self, count: int) -> list[Any]:
+        """This process's next `count` batches, or fewer at the end."""
+        raise NotImplementedError
+
+    def mark(self) -> dict[str, Any]:
+        """What, besides the counts, it takes to come back to the start of the latest `take`."""
+        return {"by_engine": self.by_engine}
+
+    def is_spent(self, cut: bool) -> bool:
+        """Whether the source is known not to start over, after a pass that may have been `cut` short."""
+        return False
+
+    def speed_advice(self) -> str:
+        """What would make the batches come faster."""
+        if not isinstance(self.source, DataLoader):
+            return "Read it through a DataLoader with num_workers above 0, or do less work a sample."
+        return f"Raise num_workers (now {self.source.num_workers}), or do less work a sample."
+
+    def audit(self) -> None:
+        """Look, on all processes together, for signs that the division is wrong."""
+
+    def end(self) -> None:
+        """Let go of the pass."""
+
+    def close(self, abruptly: bool = False) -> None:
+        """Let go of everything, persistent workers too."""
+
+    def _seed(self, purpose: str) -> int:
+        return _randomness.derive(self.context.seed, self.name, self._index, purpose)
+
+    def _share(self) -> Share:
+        peers = self.context.peers if self.shard != "split" else Peers()
+        return Share(peers.rank, peers.world_size, self.context.seed)
+
+    def _say(self, text: str) -> None:
+        self.context.console.say(f"data: {self.name}: {text}")
+
+    def _warn(self, cause: str, text: str) -> None:
+        self.context.console.warn(f"{self.name} {cause}", text)
+
+
+def _family(source: Any, seen: set[int]) -> Iterator[Any]:
+    """`source` and the datasets, samplers and loaders inside it, innermost first."""
+    if id(source) in seen:
+        return
+    seen.add(id(source))
+    attributes = getattr(source, "__dict__", {})
+    for name in ("dataset", "datasets", "sampler", "batch_sampler", "loader", "pipeline"):
+        inner = attributes.get(name)
+        several = name in ("datasets", "pipeline") and isinstance(inner, (list, tuple))
+        for member in inner if several else [inner]:  # type: ignore[union-attr]
+            yield from _family(member, seen)
+    yield source
+
+
+def set_epoch(source: Any, index: int) -> None:
+    """Tell the pass to everything in `source` that listens. A wrapper has the last word."""
+    for member in _family(source, {id(None)}):
+        listener = None
+        with contextlib.suppress(KeyError):
+            listener = getattr(member, "set_epoch", None)
+        if callable(listener):
+            listener(index)

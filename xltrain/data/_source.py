@@ -1,0 +1,78 @@
+"""`Data`, and the forms in which users may pass data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from xltrain._settings import one_of
+from xltrain.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Data:
+    """Batches, or a function that returns them, and how to read them.
+
+    `shard` says who divides the data among processes and workers: the source (`"self"`), the
+    engine (`"split"`), or whichever turns out to be needed (`"auto"`). With `reload`, the
+    function is called before every pass.
+    """
+
+    source: Iterable[Any] | Callable[[], Iterable[Any]]
+    shard: str = "auto"
+    reload: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("shard", self.shard, ("auto", "self", "split"))
+        if self.reload and not is_function(self.source):
+            raise ConfigError(
+                f"reload=True needs a function to call again, but the source is a {type(self.source).__name__}. "
+                "Pass Data(lambda: make_loader(), reload=True)."
+            )
+
+
+def is_function(source: object) -> bool:
+    return isinstance(source, type) or (callable(source) and not isinstance(source, Iterable))
+
+
+def check_batches(name: str, source: object) -> None:
+    """Refuse what can be iterated, or nearly, but is surely not batches."""
+    kind = type(source).__name__
+    if isinstance(source, Dataset) and not isinstance(source, (IterableDataset, Iterable)):
+        raise ConfigError(f"The {name} data is a {kind}, which holds samples, not batches. Wrap it in a DataLoader.")
+    iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
+    if not iterable or isinstance(source, (str, bytes, os.PathLike, Mapping, Tensor)):
+        raise ConfigError(
+            f"The {name} data is a {kind}, but it must be an iterable of batches or a function that returns one. "
+            "Pass a DataLoader, a generator or a list of batches."
+        )
+
+
+def as_data(name: str, given: Any) -> Data:
+    data = given if isinstance(given, Data) else Data(given)
+    if not is_function(data.source):
+        check_batches(name, data.source)
+    return data
+
+
+def by_name(stage: str, given: Any) -> dict[str | None, Data]:
+    """Validation or test data by loader name. A loader given by itself has no name."""
+    if given is None:
+        return {}
+    if isinstance(given, (list, tuple)) and given:
+        are_loaders = [isinstance(item, (DataLoader, Data)) or is_function(item) for item in given]
+        if all(are_loaders):
+            given = dict(enumerate(given)) if len(given) > 1 else given[0]
+        elif any(are_loaders):
+            raise ConfigError(
+                f"The {stage} list mixes loaders with other items, so it is neither loaders nor batches. "
+                "Wrap each item in Data(...), or pass a dict."
+            )
+    if isinstance(given, Mapping):
+        return {str(name): as_data(f"{stage}/{name}", each) for name, each in given.items()}
+    return {None: as_data(stage, given)}

@@ -1,0 +1,110 @@
+"""Signals and the watchdog."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from time import monotonic
+
+from xltrain import _durations
+from xltrain._peers import Requests, Watch
+from xltrain.errors import Interrupted, StallError
+
+# Ignored by default, and claimed by neither Slurm nor test runners, as SIGUSR1, SIGUSR2 and SIGALRM are.
+_NUDGE = signal.SIGURG
+_LOADER_GRACE_SECONDS = 2.0
+_DEAF_SECONDS = 10.0
+
+
+class Guard:
+    """Turns SIGTERM and Ctrl-C into a request to save and stop, and breaks off a wait that is too long.
+
+    Python delivers signals to the main thread only, so on any other this does nothing.
+    """
+
+    def __init__(
+        self, requests: Requests, watch: Watch, rank: int, timeout: float, give_up: Callable[[BaseException], None]
+    ) -> None:
+        self.deferring = False
+        """Whether a signal waits for the end of the step. Otherwise there is nothing to save, and it acts at once."""
+        self._requests = requests
+        self._watch = watch
+        self._rank = rank
+        self._timeout = timeout
+        self._give_up = give_up
+        self._pid = os.getpid()
+        self._received: tuple[int, float] | None = None
+
+    @contextlib.contextmanager
+    def guarding(self, stop_signals: bool) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        handlers = {_NUDGE: self._on_nudge}
+        if stop_signals:
+            handlers |= {signal.SIGTERM: self._on_signal, signal.SIGINT: self._on_signal}
+        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+        done = threading.Event()
+        thread = threading.Thread(target=self._patrol, args=(done,), name="xltrain-watchdog", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            thread.join()
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if os.getpid() != self._pid:
+            # A process that user code forked has inherited this handler.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            return
+        # A signal can arrive twice at once, from the terminal and from a launcher.
+        insists = number == signal.SIGINT and self._received is not None and monotonic() - self._received[1] > 1
+        if insists or not (self.deferring or self._received):
+            self._received = number, monotonic()
+            raise Interrupted(number)
+        self._received = self._received or (number, monotonic())
+        self._requests.receive_signal(self._received[0])
+
+    def _overdue(self) -> BaseException | None:
+        since, now = self._watch.since, monotonic()
+        if since is None:
+            return None
+        if self._received is not None and now - max(since, self._received[1]) > _LOADER_GRACE_SECONDS:
+            return Interrupted(self._received[0])
+        if now - since > self._timeout:
+            return StallError(
+                f"Rank {self._rank} waited longer than timeout={_durations.show(self._timeout)} for a batch of the "
+                f"{self._watch.waiting_for} data. Look for a blocked read in the loader, or raise the timeout."
+            )
+        return None
+
+    def _on_nudge(self, number: int, frame: object) -> None:
+        if error := self._overdue():
+            raise error
+
+    def _patrol(self, done: threading.Event) -> None:
+        nudged: tuple[float | None, float] = None, 0.0
+        while not done.wait(min(self._timeout / 4, 0.25)):
+            since = self._watch.since
+            if (error := self._overdue()) is None:
+                continue
+            if nudged[0] != since:
+                nudged = since, monotonic()
+            if monotonic() - nudged[1] < _DEAF_SECONDS:
+                signal.pthread_kill(threading.main_thread().ident or 0, _NUDGE)
+                continue
+            # The loader is stuck in native code, or swallows every exception. Only leaving ends the wait.
+            try:
+                self._give_up(error)
+                faulthandler.dump_traceback(sys.__stderr__ or 2)
+            finally:
+                os._exit(int(error.code or 1) if isinstance(error, Interrupted) else 1)

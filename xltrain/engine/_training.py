@@ -1,0 +1,232 @@
+"""The training loop, the one for every device and every epoch policy."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any
+
+from xltrain import _durations
+from xltrain._peers import SAVE, STOP, TIME_UP
+from xltrain.data._feed import Feed
+from xltrain.engine import _state, _weights
+from xltrain.engine._pace import Pace
+from xltrain.engine._session import Builtin, Session
+from xltrain.engine._update import Updater
+from xltrain.engine._validation import Validation
+from xltrain.epochs._controller import Controller, Epoch
+from xltrain.errors import Interrupted, XltrainError
+
+
+class Training:
+    """The parts of a fit, and the loop over them. `_fit` puts it together."""
+
+    updater: Updater
+
+    def __init__(self, session: Session, feed: Feed, validation: Validation) -> None:
+        self.session = session
+        self.feed = feed
+        self.validation = validation
+        self.controller = Controller(feed)
+        self.pace = Pace(feed, session.console)
+        self.earlier_seconds = 0.0
+        self.counted_steps: int | None = None
+        self.first_step = 0
+        self._run, self._requests = session.run, session.requests
+        self._began = monotonic()
+        self._saved_at: int | None = None
+        self._stores = session.hooks("_store") if session.run.run_dir is not None else []
+        max_time = session.settings.max_time
+        self._max_seconds = _durations.parse("max_time", max_time) if max_time and not session.run.rank else 0
+
+    def run(self) -> None:
+        run, controller, requests = self._run, self.controller, self._requests
+        on_step_end, log_every = self.session.hooks("on_step_end"), self.session.settings.log_every_n_steps
+        self._saved_at = self.first_step = run.step
+        with self._saving_if_data_fails():
+            self._catch_up()
+            while epoch := self._next_epoch():
+                for window in controller.windows(epoch):
+                    self.updater.apply(window)
+                    controller.complete(epoch, window)
+                    run.step = controller.step
+                    for hook in on_step_end:
+                        hook(run)
+                    if run.step % log_every == 0 or epoch.ended_by:
+                        self.log()
+                    if self.validation.is_due(run.step, epoch):
+                        self._validate()
+                    if (requests.granted or requests.signal or self._max_seconds) and self._must_stop(epoch):
+                        break
+                self._end(epoch)
+
+    def seconds(self) -> float:
+        """How long the run has taken, its earlier parts included."""
+        return self.earlier_seconds + monotonic() - self._began
+
+    def reason_to_stop(self) -> str | None:
+        granted = self._requests.granted
+        if self.session.settings.limit_train_batches == 0:
+            return "limit_train_batches"
+        return (
+            "requested"
+            if granted & STOP
+            else self.controller.spent_budget() or ("max_time" if granted & TIME_UP else None)
+        )
+
+    def log(self) -> None:
+        self.session.log(self.updater.collect())
+        self.pace.judge(self._run.step - self.first_step)
+
+    def _catch_up(self) -> None:
+        """Do what a signal kept the resumed run's last step from doing."""
+        epoch = self.controller.current
+        if epoch is not None and epoch.steps and self.validation.is_due(self._run.step, epoch):
+            self._validate()
+            self._requests.grant(SAVE)
+            self._must_stop(epoch)
+
+    def _next_epoch(self) -> Epoch | None:
+        """The epoch to work on: the one that a resumed run was in, or a new one, or None at the end."""
+        self._agree()
+        epoch = self.controller.current
+        if epoch is None or epoch.ended_by is None:
+            if self.reason_to_stop():
+                return None
+            if epoch is None:
+                epoch = self.controller.open_epoch()
+                self.session.call("on_epoch_start")
+        self.pace.start()
+        return epoch
+
+    def _agree(self) -> None:
+        """Share requests at once, where a round trip costs nothing; and act on a signal."""
+        self._read_clock()
+        self._requests.agree()
+        if self._requests.signal:
+            if self._saved_at != self._run.step:
+                self._save()
+            raise Interrupted(self._requests.signal)
+
+    def _read_clock(self) -> None:
+        if self._max_seconds and self.seconds() >= self._max_seconds:
+            self._requests.ask(TIME_UP)
+
+    def _must_stop(self, epoch: Epoch) -> bool:
+        """Serve the requests that have been granted. An epoch's end saves anyway."""
+        self._read_clock()
+        stopping = self._requests.signal or self.reason_to_stop()
+        if not (stopping or epoch.ended_by) and self._requests.granted & SAVE:
+            self._save()
+        return bool(stopping)
+
+    def _end(self, epoch: Epoch) -> None:
+        self.pace.stop()
+        if epoch.ended_by is None:
+            self._end_early()
+            return
+        self.controller.close_epoch(epoch)
+        self._run.epoch = len(self.controller.done)
+        for scheduled in self.updater.scheduled("epoch"):
+            scheduled.advance()
+        self.session.call("on_epoch_end", epoch.ended_by)
+        self.session.log({})
+        self._requests.agree()
+        self._save()
+
+    def _end_early(self) -> None:
+        """Save first: what follows would not have happened in an unbroken run, so a resumed one must not see it."""
+        self._save()
+        if self._requests.signal:
+            raise Interrupted(self._requests.signal)
+        self.log()
+        self._validate_if_owed()
+        self.session.call("on_epoch_end", "stopped")
+        self.session.log({})
+        self._save_best()
+
+    def close(self) -> None:
+        """Validate a run whose interval never came round, and give all processes the same buffers."""
+        if self._run.step > self.first_step and self.controller.current is None and self._validate_if_owed():
+            self._save_best()
+        self.updater.guard.check()
+        _weights.assign(self.session, _weights.agreed_buffers(self.session, self.updater.batches_trained))
+
+    def _validate_if_owed(self) -> bool:
+        owed = not self._requests.granted & STOP and self.validation.is_owed(self._run.step)
+        if owed:
+            self._validate()
+        return owed
+
+    def _validate(self) -> None:
+        session, validation, step = self.session, self.validation, self._run.step
+        self._agree()
+        self.updater.guard.check()
+        self.pace.stop()
+        # A user's on_eval_start may change what only its on_eval_end puts back.
+        altered = any(
+            not isinstance(getattr(hook, "__self__", None), Builtin) for hook in session.hooks("on_eval_start")
+        )
+        before = _state.collect(self) if altered and self._stores and self._saved_at != step else None
+        weights = _weights.agreed_buffers(session, self.updater.batches_trained)
+        for hook in session.hooks("_evaluation_weights"):
+            weights |= hook()
+        try:
+            with (
+                validation.evaluator.evaluating(self.updater.tally.objects.values()),
+                _weights.swapped(session, weights),
+            ):
+                session.call("on_eval_start")
+                metrics = validation.evaluator.run()
+                validation.finish(step)
+                session.record(metrics)
+                session.call("on_eval_end", metrics)
+        except BaseException:
+            together = self._requests.signal or any(
+                feed.failed_together for feed in validation.evaluator.feeds.values()
+            )
+            if validation.done_at != step and (together or self._run.world_size == 1):
+                self._rescue(before)
+                if self._requests.signal:
+                    raise Interrupted(self._requests.signal) from None
+            raise
+        for scheduled in self.updater.scheduled("eval"):
+            scheduled.advance()
+        session.log({})
+        self._requests.agree()
+        self.pace.start()
+
+    @contextlib.contextmanager
+    def _saving_if_data_fails(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self.feed.failed_together:
+                self.session.activity = "reading the train data"
+                self._rescue()
+                if self._requests.signal:  # The signal broke off a wait for data, or killed the loader's helpers.
+                    raise Interrupted(self._requests.signal) from error
+            raise
+
+    def _rescue(self, state: dict[str, Any] | None = None) -> None:
+        """Save the steps made so far, on the way out of a failure that left the state whole."""
+        if self._saved_at != self._run.step:
+            with contextlib.suppress(XltrainError):
+                self._save(state)
+
+    def _save_best(self) -> None:
+        if self._requests.take(SAVE):
+            self._save(closing=True)
+
+    def _save(self, state: dict[str, Any] | None = None, closing: bool = False) -> None:
+        self._requests.take(SAVE)
+        self._saved_at = self._run.step
+        if not self._stores:
+            return
+        activity, self.session.activity = self.session.activity, "saving a checkpoint"
+        state = _state.collect(self) if state is None else state
+        self.session.journal.flush()
+        for store in self._stores:
+            store(self._run, state, closing)
+        self.session.activity = activity

@@ -1,0 +1,108 @@
+"""Cuts an endless supply of windows into epochs, and knows when the budget is used up."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
+
+from xltrain.epochs._policies import Exhaust, Policy, Steps
+
+
+class Supply(Protocol):
+    """Windows, pass after pass."""
+
+    @property
+    def extent(self) -> Any:
+        """The stated length of the pass, with its `steps`, or None."""
+
+    def next(self) -> Any:
+        """A window, with its `count` of batches and its `samples`."""
+
+    def settle(self, window: Any) -> bool:
+        """Whether `window`, now used, ended its pass."""
+
+    def owes_samples(self) -> bool:
+        """Whether the stated length is true, but takes a few batches more than it says."""
+
+
+@dataclass(slots=True)
+class Epoch:
+    """What an epoch has seen so far. `ended_by` stays None until its last step."""
+
+    steps: int = 0
+    batches: int = 0
+    samples: int = 0
+    ended_by: str | None = None
+
+
+class Controller:
+    """The position of a run: steps done, epochs done, and the epoch in progress."""
+
+    def __init__(self, supply: Supply) -> None:
+        self.policy: Policy = Exhaust()
+        self.max_epochs: int | None = None
+        self.max_steps: int | None = None
+        self.step = 0
+        self.done: list[Epoch] = []
+        self.current: Epoch | None = None
+        self._supply = supply
+
+    def spent_budget(self) -> str | None:
+        """The name of the budget that allows no further step, if any."""
+        if self.max_epochs is not None and len(self.done) >= self.max_epochs:
+            return "max_epochs"
+        return "max_steps" if self.max_steps is not None and self.step >= self.max_steps else None
+
+    def total_steps(self, epoch_steps: int | None) -> int | None:
+        """The steps of the whole run, if the budgets and the length of an epoch tell."""
+        by_epochs = None
+        if self.max_epochs is not None and epoch_steps is not None:
+            by_epochs = sum(epoch.steps for epoch in self.done) + max(self.max_epochs - len(self.done), 0) * epoch_steps
+        return min((total for total in (by_epochs, self.max_steps) if total is not None), default=None)
+
+    def open_epoch(self) -> Epoch:
+        self.current = Epoch()
+        return self.current
+
+    def windows(self, epoch: Epoch) -> Iterator[Any]:
+        """The epoch's windows, as far as `max_steps` allows. Each must be passed to `complete`."""
+        while epoch.ended_by is None and (self.max_steps is None or self.step < self.max_steps):
+            yield self._supply.next()
+
+    def complete(self, epoch: Epoch, window: Any) -> None:
+        """Count the step that was made from `window`, and see whether it ends the epoch."""
+        supply, policy = self._supply, self.policy
+        pass_ended = supply.settle(window)
+        self.step += 1
+        epoch.steps += 1
+        epoch.batches += window.count
+        epoch.samples += window.samples
+        if isinstance(policy, Steps):
+            if epoch.steps >= policy.steps:
+                epoch.ended_by = "steps"
+        elif isinstance(policy, Exhaust) or supply.extent is None:
+            if pass_ended:
+                epoch.ended_by = "exhausted"
+        elif epoch.steps >= supply.extent.steps and not supply.owes_samples():
+            epoch.ended_by = "length"
+
+    def close_epoch(self, epoch: Epoch) -> None:
+        self.done.append(epoch)
+        self.current = None
+
+    def history(self) -> list[dict[str, Any]]:
+        """Every epoch that made a step, as the summary lists them."""
+        epochs = [*self.done, self.current] if self.current is not None and self.current.steps else self.done
+        return [{**asdict(epoch), "ended_by": epoch.ended_by or "stopped"} for epoch in epochs]
+
+    def state_dict(self) -> dict[str, Any]:
+        done = [[epoch.steps, epoch.batches, epoch.samples, epoch.ended_by] for epoch in self.done]
+        # As text, a long history costs each save next to nothing.
+        return {"done": json.dumps(done), "current": self.current and asdict(self.current)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.done = [Epoch(*epoch) for epoch in json.loads(state["done"])]
+        self.current = state["current"] and Epoch(**state["current"])
+        self.step = sum(epoch["steps"] for epoch in self.history())

@@ -1,0 +1,52 @@
+"""The three meanings of an epoch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xltrain._console import counted
+from xltrain._settings import whole
+from xltrain.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Length:
+    """An epoch is as many batches as the data's length says. If that is false, the data carries on."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """An epoch is `steps` steps. The data carries on across epochs, and starts over when it ends."""
+
+    steps: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "steps", whole("epoch.steps", self.steps, 1))
+
+
+@dataclass(frozen=True)
+class Exhaust:
+    """An epoch is one pass, however long. With `count`, the data is read once beforehand to learn its length."""
+
+    count: bool = False
+
+
+Policy = Length | Steps | Exhaust
+
+
+def choose(policy: Policy | None, map_style: bool, no_length: str | None) -> tuple[Policy, str]:
+    """The policy to follow and a line that explains it. `no_length` is why the data has none."""
+    why = ""
+    if policy is None:
+        policy = Length() if map_style and not no_length else Exhaust()
+        why = f" (auto: {'the data is a stream' if not map_style else no_length or 'the data is map-style'})"
+    if isinstance(policy, Steps):
+        return policy, f"epoch: steps, {counted(policy.steps, 'step')} each; the data carries on from one to the next"
+    if isinstance(policy, Exhaust):
+        return policy, f"epoch: exhaust, one pass each, however long{why}"
+    if no_length:
+        raise ConfigError(
+            f"epoch=length takes its epochs from len(loader), but {no_length}. Choose epoch=exhaust, which ends an "
+            "epoch when the data ends, or epoch=steps epoch.steps=1000."
+        )
+    return policy, f"epoch: length, as many batches as the data's length says{why}"

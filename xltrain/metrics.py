@@ -1,0 +1,24 @@
+"""How a step's figures are combined over batches and processes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A mean over `weight` items, for a metric whose items are not the loss's."""
+
+    value: Tensor | float
+    weight: Tensor | float = 1
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A figure that is added up."""
+
+    value: Tensor | float

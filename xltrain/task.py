@@ -1,0 +1,98 @@
+"""What users subclass and return: the task, a step's result, and how to optimise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from xltrain._settings import one_of, whole
+from xltrain.errors import ConfigError
+from xltrain.hooks import Run
+
+
+@dataclass(slots=True)
+class Out:
+    """A step's result. `loss` is a mean over `weight` items: by default, the batch's size."""
+
+    loss: Tensor | None
+    weight: Tensor | float | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A scheduler factory, and whether it advances every `"step"`, `"epoch"` or `"eval"`.
+
+    `monitor` is the metric that a plateau scheduler gets: by default, the first validation loss.
+    """
+
+    factory: Callable[..., Any]
+    interval: str = "step"
+    monitor: str | None = None
+
+    def __post_init__(self) -> None:
+        one_of("interval", self.interval, ("step", "epoch", "eval"))
+        if not callable(self.factory):
+            raise ConfigError(
+                f"The scheduler is a {type(self.factory).__name__}, but it must be a function of the optimizer. "
+                "Pass, say, functools.partial(StepLR, step_size=100)."
+            )
+        if self.monitor is not None and self.interval != "eval":
+            raise ConfigError(f'monitor={self.monitor!r} is read after validations. Add interval="eval".')
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One optimizer's part of a step. It runs on steps `every`, 2 * `every` and so on."""
+
+    name: str
+    optimizer: Optimizer
+    step: Callable[[Any], Tensor | Out]
+    every: int = 1
+    scheduler: Callable[..., Any] | Schedule | None = None
+
+    def __post_init__(self) -> None:
+        whole("every", self.every, 1)
+
+
+class Task(nn.Module):
+    """A model together with what one batch means for it. Subclasses define `step`."""
+
+    run: Run
+    """Set by the engine before it calls any of the methods below."""
+
+    def step(self, batch: Any) -> Tensor | Out:
+        """The loss on `batch`, which is already on the device."""
+        raise ConfigError(
+            f"{type(self).__name__} has no step({self.run.stage} batch), which the engine needs. "
+            "Define step(self, batch) to return a loss; with phases, define eval_step."
+        )
+
+    def eval_step(self, batch: Any) -> Tensor | Out | None:
+        """As `step`, in validation and test. The loss may be None."""
+        return self.step(batch)
+
+    def predict_step(self, batch: Any) -> Any:
+        """What `Engine.predict` yields for `batch`: by default, `self(batch)`."""
+        if type(self).forward is nn.Module.forward:
+            raise ConfigError(
+                f"{type(self).__name__} has neither predict_step nor forward, and predicting needs one. "
+                "Define predict_step(self, batch)."
+            )
+        return self(batch)
+
+    def finalize(self, metrics: dict[str, float]) -> Mapping[str, Any]:
+        """More figures, from one loader's finished evaluation. Names have no prefix: `metrics["loss"]`."""
+        return {}
+
+    def optimizers(self, make: Callable[..., Optimizer]) -> Optimizer | Sequence[Phase]:
+        """The optimizer or the phases. `make(params_or_groups, **changes)` builds the configured optimizer."""
+        return make(self.parameters())
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy or a pickle of the task must not drag the run along.
+        return {key: value for key, value in super().__getstate__().items() if key != "run"}

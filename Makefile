@@ -6,7 +6,7 @@ ARGS ?=
 
 BIN := .venv/bin
 XLA := .venv-xla/bin
-PYTEST := -m pytest -n $(JOBS)
+PYTEST := -m pytest -n $(JOBS) --dist loadgroup
 PACKAGING := pyproject.toml hatch_build.py hydra_plugins/xltrain_launcher/__init__.py
 
 .PHONY: demo test lint demo-xla test-xla test-gpu bench soak

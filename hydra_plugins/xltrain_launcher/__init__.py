@@ -1,11 +1,22 @@
-"""xltrain's launcher, under the name that Hydra requires. Every Hydra program imports this, so it loads nothing."""
+"""xltrain's launcher, in the package where Hydra requires it. Every Hydra program imports this, so it loads little."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
 
-def __getattr__(name: str) -> Any:
-    if name.endswith("Launcher"):
-        from xltrain.app import sweep
 
-        return getattr(sweep, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+class ProcessLauncher(Launcher):
+    """Runs each job of an xltrain sweep in a process of its own, `n_jobs` at a time."""
+
+    def __init__(self, n_jobs: int = 1) -> None:
+        from xltrain.app.sweep import Pool
+
+        self.pool = Pool(n_jobs)
+
+    def setup(self, **parts: Any) -> None:
+        self.pool.setup(**parts)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        return self.pool.launch(job_overrides, initial_job_idx)

@@ -1,0 +1,57 @@
+"""Fine-tunes a Hugging Face causal language model on text files, which are streamed and never loaded whole."""
+
+import glob
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import xltrain as xt
+
+IGNORED = -100
+
+
+class LanguageModel(xt.Task):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        # from_pretrained returns a model in eval mode, which would train without dropout.
+        self.model = AutoModelForCausalLM.from_pretrained(name).train()
+
+    def step(self, batch: Mapping[str, torch.Tensor]) -> xt.Out:
+        logits = self.model(input_ids=batch["inputs"], use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), ignore_index=IGNORED)
+        # Weighted by tokens, so that the result is the same however the blocks fall into batches.
+        return xt.Out(loss, weight=(batch["targets"] != IGNORED).sum())
+
+    def finalize(self, metrics: dict[str, float]) -> dict[str, float]:
+        return {"perplexity": math.exp(metrics["loss"])}
+
+
+def text_blocks(path: str, tokenizer: str, block: int, shuffle: int = 0) -> xt.data.Stream:
+    """Blocks of `block` tokens from the UTF-8 files that match `path`, mixed in a buffer of `shuffle` blocks."""
+    files = sorted(glob.glob(path, recursive=True))
+    if not files:
+        raise xt.ConfigError(f"No file matches {path}. Give a text file, or a pattern such as 'corpus/*.txt'.")
+    read = partial(_blocks_of, tokenizer=AutoTokenizer.from_pretrained(tokenizer), block=block)
+    blocks = xt.data.source(files, shuffle=shuffle > 0).flat_map(read)
+    return blocks.shuffle(shuffle) if shuffle else blocks
+
+
+def _blocks_of(file: str, tokenizer: Any, block: int) -> Iterator[dict[str, torch.Tensor]]:
+    """Every token of the file is a target once. The last block is padded, so that XLA sees one width."""
+    end = tokenizer.eos_token_id
+    tokens = [end]
+    with open(file, encoding="utf-8-sig") as lines:
+        for line in lines:
+            tokens += tokenizer(line, add_special_tokens=False, verbose=False)["input_ids"]
+            while len(tokens) > block:
+                yield {"inputs": torch.tensor(tokens[:block]), "targets": torch.tensor(tokens[1 : block + 1])}
+                del tokens[:block]
+    spare = block - len(tokens)
+    yield {
+        "inputs": torch.tensor(tokens + [end] * spare),
+        "targets": torch.tensor([*tokens[1:], end] + [IGNORED] * spare),
+    }

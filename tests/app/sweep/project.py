@@ -1,0 +1,85 @@
+"""A user's project for sweeps to run in, whose jobs can be told to misbehave."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+MODULE = """
+import json, os, pathlib, time
+import torch
+import xltrain as xt
+
+class Line(xt.Task):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = None if os.path.exists("mended") else fault
+        with open("starts.jsonl", "a") as log:
+            print(json.dumps({"fault": fault, "pid": os.getpid(), "gpu": os.getenv("CUDA_VISIBLE_DEVICES")}), file=log)
+        if self.fault == "raise":
+            raise RuntimeError("a fault in the model")
+        self.layers = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(4, 1))
+
+    def step(self, batch):
+        if self.training and self.run.step == 6:
+            if self.fault == "exit":
+                os._exit(7)
+            if self.fault == "wait":
+                pathlib.Path("waiting").touch()
+                for _ in range(1200):
+                    if os.path.exists("signalled"):
+                        break
+                    time.sleep(0.05)
+        return torch.nn.functional.mse_loss(self.layers(batch[0]), batch[1])
+
+def points():
+    x = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(x, x.sum(1, keepdim=True))
+"""
+EXPERIMENT = """# @package _global_
+model: {_target_: line.Line, fault: none}
+dataset:
+  train: {_target_: line.points}
+  val: {_target_: line.points}
+  test: {_target_: line.points}
+loader: {batch_size: 8}
+optim: {lr: 0.05}
+engine: {max_epochs: 3, log_every_n_steps: 2}
+"""
+
+
+class Project:
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.sweep_dir = folder / "my sweep"
+        (folder / "conf/experiment").mkdir(parents=True)
+        (folder / "conf/experiment/line.yaml").write_text(EXPERIMENT)
+        (folder / "line.py").write_text(MODULE)
+
+    def arguments(self, *overrides):
+        return ["-m", "experiment=line", *overrides, "hydra.sweep.dir=my sweep"]
+
+    def command(self, *overrides):
+        return [sys.executable, "-m", "xltrain", *self.arguments(*overrides)]
+
+    def sweep(self, *overrides, **env):
+        return subprocess.run(
+            self.command(*overrides), cwd=self.folder, env=os.environ | env, capture_output=True, text=True, timeout=240
+        )
+
+    def mend(self):
+        """From now on no job misbehaves."""
+        (self.folder / "mended").touch()
+
+    def starts(self):
+        """What each job noted when its model was built."""
+        return [json.loads(line) for line in (self.folder / "starts.jsonl").read_text().splitlines()]
+
+    def rows(self):
+        with open(self.sweep_dir / "sweep.csv", newline="") as file:
+            return list(csv.DictReader(file))
+
+    def summary(self, job):
+        return json.loads((self.sweep_dir / str(job) / "summary.json").read_text())

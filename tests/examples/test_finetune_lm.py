@@ -1,0 +1,54 @@
+"""The Hugging Face example, offline: its own code and config on a tiny GPT-2 that is made here."""
+
+import json
+import logging
+import math
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from xltrain.app import main
+
+EXAMPLE = Path(__file__).parents[2] / "examples/finetune_lm"
+WORDS = ["<end>", "one", "two", "three", "four", "five"]
+
+
+def save_tiny_model(folder):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="<end>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
+    torch.manual_seed(0)
+    config = GPT2Config(len(WORDS), n_positions=16, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    model = GPT2LMHeadModel(config)
+    model.save_pretrained(folder)
+    return model
+
+
+def test_it_learns_and_its_perplexity_counts_every_token_once(tmp_path, monkeypatch):
+    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("outputs"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    model = save_tiny_model("tiny")
+    Path("train.txt").write_text("one two three four five\n" * 60)
+    Path("val.txt").write_bytes(b"\xef\xbb\xbf" + b"one two three four five\r\n\r\n" * 7)
+    data = ["dataset.train.path=train.txt", "dataset.val.path=val.txt", "dataset.block=8"]
+    assert main(["experiment=finetune_lm", "model.name=tiny", *data, "optim.lr=0.02", "hydra.run.dir=run"]) == 0
+
+    weights = torch.load("run/checkpoints/last.pt")["model"]
+    model.load_state_dict({name.removeprefix("model."): value for name, value in weights.items()})
+    tokens = torch.tensor([0, *[1, 2, 3, 4, 5] * 7, 0])
+    logits = torch.cat([model.eval()(block[None]).logits[0] for block in tokens[:-1].split(8)])
+    expected = math.exp(torch.nn.functional.cross_entropy(logits, tokens[1:]).item())
+    assert json.loads(Path("run/summary.json").read_text())["metrics"]["val/perplexity"] == pytest.approx(
+        expected, 1e-4
+    )
+    assert expected < 2

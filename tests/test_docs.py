@@ -1,0 +1,101 @@
+"""Runs the manual's examples, and checks its links.
+
+A `python` or `bash` block that follows a line `<!-- tested -->` is run. One that follows `<!-- file: PATH -->` is saved
+under that name. A page's blocks are taken in order, in one scratch folder: Python blocks share their names, and `cd`
+lasts for the rest of the page.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+MARK = re.compile(r"^<!-- (?:tested|file: (?P<file>\S+)) -->$", re.MULTILINE)
+BLOCK = re.compile(MARK.pattern + r"\s*^```(?P<language>\w+)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
+PRELUDE = """
+def _bash(code):
+    import os, subprocess, sys, tempfile
+    with tempfile.NamedTemporaryFile("r") as place:
+        sys.stdout.flush()
+        subprocess.run(["bash", "-euo", "pipefail", "-c", code + '\\npwd > "$0"', place.name], check=True)
+        os.chdir(place.read().removesuffix("\\n"))
+
+def _save(name, text):
+    import pathlib
+    pathlib.Path(name).parent.mkdir(parents=True, exist_ok=True)
+    pathlib.Path(name).write_text(text)
+"""
+
+
+def program(page):
+    """The page's blocks as one Python program."""
+    text = page.read_text(encoding="utf-8")
+    blocks = list(BLOCK.finditer(text))
+    assert len(blocks) == len(MARK.findall(text)), "a mark has no block after it"
+    lines = [PRELUDE]
+    for block in blocks:
+        if block["file"]:
+            lines.append(f"_save({block['file']!r}, {block['code']!r})")
+        elif block["language"] == "python":
+            # Blank lines in front make a traceback give the page's own line numbers.
+            code = "\n" * text.count("\n", 0, block.start("code")) + block["code"]
+            lines.append(f"exec(compile({code!r}, {str(page)!r}, 'exec'))")
+        else:
+            assert block["language"] == "bash", "only python and bash blocks can be run"
+            lines.append(f"_bash({block['code']!r})")
+    return "\n".join(lines)
+
+
+def run_page(page, folder):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    with subprocess.Popen(
+        [sys.executable, "-c", program(page)],
+        cwd=folder,
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            output = process.communicate(timeout=280)[0]
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return process.returncode, output
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if MARK.search(p.read_text("utf-8"))], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    status, output = run_page(page, tmp_path)
+    assert status == 0, output
+
+
+@pytest.mark.parametrize("last", ["```bash\nfalse\ntrue\n```", "```python\nassert kept == 2\n```"])
+def test_a_broken_example_is_noticed(tmp_path, last):
+    blocks = [
+        "```python\nkept = 1\n```",
+        "```bash\nmkdir a\ncd a\n```",
+        "```python\nprint(kept, file=open('b', 'w'))\n```",
+    ]
+    page = tmp_path / "page.md"
+    page.write_text("".join(f"<!-- tested -->\n{block}\n" for block in [*blocks, last]))
+    assert run_page(page, tmp_path)[0] != 0
+    assert (tmp_path / "a/b").read_text() == "1\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), f"{page.name} links to {path}"
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]

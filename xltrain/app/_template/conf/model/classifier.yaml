@@ -1,0 +1,3 @@
+_target_: project.task.Classifier
+width: 64
+classes: ${dataset.arms}

@@ -1,0 +1,1 @@
+"""The code that the files under conf/ name in their `_target_`."""

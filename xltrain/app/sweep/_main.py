@@ -1,0 +1,111 @@
+"""One sweep from start to end: check it, run it, report it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
+
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.hydra import Hydra
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from xltrain import _folder
+from xltrain._console import counted, logger
+from xltrain.app._compose import refusals
+from xltrain.app._job import literal
+from xltrain.app._single import _unused
+from xltrain.app._startup import program
+from xltrain.app.sweep import _search, _signals, _table
+from xltrain.app.sweep._attempt import run_to_the_end
+from xltrain.app.sweep._dispatcher import Dispatcher, quoted
+from xltrain.app.sweep._ledger import Entry, Ledger
+from xltrain.app.sweep._pool import Pool
+from xltrain.app.sweep._proposal import Composer
+from xltrain.errors import ConfigError, Interrupted
+
+
+def main(hydra: Hydra, config_name: str, overrides: list[str]) -> int:
+    """Run a sweep and return its exit status."""
+    with refusals():
+        config = hydra.compose_config(config_name, overrides, run_mode=RunMode.MULTIRUN, with_log_configuration=True)
+        _refuse_several_tasks(config)
+        composer = Composer(hydra.config_loader, config)
+        jobs = [composer.compose(probe).job for probe in _search.probes(config, hydra.config_loader)]
+    objective = _search.Objective.of(config, jobs[0])
+    if _is_local(config):
+        Pool(config.hydra.launcher.n_jobs).check(jobs)
+
+    folder = _claim_folder(config)
+    with _folder.lock(folder):
+        ledger = Ledger(folder)
+        _search.tune(config, objective, ledger.seed)
+        dispatcher = Dispatcher(composer, ledger, objective, searching=not _search.is_grid(config))
+        callbacks = Callbacks(config)
+        callbacks.on_multirun_start(config=config, config_name=config_name)
+        try:
+            with _signals.handled(_signals.interrupt):
+                _sweep(config, HydraContext(hydra.config_loader, callbacks), dispatcher)
+        except Interrupted as stop:
+            status = 128 + stop.signal
+        else:
+            callbacks.on_multirun_end(config=config, config_name=config_name)
+            status = 1 if _unfinished(dispatcher.entries) else 0
+        finally:
+            _table.report(ledger, objective)
+    if status:
+        _say_how_to_go_on(dispatcher.entries, overrides, folder)
+    return status
+
+
+def _claim_folder(config: DictConfig) -> Path:
+    folder = Path(os.path.abspath(os.path.expanduser(config.hydra.sweep.dir)))
+    if "${now:" in dict(config.hydra.sweep.items_ex(resolve=False))["dir"]:
+        folder = _unused(folder)
+    config.hydra.sweep.dir = literal(str(folder))
+    return folder
+
+
+def _sweep(config: DictConfig, context: HydraContext, dispatcher: Dispatcher) -> None:
+    sweeper = Plugins.instance().instantiate_sweeper(config=config, hydra_context=context, task_function=run_to_the_end)
+    # Hydra's plugins keep their launcher in an inner sweeper, which they import late.
+    inner = getattr(sweeper, "sweeper", sweeper)
+    inner.launcher = dispatcher.in_front_of(inner.launcher)
+    # The dispatcher makes a stricter check of its own, and each one costs a composition a job.
+    inner.validate_batch_is_legal = lambda batch: None
+    try:
+        sweeper.sweep(arguments=_search.task_overrides(config))
+    except ValueError as error:
+        # Optuna ends by asking for the best trial, and raises if there is none.
+        if "No trials are completed" not in str(error) and "Record does not exist" not in str(error):
+            raise
+        raise _search.NoResultError("No trial gave a value for the objective, so the search has no result.") from None
+
+
+def _is_local(config: DictConfig) -> bool:
+    return str(config.hydra.launcher._target_).startswith("hydra_plugins.xltrain_launcher.")
+
+
+def _refuse_several_tasks(config: DictConfig) -> None:
+    """Each task would run the whole job, in the same folder."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise ConfigError("-m cannot run under torchrun: a sweep starts its own processes. Use accel.processes=N.")
+    for key in ("nodes", "tasks_per_node"):
+        if (count := OmegaConf.select(config, f"hydra.launcher.{key}", default=1)) != 1:
+            raise ConfigError(
+                f"hydra.launcher.{key}={count}, but a sweep's job is one task on one node, and starts a process for "
+                "each of its GPUs itself. Leave it at 1 and set hydra.launcher.gpus_per_node."
+            )
+
+
+def _unfinished(entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.status != "completed"]
+
+
+def _say_how_to_go_on(entries: list[Entry], overrides: list[str], folder: Path) -> None:
+    kept = [override for override in overrides if not override.lstrip("+").startswith("hydra.sweep.dir=")]
+    command = shlex.join(["-m", *kept, f"hydra.sweep.dir={quoted(_table.shown(folder))}"])
+    count = f"{len(_unfinished(entries))} of {counted(len(entries), 'job')}"
+    logger.info(f"{count} did not complete. To carry on without repeating the others:\n  {program()} {command}")

@@ -1,0 +1,153 @@
+"""The launcher for this machine: a process a job, some side by side."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.utils import JobReturn, JobStatus, filter_overrides, run_job
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from xltrain import _folder
+from xltrain._console import logger
+from xltrain.app._job import Job
+from xltrain.app.sweep import _signals, _table
+from xltrain.app.sweep._attempt import OUTPUT, Attempt
+from xltrain.app.sweep._devices import Devices, Grant
+from xltrain.app.sweep._proposal import numbered
+from xltrain.errors import ConfigError, Interrupted, XltrainError
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A job on its way through the pool."""
+
+    config: DictConfig
+    job: Job
+    result: JobReturn
+
+    @property
+    def label(self) -> str:
+        return f"#{self.config.hydra.job.num}"
+
+
+class _StartOnly:
+    """Hydra's callbacks for `run_job`, which here returns while the job is still running."""
+
+    def __init__(self, callbacks: Any) -> None:
+        self.on_job_start = callbacks.on_job_start
+
+    def on_job_end(self, **_: Any) -> None:
+        pass
+
+
+class Pool:
+    def __init__(self, n_jobs: int) -> None:
+        if isinstance(n_jobs, bool) or not isinstance(n_jobs, int) or n_jobs < 1:
+            raise ConfigError(f"hydra.launcher.n_jobs={n_jobs}, but it must be a whole number, 1 or more.")
+        self.on_job_end: Callable[[], None] = lambda: None
+        self._quiet = n_jobs > 1
+        self._devices = Devices(n_jobs)
+        self._running: dict[Attempt, tuple[_Slot, Grant]] = {}
+        self._signal: int | None = None
+
+    def check(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._devices.check(job)
+
+    def setup(self, *, hydra_context: HydraContext, config: DictConfig, **_: Any) -> None:
+        self._context = hydra_context
+        self.compose = lambda overrides: hydra_context.config_loader.load_sweep_config(config, list(overrides))
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
+        """Run the jobs. After a signal, let the running ones save, start no more, and raise `Interrupted`."""
+        results = [JobReturn() for _ in job_overrides]
+        slots = map(self._slot, job_overrides, range(initial_job_idx, initial_job_idx + len(results)), results)
+        with _signals.handled(self._pass_on), contextlib.ExitStack() as stack:
+            stack.callback(self._finish_all)
+            for slot in slots:
+                while self._signal is None and (grant := self._devices.take(slot.job)) is None:
+                    self._finish_next()
+                if self._signal is not None:
+                    break
+                assert grant is not None
+                self._start(slot, grant)
+            while self._running:
+                self._finish_next()
+        if self._signal is not None:
+            raise Interrupted(self._signal)
+        return results
+
+    def _slot(self, overrides: Sequence[str], position: int, result: JobReturn) -> _Slot:
+        config = self.compose(overrides)
+        numbered(config, config.hydra.job.num if "num" in config.hydra.job else position)
+        folder = Path(config.hydra.sweep.dir, str(config.hydra.sweep.subdir)).absolute()
+        return _Slot(config, Job.from_config(config, folder), result)
+
+    def _pass_on(self, number: int) -> None:
+        self._signal = self._signal or number
+        for attempt in self._running:
+            attempt.send(number)
+        # Not through the logger: the signal may have arrived in the middle of one of its writes.
+        with contextlib.suppress(OSError):
+            os.write(1, b"\nStopping the sweep, once the jobs that are running have saved.\n")
+
+    def _start(self, slot: _Slot, grant: Grant) -> None:
+        where = f" on GPU {','.join(grant.gpus)}" if grant.gpus else ""
+        logger.info(f"{slot.label} starts{where}: {' '.join(filter_overrides(slot.job.overrides))}")
+        started: list[Attempt] = []
+
+        def start(_: DictConfig) -> None:
+            started.append(Attempt(slot.job, self._devices.environment(grant), self._quiet))
+
+        context = HydraContext(self._context.config_loader, _StartOnly(self._context.callbacks))  # type: ignore[arg-type]
+        try:
+            # Locked first, since run_job overwrites .hydra/.
+            with _folder.lock(slot.job.folder):
+                pass
+        except ConfigError as error:
+            logger.error(f"{slot.label} cannot start: {error}")
+            self._devices.give_back(grant)
+            slot.result.status, slot.result.return_value = JobStatus.FAILED, error
+            return
+        result = run_job(start, slot.config, "hydra.sweep.dir", "hydra.sweep.subdir", context, configure_logging=False)
+        _ = result.return_value  # Raises what `start` raised.
+        vars(slot.result).update(vars(result))
+        self._running[started[0]] = slot, grant
+        if self._signal is not None:
+            started[0].send(self._signal)
+
+    def _finish_next(self) -> None:
+        while not (over := [attempt for attempt in self._running if attempt.is_over()]):
+            time.sleep(_POLL_SECONDS)
+        self._finish(over[0])
+
+    def _finish_all(self) -> None:
+        for attempt in list(self._running):
+            self._finish(attempt)
+
+    def _finish(self, attempt: Attempt) -> None:
+        slot, grant = self._running.pop(attempt)
+        status = attempt.finish()
+        self._devices.give_back(grant)
+        summary = _folder.read_summary(slot.job.folder) or {}
+        line = f"{slot.label} {status}"
+        if status == "completed":
+            slot.result.return_value = value = summary.get("metrics", {}).get(slot.job.config.objective)
+            line += "" if value is None else f": {slot.job.config.objective} {value:.4g}"
+        else:
+            if status == "failed":
+                line += f": {_table.headline(summary)}"
+                line += f" Its output is in {_table.shown(slot.job.folder / OUTPUT)}" if self._quiet else ""
+            slot.result.status, slot.result.return_value = JobStatus.FAILED, XltrainError(line)
+        logger.info(line)
+        self._context.callbacks.on_job_end(config=slot.config, job_return=slot.result)
+        self.on_job_end()

@@ -1,0 +1,131 @@
+"""A sweep's results, best first: the table on the screen and `sweep.csv`."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from xltrain import _folder
+from xltrain._console import logger
+from xltrain.app.sweep._ledger import Entry, Ledger
+from xltrain.app.sweep._search import Objective
+
+_MOST_METRICS_SHOWN = 5
+_OWN_COLUMNS = ("job", "status", "steps", "seconds", "error", "folder", "overrides")
+
+
+@dataclass(frozen=True)
+class _Row:
+    entry: Entry
+    status: str
+    value: float | None
+    overrides: dict[str, str]
+    summary: dict[str, Any]
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return dict(self.summary.get("metrics") or {})
+
+
+def _rows(ledger: Ledger, objective: Objective) -> list[_Row]:
+    rows = [
+        _Row(entry, entry.status, objective.value(entry), dict(map(_cell, entry.overrides)), entry.summary)
+        for entry in ledger.entries
+    ]
+    sign = -1 if objective.maximize else 1
+    return sorted(rows, key=lambda row: (row.status != "completed", row.value is None, sign * (row.value or 0)))
+
+
+def _cell(override: str) -> tuple[str, str]:
+    key, _, value = override.partition("=")
+    if value.startswith(("'", '"')):
+        value = str(OverridesParser.create().parse_override(f"key={value}").value())
+    column = key.lstrip("+~")
+    return f"{column}=" if column in _OWN_COLUMNS else column, "(removed)" if key.startswith("~") else value
+
+
+def _columns(rows: list[_Row], objective: Objective) -> tuple[list[str], list[str]]:
+    """The keys that were overridden, in the order typed, and the metrics, the objective first."""
+    keys = dict.fromkeys(key for row in sorted(rows, key=lambda row: row.entry.number) for key in row.overrides)
+    metrics = {name for row in rows for name in row.metrics}
+    return list(keys), sorted(metrics, key=lambda name: (name != objective.name, not name.startswith("val/"), name))
+
+
+def write_csv(ledger: Ledger, objective: Objective) -> None:
+    rows = _rows(ledger, objective)
+    keys, metrics = _columns(rows, objective)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_inert, ["job", *keys, "status", *metrics, *_OWN_COLUMNS[2:]]))
+    for row in rows:
+        cells = [
+            row.entry.number,
+            *map(row.overrides.get, keys),
+            row.status,
+            *map(row.metrics.get, metrics),
+            row.summary.get("steps"),
+            row.summary.get("seconds"),
+            headline(row.summary) if row.status == "failed" else None,
+            ledger.subdir(row.entry),
+            shlex.join(row.entry.overrides),
+        ]
+        writer.writerow(map(_inert, cells))
+    with _folder.replacing(ledger.folder / "sweep.csv") as file:
+        file.write(text.getvalue().encode())
+
+
+def _inert(cell: Any) -> Any:
+    """Spreadsheets run text that starts like a formula, as `+model.width=3` does, unless a quote mark leads it."""
+    if isinstance(cell, str) and cell.startswith(tuple("=+-@")) and not re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", cell):
+        return f"'{cell}"
+    return cell
+
+
+def report(ledger: Ledger, objective: Objective) -> None:
+    """Write the file, and print what tells the jobs apart."""
+    rows = _rows(ledger, objective)
+    if not rows:
+        return
+    write_csv(ledger, objective)
+    keys, metrics = _columns(rows, objective)
+    keys = [key for key in keys if len({row.overrides.get(key) for row in rows}) > 1]
+    metrics = [name for name in metrics if name == objective.name or name.startswith(("val/", "test/"))] or metrics
+    metrics = metrics[:_MOST_METRICS_SHOWN]
+    table = [["job", *keys, "status", *metrics]]
+    for row in rows:
+        figures = ["" if (value := row.metrics.get(name)) is None else f"{value:.4g}" for name in metrics]
+        table.append([str(row.entry.number), *(_short(row.overrides.get(k, "")) for k in keys), row.status, *figures])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    order = f"Jobs by {objective.name}, {'highest' if objective.maximize else 'lowest'} first:"
+    order = order if objective.name else "Jobs:"
+    lines = [
+        "",
+        objective.complaint(ledger.entries) or order,
+        *("  ".join(map(str.ljust, line, widths)).rstrip() for line in table),
+        *(f"#{row.entry.number} failed: {headline(row.summary)}" for row in rows if row.status == "failed"),
+        f"Table: {shown(ledger.folder / 'sweep.csv')}",
+        f"Curves: tensorboard --logdir {shlex.quote(shown(ledger.folder))}",
+    ]
+    logger.info("\n".join(lines))
+
+
+def _short(value: str) -> str:
+    """A search draws numbers of 17 digits; the file keeps them all."""
+    return f"{float(value):.4g}" if re.fullmatch(r"-?\d+\.\d{8,}(e[-+]?\d+)?", value) else value
+
+
+def headline(summary: dict[str, Any]) -> str:
+    """The first line of a failed job's error."""
+    return str(summary.get("error") or "").strip().partition("\n")[0]
+
+
+def shown(path: Path) -> str:
+    """`path` as the user would type it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -37,7 +37,7 @@ def check(splits: Mapping[str, Data], engine_settings: Mapping[str, Any]) -> int
 def report(found: Findings, epoch: object) -> Iterator[tuple[str, str]]:
     """The report's rows, as label and text. `epoch` is the configured policy."""
     if found.kind:
-        yield "data", f"{found.kind}, {'map-style' if found.map_style else 'a stream'}"
+        yield "data", f"{'map-style' if found.map_style else 'a stream'} ({found.kind})"
     if (first := found.first) is not None:
         yield "a pass", _size(first) if first.ended else f"more than {_size(first)}; {_how_to_read_on(found)}"
         yield "length", _length(found, first)
@@ -54,7 +54,9 @@ def report(found: Findings, epoch: object) -> Iterator[tuple[str, str]]:
             speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
             yield "speed", f"{speed} batches a second; the first takes {found.first_batch_seconds:.2f} s"
         if found.name == "train":
-            yield "use", _policy(found, first)
+            policy = _policy(found, first)
+            also_steps = isinstance(epoch, Steps) and "epoch=steps" not in policy
+            yield "use", policy + "; the configured epoch=steps works too" * also_steps
         yield from (("warning", text) for text in _warnings(found, first, epoch))
         if found.name == "train" and isinstance(epoch, Length) and found.length is None:
             yield "FAULT", f"epoch=length needs a length, but {found.no_length}. Use epoch=exhaust or epoch=steps."

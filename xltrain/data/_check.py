@@ -167,9 +167,10 @@ def _read_anew(data: Data, context: Context, opening: list[int], findings: Findi
     if not is_function(data.source) and not findings.first.ended:
         return  # It may be a generator that has merely moved on.
     held: list[int] = []
+    times: list[float] = []
     with _feed(data, findings.name, replace(context, console=_Notes(Findings(findings.name, data.shard)))) as feed:
         feed.measure()
-        began, times, ended = monotonic(), [], False
+        began, ended = monotonic(), False
         while not ended and len(times) < findings.first.batches:
             window = feed.next()
             ended = feed.settle(window)

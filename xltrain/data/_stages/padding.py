@@ -60,8 +60,8 @@ class Padder:
         if first is not None:
             columns = _columns(values, first)
             joined = {field: self._join(field, column, rows, width) for field, column in columns.items()}
-            data, lengths = ({field: pair[side] for field, pair in joined.items()} for side in (0, 1))
-            return _laid_out_like(values[0], data), _laid_out_like(values[0], lengths)
+            data, sizes = ({field: pair[side] for field, pair in joined.items()} for side in (0, 1))
+            return _laid_out_like(values[0], data), _laid_out_like(values[0], sizes)
         if not all(map(is_numeric, values)):
             return list(values), None
         tensors = _tensors(name, values)

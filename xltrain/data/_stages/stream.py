@@ -116,6 +116,7 @@ class Stream(IterableDataset[Any]):
         if multiple_of != 1:
             raise ConfigError(f"batch(multiple_of={multiple_of!r}) rounds the rows of buckets. Give buckets too.")
         if budget is None:
+            assert size is not None
             return self._then(partial(batching.by_count, size=size, drop_last=drop_last))
         if drop_last:
             raise ConfigError("batch(drop_last=True) needs batches of a known size. Give buckets, or no budget.")

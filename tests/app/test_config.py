@@ -167,15 +167,16 @@ def test_own_configs_win_over_bundled_ones(toy_project):
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace(": ", ":\xa0").replace("  ", "\xa0 ").replace("0.05", "'0.05'").encode(),
         lambda text: f"\n# Mine, café.\n---\n{text}\n\n".encode(),
         lambda text: text.partition("\n")[2].encode(),
     ],
-    ids=["bom-crlf", "cr", "utf16", "comment-before-header", "no-header"],
+    ids=["bom-crlf", "cr", "utf16", "from-a-web-page", "comment-before-header", "no-header"],
 )
 def test_a_config_reads_the_same_however_it_was_saved(toy_project, save):
     toy_project.write("conf/experiment/saved.yml", save((toy_project.root / "conf/experiment/toy.yaml").read_text()))
-    values = job("experiment=saved").values
-    assert (values["model"], values["optim"]["lr"]) == ({"_target_": "toy.Line", "width": 4}, 0.05)
+    config = job("experiment=saved").config
+    assert (config.model, config.optim["lr"]) == ({"_target_": "toy.Line", "width": 4}, 0.05)
 
 
 @pytest.mark.parametrize(

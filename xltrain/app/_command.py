@@ -55,7 +55,7 @@ def _show(plan: _resume.Plan, part: str, package: str | None, resolve: bool) -> 
     cfg = plan.cfg
     cfg.hydra.runtime.output_dir = literal(str(plan.folder))
     HydraConfig.instance().set_config(cfg)
-    keys = [key for key in cfg if part == "all" or (key == "hydra") == (part == "hydra")]
+    keys = [str(key) for key in cfg if part == "all" or (key == "hydra") == (part == "hydra")]
     with _compose.refusals():
         whole = package in (None, "_global_")
         node = OmegaConf.masked_copy(cfg, keys) if whole else OmegaConf.select(cfg, str(package))

@@ -132,7 +132,7 @@ class Loader(ConfigLoaderImpl):
             files = [default for default in defaults if str(default.config_path).startswith(f"{group}/")]
             if f"{group}/{own.get(group)}" not in [default.config_path for default in files[-1:]]:
                 parts = [super(Loader, self)._load_single_config(default, repo).config for default in files]
-                switched[group] = OmegaConf.merge({group: {}}, *parts)[group]
+                switched[group] = OmegaConf.select(OmegaConf.merge({group: {}}, *parts), group)
         return switched
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:

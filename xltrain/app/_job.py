@@ -47,7 +47,7 @@ class Job:
                     cfg.hydra.runtime.output_dir = literal(os.path.abspath(folder or cfg.hydra.run.dir))
                 HydraConfig.instance().set_config(cfg)
             hydra: Any = HydraConfig.get()
-            keys = [key for key in cfg if key != "hydra"]
+            keys: list[Any] = [key for key in cfg if key != "hydra"]
             values = {key: _plain(cfg[key], resolve=True) for key in keys}
             written = {key: _plain(node, resolve=False) for key, node in cfg.items_ex(resolve=False, keys=keys)}
             return cls(
@@ -70,6 +70,8 @@ class Job:
             raise ConfigError(f"{error.full_key} cannot be resolved: {reason}. Correct its ${{...}}.") from None
         finally:
             HydraConfig.instance().cfg = running
+            if "hydra" in cfg:
+                OmegaConf.set_readonly(cfg.hydra, False)  # As it was before `set_config`.
 
     def resuming(self) -> Job:
         """The same job, carrying on from its folder's newest checkpoint if there is one."""

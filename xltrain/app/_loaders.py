@@ -33,7 +33,7 @@ def _data(node: Node, path: str, keys: Node) -> xt.Data:
     keys = {"_target_": "torch.utils.data.DataLoader", **keys}
     shard, reload = keys.pop("shard", "auto"), keys.pop("reload", False)
     functions = {name: _function(keys.pop(name), f"loader.{name}") for name in _FUNCTIONS if name in keys}
-    samplers = {name: keys.pop(name) for name in ("sampler", "batch_sampler") if name in keys}
+    samplers: Node = {name: keys.pop(name) for name in ("sampler", "batch_sampler") if name in keys}
     _targets.verify({name: {**each, "_partial_": True} for name, each in samplers.items() if each}, "loader")
     _targets.verify({**keys, "_partial_": True}, "loader")
     # The dataset is built inside the function, so that one whose generator is spent can be built again.

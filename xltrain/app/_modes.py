@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -60,11 +61,15 @@ class _Recorder(xt.Callback):
         self.started = False
 
     def on_start(self, run: xt.Run) -> None:
-        if run.rank == 0 and not self.started and self._job.config.mode == "fit":
+        # A try-out in a real run's folder leaves that run's record alone.
+        trying = self._job.config.engine.get("fast_dev_run") and (self._job.folder / "checkpoints").exists()
+        if run.rank or self.started or trying:
+            return
+        self.started = True
+        if self._job.config.mode == "fit":
             _record.write(self._job, continues=self._job.config.resume is not None)
             # Indented, it is a code block, in which nothing is read as Markdown or HTML.
             run.writer.add_text("config", textwrap.indent(_record.as_yaml(self._job), "    "), run.step)
-        self.started = run.rank == 0
 
 
 def _fit(job: Job, engine: xt.Engine) -> None:
@@ -72,11 +77,12 @@ def _fit(job: Job, engine: xt.Engine) -> None:
     train, val, test = (_loaders.data(config, split) for split in ("train", "val", "test"))
     task = _build.task(config)
     try:
-        metrics = engine.fit(task, train, val, resume=config.resume, init=config.init).metrics
+        result = engine.fit(task, train, val, resume=config.resume, init=config.init)
+        metrics = result.metrics
         if test is not None:
-            trained = not config.engine.get("fast_dev_run") and config.engine.get("limit_train_batches") != 0
+            saved = result.steps and not config.engine.get("fast_dev_run")
             with _completing(job.folder):
-                metrics = {**metrics, **engine.evaluate(task, test, config.checkpoint or ("best" if trained else None))}
+                metrics = {**metrics, **engine.evaluate(task, test, config.checkpoint or ("best" if saved else None))}
     except (xt.Interrupted, KeyboardInterrupt):
         _report.how_to_resume(job)
         raise
@@ -93,7 +99,7 @@ def _completing(folder: Path) -> Iterator[None]:
         yield
     except BaseException as error:
         if _torchrun.rank() == 0 and isinstance(error, xt.Interrupted | KeyboardInterrupt):
-            mark(folder, "interrupted", "signal")
+            mark(folder, status="interrupted", reason=getattr(error, "signal", signal.SIGINT).name)
         elif _torchrun.rank() == 0:
             mark_failed(folder, f"{type(error).__name__}: {error}")
         raise
@@ -102,8 +108,7 @@ def _completing(folder: Path) -> Iterator[None]:
 def _test(job: Job, engine: xt.Engine) -> None:
     data = _loaders.data(job.config, "test")
     metrics = engine.evaluate(_build.task(job.config), data, _weights(job))
-    if engine.rank == 0:
-        _record.write(job, continues=True)
+    _note_use(job, metrics)
     _report.results(job, metrics)
 
 
@@ -122,8 +127,15 @@ def _predict(job: Job, engine: xt.Engine) -> None:
                 old.unlink(missing_ok=True)
         others = ", and the other ranks theirs beside it" if engine.world_size > 1 else ""
         _report.say(f"Wrote {counted(len(batches), 'batch')} to {_report.nearby(job, folder / 'rank0.pt')}{others}.")
-    if engine.rank == 0:
+    _note_use(job, {})
+
+
+def _note_use(job: Job, metrics: dict[str, float]) -> None:
+    """Record a test or a prediction. In a folder with no training, nothing else would say that it completed."""
+    if _torchrun.rank() == 0:
         _record.write(job, continues=True)
+        if not (read_summary(job.folder) or {}).get("steps") and not (job.folder / "checkpoints").exists():
+            mark(job.folder, status="completed", reason=job.config.mode, error=None, metrics=metrics)
 
 
 def _weights(job: Job) -> str | None:

@@ -41,14 +41,14 @@ def exit_status(command: Callable[[], int], tell: Callable[[str], None] = compla
 
 def mark_failed(folder: Path, error: str) -> None:
     """Record in `summary.json` a failure that the engine could not."""
-    mark(folder, "failed", "error", error)
+    mark(folder, status="failed", reason="error", error=error)
 
 
-def mark(folder: Path, status: str, reason: str, error: str | None = None) -> None:
+def mark(folder: Path, **fields: object) -> None:
+    """Set fields of `summary.json`, starting one if there is none."""
     from xltrain._folder import read_summary, write_summary
 
     blank = {"format": 1, "steps": 0, "seconds": 0.0, "epochs": [], "metrics": {}, "warnings": []}
-    summary = {**(read_summary(folder) or blank), "status": status, "reason": reason}
     # A full disk must not hide the error that is being reported.
     with contextlib.suppress(OSError):
-        write_summary(folder, {**summary, "error": error} if error else summary)
+        write_summary(folder, {**(read_summary(folder) or blank), **fields})

@@ -111,7 +111,7 @@ def _dotted(node: Any) -> Iterator[str]:
     if isinstance(node, DictConfig) and not node._is_none() and not node._is_missing():
         for name, child in node.items_ex(resolve=False):
             yield str(name)
-            yield from (f"{name}.{below}" for below in _dotted(child))
+            yield from (f"{name!s}.{below}" for below in _dotted(child))
 
 
 def remedy_for(key: str, cfg: DictConfig) -> str:

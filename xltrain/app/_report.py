@@ -25,8 +25,13 @@ def speaking() -> Iterator[None]:
     """Copy xltrain's lines to Hydra's log file, and show its warnings from rank 0 alone, without source lines."""
     files = [handler for handler in logging.getLogger().handlers if isinstance(handler, logging.FileHandler)]
     usual = warnings.showwarning
+    shown: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        # Python forgets what it has shown whenever a library changes the filters.
+        if str(message) in shown:
+            return
+        shown.add(str(message))
         if not issubclass(category, XltrainWarning):
             usual(message, category, *place, **more)
         elif _torchrun.rank() == 0:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from xltrain._settings import Settings
 from xltrain.app._nearest import nearest, remedy
-from xltrain.app._typed import Range, checked, mapping, read, shown
+from xltrain.app._typed import Range, checked, mapping, read, shown, unquoted
 from xltrain.errors import ConfigError
 
 Node = dict[str, Any]
@@ -163,7 +163,7 @@ class _Ema(_Target):
 
 class _Profiler(_Target):
     wait: Count
-    warmup: Count
+    warmup: Positive
     active: Positive
 
 
@@ -244,6 +244,7 @@ def _engine(node: Node) -> Node:
     for key in node:
         if key not in names:
             raise ConfigError(f"engine.{key} is not a key. {remedy(str(key), names, 'engine.')}")
+    node = {key: unquoted(value) for key, value in node.items()}
     try:
         Settings(**node)
     except ConfigError as error:

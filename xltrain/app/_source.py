@@ -66,7 +66,9 @@ def _read(file: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{file}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", text)
+    # Text copied from a web page has no-break spaces, which YAML reads as letters. Those in values are left alone.
+    return re.sub(r"(?m)^[ \xa0-]*([\w/@. ]+:[ \xa0]+)?", lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _package(text: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -67,6 +68,16 @@ def shown(key: str, value: Any) -> str:
     return f"{key}={value if isinstance(value, str) and value else json.dumps(value, default=str)}"
 
 
+def unquoted(value: Any) -> Any:
+    """The number or truth value that a text spells, if any. `${oc.env:WORKERS}` can only give text."""
+    if not isinstance(value, str):
+        return value
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
+
+
 def _value(hint: Any, value: Any, key: str) -> Any:
     if dataclasses.is_dataclass(hint) and isinstance(hint, type):
         return read(hint, value, key)
@@ -101,16 +112,14 @@ def _convert(hint: Any, value: Any) -> Any:
 
 
 def _scalar(kind: type, value: Any) -> Any:
+    if kind is not str:
+        value = unquoted(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return _WRONG
     if type(value) is kind:
-        return value if kind is not float or math.isfinite(value) else _WRONG
+        return value
     if type(value) is int and kind in (float, str):
         return kind(value)
-    if isinstance(value, str) and kind in (int, float):
-        # The environment only holds text: ${oc.env:WORKERS}.
-        try:
-            return _scalar(kind, float(value))
-        except ValueError:
-            return _WRONG
     # YAML and the command line both read 1e3 as a float.
     return int(value) if kind is int and type(value) is float and value.is_integer() else _WRONG
 

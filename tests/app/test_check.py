@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 
 import pytest
 import torch
@@ -154,6 +155,12 @@ def test_samples_are_recognised_under_any_padding(checked, buckets):
     assert "reshuffled" in rows["second pass"]
     assert rows["processes"] == "it divides itself among them"
     assert rows["shapes"].startswith("2 (") == bool(buckets)
+
+
+def test_a_blocked_loader_is_a_fault_after_the_timeout(checked):
+    rows = checked(lambda: (time.sleep(60) for _ in range(2)), timeout="1s")
+    assert rows["status"] == 1
+    assert "timeout=1s" in rows["FAULT"]
 
 
 def test_no_batches_is_a_fault_and_the_users_own_error_passes_through(checked):

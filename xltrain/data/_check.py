@@ -20,7 +20,7 @@ from xltrain._settings import Limit
 from xltrain.data._feed import Feed
 from xltrain.data._reader import Context
 from xltrain.data._source import Data, is_function
-from xltrain.errors import DataError
+from xltrain.errors import DataError, StallError
 
 MOST_BATCHES = 10_000
 MOST_SECONDS = 20.0
@@ -98,7 +98,7 @@ def examine(data: Data, name: str, seed: int = 0, limit: Limit = None, watch: Wa
     try:
         opening = _read_twice(data, context, limit, findings)
         _read_anew(data, context, opening, findings)
-    except DataError as error:
+    except (DataError, StallError) as error:
         findings.fault = str(error)
     return findings
 

@@ -33,7 +33,8 @@ def hparams_rows(url):
     """For each row: its settings, its metrics and the status of its sessions."""
     statuses = ["STATUS_UNKNOWN", "STATUS_SUCCESS", "STATUS_FAILURE", "STATUS_RUNNING"]
     query = json.dumps({"allowedStatuses": statuses, "sliceSize": 100}).encode()
-    with _DIRECT.open(f"{url}/data/plugin/hparams/session_groups", query, timeout=30) as answer:
+    request = urllib.request.Request(f"{url}/data/plugin/hparams/session_groups", query, {"Content-Type": "text/plain"})
+    with _DIRECT.open(request, timeout=30) as answer:
         groups = json.load(answer).get("sessionGroups", [])
     return {
         group["name"]: (

@@ -219,7 +219,7 @@ def test_a_search_in_which_all_trials_fail_says_so(project, capsys, storage):
 
 
 def test_a_bad_mix_of_good_values_is_one_failed_trial(project):
-    mix = ("engine.max_epochs=1,null", "engine.max_steps=1,null")
+    mix = ("engine.max_epochs=null", "engine.max_time=1m,null", "engine.fast_dev_run=true,false")
     assert project.run("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", *mix) == 1
     assert column(project, "status") == ["completed"] * 3 + ["failed"]
 

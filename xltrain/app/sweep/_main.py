@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
@@ -71,7 +72,7 @@ def _claim_folder(config: DictConfig) -> Path:
 def _sweep(config: DictConfig, context: HydraContext, dispatcher: Dispatcher) -> None:
     sweeper = Plugins.instance().instantiate_sweeper(config=config, hydra_context=context, task_function=run_to_the_end)
     # Hydra's plugins keep their launcher in an inner sweeper, which they import late.
-    inner = getattr(sweeper, "sweeper", sweeper)
+    inner: Any = getattr(sweeper, "sweeper", sweeper)
     inner.launcher = dispatcher.in_front_of(inner.launcher)
     # The dispatcher makes a stricter check of its own, and each one costs a composition a job.
     inner.validate_batch_is_legal = lambda batch: None

@@ -1,7 +1,6 @@
 """A stream of samples. Replace it by your own: any Dataset, IterableDataset or generator function will do."""
 
 import math
-import random
 from collections.abc import Iterator
 
 import torch
@@ -18,8 +17,9 @@ class Spirals(IterableDataset):
         self.size, self.arms, self.noise, self.seed = size, arms, noise, seed
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, int]]:
-        draw = random.Random(self.seed)
-        for _ in range(self.size):
-            arm, radius = draw.randrange(self.arms), draw.uniform(0.2, 2.0)
-            angle = 2 * math.pi * arm / self.arms + 2 * radius + draw.gauss(0, self.noise)
-            yield torch.tensor([radius * math.cos(angle), radius * math.sin(angle)]), arm
+        generator = torch.Generator().manual_seed(self.seed)
+        arm = torch.randint(self.arms, (self.size,), generator=generator)
+        radius = 0.2 + 1.8 * torch.rand(self.size, generator=generator)
+        angle = 2 * math.pi * arm / self.arms + 2 * radius + self.noise * torch.randn(self.size, generator=generator)
+        points = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1)
+        yield from zip(points, arm.tolist(), strict=True)

@@ -1,3 +1,3 @@
 _target_: project.task.Classifier
-width: 64
+width: 256
 classes: ${dataset.arms}

@@ -83,7 +83,7 @@ def test_ctrl_c_saves_and_a_killed_launcher_leaves_no_process(toy_project):
 def test_a_refusal_in_the_ranks_is_said_once(toy_project):
     with started(f"xltrain {TWO} dataset.train._target_=toy.stream epoch=length") as launcher:
         output = finish(launcher, 2)
-    assert output.count("Error:") == 1 and "epoch=exhaust" in output and "Traceback" not in output
+    assert output.count("Error: epoch=length") == 1 and "epoch=exhaust" in output and "Traceback" not in output
 
 
 SUPERVISED = """

@@ -141,7 +141,7 @@ def test_debug_presets(toy_project):
     assert list(Path("profile").rglob("*trace.json*"))
 
     with pytest.warns(UserWarning, match="Traceback of forward call"):
-        assert "SqrtBackward" in toy_project.run("experiment=toy debug=anomaly +model.poison=true", status=1).err
+        assert "returned nan values" in toy_project.run("experiment=toy debug=anomaly +model.poison=true", status=1).err
     assert not torch.is_anomaly_enabled()
 
 

@@ -64,7 +64,7 @@ def _loader(node: Node, path: str, keys: Node, functions: Node, samplers: Node) 
                 f"{path} must give a dataset, an iterable or a DataLoader, but {node['_target_']} returned "
                 f"{type(dataset).__name__}. Return the data from it."
             )
-        dataset = _Stream(dataset)
+        dataset = PlainIterable(dataset)
     samplers = {name: _sampler(each, f"loader.{name}", dataset) for name, each in samplers.items() if each}
     unused = _unused_keys(keys, samplers, isinstance(dataset, IterableDataset))
     make = _targets.factory({key: value for key, value in keys.items() if key not in unused}, "loader")
@@ -102,7 +102,7 @@ def _sampler(node: Node, path: str, dataset: Any) -> Any:
     return make(dataset) if node.get("_partial_") or _targets.unfilled(node, path) else make()
 
 
-class _Stream(IterableDataset[Any]):
+class PlainIterable(IterableDataset[Any]):
     """Lets a `DataLoader` read any iterable, such as a generator."""
 
     def __init__(self, source: Iterable[Any]) -> None:

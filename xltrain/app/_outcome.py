@@ -14,6 +14,7 @@ from xltrain.errors import ConfigError, Interrupted, XltrainError
 FAILED = 1
 REFUSED = 2
 INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_PLUMBING = ("xltrain.app", "hydra.")
 
 
 def complain(text: str) -> None:
@@ -30,13 +31,21 @@ def exit_status(command: Callable[[], int], tell: Callable[[str], None] = compla
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
-        if isinstance(error, XltrainError) and os.environ.get("HYDRA_FULL_ERROR") != "1":
-            tell(f"Error: {error}")
-        else:
-            import traceback
-
-            tell(traceback.format_exc().rstrip())
+        tell(_describe(error))
         return REFUSED if isinstance(error, ConfigError) else FAILED
+
+
+def _describe(error: Exception) -> str:
+    brief = os.environ.get("HYDRA_FULL_ERROR") != "1"
+    if brief and isinstance(error, XltrainError):
+        return f"Error: {error}"
+    import traceback
+
+    # The frames between the command line and the user's code are the same every time.
+    frames = error.__traceback__
+    while brief and frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
 def mark_failed(folder: Path, error: str) -> None:

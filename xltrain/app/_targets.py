@@ -103,7 +103,8 @@ def locate(name: Any, key: str) -> Any:
 
 def _not_found(parts: list[str], index: int, parent: Any, key: str) -> ConfigError:
     folders = getattr(parent, "__path__", []) if index else sys.path
-    names = [*(dir(parent) if index else []), *(module.name for module in pkgutil.iter_modules(folders))]
+    names = [name for name in dir(parent) if index and not inspect.ismodule(inspect.getattr_static(parent, name, None))]
+    names += [module.name for module in pkgutil.iter_modules(folders)]
     match = nearest(parts[index], (name for name in names if not name.startswith("_")), cutoff=0.7)
     where = f"{'.'.join(parts[:index])} has no {parts[index]}" if index else f"there is no module {parts[0]}"
     advice = f" Did you mean {'.'.join([*parts[:index], match, *parts[index + 1 :]])}?" if match else ""

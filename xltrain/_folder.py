@@ -18,7 +18,8 @@ from xltrain.errors import ConfigError
 # these two sets to know what this process holds.
 _locked: set[Path] = set()
 _running: set[Path] = set()
-os.register_at_fork(after_in_child=lambda: (_locked.clear(), _running.clear()))
+os.register_at_fork(after_in_child=_locked.clear)
+os.register_at_fork(after_in_child=_running.clear)
 
 
 def _in_use(folder: Path, holder: str) -> ConfigError:

@@ -33,6 +33,8 @@ class _Xla(Accelerator):
     _note = ""
 
     def _start_runtime(self, launch: Launch) -> None:
+        # At the default level, XLA warns of its own partitioner's future on every compile.
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
         import torch_xla
         import torch_xla.debug.metrics
         import torch_xla.distributed.spmd

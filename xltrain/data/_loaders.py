@@ -139,7 +139,7 @@ class LoaderCopy:
         self._original = original
         self._attributes = dict(vars(original))
         self._iterator: Any = None
-        self.loader = copy.copy(original)
+        self.loader: Any = copy.copy(original)
         # DataLoader refuses to have these set once it is built.
         vars(self.loader).update(
             collate_fn=_GuardedCollate(original.collate_fn),
@@ -157,7 +157,7 @@ class LoaderCopy:
         return any(self._attributes.get(name) is not value for name, value in vars(self._original).items())
 
     def iterate(self, seed: int) -> Iterator[Any]:
-        self.loader.generator.manual_seed(seed)  # type: ignore[union-attr]
+        self.loader.generator.manual_seed(seed)
         # New workers inherit the mask, which protects them until they have set themselves up.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS if self.loader.num_workers else ())
         try:

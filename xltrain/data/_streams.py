@@ -30,7 +30,7 @@ class StreamReader(Reader):
     def __init__(self, source: Any, name: str, shard: str, context: Context) -> None:
         super().__init__(source, name, shard, context)
         loader = source if isinstance(source, DataLoader) else None
-        self._stream = source if loader is None else loader.dataset
+        self._stream: Any = source if loader is None else loader.dataset
         self._trusted = shard == "self" or (shard == "auto" and getattr(self._stream, "_divides_itself", False))
         held = [self._stream, *getattr(self._stream, "__dict__", {}).values()]
         self._generators = [each for each in held if isinstance(each, GeneratorType)]
@@ -40,6 +40,8 @@ class StreamReader(Reader):
         self._workers: Workers | None = None
         self._buffer: Buffer | None = None
         self._samples: list[int] | None = None
+        self._first: int | None = None
+        self._snapshot: dict[str, Any] | None = None
         if loader is not None and loader.num_workers:
             plan = ALL if self._trusted else ONE if shard == "split" else UNKNOWN
             self._workers = Workers(loader, name, plan, self._share(), context.console, context.pin_memory)
@@ -155,7 +157,7 @@ class StreamReader(Reader):
         if self._copy is None or self._copy.is_stale():
             self._copy = LoaderCopy(source, self._share(), False)
         if state is not None:
-            self._copy.loader.load_state_dict(state)  # type: ignore[attr-defined]
+            self._copy.loader.load_state_dict(state)
         return self._copy.iterate(seed)
 
     def _read(self, count: int) -> list[Any]:
@@ -221,7 +223,7 @@ class StreamReader(Reader):
 
     def _capture(self) -> dict[str, Any]:
         assert self._buffer is not None
-        holder = self.source if has_state(self.source) else self._stream
+        holder: Any = self.source if has_state(self.source) else self._stream
         if isinstance(holder, DataLoader):
             holder = (self._workers.copy if self._workers else self._copy).loader  # type: ignore[union-attr]
         return {
@@ -247,8 +249,7 @@ class StreamReader(Reader):
     def _go_to(self, skip: int, expected: int | None) -> None:
         assert self._buffer is not None
         snapshot = self._saved.get("snapshot")
-        usable = snapshot is not None and self._stateful and not self._buffer.read
-        if usable and self._load(snapshot, skip, expected):
+        if snapshot is not None and self._stateful and not self._buffer.read and self._load(snapshot, skip, expected):
             self._first, self._snapshot = self._saved["first"], snapshot
         else:
             self._replay(skip)

@@ -38,7 +38,7 @@ class _Board:
     """Memory that the trainer and its workers share."""
 
     def __init__(self, workers: int) -> None:
-        self._cells = RawArray(ctypes.c_int64, 6 + workers * (2 + COMPARED_ITEMS))
+        self._cells: Any = RawArray(ctypes.c_int64, 6 + workers * (2 + COMPARED_ITEMS))
 
     def _cell(at: int) -> Any:  # type: ignore[misc]
         return property(lambda self: self._cells[at], lambda self, value: self._cells.__setitem__(at, value))
@@ -229,7 +229,7 @@ class Workers:
         self._board.plan = plan
         self._board.pass_index, self._board.seed, worker_seed = self._pass
         if state is not None:
-            self.copy.loader.load_state_dict(state)  # type: ignore[attr-defined]
+            self.copy.loader.load_state_dict(state)
         return self.copy.iterate(worker_seed)
 
     def _decide(self, batches: Iterator[Any]) -> Iterator[Any]:

@@ -74,7 +74,8 @@ class Evaluator:
         """The metrics of one pass over each loader. Call it while `evaluating`."""
         metrics: dict[str, float] = {}
         for name, feed in self.feeds.items():
-            metrics |= self._measure(name, self._begun.pop(name, None) or feed.one_pass(), finalize=True)
+            windows = self._begun.pop(name) if name in self._begun else feed.one_pass()
+            metrics |= self._measure(name, windows, finalize=True)
         return metrics
 
     def try_out(self, batches: int) -> None:

@@ -91,7 +91,8 @@ class Fit:
         if settings.limit_train_batches == 0:
             session.run.total_steps = 0
         else:
-            plan = _plan.make(session, training.feed, self._recipe.policy, saved and saved.state["counted_steps"])
+            counted_steps = saved.state["counted_steps"] if saved else None
+            plan = _plan.make(session, training.feed, self._recipe.policy, counted_steps)
             controller.policy, training.counted_steps = plan.policy, plan.epoch_steps
             session.run.total_steps = controller.total_steps(plan.epoch_steps)
             training.validation.plan(plan.stated_steps, plan.no_length)
@@ -121,7 +122,7 @@ class Fit:
 
     def _start(self, saved: _store.Saved | None, expected: bool) -> None:
         session, training, folder = self._session, self._training, self._session.journal.folder
-        session.resumed_from = saved and saved.path
+        session.resumed_from = saved.path if saved else None
         if saved is not None:
             training.earlier_seconds = saved.state["seconds"]
             session.console.say(f"resume: {saved.path}, at step {session.run.step:,}")

@@ -59,7 +59,7 @@ def make(session: Session, feed: Feed, policy: Policy | None, counted_steps: int
         )
     if isinstance(policy, Steps):
         return Plan(policy, policy.steps, policy.steps, no_length)
-    stated = extent and extent.steps
+    stated = extent.steps if extent else None
     if isinstance(policy, Exhaust) and (policy.count or settings.max_steps is settings.max_time is None):
         feed.endless_advice = "If it is, this epoch never ends: use epoch=steps epoch.steps=1000, or set max_steps."
     if isinstance(policy, Length) or (reader.map_style and extent):

@@ -43,9 +43,9 @@ class Scheduled:
 
     def __init__(self, session: Session, optimizer: Optimizer, schedule: Schedule | None) -> None:
         self.optimizer = optimizer
-        self.interval = schedule and schedule.interval
+        self.interval = schedule.interval if schedule else None
         self._session = session
-        self._monitor = schedule and schedule.monitor
+        self._monitor = schedule.monitor if schedule else None
         self._configured = _hyperparameters(optimizer)
         self._advances = 0
         self._total: int | None = None

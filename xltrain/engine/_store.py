@@ -88,7 +88,7 @@ def _candidates(path: Path) -> list[Path]:
 
 
 def _find(setting: str, path: Path, required: bool) -> Saved | None:
-    damaged = []
+    damaged: list[str] = []
     for file in _candidates(path):
         try:
             return Saved(file, _read(file), damaged)

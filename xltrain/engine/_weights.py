@@ -76,7 +76,9 @@ def agreed_buffers(session: Session, batches_trained: int) -> dict[str, Tensor]:
         return {}
     counts = peers.gather(batches_trained)
     busiest = counts.index(max(counts))
-    agreed = peers.broadcast(_portable.pack(own, session.accel._to_host) if peers.rank == busiest else {}, busiest)
+    agreed: dict[str, Tensor] = peers.broadcast(
+        _portable.pack(own, session.accel._to_host) if peers.rank == busiest else {}, busiest
+    )
     return {} if peers.rank == busiest else agreed
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Iterator
-from time import monotonic
+from time import monotonic, thread_time
 from types import GeneratorType
 from typing import Any
 
@@ -21,7 +21,7 @@ from xltrain.data._workers import ALL, ALONE, COMPARED_ITEMS, ONE, UNKNOWN, Work
 from xltrain.errors import Interrupted
 
 _AUDITED_SAMPLES = 8192
-_COSTLY_SNAPSHOT_SECONDS = 0.002
+_COSTLY_SNAPSHOT_SECONDS = 0.005
 
 
 class StreamReader(Reader):
@@ -46,8 +46,8 @@ class StreamReader(Reader):
             plan = ALL if self._trusted else ONE if shard == "split" else UNKNOWN
             self._workers = Workers(loader, name, plan, self._share(), context.console, context.pin_memory)
             self.slack = loader.num_workers - 1 if loader.batch_size else 0
-        # A stream's own state stands still in this process while workers read their copies of it.
-        self._stateful = has_state(source) or (self._workers is None and has_state(self._stream))
+        # Workers read copies of the stream, whose states only a loader like torchdata's collects.
+        self._stateful = has_state(self._stream) and (self._workers is None or has_state(source))
 
     def begin(self, index: int, mark: dict[str, Any] | None) -> None:
         super().begin(index, mark)
@@ -118,7 +118,8 @@ class StreamReader(Reader):
     def end(self) -> None:
         if self._buffer is not None:
             # What comes next is a new pass, which needs only what the source carries from pass to pass.
-            self._snapshot = self._capture() if self._stateful and self._buffer.exhausted else None
+            carries = self._stateful and self._workers is None and self._buffer.exhausted
+            self._snapshot = self._capture() if carries else None
             self._first = None
             self._buffer.close()
             self._buffer = None
@@ -146,18 +147,15 @@ class StreamReader(Reader):
 
     def _iterate(self, state: Any) -> Iterator[Any]:
         source, seed = self.source, self._seed("workers")
-        if state is not None and not (isinstance(source, DataLoader) and has_state(source)):
-            (source if has_state(source) else self._stream).load_state_dict(state)
-            state = None
         if self._workers is not None:
             first_seed = _randomness.derive(self.context.seed, self.name, "workers")
             return self._workers.batches(self._index, seed, first_seed, state)
+        if state is not None:
+            self._stream.load_state_dict(state)
         if not isinstance(source, DataLoader):
             return iter(source)
         if self._copy is None or self._copy.is_stale():
             self._copy = LoaderCopy(source, self._share(), False)
-        if state is not None:
-            self._copy.loader.load_state_dict(state)
         return self._copy.iterate(seed)
 
     def _read(self, count: int) -> list[Any]:
@@ -223,9 +221,7 @@ class StreamReader(Reader):
 
     def _capture(self) -> dict[str, Any]:
         assert self._buffer is not None
-        holder: Any = self.source if has_state(self.source) else self._stream
-        if isinstance(holder, DataLoader):
-            holder = (self._workers.copy if self._workers else self._copy).loader  # type: ignore[union-attr]
+        holder = self._workers.copy.loader if self._workers and self._workers.copy else self._stream
         return {
             "pass": self._index,
             "at": self._buffer.read,
@@ -236,15 +232,14 @@ class StreamReader(Reader):
 
     def _take_snapshot(self) -> None:
         """Note the source's state, unless it has been read ahead or noting it has proved slow."""
-        buffer, began = self._buffer, monotonic()
+        buffer = self._buffer
         assert buffer is not None
-        if buffer.read == buffer.taken > 0 and began >= self._next_snapshot and not buffer.exhausted:
-            snapshot = self._capture()
-            # While the workers are being compared, their batches are held back.
-            if self._workers is None or not self._workers.holding:
-                self._snapshot = snapshot
-            cost = monotonic() - began
-            self._next_snapshot = began + 20 * cost if cost > _COSTLY_SNAPSHOT_SECONDS else 0.0
+        ahead = buffer.read > buffer.taken or buffer.exhausted or (self._workers is not None and self._workers.holding)
+        if buffer.read and not ahead and monotonic() >= self._next_snapshot:
+            began = thread_time()
+            self._snapshot = self._capture()
+            if (cost := thread_time() - began) > _COSTLY_SNAPSHOT_SECONDS:
+                self._next_snapshot = monotonic() + 20 * cost
 
     def _go_to(self, skip: int, expected: int | None) -> None:
         assert self._buffer is not None
@@ -259,7 +254,7 @@ class StreamReader(Reader):
         """Go by the source's own state, and stay there only if the batch that is due comes next."""
         if skip and expected is None:
             return False
-        untouched = copy.deepcopy(self._stream.state_dict()) if has_state(self._stream) else None
+        untouched = copy.deepcopy(self._stream.state_dict())
         if self._workers is not None:
             self._workers.plan = snapshot["workers"]
         self._open(snapshot)
@@ -275,7 +270,7 @@ class StreamReader(Reader):
         self.close()
         if self._workers is not None:
             self._workers.plan = self._plan
-        elif untouched is not None:
+        else:
             self._stream.load_state_dict(untouched)
         self._open()
         return False

@@ -145,13 +145,22 @@ class _WatchedStream(StandIn, IterableDataset[Any]):
 
 
 class _StatefulWatchedStream(_WatchedStream):
-    """Shows torchdata's loader the methods that it looks for on the class."""
+    """Gives torchdata's loader the stream's state, together with that of the worker's generators."""
 
-    def state_dict(self) -> Any:
-        return self._wrapped.state_dict()
+    _generators: _randomness.State | None = None
 
-    def load_state_dict(self, state: Any) -> None:
-        self._wrapped.load_state_dict(state)
+    def state_dict(self) -> dict[str, Any]:
+        return {"stream": self._wrapped.state_dict(), "generators": _randomness.capture()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._wrapped.load_state_dict(state["stream"])
+        self._generators = state["generators"]
+
+    def _reseed(self, salts: list[int]) -> None:
+        super()._reseed(salts)
+        if self._generators is not None:
+            _randomness.restore(self._generators)
+            self._generators = None
 
 
 def has_state(source: object) -> bool:
@@ -223,7 +232,7 @@ class Workers:
         if self.copy is None or self.copy.is_stale() or resized:
             self.close()
             self._board = _Board(loader.num_workers)
-            kind = _StatefulWatchedStream if has_state(loader.dataset) else _WatchedStream
+            kind = _StatefulWatchedStream if has_state(loader) and has_state(loader.dataset) else _WatchedStream
             stream = kind(loader.dataset, self._board)
             self.copy = LoaderCopy(loader, self._share, self._pin_memory, dataset=stream, num_workers=workers)
         self._board.plan = plan

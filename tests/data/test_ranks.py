@@ -1,0 +1,183 @@
+"""Division among real processes."""
+
+import itertools
+import random
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, TensorDataset, get_worker_info
+
+import xltrain as xt
+from tests.data.test_feed import MAP_STYLE, BuiltOnce
+from tests.data.test_workers import divide
+from tests.ranks import Ranks, on_ranks
+from tests.support import Ids, IdStream, Net, Records, Replay, batches, engine, place, told
+
+
+def read(make, shard="auto", epochs=2, **settings):
+    task = Records()
+    result = engine(max_epochs=epochs, **settings).fit(task, xt.Data(make, shard=shard))
+    return [[each for at, _, batch in task.seen if at == epoch for each in batch] for epoch in range(epochs)], told(
+        result
+    )
+
+
+def together(outcomes):
+    """Each epoch's sorted ids over all processes, and rank 0's warnings."""
+    return [sorted(itertools.chain(*parts)) for parts in zip(*(ids for ids, _ in outcomes), strict=True)], outcomes[0][
+        1
+    ]
+
+
+class FromFile(IterableDataset):
+    def __init__(self, path, by):
+        self.file, self.by = open(path), by  # noqa: SIM115
+        self.lines = (int(line) for line in self.file)
+
+    def __iter__(self):
+        lines, info = self.lines, get_worker_info()
+        if "rank" in self.by:
+            lines = itertools.islice(lines, place()[0], None, place()[1])
+        return itertools.islice(lines, info.id, None, info.num_workers) if info and "worker" in self.by else lines
+
+
+def every_kind_of_stream(path):
+    found = {}
+    for workers, by in itertools.product(
+        [0, 2], [(), ("rank",), ("worker",), ("rank", "worker"), ("init",), ("rank", "init")]
+    ):
+        options = {"num_workers": workers, "worker_init_fn": divide if "init" in by else None}
+        found[workers, by, "list"] = read(DataLoader(IdStream(3000, by, "random"), 400, **options))
+        if "init" not in by:
+            found[workers, by, "file"] = read(
+                lambda by=by, options=options: DataLoader(FromFile(path, by), 400, **options)
+            )
+    return found
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_every_way_of_dividing_a_stream_gives_each_sample_once(world, tmp_path):
+    (tmp_path / "ids").write_text("".join(f"{each}\n" for each in range(3000)))
+    outcomes = on_ranks(world, every_kind_of_stream, tmp_path / "ids")
+    for kind in outcomes[0]:
+        assert together([outcome[kind] for outcome in outcomes]) == ([[*range(3000)]] * 2, []), kind
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_unseeded_stream_comes_once_when_split_and_warns_when_not(workers):
+    loader = DataLoader(IdStream(2000, shuffle="unseeded"), 128, num_workers=workers)
+    assert together(on_ranks(2, read, loader, "split")) == ([[*range(2000)]] * 2, [])
+    epochs, (warning,) = together(on_ranks(2, read, loader))
+    assert set(epochs[0]) == {*range(2000)} and 'shard="split"' in warning
+
+
+def test_where_the_first_items_are_alike_on_all_ranks_nothing_is_lost():
+    ids = [7] * 400 + [*range(20)]
+    epochs, (warning,) = together(on_ranks(2, read, DataLoader(IdStream(ids, ["rank"]), 10)))
+    assert epochs == [sorted(ids)] * 2 and "shard=" in warning
+
+
+class PartsLate(IterableDataset):
+    def __iter__(self):
+        return iter([*range(200), *range(1000 * (place()[0] + 1), 1000 * (place()[0] + 1) + 50)])
+
+
+def test_a_stream_that_parts_ways_late_is_an_error_on_every_rank():
+    for failure in Ranks(2, read, DataLoader(PartsLate(), 10)).outcomes():
+        assert failure.kind == "DataError" and "shard=" in failure.text
+
+
+class OwnPart(Sampler):
+    def __iter__(self):
+        return iter(range(place()[0], 23, place()[1]))
+
+
+class Unseeded(Sampler):
+    def __iter__(self):
+        return iter(random.Random().sample(range(23), 23))
+
+    def __len__(self):
+        return 23
+
+
+class Noisy(Ids):
+    def __getitem__(self, index):
+        return index + random.Random().random() / 2
+
+
+def every_kind_of_map_style_data():
+    engine()
+    rank, world = place()
+    own = [*range(24)][rank::world]
+    kinds = {
+        **{name: make() for name, make in MAP_STYLE.items()},
+        "rank-aware sampler": DataLoader(Ids(23), 4, sampler=OwnPart()),
+        "unseeded sampler": DataLoader(Ids(23), 4, sampler=Unseeded()),
+        "unseeded transform": DataLoader(Noisy(23), 4),
+        "list": batches(range(23), 4),
+        "own list": batches(own, 4),
+        "own dataset": DataLoader(own, 4, shuffle=True),
+        "fewer batches than ranks": DataLoader(Ids(23), 32),
+        "one streamed batch": Replay(batches(range(23), 32)),
+        "spent": lambda: DataLoader(BuiltOnce(), batch_size=None),
+    }
+    return {name: read(data) for name, data in kinds.items()}
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_map_style_data_is_divided_without_padding(world):
+    outcomes = on_ranks(world, every_kind_of_map_style_data)
+    special = {"subclass": range(100, 123), "own list": range(24), "own dataset": range(24), "spent": range(6)}
+    for kind in outcomes[0]:
+        epochs, warnings = together([outcome[kind] for outcome in outcomes])
+        assert ([list(map(int, ids)) for ids in epochs], warnings) == ([[*special.get(kind, range(23))]] * 2, []), kind
+
+
+def with_distributed_sampler():
+    engine()
+    sampler = DistributedSampler(Ids(20), seed=3)
+    epochs, warnings = read(DataLoader(Ids(20), 4, sampler=sampler))
+    return epochs, [sampler.set_epoch(epoch) or list(sampler) for epoch in range(2)], warnings
+
+
+def test_a_distributed_sampler_is_kept_and_told_the_epoch():
+    for epochs, expected, warnings in on_ranks(2, with_distributed_sampler):
+        assert epochs == expected and epochs[0] != epochs[1] and warnings == []
+
+
+def test_a_limit_counts_batches_for_each_process():
+    for data in (DataLoader(Ids(40)), DataLoader(IdStream(40)), DataLoader(IdStream(40, ["rank"]))):
+        assert together(on_ranks(2, read, data, limit_train_batches=3))[0] == [[*range(6)]] * 2
+
+
+def build_in_turn(cache):
+    def make():
+        found = cache.exists()
+        if not found:
+            time.sleep(0.2)
+            cache.touch()
+        seen.append(found)
+        return batches(range(4))
+
+    seen = []
+    engine(max_epochs=1).fit(Net(), make)
+    return seen
+
+
+def test_a_hosts_first_process_calls_the_function_first(tmp_path):
+    assert on_ranks(3, build_in_turn, tmp_path / "cache") == [[False], [True], [True]]
+
+
+class Echo(Net):
+    def predict_step(self, batch):
+        return batch[0]
+
+
+def predictions():
+    loader = DataLoader(TensorDataset(torch.arange(9)), 2)
+    return [(index, ids.tolist()) for index, ids in engine().predict(Echo(), loader, with_indices=True)]
+
+
+def test_predictions_carry_their_place_in_the_pass():
+    assert on_ranks(2, predictions) == [[(0, [0, 1]), (2, [4, 5]), (4, [8])], [(1, [2, 3]), (3, [6, 7])]]

@@ -1,0 +1,1 @@
+"""Times xltrain against hand-written loops and other trainers. Run `python -m benchmarks --help`."""

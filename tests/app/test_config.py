@@ -59,6 +59,7 @@ assert not {"torch", "numpy", "tensorboard"} & set(sys.modules)
         ("optim.lr=1,2", "--multirun"),
         ("optim.lr=${nope}", "'nope' not found"),
         ("+model.size=???", "model.size=..."),
+        ("checkpoint=lsat", "checkpoint=last"),
         ("resume=auto", "hydra.run.dir"),
         ("resume=nowhere", "does not exist"),
         ("resume=conf", "not a run folder"),

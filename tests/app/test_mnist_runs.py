@@ -56,7 +56,9 @@ class Count(xt.Callback):
 @pytest.mark.xla
 def test_mnist_iter_on_eight_xla_devices_learns_and_stops_compiling(toy_project):
     toy_project.write("counter.py", COUNTER)
-    arguments = "experiment=mnist_iter accel=xla_cpu hydra.run.dir=run callbacks.count._target_=counter.Count"
+    # Three epochs are enough to reach the accuracy, and to see that the second left nothing to compile.
+    arguments = "experiment=mnist_iter accel=xla_cpu engine.max_epochs=3 hydra.run.dir=run"
+    arguments += " callbacks.count._target_=counter.Count"
     subprocess.run([sys.executable, "-m", "xltrain", *arguments.split()], check=True, timeout=300)
     summary = toy_project.json("run/summary.json")
     assert summary["accel"] == {"kind": "xla", "processes": 1, "devices": 8}

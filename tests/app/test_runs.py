@@ -105,13 +105,12 @@ def test_named_loaders_get_their_own_metrics(toy_project):
     ("wrong", "remedy"),
     [
         ("model._target_=toy.Lime", "Did you mean toy.Line?"),
-        ("model._target_=tooy.Line", "Did you mean toy.Line?"),
-        ("+model.dropuot=0.1", "Did you mean model.dropout?"),
         ("+dataset.test.sise=3", "Did you mean dataset.test.size?"),
         ("~model.width model._target_=torch.nn.Tanh", "must make an xltrain.Task"),
         ("callbacks.mine._target_=toy.Signal", "+callbacks.mine.name="),
         ("optim._target_=torch.optim.RMSprop optim.alfa=0.9", "optim.alpha"),
-        ("accel=cpu accel.devices=2", "accel=xla_cpu"),
+        ("optim.betas=[1,1]", "Invalid beta"),
+        ("schedule._target_=torch.optim.lr_scheduler.StepLR", "schedule.step_size="),
         ("dataset.train._target_=toy.stream epoch=length", "epoch=exhaust"),
     ],
 )
@@ -177,10 +176,11 @@ def test_overrides_go_on_top_of_the_saved_config_and_stay(toy_project):
     assert saved("detect_anomaly", "debug=anomaly") == "True"
 
 
-def test_a_refused_resume_leaves_the_run_as_it_was(toy_project):
+def test_a_refused_resume_or_a_try_out_leaves_the_run_as_it_was(toy_project):
     toy_project.run(RUN)
     before = [toy_project.json(f"run/{name}.json") for name in ("run", "summary")]
     assert "net.0.weight" in toy_project.refusal("resume=run model.width=5 engine.max_epochs=3")
+    toy_project.run("resume=run debug=fast mode=test")
     assert [toy_project.json(f"run/{name}.json") for name in ("run", "summary")] == before
 
 

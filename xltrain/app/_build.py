@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,12 +18,29 @@ def engine_parts(config: Config) -> dict[str, Any]:
     """`Engine`'s keywords, but for `accel` and `run_dir`."""
     parts = {**config.engine, "epoch": epoch(config.epoch), "callbacks": _callbacks(config.callbacks)}
     if config.optim:
-        parts["optimizer"] = _targets.factory(config.optim, "optim")
+        parts["optimizer"] = _optimizer(config.optim)
     if config.schedule:
-        node = dict(config.schedule)
-        timing = {key: node.pop(key) for key in ("interval", "monitor") if key in node}
-        parts["scheduler"] = xt.Schedule(_targets.factory(node, "schedule"), **timing)
+        parts["scheduler"] = _schedule(dict(config.schedule))
     return parts
+
+
+def _optimizer(node: Node) -> Callable[..., Any]:
+    factory = _targets.factory(node, "optim")
+    # torch's optimizers know the rules for their own values, and making one has no side effect.
+    if node["_target_"].startswith("torch.optim."):
+        try:
+            factory([torch.zeros(1, 1, requires_grad=True)])
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ConfigError(f"{node['_target_']} refuses its settings: {error}. Change them under optim.") from None
+    return factory
+
+
+def _schedule(node: Node) -> xt.Schedule:
+    timing = {key: node.pop(key) for key in ("interval", "monitor") if key in node}
+    # The engine gives the first argument, which is the optimizer, and the total.
+    for key in _targets.unfilled({**node, "total_steps": None}, "schedule")[1:]:
+        raise ConfigError(f"{node['_target_']} needs the argument {key}, which schedule lacks. Add schedule.{key}=...")
+    return xt.Schedule(_targets.factory(node, "schedule"), **timing)
 
 
 def epoch(config: Epoch) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import signal
 import textwrap
 import warnings
@@ -20,6 +21,7 @@ from xltrain.app._job import Job
 from xltrain.app._nearest import remedy
 from xltrain.app._outcome import mark, mark_failed
 from xltrain.app._schema import SPLITS
+from xltrain.app._startup import importing
 
 
 def execute(job: Job, accel: Any) -> None:
@@ -73,6 +75,10 @@ class _Recorder(xt.Callback):
 
 
 def _fit(job: Job, engine: xt.Engine) -> None:
+    with importing():
+        # The first optimizer and the first log would load these, with the garbage collector running.
+        for module in ("torch._dynamo", "torch.utils.tensorboard"):
+            importlib.import_module(module)
     config = job.config
     train, val, test = (_loaders.data(config, split) for split in ("train", "val", "test"))
     task = _build.task(config)

@@ -54,7 +54,10 @@ def plan(loader: Loader, name: str, overrides: list[str]) -> Plan:
                 f"resume={resume} has no saved config ({_record.NAME}) to go with it. "
                 "Give the run's experiment and overrides too."
             )
-    return _in_own_folder(cfg) if folder is None or "hydra.run.dir" in typed else Plan(cfg, folder, timestamped=False)
+    # The figures of a one-batch try-out must not take the place of the run's own.
+    if folder is None or "hydra.run.dir" in typed or OmegaConf.select(cfg, "engine.fast_dev_run", default=False):
+        return _in_own_folder(cfg)
+    return Plan(cfg, folder, timestamped=False)
 
 
 def _select(cfg: DictConfig, key: str) -> Any:

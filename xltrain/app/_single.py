@@ -16,6 +16,7 @@ from hydra.types import HydraContext, RunMode
 from xltrain import _folder
 from xltrain.app import _launch, _torchrun
 from xltrain.app._job import Job, literal
+from xltrain.app._nearest import nearest
 from xltrain.app._outcome import REFUSED, complain
 from xltrain.app._resume import Plan
 from xltrain.errors import ConfigError
@@ -27,6 +28,7 @@ def run(hydra: Hydra, plan: Plan, overrides: list[str]) -> int:
     job = Job.from_config(plan.cfg, plan.folder)
     leader = _torchrun.rank() == 0
     if leader:
+        _require_checkpoint(job)
         _warn_of_what_is_ignored(job, plan, overrides)
     if job.config.mode == "check":
         return _launch.run(job) if leader else 0
@@ -44,6 +46,18 @@ def run(hydra: Hydra, plan: Plan, overrides: list[str]) -> int:
     if leader and status == REFUSED and plan.timestamped:
         _remove_if_unused(folder)
     return status
+
+
+def _require_checkpoint(job: Job) -> None:
+    """The engine would only look for it after training."""
+    config = job.config
+    if config.checkpoint in ("best", "last"):
+        if config.mode in ("test", "predict") and not (config.resume or config.init or job.folder.exists()):
+            raise ConfigError(f"checkpoint={config.checkpoint} needs a run to take it from. Add resume=FOLDER.")
+    elif config.checkpoint and not (path := Path(config.checkpoint)).exists() and not path.is_relative_to(job.folder):
+        match = nearest(path.name, ("best", "last"))
+        advice = f"Did you mean checkpoint={match}?" if match else "Give best, last or a checkpoint file."
+        raise ConfigError(f"checkpoint={job.values['checkpoint']} does not exist. {advice}")
 
 
 def _warn_of_what_is_ignored(job: Job, plan: Plan, overrides: list[str]) -> None:

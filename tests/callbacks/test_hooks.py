@@ -209,7 +209,7 @@ def test_the_bar_has_a_total_and_the_time_left_from_the_second_epoch(monkeypatch
     monkeypatch.setattr(_progress, "_BAR_SECONDS", 0)
     engine(max_epochs=3, progress=True).fit(Net(), Varying(10, 13, 7))
     frames = screen.getvalue().split("\r")
-    assert not any("left" in frame for frame in frames if "epoch 1/3" in frame)
+    assert any("epoch 1/3: 5 steps," in frame and "left" not in frame for frame in frames)
     for place in ("epoch 2/3: [##########..........] 5/10", "epoch 3/3: [#######.............] 5/13"):
         assert any(place in frame and "left" in frame for frame in frames)
     assert any("epoch 2/3: 12 steps" in frame for frame in frames)

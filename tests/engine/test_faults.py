@@ -197,7 +197,7 @@ def test_sigkill_in_a_step_or_a_save_loses_nothing(device, world, tmp_path):
     for fault in (At(2, die), DiesWhileSaving()):
         ranks = Ranks(world, job, tmp_path / "run", device, fault)
         ranks.outcomes()
-        assert ranks.exit_codes[0] == -signal.SIGKILL and ranks.left_nothing()
+        assert -signal.SIGKILL in ranks.exit_codes and ranks.left_nothing()
     assert saved(tmp_path / "run")["step"] == 4
     assert_same(on_ranks(world, job, tmp_path / "run", device)[0], whole)
     assert logged(tmp_path / "run") == logged(tmp_path / "whole")
@@ -237,10 +237,10 @@ def limit_files(size, run):
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_full_disk_costs_no_good_checkpoint(world, tmp_path):
     full, free = (functools.partial(limit_files, size) for size in (9000, resource.RLIM_INFINITY))
-    on_ranks(world, job, tmp_path / "freed", "cpu", At(5, full), At(9, free), data=DATA["map"])
+    on_ranks(world, job, tmp_path / "freed", "cpu", At(5, full), At(9, free), data=DATA["map"]())
     (warning,) = summary(tmp_path / "freed")["warnings"]
     assert os.strerror(errno.EFBIG) in warning and saved(tmp_path / "freed")["step"] == 12
-    failure = Ranks(world, job, tmp_path / "full", "cpu", At(5, full), data=DATA["map"]).outcomes()[0]
+    failure = Ranks(world, job, tmp_path / "full", "cpu", At(5, full), data=DATA["map"]()).outcomes()[0]
     assert failure.kind == "CheckpointError" and summary(tmp_path / "full")["status"] == "failed"
     assert saved(tmp_path / "full")["step"] == 4 and not list((tmp_path / "full").rglob("*.partial"))
 

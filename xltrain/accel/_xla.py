@@ -56,9 +56,8 @@ class _Xla(Accelerator):
         launch.join("gloo")
 
     def _begin_run(self, peers: Peers, console: Console) -> None:
-        metrics = self._xla.debug.metrics
         self._peers, self._console = peers, console
-        self._compile_report = CompileReport(metrics.counter_value, metrics.counter_names, console)
+        self._compile_report = CompileReport(self._xla.debug.metrics, console)
 
     def _devices(self, world_size: int) -> int:
         return self._count

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from xltrain._console import Console, counted
@@ -12,13 +11,13 @@ _READ = "aten::_local_scalar_dense"
 
 
 class CompileReport:
-    """Reads torch_xla's counters after each step."""
+    """Reads `metrics`, which is `torch_xla.debug.metrics`, around each step."""
 
-    def __init__(self, counter: Callable[[str], int | None], names: Callable[[], list[str]], console: Console) -> None:
-        self._counter = counter
-        self._names = names
+    def __init__(self, metrics: Any, console: Console) -> None:
+        self._metrics = metrics
         self._console = console
-        self._before = {name: counter(name) or 0 for name in names()}
+        self._before = {name: metrics.counter_value(name) for name in metrics.counter_names()}
+        self._compiles_before = self._all_compiles()
         self._compiles = self._reads = 0
         self._compiling_steps = {True: 0, False: 0}
         self._reading_steps = 0
@@ -26,11 +25,16 @@ class CompileReport:
         self._latest: Any = None
 
     def _count(self, name: str) -> int:
-        return (self._counter(name) or 0) - self._before.get(name, 0)
+        return (self._metrics.counter_value(name) or 0) - self._before.get(name, 0)
+
+    def _all_compiles(self) -> int:
+        # The UncachedCompile counter misses the programs that gather a split tensor for the host.
+        data = self._metrics.metric_data("CompileTime")
+        return data[0] if data else 0
 
     @property
     def compiles(self) -> int:
-        return self._count("UncachedCompile")
+        return self._all_compiles() - self._compiles_before
 
     def begin_step(self, shapes: Any) -> None:
         self._latest = shapes
@@ -42,36 +46,46 @@ class CompileReport:
         if self.compiles > self._compiles:
             self._compiling_steps[training] += 1
             self._shapes[training][self._latest] = None
-        if self._compiling_steps[training] >= _MANY or self._reading_steps >= _MANY:
-            self._warn(training)
+        if (
+            max(self._compiling_steps[training], self._reading_steps) >= _MANY
+            and "recompiles" not in self._console.warnings
+        ):
+            self._console.warn(
+                "recompiles", f"XLA has compiled {counted(self.compiles, 'graph')}{self._cause(training)}"
+            )
 
     def summary(self) -> dict[str, Any]:
-        fallbacks = {name: self._count(name) for name in self._names() if name.startswith("aten::") and name != _READ}
         report = {
             "training_shapes": len(self._shapes[True]),
             "evaluation_shapes": len(self._shapes[False]),
             "steps_that_read_values": self._reading_steps,
-            "cpu_fallbacks": {name: count for name, count in fallbacks.items() if count},
+            "cpu_fallbacks": self._fallbacks(),
         }
         return {"compiles": self.compiles, "compile_report": report}
 
-    def _warn(self, training: bool) -> None:
+    def _fallbacks(self) -> dict[str, int]:
+        names = [name for name in self._metrics.counter_names() if name.startswith("aten::") and name != _READ]
+        return {name: count for name in names if (count := self._count(name))}
+
+    def _cause(self, training: bool) -> str:
         shapes = list(self._shapes[training])
-        lead = f"XLA has compiled {counted(self.compiles, 'graph')}"
         if len(shapes) >= _MANY // 2 and self._compiling_steps[training] >= _MANY:
             shown = "; ".join(" ".join(map(str, map(list, each[:3]))) for each in shapes[-4:])
-            text = (
-                f"{lead}, because the batch shapes keep changing: {len(shapes)} so far, lately {shown}. Pad to a few "
-                "fixed shapes, with the buckets of xltrain.data's batch and pad stages or in collate_fn."
+            return (
+                f", because the batch shapes keep changing: {len(shapes)} so far, lately {shown}. Pad to a few fixed "
+                "shapes, with the buckets of xltrain.data's batch and pad stages or in collate_fn."
             )
-        elif self._reading_steps >= _MANY // 2:
-            text = (
-                f"{lead}, and runs each step in pieces, because the step reads a value from the device: .item(), "
-                "float() or an if on a tensor. Leave values as tensors; Out and run.log take them as they are."
+        if self._reading_steps >= _MANY // 2:
+            return (
+                ", and runs each step in pieces, because the step reads a value from the device: .item(), float() or "
+                "an if on a tensor. Leave values as tensors; Out and run.log take them as they are."
             )
-        else:
-            text = (
-                f"{lead} and goes on compiling, though the batch shapes repeat. The step's own shapes or Python values "
-                "change, as with boolean indexing or slicing by a length. Use masks and torch.where."
+        if fallbacks := self._fallbacks():
+            return (
+                f" and goes on compiling, because each use of {', '.join(fallbacks)} gathers its inputs and falls back "
+                "to the CPU. Write that part with operators that XLA has."
             )
-        self._console.warn("recompiles", text)
+        return (
+            " and goes on compiling, though the batch shapes repeat. The step copies a tensor to the host, or its own "
+            "shapes change, as with boolean indexing or slicing by a length. Stay on the device, and use masks."
+        )

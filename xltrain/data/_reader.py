@@ -100,7 +100,7 @@ class Reader:
     def speed_advice(self) -> str:
         """What would make the batches come faster."""
         if not isinstance(self.source, DataLoader):
-            return "Read it through a DataLoader with num_workers above 0, or do less work a sample."
+            return "Do less work a sample, or make the batches in more DataLoader workers (num_workers)."
         return f"Raise num_workers (now {self.source.num_workers}), or do less work a sample."
 
     def audit(self) -> None:

@@ -221,13 +221,11 @@ class StreamReader(Reader):
 
     def _capture(self) -> dict[str, Any]:
         assert self._buffer is not None
-        holder = self._workers.copy.loader if self._workers and self._workers.copy else self._stream
         return {
             "pass": self._index,
             "at": self._buffer.read,
-            "state": copy.deepcopy(holder.state_dict()),
+            "state": copy.deepcopy((self._workers or self._stream).state_dict()),
             "generators": self._scope.state,
-            "workers": self._workers and self._workers.plan,
         }
 
     def _take_snapshot(self) -> None:
@@ -255,8 +253,6 @@ class StreamReader(Reader):
         if skip and expected is None:
             return False
         untouched = copy.deepcopy(self._stream.state_dict())
-        if self._workers is not None:
-            self._workers.plan = snapshot["workers"]
         self._open(snapshot)
         assert self._buffer is not None
         self._buffer.take(skip - self._buffer.taken)

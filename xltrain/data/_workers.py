@@ -97,6 +97,8 @@ class _WatchedStream(StandIn, IterableDataset[Any]):
             set_epoch(self._wrapped, board.pass_index)
         self._info.answers["seed"] = board.seed + worker
         self._reseed(self._salts)
+        if board.plan == ALONE:
+            self._info.answers["num_workers"] = 1
         if board.plan == UNKNOWN and worker == 0:
             yield from self._lead()
             return
@@ -204,10 +206,11 @@ class Workers:
         self._pin_memory = pin
 
     def batches(self, index: int, seed: int, first_seed: int, state: Any = None) -> Iterator[Any]:
-        """One pass. `first_seed` is the first pass's, and `state` a position of a stateful loader."""
+        """One pass. `first_seed` is the first pass's, and `state` what `state_dict` gave."""
         # Workers that live on were seeded once, so those of a resumed run must start from that seed.
         self._pass = index, seed, first_seed if self._loader.persistent_workers else seed
         self.holding.clear()
+        self.plan = state["plan"] if state else self.plan
         batches = self._start(self.plan, state)
         if self.plan == UNKNOWN:
             batches = self._decide(batches)
@@ -220,6 +223,11 @@ class Workers:
             self.plan = ALL
             yield from self._start(OTHERS)
 
+    def state_dict(self) -> dict[str, Any]:
+        """The place in this pass, if the loader is one that can tell."""
+        assert self.copy is not None
+        return {"plan": self.plan, "count": self.copy.loader.num_workers, "loader": self.copy.loader.state_dict()}
+
     def close(self, abruptly: bool = False) -> None:
         if self.copy is not None:
             self.copy.close(abruptly)
@@ -227,7 +235,7 @@ class Workers:
 
     def _start(self, plan: int, state: Any = None) -> Iterator[Any]:
         loader = self._loader
-        workers = 1 if plan in (ALONE, ONE) else loader.num_workers
+        workers = state["count"] if state else 1 if plan in (ALONE, ONE) else loader.num_workers
         resized = self.copy is not None and self.copy.loader.num_workers != workers and not loader.persistent_workers
         if self.copy is None or self.copy.is_stale() or resized:
             self.close()
@@ -238,7 +246,7 @@ class Workers:
         self._board.plan = plan
         self._board.pass_index, self._board.seed, worker_seed = self._pass
         if state is not None:
-            self.copy.loader.load_state_dict(state)
+            self.copy.loader.load_state_dict(state["loader"])
         return self.copy.iterate(worker_seed)
 
     def _decide(self, batches: Iterator[Any]) -> Iterator[Any]:

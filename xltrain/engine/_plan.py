@@ -96,5 +96,5 @@ def _describe(session: Session, feed: Feed) -> str:
     if size := getattr(getattr(source, "batch_sampler", None), "batch_size", None):
         parts.append(f"batch {size}, global batch {size * world * window}")
     else:
-        parts.append(f"global batch of {counted(world * window, 'batch')}")
+        parts.append(f"{counted(world * window, 'batch')} a step")
     return f"data: {', '.join(parts)}"

@@ -82,8 +82,8 @@ def _records(job: Job, summary: dict[str, Any]) -> Iterator[Any]:
 
 
 def settings(job: Job) -> dict[str, str | float]:
-    """The option of each group and every key that is set, as numbers or text."""
-    values = {key: value for key, value in flatten(job.values).items() if key not in _REQUEST}
+    """The option of each group and every key that is set. Unresolved, so that `${oc.env:TOKEN}` stays a secret."""
+    values = {key: value for key, value in flatten(job.written).items() if key not in _REQUEST}
     for group, option in job.choices.items():
         if values.get(f"{group}.name") == option:
             values.pop(f"{group}.name", None)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 MODULE = """
-import json, os, pathlib, time
+import json, os, pathlib, signal, time
 import torch
 import xltrain as xt
 
@@ -27,12 +27,19 @@ class Line(xt.Task):
             if self.fault == "exit":
                 os._exit(7)
             if self.fault == "wait":
-                pathlib.Path("waiting").touch()
-                for _ in range(1200):
-                    if os.path.exists("signalled"):
-                        break
-                    time.sleep(0.05)
+                wait_for(signal.SIGINT, pathlib.Path("waiting").touch)
+            if self.fault == "preempted" and not os.path.exists("preempted"):
+                pathlib.Path("preempted").touch()
+                wait_for(signal.SIGTERM, lambda: os.kill(os.getppid(), signal.SIGUSR2))
         return torch.nn.functional.mse_loss(self.layers(batch[0]), batch[1])
+
+def wait_for(number, cause):
+    seen, engines = [], signal.getsignal(number)
+    signal.signal(number, lambda *args: seen.append(engines(*args)))
+    cause()
+    for _ in range(1200):
+        if not seen:
+            time.sleep(0.05)
 
 def points():
     x = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))

@@ -117,9 +117,10 @@ def test_no_kind_of_death_passes_for_success(project):
     assert project.summary(2)["status"] == "failed"
 
 
-def test_sigterm_starts_no_more_jobs(project):
+@pytest.mark.parametrize("launcher", ["process", "basic"])
+def test_sigterm_starts_no_more_jobs(project, launcher):
     before = signal.getsignal(signal.SIGTERM)
-    assert project.run("model.fault=stops_the_sweep,none") == 143
+    assert project.run("model.fault=stops_the_sweep,none", f"hydra/launcher={launcher}") == 143
     assert column(project, "status") == ["interrupted", "pending"]
     assert signal.getsignal(signal.SIGTERM) is before
 

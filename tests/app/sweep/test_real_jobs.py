@@ -122,10 +122,6 @@ def test_ctrl_c_saves_and_a_second_run_equals_the_unbroken_job(tmp_path):
         try:
             eventually((tmp_path / "waiting").exists)
             os.killpg(sweep.pid, signal.SIGINT)
-            for line in sweep.stdout:
-                if "Stopping" in line:
-                    break
-            (tmp_path / "signalled").touch()
             output = sweep.communicate(timeout=90)[0]
         finally:
             sweep.kill()
@@ -142,17 +138,14 @@ def test_ctrl_c_saves_and_a_second_run_equals_the_unbroken_job(tmp_path):
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
-def test_submitit_outlives_a_hard_crash_and_skips_what_is_done(tmp_path):
+def test_under_submitit_a_crash_costs_one_job_and_a_preempted_job_resumes(tmp_path):
     project = Project(tmp_path)
-    first = project.sweep("model.fault=exit,none", "hydra/launcher=submitit_local")
-    assert first.returncode == 1, first.stderr
+    done = project.sweep("model.fault=exit,preempted", "hydra/launcher=submitit_local")
+    assert done.returncode == 1, done.stderr
     assert [(row["job"], row["status"]) for row in project.rows()] == [("1", "completed"), ("0", "failed")]
-    assert (project.sweep_dir / ".submitit").is_dir()
-    project.mend()
-    second = project.sweep("model.fault=none,exit", "hydra/launcher=submitit_local")
-    assert second.returncode == 0, second.stderr
-    assert [start["fault"] for start in project.starts()[2:]] == ["exit"]
-    assert project.summary(0)["metrics"]["val/loss"] == project.summary(1)["metrics"]["val/loss"]
+    assert sorted(start["fault"] for start in project.starts()) == ["exit", "preempted", "preempted"]
+    assert project.summary(1)["steps"] == 12
+    assert not (project.sweep_dir / "1/previous").exists()
 
 
 def test_optuna_gets_real_values_and_outlives_a_failed_trial(tmp_path):

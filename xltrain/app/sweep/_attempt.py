@@ -11,11 +11,13 @@ from collections.abc import Mapping
 from omegaconf import DictConfig
 
 from xltrain import _folder
+from xltrain._console import logger
 from xltrain.app import _hparams, _launch
 from xltrain.app._job import Job
 from xltrain.app._outcome import mark_failed
 from xltrain.app.sweep import _signals
 from xltrain.app.sweep._ledger import DONE_MARK
+from xltrain.errors import ConfigError
 
 OUTPUT = "output.log"
 _STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT, -signal.SIGTERM, -signal.SIGINT)
@@ -81,13 +83,35 @@ class Attempt:
 
 def run_to_the_end(config: DictConfig) -> None:
     """The task function for other launchers than our own. The result is read from the job's folder."""
-    attempt = Attempt(Job.from_config(config))
     try:
-        with _signals.handled(attempt.send):
+        attempt = Attempt(Job.from_config(config))
+    except ConfigError as error:
+        logger.error(f"The job cannot start: {error}")
+        return
+    received: list[int] = []
+
+    def pass_on(number: int) -> None:
+        received.append(number)
+        attempt.send(number)
+
+    try:
+        with _signals.handled(pass_on):
             attempt.wait()
+    except Exception as error:
+        # At the time limit submitit raises from its signal handler. Let through, that would end the whole sweep.
+        if not is_from_submitit(error):
+            raise
+        logger.error(str(error))
     finally:
-        # At a time limit or a pre-emption submitit raises from its signal handler, and the job saves here.
+        # When submitit requeues the job it exits, and the job saves here.
         attempt.finish()
+    if received:
+        signal.raise_signal(received[0])  # It was meant for the launcher too.
+
+
+def is_from_submitit(error: Exception) -> bool:
+    """Told by name, since submitit is optional."""
+    return type(error).__module__.startswith("submitit.")
 
 
 def _resuming(job: Job) -> Job:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +21,23 @@ from xltrain.app._job import literal
 from xltrain.app._single import _unused
 from xltrain.app._startup import program
 from xltrain.app.sweep import _search, _signals, _table
-from xltrain.app.sweep._attempt import run_to_the_end
+from xltrain.app.sweep._attempt import is_from_submitit, run_to_the_end
 from xltrain.app.sweep._dispatcher import Dispatcher, quoted
 from xltrain.app.sweep._ledger import Entry, Ledger
 from xltrain.app.sweep._pool import Pool
 from xltrain.app.sweep._proposal import Composer
-from xltrain.errors import ConfigError, Interrupted
+from xltrain.errors import ConfigError, Interrupted, XltrainError
 
 
 def main(hydra: Hydra, config_name: str, overrides: list[str]) -> int:
     """Run a sweep and return its exit status."""
     with refusals():
         config = hydra.compose_config(config_name, overrides, run_mode=RunMode.MULTIRUN, with_log_configuration=True)
-        _refuse_several_tasks(config)
+        _check_launcher(config)
         composer = Composer(hydra.config_loader, config)
-        jobs = [composer.compose(probe).job for probe in _search.probes(config, hydra.config_loader)]
+        probes = _search.probes(config, hydra.config_loader)
+        logger.info(f"Checking {counted(len(probes), 'config')}.")
+        jobs = [composer.compose(probe).job for probe in probes]
     objective = _search.Objective.of(config, jobs[0])
     if _is_local(config):
         Pool(config.hydra.launcher.n_jobs).check(jobs)
@@ -83,14 +86,26 @@ def _sweep(config: DictConfig, context: HydraContext, dispatcher: Dispatcher) ->
         if "No trials are completed" not in str(error) and "Record does not exist" not in str(error):
             raise
         raise _search.NoResultError("No trial gave a value for the objective, so the search has no result.") from None
+    except Exception as error:
+        if not is_from_submitit(error):
+            raise
+        raise XltrainError(
+            f"submitit could not start a job, or has lost one: {error}\nOther jobs may still be queued or running. "
+            f"When they have ended, repeat the command with hydra.sweep.dir={quoted(config.hydra.sweep.dir)}."
+        ) from None
 
 
 def _is_local(config: DictConfig) -> bool:
     return str(config.hydra.launcher._target_).startswith("hydra_plugins.xltrain_launcher.")
 
 
-def _refuse_several_tasks(config: DictConfig) -> None:
-    """Each task would run the whole job, in the same folder."""
+def _check_launcher(config: DictConfig) -> None:
+    if str(config.hydra.launcher._target_).endswith(".SlurmLauncher") and not shutil.which("srun"):
+        raise ConfigError(
+            "hydra/launcher=submitit_slurm needs Slurm, but there is no srun here. "
+            "Run it on the cluster's login node, or try it out with hydra/launcher=submitit_local."
+        )
+    # Of several tasks, each would run the whole job, in the same folder.
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise ConfigError("-m cannot run under torchrun: a sweep starts its own processes. Use accel.processes=N.")
     for key in ("nodes", "tasks_per_node"):

@@ -23,8 +23,11 @@ class Gan(xt.Task):
         self.latent = latent
         self.generator = nn.Sequential(
             nn.Linear(latent, hidden),
+            # Without these, the generator soon draws nothing but ones.
+            nn.BatchNorm1d(hidden, track_running_stats=False),
             nn.LeakyReLU(0.2),
             nn.Linear(hidden, 2 * hidden),
+            nn.BatchNorm1d(2 * hidden, track_running_stats=False),
             nn.LeakyReLU(0.2),
             nn.Linear(2 * hidden, 28 * 28),
             nn.Sigmoid(),
@@ -61,7 +64,9 @@ class Gan(xt.Task):
 
     def predict_step(self, batch: Sequence[Tensor]) -> Tensor:
         """As many new images as the batch has, with brightness from 0 to 1."""
-        return self.generator(torch.randn(len(batch[0]), self.latent, device=batch[0].device))
+        count = len(batch[0])
+        # Batch statistics need at least two.
+        return self.generator(torch.randn(max(count, 2), self.latent, device=batch[0].device))[:count]
 
 
 class SampleGrid(xt.Callback):

@@ -18,4 +18,4 @@ callbacks:
     _target_: xltrain.experiments.mnist_gan.SampleGrid
 objective: train/generator/loss
 engine:
-  max_epochs: 30
+  max_epochs: 20

@@ -3,4 +3,4 @@ _target_: xltrain.experiments.speech.model.Recogniser
 width: 128
 layers: 3
 kernel: 7
-dropout: 0.1
+dropout: 0.0

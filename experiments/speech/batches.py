@@ -10,7 +10,7 @@ import torch
 import xltrain as xt
 from xltrain.data import Stream
 
-from . import audio, text
+from . import audio, short, text
 from .model import STRIDE
 
 
@@ -25,12 +25,14 @@ def frames_needed(transcript: str) -> int:
     return STRIDE * text.shortest_alignment(text.encode(transcript))
 
 
-def batched(samples: Stream, frame_budget: int, buckets: Sequence[int] | None) -> Stream:
+def batched(
+    samples: Stream, frame_budget: int, buckets: Sequence[int] | None, most_tokens: int | None = None
+) -> Stream:
     """Batches of at most `frame_budget` padded frames: of one shape per bucket, or without buckets of any shape."""
     if not buckets:
         return samples.sort(200, "frames").batch(budget=frame_budget, length="frames").shuffle(16).pad()
     batches = samples.batch(budget=frame_budget, buckets=buckets, length="frames", multiple_of=8)
-    return batches.pad(to={"tokens": _outputs})
+    return batches.pad(to={"tokens": most_tokens or _room_for_tokens})
 
 
 def check_count(name: str, value: object, least: int) -> None:
@@ -38,5 +40,6 @@ def check_count(name: str, value: object, least: int) -> None:
         raise xt.ConfigError(f"{name}={value!r} must be a whole number of at least {least}.")
 
 
-def _outputs(frames: int) -> int:
-    return -(-frames // STRIDE)
+def _room_for_tokens(frames: int) -> int:
+    # `short` counts errors by the token, which is a character only in ASCII, so unknown text stays out of it.
+    return max(-(-frames // STRIDE), short.MOST_TOKENS + 1)

@@ -27,7 +27,7 @@ def digit_strings(
     """Batches of `utterances` spoken strings. Each `split` has its own, and "train" is shuffled."""
     batches.check_count("utterances", utterances, 1)
     numbers = source(range(utterances), shuffle=split == "train")
-    return batches.batched(numbers.map(partial(utterance, split)), frame_budget, buckets)
+    return batches.batched(numbers.map(partial(utterance, split)), frame_budget, buckets, _MOST_DIGITS)
 
 
 def utterance(split: str, number: int) -> dict[str, Any]:

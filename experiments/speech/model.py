@@ -8,7 +8,7 @@ from torch import nn
 import xltrain as xt
 from xltrain.data import Padded
 
-from . import audio, text
+from . import audio, short, text
 
 STRIDE = 4
 
@@ -16,7 +16,7 @@ STRIDE = 4
 class Recogniser(xt.Task):
     """Gives a token or a blank for every `STRIDE` frames. No output depends on how far its batch is padded."""
 
-    def __init__(self, width: int = 128, layers: int = 3, kernel: int = 7, dropout: float = 0.1) -> None:
+    def __init__(self, width: int = 128, layers: int = 3, kernel: int = 7, dropout: float = 0.0) -> None:
         super().__init__()
         self.embed = nn.Linear(STRIDE * audio.BANDS, width)
         self.blocks = nn.ModuleList(_Block(width, kernel, dropout) for _ in range(layers))
@@ -39,11 +39,7 @@ class Recogniser(xt.Task):
     def eval_step(self, batch: Padded) -> xt.Out:
         scores, lengths = self(batch.data["frames"], batch.lengths["frames"])
         loss, tokens = _ctc(batch, scores, lengths)
-        said = [text.decode(row) for row in _unpadded(batch.data["tokens"], batch.lengths["tokens"])]
-        errors = sum(map(text.edit_distance, said, _transcripts(scores, lengths)))
-        characters = sum(map(len, said))
-        error_rate = xt.Mean(errors / max(characters, 1), max(characters, 1))
-        return xt.Out(loss, weight=tokens, metrics={"error_rate": error_rate})
+        return xt.Out(loss, weight=tokens, metrics={"error_rate": _error_rate(batch, scores, lengths)})
 
     def predict_step(self, batch: Padded) -> list[str]:
         return _transcripts(*self(batch.data["frames"], batch.lengths["frames"]))[: batch.num_samples]
@@ -61,14 +57,33 @@ class _Block(nn.Module):
         return hidden + self.dropout(mixed.relu())
 
 
+def _stays_on_device(targets: torch.Tensor) -> bool:
+    return targets.device.type == "xla" and targets.shape[1] <= short.MOST_TOKENS
+
+
 def _ctc(batch: Padded, scores: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The loss per token, and the number of tokens."""
     targets, target_lengths = batch.data["tokens"], batch.lengths["tokens"]
-    losses = nn.functional.ctc_loss(
-        scores.transpose(0, 1), targets, lengths.clamp(min=1), target_lengths, blank=text.BLANK, reduction="none"
-    )
+    if _stays_on_device(targets):
+        with torch.autocast(scores.device.type, enabled=False):
+            losses = short.ctc_loss(scores, lengths, targets, target_lengths)
+    else:
+        losses = nn.functional.ctc_loss(
+            scores.transpose(0, 1), targets, lengths.clamp(min=1), target_lengths, blank=text.BLANK, reduction="none"
+        )
     tokens = target_lengths.sum()
     return (losses * batch.mask).sum() / tokens.clamp(min=1), tokens
+
+
+def _error_rate(batch: Padded, scores: torch.Tensor, lengths: torch.Tensor) -> xt.Mean:
+    """Edits per character."""
+    targets, target_lengths = batch.data["tokens"], batch.lengths["tokens"]
+    if _stays_on_device(targets):
+        tokens = target_lengths.sum().clamp(min=1)
+        return xt.Mean(short.edit_distance(scores.argmax(-1), lengths, targets, target_lengths).sum() / tokens, tokens)
+    said = [text.decode(row) for row in _unpadded(targets, target_lengths)]
+    characters = max(sum(map(len, said)), 1)
+    return xt.Mean(sum(map(text.edit_distance, said, _transcripts(scores, lengths))) / characters, characters)
 
 
 def _transcripts(scores: torch.Tensor, lengths: torch.Tensor) -> list[str]:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import xltrain as xt
 from tests import ranks
 
 settings.register_profile(
@@ -17,6 +18,8 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("xla") and importlib.util.find_spec("torch_xla") is None:
         pytest.skip("needs torch_xla: run `make test-xla`")
+    if item.get_closest_marker("xla"):
+        xt.Engine(accel="xla_cpu")  # Autograd takes no new device after its first use, which may be on the CPU.
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

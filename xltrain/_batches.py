@@ -48,10 +48,32 @@ def _with_values(mapping: Mapping[Any, Any], values: dict[Any, Any]) -> Any:
 
 def map_tensors(change: Callable[[Tensor], Any], batch: Any, device: torch.device | None = None) -> Any:
     """A copy of `batch` with each tensor changed. Other objects with a `to` method are sent to `device`."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
+        return leaf.to(device) if device is not None and callable(getattr(leaf, "to", None)) else leaf
+
+    return _map(visit, batch)
+
+
+def _own(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def copy_of(batch: Any) -> Any:
+    """A batch whose containers, tensors and arrays are its own; or `batch` itself, if it cannot be rebuilt."""
+    with contextlib.suppress(TypeError):
+        if type(twin := _map(_own, batch)) is type(batch):
+            return twin
+    return batch
+
+
+def _map(visit: Callable[[Any], Any], batch: Any) -> Any:
     if isinstance(batch, Tensor):
-        return change(batch)
+        return visit(batch)
     if isinstance(batch, (list, tuple)) and not isinstance(batch, (PackedSequence, torch.Size)):
-        items = [map_tensors(change, item, device) for item in batch]
+        items = [_map(visit, item) for item in batch]
         if type(batch) is list:
             return items
         if isinstance(batch, list):
@@ -60,13 +82,13 @@ def map_tensors(change: Callable[[Tensor], Any], batch: Any, device: torch.devic
             return clone
         return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
     if isinstance(batch, Mapping):
-        return _with_values(batch, {key: map_tensors(change, value, device) for key, value in batch.items()})
+        return _with_values(batch, {key: _map(visit, value) for key, value in batch.items()})
     if (fields := _fields(batch)) is not None:
         clone = copy.copy(batch)
         for name in fields:
-            object.__setattr__(clone, name, map_tensors(change, getattr(batch, name), device))
+            object.__setattr__(clone, name, _map(visit, getattr(batch, name)))
         return clone
-    return batch.to(device) if device is not None and callable(getattr(batch, "to", None)) else batch
+    return visit(batch)
 
 
 def columns(batch: Any, depth: int = 0) -> Iterator[Any]:
@@ -97,6 +119,17 @@ def _length(column: Any) -> int | None:
     return len(column) if isinstance(column, (list, tuple)) else None
 
 
+def _unstacked_size(batch: Any) -> int | None:
+    """The size of a batch that keeps samples of different shapes in lists, as in object detection."""
+    fields = list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else []
+    if all(isinstance(field, (list, tuple)) for field in fields) and len(set(map(len, fields))) == 1:
+        return len(fields[0])
+    if type(batch) is list and len(batch) > 2 and all(isinstance(item, Tensor) for item in batch):
+        alike = len({(item.shape[1:], item.dtype) for item in batch}) == 1
+        return len(batch) if alike and len({item.shape[:1] for item in batch}) > 2 else None
+    return None
+
+
 def size_of(batch: Any) -> int | None:
     """How many samples `batch` holds, or None if that cannot be told.
 
@@ -112,6 +145,8 @@ def size_of(batch: Any) -> int | None:
         return int(batch.batch_sizes[0])
     parts = [part for part in columns(batch) if _length(part) is not None]
     lengths = [_length(part) for part in parts if not isinstance(part, (list, tuple))] or list(map(_length, parts))
+    if len(set(map(_length, parts))) > 1 and (count := _unstacked_size(batch)) is not None:
+        return count
     if len(lengths) > 2 and lengths.count(lengths[0]) * 2 < len(lengths):
         return Counter(lengths).most_common(1)[0][0]
     return lengths[0] if lengths else None
@@ -121,13 +156,22 @@ def shapes_of(batch: Any) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(part.shape) for part in columns(batch) if isinstance(part, Tensor))
 
 
+def signature(batch: Any) -> int:
+    """Equal for batches that differ in nothing but the values inside their tensors."""
+    parts = [(part.shape, str(part.dtype)) if isinstance(part, Tensor) else _bytes(part) for part in columns(batch)]
+    return _hash(repr(parts).encode())
+
+
 def _bytes(part: Any) -> bytes:
     if isinstance(part, Tensor):
         if part.is_nested:
             return b"".join(map(_bytes, part.unbind()))
         part = part.detach().cpu()
         part = part if part.layout == torch.strided else part.to_sparse().coalesce().values()
-        part = (part.float() if part.dtype == torch.bfloat16 else part).numpy()
+        try:
+            part = part.numpy(force=True)
+        except TypeError:  # NumPy lacks bfloat16, the 8-bit floats and quantised types.
+            part = part.dequantize().float().numpy()
     if isinstance(part, np.ndarray):
         # An even sample of a large array tells arrays apart at a bounded cost.
         sample = part.reshape(-1)[:: part.size // _DIGEST_ELEMENTS * 2 + 1]

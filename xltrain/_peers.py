@@ -47,8 +47,8 @@ class Peers:
         """Turns the transport's errors into ones that name the rank, the phase and the remedy."""
         return contextlib.nullcontext()
 
-    def close(self) -> None:
-        """Hang up."""
+    def close(self, abruptly: bool) -> None:
+        """Hang up; `abruptly`, without waiting for exchanges that the others will never finish."""
 
 
 class Requests:

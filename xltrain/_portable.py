@@ -68,9 +68,14 @@ def pack(state: Any, to_host: Callable[[Sequence[Tensor]], list[Tensor]]) -> Any
     return _convert(plain, lambda tensor: copies[id(tensor)], "state")
 
 
+def check(state: Any) -> None:
+    """Raise what `pack` would."""
+    _convert(state, lambda tensor: tensor, "state")
+
+
 def is_portable(state: Any) -> bool:
     try:
-        _convert(state, lambda tensor: tensor, "state")
+        check(state)
     except CheckpointError:
         return False
     return True

@@ -7,7 +7,7 @@ from torch import nn
 
 import xltrain as xt
 from tests.engine.test_processes import POLICIES, UNEQUAL, own_batches, train
-from tests.ranks import on_ranks
+from tests.ranks import Ranks, on_ranks
 from tests.support import SGD, At, Claims, Net, assert_same, batches, engine, place, saved, summary, told
 from xltrain.accel._processes import Launch
 from xltrain.accel._xla_hosts import share
@@ -153,3 +153,23 @@ def test_hosts_join_batches_that_fit_and_exchange_the_others():
         == second[1:]
         == [(False, [(0, 8), (1, 4)], [8, 4]), (False, [(0, 6), (1, 6)], [6, 6]), (False, [(0, 4)], [4])]
     )
+
+
+def test_only_batches_of_tensors_with_the_same_trimmings_are_joined():
+    from xltrain._batches import signature
+    from xltrain._peers import Peers
+
+    first, other_values, other_number = ({"x": torch.full((8,), x), "tokens": n} for x, n in ((0, 3), (1, 3), (0, 4)))
+    assert signature(first) == signature(other_values) != signature(other_number)
+    assert [share(Peers(), [batch], [8], True, 4).joined for batch in (first, ["text"] * 8)] == [True, False]
+
+
+def cpu_then_xla():
+    engine(max_steps=1).fit(Net(), batches([1]))
+    engine(accel="xla_cpu")
+
+
+@xla
+def test_starting_xla_too_late_is_explained():
+    (failure,) = Ranks(1, cpu_then_xla).outcomes()
+    assert failure.kind == "ConfigError" and "new process" in failure.text

@@ -267,3 +267,25 @@ def test_a_run_leaves_no_thread_process_or_file_open(tmp_path):
     before = held()
     fit("second")
     wait_for(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 20)
+
+
+@pytest.mark.parametrize("name", ["bleu", "val/bleu"])
+def test_a_monitor_may_be_logged_by_an_earlier_callback(tmp_path, name):
+    class Scores(xt.Callback):
+        _store = {}
+
+        def on_eval_end(self, run, metrics):
+            run.log(name, (1, 9, 2, 3)[run.epoch])
+
+    scripted(*[1.0] * 4, run_dir=tmp_path, callbacks=[Scores(), Checkpoint(monitor=name, mode="max")])
+    assert saved(tmp_path, "best")["step"] == 2
+
+
+def test_ema_and_saving_cope_with_wrapped_modules_and_sparse_buffers(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    task = Net()
+    task.net[0] = checkpoint_wrapper(task.net[0])
+    task.register_buffer("graph", torch.eye(3).to_sparse())
+    engine(max_epochs=1, run_dir=tmp_path, callbacks=[EMA(0.0)]).fit(task, batches([1, 2]), batches([1]))
+    assert_same(saved(tmp_path, "best")["model"], task, 1e-7)

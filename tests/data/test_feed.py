@@ -325,3 +325,57 @@ def test_whole_batches_of_a_tensor_dataset_equal_the_loaders_own():
     loader = DataLoader(Subset(Subset(tensors, [*range(19, 2, -1)]), [0, 5, -1, 3, 7]), 2)
     engine(max_epochs=1).fit(Looks(), loader)
     torch.testing.assert_close(seen, list(loader), rtol=0, atol=0)
+
+
+def test_a_generator_that_refills_one_buffer_is_read_whole():
+    def refilling():
+        buffer = torch.zeros(2, dtype=torch.int64)
+        for batch in batches(range(10), 2):
+            yield buffer.copy_(batch)
+
+    task = Records()
+    engine(max_epochs=2, accumulate_grad_batches=2).fit(task, refilling)
+    assert task.ids == [*range(10)] * 2
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        (tuple(torch.ones(3, 4, 4) for _ in range(5)), tuple({"boxes": torch.ones(count, 4)} for count in range(5))),
+        [torch.ones(length, 2) for length in (40, 3, 7, 9, 9)],
+        ((torch.ones(5, 3), torch.ones(5)), (torch.ones(5), torch.ones(5))),
+        {"text": ["a", "b", "c", "d", "e"], "tokens": torch.ones(5, 9, dtype=torch.bfloat16)},
+    ],
+)
+def test_samples_that_are_kept_in_lists_are_counted(batch):
+    task = Net()
+    task.step = lambda batch: task.loss(IDS)
+    assert engine(max_epochs=1).fit(task, Replay([batch])).epochs[0]["samples"] == 5
+
+
+def test_a_subclass_reaches_its_own_dataset_and_sampler():
+    class Steers(DataLoader):
+        def __iter__(self):
+            self.dataset.epoch = self.batch_sampler.batch_size
+            return super().__iter__()
+
+    task = Records()
+    engine(max_epochs=1).fit(task, Steers(KnowsEpoch(3), 3))
+    assert task.ids == [3, 3, 3]
+
+
+def test_set_epoch_reaches_a_wrapped_stream_and_validation_does_not_disturb_it():
+    class Wraps(IterableDataset):
+        def __init__(self):
+            self.inner = StreamKnowsEpoch()
+
+        def __iter__(self):
+            return iter(self.inner)
+
+    task = Records()
+    engine(max_epochs=2).fit(task, DataLoader(Wraps()))
+    assert task.ids == [0, 0, 1, 1]
+    task, shared = Records(), KnowsEpoch(300)
+    train, val = DataLoader(Subset(shared, range(200))), DataLoader(Subset(shared, [299]))
+    engine(max_epochs=1, val_check_interval=50).fit(task, train, val)
+    assert task.ids == [0] * 200

@@ -181,3 +181,58 @@ def predictions():
 
 def test_predictions_carry_their_place_in_the_pass():
     assert on_ranks(2, predictions) == [[(0, [0, 1]), (2, [4, 5]), (4, [8])], [(1, [2, 3]), (3, [6, 7])]]
+
+
+def generator():
+    yield from batches(range(7))
+
+
+def test_a_spent_generator_that_only_rank_0_reads_is_built_again_by_all():
+    assert together(on_ranks(2, read, generator, "split")) == ([[*range(7)]] * 2, [])
+
+
+def test_shard_self_warns_if_all_processes_read_the_same():
+    _, (warning,) = together(on_ranks(2, read, generator, "self"))
+    assert "same samples on every process" in warning
+    assert together(on_ranks(2, read, DataLoader(IdStream([7] * 40, ["rank"]), 4), "self")) == ([[7] * 40] * 2, [])
+
+
+def augmented():
+    task = Net()
+    task.step = lambda batch: task.loss(batch[0])
+    stream = ((torch.tensor([random.Random().random()] * 4), labels) for labels in batches(range(80), 4))
+    return told(engine(max_epochs=1).fit(task, stream))
+
+
+def test_unseeded_transforms_do_not_pass_for_a_division():
+    (warning,) = on_ranks(2, augmented)[0]
+    assert "labels are the same" in warning and "shard=" in warning
+
+
+class OpensInWorker(Ids):
+    def __getitem__(self, index):
+        return self.table[index]
+
+
+def open_table(worker_id):
+    get_worker_info().dataset.table = range(9)
+
+
+def test_a_dataset_that_loads_only_in_workers_is_divided():
+    loader = DataLoader(OpensInWorker(9), 2, num_workers=1, worker_init_fn=open_table)
+    assert together(on_ranks(2, read, loader)) == ([[*range(9)]] * 2, [])
+
+
+def with_a_passing_fault(folder, faulty):
+    def stream():
+        for at, batch in enumerate(batches(range(40), 2)):
+            if faulty and at == 5 and place()[0]:
+                raise OSError("try again")
+            yield batch
+
+    return read(stream, epochs=1, run_dir=folder)
+
+
+def test_a_read_that_fails_while_the_processes_compare_trains_nothing(tmp_path):
+    assert [each.kind for each in Ranks(2, with_a_passing_fault, tmp_path, True).outcomes()] == ["PeerError", "OSError"]
+    assert not (tmp_path / "checkpoints").exists()

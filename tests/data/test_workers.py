@@ -1,5 +1,7 @@
 import os
 import random
+import signal
+import subprocess
 
 import numpy as np
 import pytest
@@ -146,3 +148,14 @@ class Breaks(IterableDataset):
 def test_an_error_before_the_first_item_does_not_strand_the_other_workers():
     with pytest.raises(KeyError, match="no such shard"):
         engine(max_epochs=1).fit(Net(), DataLoader(Breaks(), num_workers=3))
+
+
+class RunsPrograms(IterableDataset):
+    def __iter__(self):
+        with subprocess.Popen(["sleep", "60"]) as program:
+            program.terminate()
+            yield program.wait(30)
+
+
+def test_a_worker_can_end_the_programs_that_it_runs():
+    assert read(RunsPrograms(), epochs=1, num_workers=1)[0] == [[-signal.SIGTERM]]

@@ -188,7 +188,16 @@ def test_a_dead_or_stuck_rank_ends_the_other(fault, kind, tmp_path):
 class DiesWhileSaving(xt.Callback):
     def on_step_end(self, run):
         if run.step == 7:
-            torch.save = lambda state, file: (file.write(b"half a checkpoint"), file.flush(), die(run))
+            save = torch.save
+
+            def save_half(state, file, **options):
+                if not isinstance(state, dict):  # Pickling a tensor calls it too.
+                    return save(state, file, **options)
+                file.write(b"half a checkpoint")
+                file.flush()
+                die(run)
+
+            torch.save = save_half
 
 
 @on_each_setup

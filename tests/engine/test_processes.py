@@ -207,3 +207,16 @@ def fails_then_lives():
 
 def test_a_caught_failure_frees_the_others_and_the_next_run_works():
     assert Ranks(2, fails_then_lives).outcomes(60) == [("PeerError", 2), ("KeyError", 2)]
+
+
+def with_a_logger_on_rank_0(folder):
+    engine()
+    logger = xt.Callback()
+    logger.on_eval_start = lambda run: None
+    return train(
+        Net, UNEQUAL, UNEQUAL, max_epochs=1, run_dir=folder, timeout="20s", callbacks=[] if place()[0] else [logger]
+    )[1].steps
+
+
+def test_a_callback_on_one_rank_alone_upsets_nothing(tmp_path):
+    assert on_ranks(2, with_a_logger_on_rank_0, tmp_path) == [6, 6]

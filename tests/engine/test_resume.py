@@ -460,3 +460,92 @@ def test_a_stored_format_1_run_opens_and_carries_on(tmp_path):
     assert_same(*({k: v for k, v in weights(each).items() if k not in noisy} for each in (task, whole)), 1e-5)
     assert (result.epochs, result.warnings) == (unbroken.epochs, [])
     assert [step for step, _ in curves(folder)["val/loss"]] == [4, 8, 12]
+
+
+class GrowsByEpoch:
+    """As a stream or as a batch sampler, its passes have 4, 7, 2 and 5 batches."""
+
+    def set_epoch(self, epoch):
+        self.count = (4, 7, 2, 5)[epoch]
+
+    def __iter__(self):
+        return iter(batches(range(self.count)))
+
+    def __len__(self):
+        return getattr(self, "count", 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "policy"),
+    [(GrowsByEpoch, xt.Exhaust(count=True)), (lambda: DataLoader(Ids(9), batch_sampler=GrowsByEpoch()), None)],
+)
+def test_passes_of_different_lengths_resume_under_the_same_schedule(tmp_path, make, policy):
+    def fit(folder, *callbacks):
+        run, task = (
+            engine(max_epochs=4, epoch=policy, scheduler=cosine, run_dir=tmp_path / folder, callbacks=callbacks),
+            Net(),
+        )
+        return task, run.fit(task, make(), resume="auto")
+
+    for step in (6, 12):
+        fit("broken", stop_at(step))
+    (task, result), (whole, unbroken) = fit("broken"), fit("whole")
+    assert_same(task, whole)
+    assert [epoch["steps"] for epoch in result.epochs] == [4, 7, 2, 5] and result.warnings == unbroken.warnings == []
+
+
+def test_a_loader_that_fails_where_its_pass_ends_resumes_into_the_same_epochs(tmp_path):
+    def failing():
+        yield from batches(range(5))
+        raise OSError
+
+    run, val = engine(max_epochs=2, run_dir=tmp_path), batches([1])
+    with pytest.raises(OSError):
+        run.fit(Net(), failing, val)
+    result = run.fit(Net(), Replay(batches(range(5))), val, resume="auto")
+    assert [epoch["steps"] for epoch in result.epochs] == [5, 5]
+    assert [row["step"] for row in logged(tmp_path) if "val/loss" in row] == [5, 10]
+
+
+class Thaws(Net):
+    def __init__(self):
+        super().__init__(dropout=0.5)
+        self.net[0].requires_grad_(False)
+        self.net[2].eval()
+
+    def optimizers(self, make):
+        return make(self.net[-1].parameters())
+
+    def thaw(self):
+        self.net.requires_grad_(True).train()
+        self.run.optimizers[0].add_param_group({"params": self.net[0].parameters(), "lr": 0.01})
+
+
+class HoldsCode(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.rate = lambda step: 0.1 / (1 + step)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [self.rate(self.last_epoch)] * len(self.optimizer.param_groups)
+
+
+def test_thawed_layers_added_groups_and_a_scheduler_with_code_resume(tmp_path):
+    def fit(folder, steps):
+        task, thaw = Thaws(), At(2, lambda run: run.task.thaw())
+        engine(max_steps=steps, scheduler=HoldsCode, run_dir=tmp_path / folder, callbacks=[thaw]).fit(
+            task, batches(range(9)), resume="auto"
+        )
+        return task
+
+    fit("broken", 4)
+    assert_same(fit("broken", 7), fit("whole", 7))
+
+
+def test_checkpoints_may_be_a_link_to_another_disk(tmp_path):
+    for folder in ("run", "disk"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "run" / "checkpoints").symlink_to(tmp_path / "disk")
+    for epochs in (1, 2):
+        engine(max_epochs=epochs, run_dir=tmp_path / "run").fit(Net(), batches([1]), resume="auto")
+    assert [row["step"] for row in logged(tmp_path / "run")] == [1, 2] and not (tmp_path / "run" / "previous").exists()

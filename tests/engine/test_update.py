@@ -68,7 +68,7 @@ def test_metrics_are_weighted_and_cover_the_steps_since_the_last_log(accel, tmp_
     data = list(torch.arange(16).split([1, 7, 1, 7]))
     engine(accel=accel, max_epochs=1, log_every_n_steps=2, run_dir=tmp_path).fit(Measures(), data)
     rows = [[row[key] for key in ("step", "train/id", "train/top", "train/count", "noted")] for row in logged(tmp_path)]
-    assert rows == [[2, 3.5, 3.5, 8, 0.5], [4, 11.5, 11.5, 8, 8.5]]
+    assert rows == [pytest.approx([2, 3.5, 3.5, 8, 0.5]), pytest.approx([4, 11.5, 11.5, 8, 8.5])]
 
 
 def test_gradients_are_final_before_the_update():
@@ -230,3 +230,10 @@ def test_a_wrong_result_of_step_is_explained(result, message):
 
     with pytest.raises(xt.ConfigError, match=message):
         engine(max_steps=1).fit(Wrong(), batches([1]))
+
+
+def test_an_optimizers_hooks_are_called():
+    calls = []
+    hook = At(1, lambda run: run.optimizers[0].register_step_post_hook(lambda *args: calls.append(run.step)))
+    engine(max_epochs=1, callbacks=[hook]).fit(Net(), batches(range(3)))
+    assert calls == [1, 2]

@@ -202,6 +202,7 @@ def test_the_sanity_run_takes_nothing_from_a_one_shot_stream(accel, count):
 def test_frozen_modules_stay_frozen_and_a_frozen_model_warns(accel):
     task, data = Net(norm=True), batches(range(16), 8)
     task.net[1].eval()
+    task.net[:2].requires_grad_(False)  # torch_xla cannot differentiate a BatchNorm in eval mode.
     assert told(engine(accel=accel, max_epochs=2).fit(task, data, data)) == []
     assert (task.net[0].training, task.net[1].training, task.net[1].num_batches_tracked.item()) == (True, False, 0)
     task.net.eval()

@@ -33,7 +33,6 @@ class Accelerator:
 
     _options: tuple[str, ...] = ()
     _device: torch.device
-    _pin_memory = False
     _one_program = False
     """Whether all processes compute each step together, so that gradients and metrics need no exchange."""
     _precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")

@@ -40,7 +40,6 @@ class Gpu(Accelerator):
 
     kind = "cuda"
     _options = ("processes",)
-    _pin_memory = True
 
     def __init__(self, processes: int | None = None) -> None:
         self._asked = 1 if processes is None else whole("accel.processes", processes, 1)

@@ -126,6 +126,10 @@ class GlooPeers(Peers):
 
         return collect
 
-    def close(self) -> None:
+    def close(self, abruptly: bool) -> None:
         while self._groups:
-            dist.destroy_process_group(self._groups.pop())
+            group = self._groups.pop(0)
+            if abruptly and dist.get_backend(group) == "nccl":
+                dist.distributed_c10d._abort_process_group(group)
+            else:
+                dist.destroy_process_group(group)

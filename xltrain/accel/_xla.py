@@ -44,6 +44,7 @@ class _Xla(Accelerator):
         if not runtime.is_spmd():
             runtime.use_spmd()
         self._device = torch_xla.device()
+        self._check_autograd()
         self._count = runtime.global_runtime_device_count()
         self._hosts = runtime.process_count()
         if self._hosts > 1 and self._hosts != launch.world_size:
@@ -54,6 +55,16 @@ class _Xla(Accelerator):
         self._mesh = torch_xla.distributed.spmd.Mesh(list(range(self._count)), (self._count,), ("data",))
         self._shardings: dict[Any, Any] = {}
         launch.join("gloo")
+
+    def _check_autograd(self) -> None:
+        try:
+            with torch.enable_grad():
+                (torch.zeros(()).to(self._device).requires_grad_() * 2).backward()
+        except RuntimeError as error:
+            raise ConfigError(
+                "XLA was started after this process's first backward pass, and torch's autograd takes no new device "
+                "from then on. Make the XLA engine first, or use a new process."
+            ) from error
 
     def _begin_run(self, peers: Peers, console: Console) -> None:
         self._peers, self._console = peers, console

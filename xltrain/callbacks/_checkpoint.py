@@ -94,19 +94,16 @@ class Checkpoint(Watcher):
             return
         session, best = session_of(run), None
         if improved or self._best is None:
-            best = _with_evaluation_weights(session, state)
+            best = _with_evaluation_weights(state)
             if improved:
                 best = {**best, "best": self._record(session, self._best)}
         self._shelf.put(None if closing else state, best)
         self._deadline = monotonic() + self._seconds
 
 
-def _with_evaluation_weights(session: Session, state: dict[str, Any]) -> dict[str, Any]:
-    weights = {name: value for hook in session.hooks("_evaluation_weights") for name, value in hook().items()}
-    if not weights:
+def _with_evaluation_weights(state: dict[str, Any]) -> dict[str, Any]:
+    if not (weights := state["evaluation_weights"]):
         return state
     model = copy.copy(state["model"])
-    trained = {name: model[name] for name in weights}
-    for name, value in zip(weights, session.accel._to_host(list(weights.values())), strict=True):
-        model[name] = value.to(model[name].dtype)
-    return {**state, "model": model, "trained_weights": trained}
+    model.update({name: value.to(model[name].dtype) for name, value in weights.items()})
+    return {**state, "model": model, "trained_weights": {name: state["model"][name] for name in weights}}

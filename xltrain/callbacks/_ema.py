@@ -30,19 +30,16 @@ class EMA(Builtin):
         if run.stage != "train":
             return
         trained = {id(param) for each in run.optimizers for group in each.param_groups for param in group["params"]}
-        self._weights = {
-            name: param
-            for name, param in run.task.named_parameters()
-            if id(param) in trained and param.is_floating_point()
-        }
+        entries = run.task.state_dict(keep_vars=True).items()
+        params = {name: each for name, each in entries if id(each) in trained and each.is_floating_point()}
+        first_names = {id(param): name for name, param in reversed(params.items())}
+        self._aliases = {name: first_names[id(param)] for name, param in params.items()}
+        self._weights = {name: params[name] for name in self._aliases.values()}
         # In half precision, a small step of the average would round to nothing.
         self._averages = {
             name: param.detach().to(torch.promote_types(param.dtype, torch.float32), copy=True)
             for name, param in self._weights.items()
         }
-        names = {id(param): name for name, param in self._weights.items()}
-        every_name = run.task.named_parameters(remove_duplicate=False)
-        self._aliases = {name: names[id(param)] for name, param in every_name if id(param) in names}
         session_of(run).accel._flush()
 
     @torch.no_grad()

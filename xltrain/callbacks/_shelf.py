@@ -70,7 +70,8 @@ class Shelf:
         best, self._unwritten_best = best or self._unwritten_best, None
         if (state := last or best) is None:
             return
-        if sum(getattr(value, "nbytes", 0) for value in state["model"].values()) < _BACKGROUND_BYTES:
+        tensors = [value for value in state["model"].values() if isinstance(value, torch.Tensor)]
+        if sum(tensor.numel() * tensor.element_size() for tensor in tensors) < _BACKGROUND_BYTES:
             self._write(last, best)
             self._wait()
         else:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from xltrain import _randomness
-from xltrain._batches import digest, shapes_of, size_of
+from xltrain._batches import digest, signature, size_of
 from xltrain._console import counted
 from xltrain._settings import Limit
 from xltrain.data._indexed import IndexedReader, ListReader
@@ -42,7 +42,7 @@ class Window:
         self.count = len(batches)
         self.samples = sum(filter(None, sizes))
         self.same_shapes = True
-        """Whether all processes have as many batches, of the same shapes. Compared only on request."""
+        """Whether all processes have as many batches, alike but for their tensors' values. Compared only on request."""
         self.first_index = 0
         self.error = error
 
@@ -106,6 +106,7 @@ class Feed:
         """The length of the coming pass, if all processes have one."""
         reader = self.reader
         if not self._begun:
+            reader.announce(self.pass_index)
             if self._alone:
                 self._measure()
             elif None not in self._context.peers.gather(reader.length()):
@@ -113,7 +114,10 @@ class Feed:
         return self.extent
 
     def next(self) -> Window:
-        """The next window, from a new pass if the last one is over."""
+        """The next window, from a new pass if the last one is over.
+
+        It is empty only if a resumed pass turns out to have nothing left, and then needs no `settle`.
+        """
         try:
             window = self._ahead or self._open()
             if window.error is not None:
@@ -122,6 +126,8 @@ class Feed:
         except BaseException:
             self.failed_together |= self._alone
             raise
+        if not window.count:
+            return window
         self._context.watch.waiting_for = self.name
         began = monotonic()
         self._fetch()
@@ -157,6 +163,11 @@ class Feed:
             if self.settle(window):
                 return
 
+    def reclaim(self, others: Iterable[Feed]) -> None:
+        """Undo the `set_epoch` calls of feeds that share a dataset with this one."""
+        if self._begun:
+            self.reader.repeat_announcement([other.reader for other in others])
+
     def is_one_shot(self) -> bool:
         """Whether one pass is known to use the data up for good."""
         return not is_function(self.data.source) and self.reader.is_spent(cut=True)
@@ -183,8 +194,9 @@ class Feed:
             self.reader.end()
             self._reused = True
             # Knowing now what the next pass would find lets a run that resumes here build the same source.
-            spent = self._built_for > 0 or self.reader.is_spent(cut=self._stop is not None)
-            self._stale = self.data.reload or (spent and is_function(self.data.source))
+            if is_function(self.data.source):
+                spent = self.data.reload or self._built_for > 0 or self.reader.is_spent(cut=self._stop is not None)
+                self._stale = any(self._context.peers.gather(spent))
         self._begun, self._ahead, self.pass_index = False, None, pass_index
         self.batches = self.samples = self._own_batches = self._windows = 0
 
@@ -284,6 +296,7 @@ class Feed:
     def _begin(self) -> None:
         reader, saved = self._build(self.pass_index) if self._stale else self.reader, self._bookmark
         self._context.watch.waiting_for = self.name
+        reader.announce(self.pass_index)
         changes = {} if saved is None else self._changes(saved["layout"])
         reader.begin(self.pass_index, saved["reader"] if saved and not changes else None)
         self._begun = True
@@ -338,13 +351,13 @@ class Feed:
         self._bookmark = None
         if window.count:
             return window
-        if self.batches:  # A resumed stream has become shorter.
-            self.rewind(self.pass_index + 1)
-        elif is_function(self.data.source) and self._reused:
-            self.rewind(self.pass_index)
-            self._build(self.pass_index)
-        else:
+        if self.batches:
+            self._finish()
+            return window
+        if not (is_function(self.data.source) and self._reused):
             raise self._empty()
+        self.rewind(self.pass_index)
+        self._build(self.pass_index)
         return self._open()
 
     def _fetch(self) -> Window:
@@ -359,7 +372,7 @@ class Feed:
         self._ahead = window
         if not self._alone:
             context = self._context
-            shapes = hash(tuple(map(shapes_of, window.batches))) if context.compare_shapes else 0
+            shapes = hash(tuple(map(signature, window.batches))) if context.compare_shapes else 0
             counts = [window.count, window.samples, window.error is not None, reader.check, shapes]
             self._collect = context.peers.post(context.requests.outgoing() + counts)
         return window

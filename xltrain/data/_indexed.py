@@ -24,7 +24,7 @@ from torch.utils.data import (
 from xltrain import _randomness
 from xltrain._batches import columns, digest
 from xltrain._peers import Watch
-from xltrain.data._loaders import LoaderCopy, StandIn, has_own_iteration, stray_stop
+from xltrain.data._loaders import LoaderCopy, Proxy, StandIn, has_own_iteration, stray_stop
 from xltrain.data._reader import Reader, set_epoch
 from xltrain.data._scope import Buffer, Scope, lazily
 
@@ -102,20 +102,18 @@ class _SeededDataset(StandIn):
             raise stray_stop(f"{type(dataset).__name__}.__getitem__") from error
 
 
-class _Tickets:
+class _Tickets(Proxy):
     """The sampler of the loader's copy. It outlives passes, as persistent workers hold on to it."""
 
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-        self.tickets: Iterator[_Ticket] = iter(())
-        self.used = False
+    _tickets: Iterator[_Ticket] = iter(())
+    _used = False
 
     def __iter__(self) -> Iterator[_Ticket]:
-        self.used = True
-        return self.tickets
+        self._used = True
+        return self._tickets
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return len(self._wrapped)
 
 
 def _whole_batches(loader: DataLoader[Any]) -> Callable[[Any], list[torch.Tensor]] | None:
@@ -220,12 +218,12 @@ class IndexedReader(Reader):
         if self._copy is None or self._copy.is_stale():
             if self._copy is not None:
                 self._copy.close()
-            self._tickets = _Tickets(loader._index_sampler)
+            self._sampler = _Tickets(loader._index_sampler)
             changes = {
                 "dataset": _SeededDataset(loader.dataset),
-                "batch_sampler" if batched else "sampler": self._tickets,
+                "batch_sampler" if batched else "sampler": self._sampler,
             }
-            self._copy = LoaderCopy(loader, self._share(), self.context.pin_memory, **changes)
+            self._copy = LoaderCopy(loader, self._share(), **changes)
         seed = self._seed("samples") + (0 if self.by_engine else self.context.peers.rank << 32)
 
         def ticket(number: int, indices: Any) -> _Ticket:
@@ -234,13 +232,13 @@ class IndexedReader(Reader):
             made.pass_index, made.seed = self._index, _randomness.derive(seed, number)
             return made
 
-        self._tickets.tickets = map(ticket, itertools.count(first, stride), self._indices(first, stop, stride))
-        self._tickets.used = False
+        self._sampler._tickets = map(ticket, itertools.count(first, stride), self._indices(first, stop, stride))
+        self._sampler._used = False
         batches = self._copy.iterate(self._seed("workers"))
         head = list(itertools.islice(batches, 1))
         batches = itertools.chain(head, batches)
         # A subclass that pays no heed to its sampler gives all of the batches to every process.
-        yield from batches if self._tickets.used else itertools.islice(batches, first, stop, stride)
+        yield from batches if self._sampler._used else itertools.islice(batches, first, stop, stride)
 
     def _plain_order(self) -> tuple[int, bool] | None:
         """The number of samples and whether to shuffle, if the samplers are torch's defaults."""
@@ -299,7 +297,8 @@ class IndexedReader(Reader):
         return by_engine
 
     def _compare_datasets(self) -> bool:
-        dataset = self.source.dataset
+        # A dataset that opens its files on first use must not do so before the workers are forked.
+        dataset = copy.copy(self.source.dataset)
         length = len(dataset) if hasattr(dataset, "__len__") else 0
 
         def look() -> dict[tuple[int, int], int]:
@@ -310,7 +309,7 @@ class IndexedReader(Reader):
         try:
             # What changes between two looks is unseeded noise, and says nothing about the data.
             steady = dict(look().items() & look().items())
-        except (KeyError, TypeError):  # Its sampler gives keys that are not positions.
+        except Exception:  # Its keys are not positions, or it loads only in a worker. A real fault will show again.
             steady = {}
         views = self.context.peers.gather((length, steady))
         shared = set.intersection(*(set(view) for _, view in views))

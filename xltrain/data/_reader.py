@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from xltrain import _randomness
 from xltrain._console import Console
@@ -25,7 +25,6 @@ class Context:
     requests: Requests = field(default_factory=lambda: Requests(Peers()))
     console: Console = field(default_factory=Console)
     watch: Watch = field(default_factory=Watch)
-    pin_memory: bool = False
     compare_shapes: bool = False
 
 
@@ -50,6 +49,20 @@ class Reader:
         self.upcoming: list[Any] = []
         """The batch at which the latest `take` began, if there was one."""
         self._index = 0
+        self._announced = False
+
+    def announce(self, index: int) -> None:
+        """Tell the source which pass comes next, as its length may depend on that."""
+        if not self._announced or index != self._index:
+            self._index, self._announced = index, True
+            set_epoch(self.source, index)
+
+    def repeat_announcement(self, others: list[Reader]) -> None:
+        """Tell the pass again to the parts of the source that `others` have since told theirs."""
+        shared = {id(member) for other in others for member in _listeners(other.source)}
+        for member in _listeners(self.source):
+            if id(member) in shared:
+                member.set_epoch(self._index)
 
     def length(self) -> int | None:
         """What `len` says of the source on this process."""
@@ -77,9 +90,9 @@ class Reader:
 
         `mark` is what `mark()` gave in a run with as many processes and workers.
         """
-        self._index = index
+        self.announce(index)
+        self._announced = False
         self.upcoming = []
-        set_epoch(self.source, index)
 
     def start(self, skip: int, stop: int | None, expected: int | None) -> None:
         """Read from batch `skip` up to batch `stop`. `expected` is the first one's digest, if known."""
@@ -126,25 +139,32 @@ class Reader:
         self.context.console.warn(f"{self.name} {cause}", text)
 
 
+def _is_part(value: object) -> bool:
+    return isinstance(value, (Dataset, Sampler, DataLoader)) or hasattr(type(value), "set_epoch")
+
+
 def _family(source: Any, seen: set[int]) -> Iterator[Any]:
     """`source` and the datasets, samplers and loaders inside it, innermost first."""
-    if id(source) in seen:
-        return
     seen.add(id(source))
-    attributes = getattr(source, "__dict__", {})
-    for name in ("dataset", "datasets", "sampler", "batch_sampler", "loader", "pipeline"):
-        inner = attributes.get(name)
-        several = name in ("datasets", "pipeline") and isinstance(inner, (list, tuple))
-        for member in inner if several else [inner]:  # type: ignore[union-attr]
-            yield from _family(member, seen)
+    for name, value in list(getattr(source, "__dict__", {}).items()):
+        # A list is looked through only if it begins like a list of datasets, for it may hold millions of samples.
+        several = isinstance(value, (list, tuple)) and bool(value) and (name == "pipeline" or _is_part(value[0]))
+        for member in value if several else [value]:
+            if id(member) not in seen and (_is_part(member) or name in ("dataset", "sampler", "batch_sampler")):
+                yield from _family(member, seen)
     yield source
+
+
+def _listeners(source: Any) -> list[Any]:
+    found = []
+    for member in _family(source, set()):
+        with contextlib.suppress(KeyError):  # Some datasets look attributes up in a dict.
+            if callable(getattr(member, "set_epoch", None)):
+                found.append(member)
+    return found
 
 
 def set_epoch(source: Any, index: int) -> None:
     """Tell the pass to everything in `source` that listens. A wrapper has the last word."""
-    for member in _family(source, {id(None)}):
-        listener = None
-        with contextlib.suppress(KeyError):
-            listener = getattr(member, "set_epoch", None)
-        if callable(listener):
-            listener(index)
+    for member in _listeners(source):
+        member.set_epoch(index)

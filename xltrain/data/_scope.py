@@ -5,6 +5,7 @@ Data order then depends neither on dropout nor on how far ahead the engine reads
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from time import monotonic
 from typing import Any
 
 from xltrain import _randomness
+from xltrain._batches import copy_of, digest
 from xltrain._peers import Watch
 from xltrain.data._share import Share, set_share
 from xltrain.errors import Interrupted
@@ -64,6 +66,15 @@ class Buffer:
     @property
     def taken(self) -> int:
         return self.read - len(self._ready)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def fail_now(self) -> None:
+        """If reading has failed, let the next `take` say so, rather than give the items before the failure."""
+        if self._error is not None:
+            self._ready.clear()
 
     def peek(self, count: int) -> list[Any]:
         self._fill(count)
@@ -123,3 +134,14 @@ def lazily(start: Callable[[], Any]) -> Iterator[Any]:
     """
     for item in start():  # noqa: UP028
         yield item
+
+
+def unshared(items: Iterator[Any]) -> Iterator[Any]:
+    """`items`, as copies if their source refills one buffer, which reading ahead would overwrite."""
+    for first in items:
+        fingerprint = digest(first)
+        yield copy_of(first)
+        for second in items:
+            refills = digest(first) != fingerprint
+            rest = itertools.chain([second], items)
+            yield from map(copy_of, rest) if refills else rest

@@ -14,10 +14,11 @@ from torch.utils.data import DataLoader
 from xltrain import _portable, _randomness
 from xltrain._batches import digest, sample_digests
 from xltrain._console import counted
+from xltrain.data._beginning import Beginning
 from xltrain.data._loaders import LoaderCopy, has_own_iteration
 from xltrain.data._reader import Context, Reader
-from xltrain.data._scope import Buffer, Scope, lazily
-from xltrain.data._workers import ALL, ALONE, COMPARED_ITEMS, ONE, UNKNOWN, Workers, has_state, mostly_distinct
+from xltrain.data._scope import Buffer, Scope, lazily, unshared
+from xltrain.data._workers import ALL, ALONE, ONE, UNKNOWN, Workers, has_state
 from xltrain.errors import Interrupted
 
 _AUDITED_SAMPLES = 8192
@@ -31,7 +32,7 @@ class StreamReader(Reader):
         super().__init__(source, name, shard, context)
         loader = source if isinstance(source, DataLoader) else None
         self._stream: Any = source if loader is None else loader.dataset
-        self._trusted = shard == "self" or (shard == "auto" and getattr(self._stream, "_divides_itself", False))
+        self._own_stages = shard != "split" and getattr(self._stream, "_divides_itself", False)
         held = [self._stream, *getattr(self._stream, "__dict__", {}).values()]
         self._generators = [each for each in held if isinstance(each, GeneratorType)]
         self._decided = False
@@ -43,8 +44,8 @@ class StreamReader(Reader):
         self._first: int | None = None
         self._snapshot: dict[str, Any] | None = None
         if loader is not None and loader.num_workers:
-            plan = ALL if self._trusted else ONE if shard == "split" else UNKNOWN
-            self._workers = Workers(loader, name, plan, self._share(), context.console, context.pin_memory)
+            plan = ALL if self._own_stages or shard == "self" else ONE if shard == "split" else UNKNOWN
+            self._workers = Workers(loader, name, plan, self._share(), context.console)
             self.slack = loader.num_workers - 1 if loader.batch_size else 0
         # Workers read copies of the stream, whose states only a loader like torchdata's collects.
         self._stateful = has_state(self._stream) and (self._workers is None or has_state(source))
@@ -141,6 +142,8 @@ class StreamReader(Reader):
         batches = lazily(lambda: self._iterate(snapshot and snapshot["state"]))
         # Where the source can tell its place, reading ahead would blur it.
         bursts = self._workers is None and not self._stateful
+        if self._workers is None and getattr(self.source, "batch_sampler", None) is None:
+            batches = unshared(batches)
         self._buffer = Buffer(batches, None if in_workers else self._scope, self.context.watch, bursts)
         if snapshot is not None and snapshot["pass"] == self._index:
             self._scope.state, self._buffer.read = snapshot["generators"], snapshot["at"]
@@ -155,7 +158,7 @@ class StreamReader(Reader):
         if not isinstance(source, DataLoader):
             return iter(source)
         if self._copy is None or self._copy.is_stale():
-            self._copy = LoaderCopy(source, self._share(), False)
+            self._copy = LoaderCopy(source, self._share())
         return self._copy.iterate(seed)
 
     def _read(self, count: int) -> list[Any]:
@@ -183,30 +186,36 @@ class StreamReader(Reader):
 
     def _divide(self) -> None:
         """Compare how the stream begins on each process, all of which have seeded it alike."""
-        self._decided = True
-        if self._trusted or self._dealing:
-            self.by_engine = self._dealing
+        if self._own_stages or self._dealing:
+            self.by_engine, self._decided = self._dealing, True
             self._say(
                 "rank 0 reads it and deals the batches" if self._dealing else "divides itself among the processes"
             )
             return
         assert self._buffer is not None
-        samples: list[int] = []
-        batches: list[int] = []
-        while len(batches) < 2 or len(samples) < COMPARED_ITEMS:
-            if not (more := self._buffer.peek(len(batches) + 1)[len(batches) :]):
-                break
-            batches.append(digest(more[0]))
-            samples += sample_digests(more[0])
-        views = self.context.peers.gather(batches)
-        identical = all(view == views[0] for view in views)
-        self.by_engine = identical and (not samples or mostly_distinct(samples))
-        if self.by_engine:
+        beginnings = self.context.peers.gather(Beginning.of(self._buffer))
+        self.by_engine = False
+        if any(each.failed for each in beginnings):
+            self._buffer.fail_now()  # A beginning that was cut short proves nothing, so no step may go by it.
+            return
+        self._decided = True
+        identical = all(each.batches == beginnings[0].batches for each in beginnings)
+        if self.shard == "self":
+            if identical and beginnings[0].distinct and beginnings[0].batches:
+                self._warn(
+                    "ranks",
+                    f'The {self.name} data has shard="self", but begins with the same samples on every process, whose '
+                    'global generators are seeded alike. Divide or seed it by rank, or use shard="auto".',
+                )
+        elif identical and beginnings[0].distinct:
+            self.by_engine = True
             self._say(
                 'is the same on all processes, so each reads it all and keeps its turn (shard="split" reads once)'
             )
         elif identical:
             self._doubt("its first items are too much alike to tell")
+        elif set.intersection(*(each.labels for each in beginnings)):
+            self._doubt("its samples differ between them, but their ids or labels are the same")
         else:
             self._say("differs between processes, so it is taken to divide itself")
             self._samples = [] if self._index == 0 else None

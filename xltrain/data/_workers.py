@@ -192,9 +192,7 @@ def judge(firsts: list[list[int]], reads: int) -> tuple[int, str]:
 class Workers:
     """Runs a DataLoader that has workers over a stream, with as many of them as keep every item once."""
 
-    def __init__(
-        self, loader: DataLoader[Any], name: str, plan: int, share: Share, console: Console, pin: bool
-    ) -> None:
+    def __init__(self, loader: DataLoader[Any], name: str, plan: int, share: Share, console: Console) -> None:
         self.plan = ONE if loader.num_workers == 1 else plan
         self.copy: LoaderCopy | None = None
         self.holding: deque[Any] = deque()
@@ -203,7 +201,6 @@ class Workers:
         self._name = name
         self._share = share
         self._console = console
-        self._pin_memory = pin
 
     def batches(self, index: int, seed: int, first_seed: int, state: Any = None) -> Iterator[Any]:
         """One pass. `first_seed` is the first pass's, and `state` what `state_dict` gave."""
@@ -242,7 +239,7 @@ class Workers:
             self._board = _Board(loader.num_workers)
             kind = _StatefulWatchedStream if has_state(loader) and has_state(loader.dataset) else _WatchedStream
             stream = kind(loader.dataset, self._board)
-            self.copy = LoaderCopy(loader, self._share, self._pin_memory, dataset=stream, num_workers=workers)
+            self.copy = LoaderCopy(loader, self._share, dataset=stream, num_workers=workers)
         self._board.plan = plan
         self._board.pass_index, self._board.seed, worker_seed = self._pass
         if state is not None:

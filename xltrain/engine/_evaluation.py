@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from xltrain._batches import map_tensors
+from xltrain._batches import copy_of
 from xltrain._settings import Limit
 from xltrain.data._feed import Feed, Window
 from xltrain.data._source import Data
@@ -37,7 +37,7 @@ def eval_mode(task: nn.Module) -> Iterator[None]:
 def _copied(window: Window) -> Window:
     """A step may change its batch in place."""
     twin = copy.copy(window)
-    twin.batches = map_tensors(torch.clone, window.batches)
+    twin.batches = copy_of(window.batches)
     return twin
 
 

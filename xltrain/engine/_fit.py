@@ -91,10 +91,10 @@ class Fit:
         if settings.limit_train_batches == 0:
             session.run.total_steps = 0
         else:
-            counted_steps = saved.state["counted_steps"] if saved else None
-            plan = _plan.make(session, training.feed, self._recipe.policy, counted_steps)
-            controller.policy, training.counted_steps = plan.policy, plan.epoch_steps
-            session.run.total_steps = controller.total_steps(plan.epoch_steps)
+            plan = _plan.make(session, training.feed, self._recipe.policy, saved.state["plan"] if saved else None)
+            controller.policy, training.plan = plan.policy, plan
+            plan.total_steps = plan.total_steps or controller.total_steps(plan.epoch_steps)
+            session.run.total_steps = plan.total_steps
             training.validation.plan(plan.stated_steps, plan.no_length)
         training.updater = Updater(session, self._recipe.optimizer, self._recipe.schedule)
         if saved is not None:
@@ -126,7 +126,11 @@ class Fit:
         if saved is not None:
             training.earlier_seconds = saved.state["seconds"]
             session.console.say(f"resume: {saved.path}, at step {session.run.step:,}")
-        if saved is not None and folder is not None and saved.path.resolve().parent == folder.resolve() / "checkpoints":
+        if (
+            saved is not None
+            and folder is not None
+            and saved.path.resolve().parent == (folder / "checkpoints").resolve()
+        ):
             self._earlier = _folder.read_summary(folder) or {}
             session.journal.rewind(session.run.step)
         elif not session.settings.fast_dev_run or folder is None or not (folder / "checkpoints").exists():
@@ -143,6 +147,7 @@ class Fit:
             _state.restore_callbacks(session, saved.state)
             session.earlier_warnings = saved.state["warnings"]
             return
+        _state.check_portable(training)
         session.requests.agree()
         if session.settings.num_sanity_val_steps and training.validation.enabled and not training.reason_to_stop():
             with training.validation.evaluator.evaluating():

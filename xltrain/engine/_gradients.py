@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from xltrain.accel._base import Loaded, Scalar
 from xltrain.engine._session import Session
+from xltrain.engine._shortcuts import backward
 
 Forward = Callable[[Any, int | None], tuple[Tensor, Scalar, Scalar]]
 """From a batch and its size to the loss, the loss's value and its weight."""
@@ -49,11 +52,11 @@ class Local:
         for batch, size in batches:
             loss, value, weight = self._forward(batch, size)
             if len(batches) == 1 and self._scaling is None and not isinstance(weight, Tensor) and weight:
-                loss.backward(inputs=inputs)
+                backward(loss, inputs)
                 return 1, value
             objective, weight = self._weighted(loss, weight)
             if objective is not None:
-                objective.backward(inputs=inputs)
+                backward(objective, inputs)
                 total, losses = total + weight, losses + value
         return total, losses
 
@@ -87,6 +90,19 @@ class _Anchored(nn.Module):
         return carried if objective is None else objective.reshape(()) + carried
 
 
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """After its first forward pass, DDP's C++ advises turning off a flag that is the engine's, not the user's."""
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+
+
 class Distributed(Local):
     """Gradients of all processes' batches, exchanged once a window."""
 
@@ -95,6 +111,7 @@ class Distributed(Local):
         self._session = session
         self._group = group
         self._trained: list[int] = []
+        self._advised = False
 
     def backward(self, batches: Loaded, params: list[Tensor]) -> tuple[Scalar, Scalar]:
         params = [param for param in params if param.requires_grad]
@@ -107,13 +124,20 @@ class Distributed(Local):
             inputs = [*params, anchor] if self._only_own else None
             for at, item in enumerate(batches or [None], start=1):  # type: ignore[list-item]
                 with self._ddp.no_sync() if at < len(batches) else contextlib.nullcontext():
-                    self._ddp(lambda item=item: self._compute(item)).backward(inputs=inputs)
+                    with contextlib.ExitStack() as after_step:
+                        objective = self._ddp(functools.partial(self._compute, item, after_step))
+                    objective.backward(inputs=inputs)
         total, anchor.grad = self._session.accel._keep(anchor.grad), None
         return total, total
 
-    def _compute(self, item: tuple[Any, int | None] | None) -> tuple[Tensor | None, Scalar]:
+    def _compute(
+        self, item: tuple[Any, int | None] | None, after_step: contextlib.ExitStack
+    ) -> tuple[Tensor | None, Scalar]:
         loss, value, weight = (None, 0.0, 0) if item is None else self._forward(*item)
         objective, weight = self._weighted(loss, weight)
+        if not self._advised and objective is not None and self._ddp.require_backward_grad_sync:
+            self._advised = True
+            after_step.enter_context(_without_stderr())
         # A loss that is not finite spoils the total weight, which is how every process learns of it.
         return objective, 0 if objective is None else weight + 0 * value
 

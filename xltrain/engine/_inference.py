@@ -94,10 +94,9 @@ def predict(
                     # Joined with other hosts' batches, a batch would have no output of its own.
                     outputs = [step(batch) for batch, _ in accel._load(window.batches, window.sizes, False)]
                 accel._finish_step(False)
+                # All of XLA's hosts take part in fetching an output, whoever it belongs to.
+                outputs = map_tensors(lambda tensor: accel._to_host([tensor])[0], outputs, torch.device("cpu"))
                 for output in accel._own_outputs(outputs):
-                    yield (
-                        window.first_index,
-                        map_tensors(lambda tensor: accel._to_host([tensor])[0], output, torch.device("cpu")),
-                    )
+                    yield window.first_index, output
         finally:
             feed.close()

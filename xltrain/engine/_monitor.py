@@ -15,6 +15,7 @@ def name_of(session: Session, monitor: str | None) -> str:
 def read(session: Session, monitor: str | None, user: str) -> float:
     """The latest value of `monitor`; by default, of the first validation loader's loss."""
     name = name_of(session, monitor)
+    session.log({})  # An earlier callback may have just logged it.
     if name not in session.metrics and not name.startswith("val/"):
         session.training.log()  # A training metric may not have been logged yet.
     if name not in session.metrics:

@@ -6,6 +6,7 @@ import copy
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -18,14 +19,20 @@ from xltrain.epochs._policies import Exhaust, Length, Policy, Steps
 from xltrain.errors import ConfigError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     policy: Policy
-    epoch_steps: int | None
-    """The steps of an epoch, if that is sure enough for a schedule."""
-    stated_steps: int | None
-    """The same, but also going by a stream's own word."""
     no_length: str
+    basis: str
+    """The settings that the numbers below follow from."""
+    epoch_steps: int | None = None
+    """The steps of an epoch, if that is sure enough for a schedule."""
+    stated_steps: int | None = None
+    """The same, but also going by a stream's own word."""
+    total_steps: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("policy", "no_length")}
 
 
 def training_feed(session: Session, data: Data) -> Feed:
@@ -42,8 +49,8 @@ def training_feed(session: Session, data: Data) -> Feed:
     return feed
 
 
-def make(session: Session, feed: Feed, policy: Policy | None, counted_steps: int | None) -> Plan:
-    """`counted_steps` is what an earlier part of the run learned from `Exhaust(count=True)`."""
+def make(session: Session, feed: Feed, policy: Policy | None, earlier: dict[str, Any] | None) -> Plan:
+    """`earlier` is the plan of a run that is being resumed."""
     settings = session.settings
     extent, reader = feed.measure(), feed.reader
     no_length = "" if extent else reader.no_length or "another process's data has no length"
@@ -57,20 +64,23 @@ def make(session: Session, feed: Feed, policy: Policy | None, counted_steps: int
             "time, so its later batches may never be trained on. For short epochs that carry on through the data, use "
             "epoch=steps.",
         )
-    if isinstance(policy, Steps):
-        return Plan(policy, policy.steps, policy.steps, no_length)
-    stated = extent.steps if extent else None
     if isinstance(policy, Exhaust) and (policy.count or settings.max_steps is settings.max_time is None):
         feed.endless_advice = "If it is, this epoch never ends: use epoch=steps epoch.steps=1000, or set max_steps."
-    if isinstance(policy, Length) or (reader.map_style and extent):
-        return Plan(policy, stated, stated, no_length)
-    if settings.fast_dev_run:
-        counted_steps = -(-int(settings.fast_dev_run) // settings.accumulate_grad_batches)
-    elif policy.count and not session.run.step:
-        counted_steps = _count(session, feed)
-    elif not policy.count:
-        counted_steps = None
-    return Plan(policy, counted_steps, counted_steps or stated, no_length)
+    budgets = settings.max_epochs, settings.max_steps, settings.limit_train_batches
+    plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, session.run.world_size)))
+    if earlier is not None and earlier["basis"] == plan.basis:
+        return replace(plan, **earlier)  # Passes may differ in length, so measuring again could give another plan.
+    stated = extent.steps if extent else None
+    if isinstance(policy, Steps):
+        plan.epoch_steps = policy.steps
+    elif isinstance(policy, Length) or (reader.map_style and extent):
+        plan.epoch_steps = stated
+    elif settings.fast_dev_run:
+        plan.epoch_steps = -(-int(settings.fast_dev_run) // settings.accumulate_grad_batches)
+    elif policy.count:
+        plan.epoch_steps = _count(session, feed) if earlier is None else earlier["epoch_steps"]
+    plan.stated_steps = plan.epoch_steps or stated
+    return plan
 
 
 def _count(session: Session, feed: Feed) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from xltrain import _portable
 from xltrain.engine import _monitor
 from xltrain.engine._session import Session
 from xltrain.errors import ConfigError
@@ -36,6 +37,12 @@ def _hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
         }
         for group in optimizer.param_groups
     ]
+
+
+def _without_code(state: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler's state, less the functions and other objects in it, which its factory makes again."""
+    inner = {"_schedulers": list(map(_without_code, state["_schedulers"]))} if "_schedulers" in state else {}
+    return {key: value for key, value in (state | inner).items() if _portable.is_portable(value)}
 
 
 class Scheduled:
@@ -88,18 +95,24 @@ class Scheduled:
         return [type(self._scheduler).__name__, self.interval]
 
     def state_dict(self) -> dict[str, Any]:
+        names = {id(param): name for name, param in self._session.task.named_parameters()}
+        added = self.optimizer.param_groups[len(self._configured) :]
         return {
+            "added_groups": [[names.get(id(param)) for param in group["params"]] for group in added],
             "class": type(self.optimizer).__name__,
             "optimizer": self.optimizer.state_dict(),
             "configured": self._configured,
             "schedule": self._kind(),
-            "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "scheduler": self._scheduler and _without_code(self._scheduler.state_dict()),
             "advances": self._advances,
             "total": self._total,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         optimizer, saved = self.optimizer, state["optimizer"]
+        params = dict(self._session.task.named_parameters())
+        for names in state["added_groups"] if len(optimizer.param_groups) == len(state["configured"]) else ():
+            optimizer.add_param_group({"params": [params[name] for name in names if name in params]})
         before, now = (
             f"{kind} with groups of {[len(group['params']) for group in groups]} parameters"
             for kind, groups in (
@@ -130,7 +143,7 @@ class Scheduled:
 
     def _changes(self, state: dict[str, Any]) -> list[str]:
         pairs = [("the total", state["total"], self._total), ("the scheduler", state["schedule"], self._kind())]
-        for before, now in zip(state["configured"], self._configured, strict=True):
+        for before, now in zip(state["configured"], self._configured, strict=False):
             pairs += [(key, before[key], now[key]) for key in now if key in before]
         return list(
             dict.fromkeys(f"{name} was {before} and is now {now}" for name, before, now in pairs if before != now)

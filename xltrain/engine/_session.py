@@ -79,7 +79,6 @@ class Session:
             self.requests,
             self.console,
             Watch(),
-            self.accel._pin_memory,
             self.accel._one_program,
         )
         self.guard = Guard(self.requests, self.context.watch, launch.rank, launch.timeout, self._give_up)
@@ -102,7 +101,7 @@ class Session:
     def opened(self, writes: bool) -> Iterator[None]:
         """Hold the session's resources; if it `writes`, also the run folder and the stop signals."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self.peers.close)
+            stack.push(lambda kind, *_: self.peers.close(abruptly=kind is not None))
             stack.enter_context(self.guard.guarding(stop_signals=writes))
             if self.is_nested():
                 stack.callback(setattr, self.task, "run", self.task.run)
@@ -142,8 +141,10 @@ class Session:
     def hooks(self, name: str) -> list[Callable[..., Any]]:
         """The callbacks' methods of that name, less those that do nothing."""
         idle = getattr(Builtin, name)
-        methods = [getattr(callback, name, None) for callback in self.callbacks]
-        return [method for method in methods if method is not None and getattr(method, "__func__", None) is not idle]
+        methods = [
+            getattr(each, name) for each in self.callbacks if name.startswith("on_") or isinstance(each, Builtin)
+        ]
+        return [method for method in methods if getattr(method, "__func__", None) is not idle]
 
     def call(self, name: str, *args: Any) -> None:
         for hook in self.hooks(name):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,9 @@ def collect(training: Training) -> dict[str, Any]:
     updater.guard.check()
     agreed = _weights.agreed_buffers(session, updater.batches_trained)
     states = {name: state for name, callback in _named_callbacks(session).items() if (state := callback.state_dict())}
-    callbacks = _portable.pack({"callbacks": states}, accel._to_host)["callbacks"]
+    averages = {name: value for hook in session.hooks("_evaluation_weights") for name, value in hook().items()}
+    packed = _portable.pack({"callbacks": states, "evaluation_weights": averages}, accel._to_host)
+    callbacks = packed["callbacks"]
     digests = {name: digest(state) for name, state in callbacks.items()} if peers.world_size > 1 else {}
     first = peers.broadcast(digests)
     own = {
@@ -59,7 +62,7 @@ def collect(training: Training) -> dict[str, Any]:
     model = _weights.on_host(session)
     model.update(agreed)
     updater.guard.check_weights(model)
-    if peers.rank:
+    if peers.rank and not accel._one_program:  # All of XLA's hosts take part in fetching a tensor.
         return {}
     shared = {
         "format": FORMAT,
@@ -69,7 +72,8 @@ def collect(training: Training) -> dict[str, Any]:
         "seconds": training.seconds(),
         "metrics": session.metrics,
         "warnings": session.earlier_warnings | session.console.warnings,
-        "counted_steps": training.counted_steps,
+        "plan": training.plan and training.plan.state_dict(),
+        "toggled": training.toggles.state_dict(),
         "settings": _settings(training),
         "position": training.controller.state_dict(),
         "validated_at": training.validation.done_at,
@@ -77,7 +81,15 @@ def collect(training: Training) -> dict[str, Any]:
         "one_program": accel._one_program,
         **updater.state_dict(),
     }
-    return {**_portable.pack(shared, accel._to_host), "model": model, "callbacks": callbacks, "processes": processes}
+    return {**_portable.pack(shared, accel._to_host), **packed, "model": model, "processes": processes}
+
+
+def check_portable(training: Training) -> None:
+    """Find out now, rather than at the first save, whether the callbacks' state is of a kind that can be saved."""
+    if training.session.hooks("_store"):
+        for name, callback in _named_callbacks(training.session).items():
+            with contextlib.suppress(AttributeError):  # Some of the state may not exist before the first step.
+                _portable.check({"callbacks": {name: callback.state_dict()}})
 
 
 def _own(session: Session, state: dict[str, Any]) -> dict[str, Any] | None:
@@ -106,6 +118,7 @@ def restore_position(training: Training, saved: Saved) -> None:
 def restore_updater(training: Training, state: dict[str, Any]) -> None:
     """The second stage, once the run's total is known: optimizers, schedules and running metrics."""
     session, updater = training.session, training.updater
+    training.toggles.load_state_dict(state["toggled"])
     updater.load_state_dict(state)
     processes = state["processes"]
     # Under XLA every process holds the figures of all.

@@ -12,7 +12,8 @@ from xltrain._peers import SAVE, STOP, TIME_UP
 from xltrain.data._feed import Feed
 from xltrain.engine import _state, _weights
 from xltrain.engine._pace import Pace
-from xltrain.engine._session import Builtin, Session
+from xltrain.engine._plan import Plan
+from xltrain.engine._session import Session
 from xltrain.engine._update import Updater
 from xltrain.engine._validation import Validation
 from xltrain.epochs._controller import Controller, Epoch
@@ -30,8 +31,9 @@ class Training:
         self.validation = validation
         self.controller = Controller(feed)
         self.pace = Pace(feed, session.console)
+        self.toggles = _weights.Toggles(session.task)
         self.earlier_seconds = 0.0
-        self.counted_steps: int | None = None
+        self.plan: Plan | None = None
         self.first_step = 0
         self._run, self._requests = session.run, session.requests
         self._began = monotonic()
@@ -44,6 +46,8 @@ class Training:
         run, controller, requests = self._run, self.controller, self._requests
         on_step_end, log_every = self.session.hooks("on_step_end"), self.session.settings.log_every_n_steps
         self._saved_at = self.first_step = run.step
+        # A user's on_eval_start may change what only its on_eval_end puts back.
+        self._evaluation_alters = any(self.session.peers.gather(bool(self.session.hooks("on_eval_start"))))
         with self._saving_if_data_fails():
             self._catch_up()
             while epoch := self._next_epoch():
@@ -126,6 +130,9 @@ class Training:
         if epoch.ended_by is None:
             self._end_early()
             return
+        if self._run.step == self.first_step:  # The resumed epoch had no step left to log or validate after.
+            self.log()
+            self._catch_up()
         self.controller.close_epoch(epoch)
         self._run.epoch = len(self.controller.done)
         for scheduled in self.updater.scheduled("epoch"):
@@ -164,11 +171,7 @@ class Training:
         self._agree()
         self.updater.guard.check()
         self.pace.stop()
-        # A user's on_eval_start may change what only its on_eval_end puts back.
-        altered = any(
-            not isinstance(getattr(hook, "__self__", None), Builtin) for hook in session.hooks("on_eval_start")
-        )
-        before = _state.collect(self) if altered and self._stores and self._saved_at != step else None
+        before = _state.collect(self) if self._evaluation_alters and self._stores and self._saved_at != step else None
         weights = _weights.agreed_buffers(session, self.updater.batches_trained)
         for hook in session.hooks("_evaluation_weights"):
             weights |= hook()
@@ -191,6 +194,7 @@ class Training:
                 if self._requests.signal:
                     raise Interrupted(self._requests.signal) from None
             raise
+        self.feed.reclaim(validation.evaluator.feeds.values())
         for scheduled in self.updater.scheduled("eval"):
             scheduled.advance()
         session.log({})

@@ -17,6 +17,7 @@ from xltrain.engine._finite import FiniteGuard
 from xltrain.engine._gradients import Distributed, Forward, Local, Scaling
 from xltrain.engine._schedules import Scheduled
 from xltrain.engine._session import Session
+from xltrain.engine._shortcuts import stepper
 from xltrain.engine._tally import Tally
 from xltrain.errors import ConfigError
 from xltrain.task import Phase, Schedule
@@ -31,6 +32,7 @@ class _Part:
     every: int
     optimizer: Optimizer
     gradients: Local
+    step: Callable[[], object]
     rates: list[Any] = field(default_factory=list)
 
 
@@ -82,13 +84,13 @@ class Updater:
                 )
             self._group = self._accel._gradient_group(session.peers)
         phases = _phases(session, factory)
-        self._parts = [self._part(phase) for phase in phases]
         self._scheduled: list[Scheduled] = []
         for phase in phases:
             if phase.optimizer not in self._run.optimizers:
                 self._accel._tune(phase.optimizer, self._sparse, self.guard.skipping)
                 self._run.optimizers.append(phase.optimizer)
                 self._scheduled.append(Scheduled(session, phase.optimizer, as_schedule(phase.scheduler) or schedule))
+        self._parts = [self._part(phase) for phase in phases]
         self._each_step = self.scheduled("step")
         trained = {
             id(param) for each in self._run.optimizers for group in each.param_groups for param in group["params"]
@@ -105,7 +107,7 @@ class Updater:
             gradients = Local(forward, only_own, self._scaling)
         else:
             gradients = Distributed(forward, only_own, self._scaling, self._session, self._group)
-        return _Part(phase.name, prefix, phase.every, phase.optimizer, gradients)
+        return _Part(phase.name, prefix, phase.every, phase.optimizer, gradients, stepper(phase.optimizer))
 
     def _forward(self, step: Callable[[Any], Any], prefix: str) -> Forward:
         add_step = self.tally.add_step
@@ -154,7 +156,7 @@ class Updater:
                 for hook in self._before_update:
                     hook(self._run)
             part.rates = [group["lr"] for group in groups]
-            self._step(part.optimizer, bad, total)
+            self._step(part, bad, total)
             if bad is not False:
                 for buffer, before in buffers:
                     buffer.copy_(before if bad is True else torch.where(bad, before, buffer))
@@ -196,15 +198,15 @@ class Updater:
             elif factor < 1:
                 torch._foreach_mul_(grads, factor)
 
-    def _step(self, optimizer: Optimizer, bad: bool | Tensor, total: Scalar) -> None:
+    def _step(self, part: _Part, bad: bool | Tensor, total: Scalar) -> None:
         if self._scaling is not None:
-            self._scaling.scaler.step(optimizer)
+            self._scaling.scaler.step(part.optimizer)
             self._scaling.scaler.update()
         elif bad is False and not isinstance(total, Tensor):
-            optimizer.step()
+            part.step()
         elif bad is not True:
             hold = (total == 0) | bad if isinstance(total, Tensor) else bad
-            self._accel._step_unless(optimizer, hold, must=self.guard.skipping)  # type: ignore[arg-type]
+            self._accel._step_unless(part.optimizer, hold, must=self.guard.skipping)  # type: ignore[arg-type]
 
     def collect(self) -> dict[str, float]:
         """The training metrics since they were last collected, over all processes."""

@@ -102,3 +102,32 @@ def swapped(session: Session, weights: Mapping[str, Tensor]) -> Iterator[None]:
         yield
     finally:
         assign(session, before)
+
+
+class Toggles:
+    """The parameters and modules that have been frozen or thawed since the run began."""
+
+    def __init__(self, task: nn.Module) -> None:
+        self._task = task
+        self._at_start = self._flags()
+
+    def _flags(self) -> dict[str, dict[str, bool]]:
+        return {
+            "requires_grad": {name: param.requires_grad for name, param in self._task.named_parameters()},
+            "training": {name: module.training for name, module in self._task.named_modules()},
+        }
+
+    def state_dict(self) -> dict[str, dict[str, bool]]:
+        return {
+            flag: {name: value for name, value in values.items() if value != self._at_start[flag].get(name, value)}
+            for flag, values in self._flags().items()
+        }
+
+    def load_state_dict(self, state: dict[str, dict[str, bool]]) -> None:
+        for flag, owners in (
+            ("requires_grad", self._task.named_parameters()),
+            ("training", self._task.named_modules()),
+        ):
+            for name, owner in owners:
+                if name in state[flag]:
+                    setattr(owner, flag, state[flag][name])

@@ -18,7 +18,7 @@ class Supply(Protocol):
         """The stated length of the pass, with its `steps`, or None."""
 
     def next(self) -> Any:
-        """A window, with its `count` of batches and its `samples`."""
+        """A window, with its `count` of batches and its `samples`. An empty one says that the pass had ended."""
 
     def settle(self, window: Any) -> bool:
         """Whether `window`, now used, ended its pass."""
@@ -69,7 +69,10 @@ class Controller:
     def windows(self, epoch: Epoch) -> Iterator[Any]:
         """The epoch's windows, as far as `max_steps` allows. Each must be passed to `complete`."""
         while epoch.ended_by is None and (self.max_steps is None or self.step < self.max_steps):
-            yield self._supply.next()
+            if (window := self._supply.next()).count:
+                yield window
+            elif isinstance(self.policy, Exhaust) and epoch.steps:
+                epoch.ended_by = "exhausted"
 
     def complete(self, epoch: Epoch, window: Any) -> None:
         """Count the step that was made from `window`, and see whether it ends the epoch."""

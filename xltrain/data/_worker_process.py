@@ -1,0 +1,100 @@
+"""The life of a DataLoader's worker process: it survives what the trainer must save from, and never outlives it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import math
+import os
+import signal
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data._utils import signal_handling
+
+from xltrain.data._share import is_reading
+
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+_WATCHER = "xltrain-parent"
+_SAVING_SECONDS = 30
+_FAREWELL_SECONDS = 3
+
+
+@contextlib.contextmanager
+def starting() -> Iterator[None]:
+    """Workers that start in here hold stop signals back until they are ready for them."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def outlive_signals() -> None:
+    """In a worker: give the trainer time to save after a signal to the whole group, and end if it is gone."""
+    if any(thread.name == _WATCHER for thread in threading.enumerate()):
+        return
+    parent, deadline = os.getppid(), [math.inf]
+
+    def note(number: int, frame: object) -> None:
+        deadline[0] = min(deadline[0], time.monotonic() + _SAVING_SECONDS)
+
+    def watch() -> None:
+        while os.getppid() == parent and time.monotonic() < deadline[0]:
+            time.sleep(0.5)
+        os._exit(0)
+
+    # Unlike a mask or SIG_IGN, a handler is not passed on to the programs that a dataset runs.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, note)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    threading.Thread(target=watch, name=_WATCHER, daemon=True).start()
+
+
+def _after_fork() -> None:
+    """Reach the workers of a DataLoader that is hidden inside another iterable, right after torch sets them up."""
+    if is_reading():
+        torchs_own = signal_handling._set_worker_signal_handlers
+
+        def both() -> None:
+            torchs_own()
+            outlive_signals()
+
+        signal_handling._set_worker_signal_handlers = both
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def own_file_offsets() -> None:
+    """In a worker: reopen the files that came with the fork, as parent and siblings share one position in each."""
+    with contextlib.suppress(FileNotFoundError):
+        for number in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                read_only = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+                if number > 2 and read_only and stat.S_ISREG(os.fstat(number).st_mode):
+                    with open(f"/proc/self/fd/{number}", "rb", buffering=0) as own:
+                        own.seek(os.lseek(number, 0, os.SEEK_CUR))
+                        os.dup2(own.fileno(), number, os.get_inheritable(number))
+
+
+def end(iterator: Any, abruptly: bool) -> None:
+    """Shut down a DataLoader iterator's workers, and kill those that are stuck."""
+
+    def kill() -> None:
+        for worker in iterator._workers:
+            worker.kill()
+
+    if iterator._worker_pids_set:  # While it is, torch takes a worker's death for an error.
+        signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+    timer = threading.Timer(0 if abruptly else _FAREWELL_SECONDS, kill)
+    timer.start()
+    try:
+        iterator._shutdown_workers()
+    finally:
+        timer.cancel()
+        timer.join()

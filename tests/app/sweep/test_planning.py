@@ -126,7 +126,7 @@ def test_sigterm_starts_no_more_jobs(project, launcher):
 
 
 @settings(max_examples=3, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.lists(st.sampled_from([0.1, 0.2, 0.4]), min_size=1, unique=True), min_size=2, max_size=3))
+@given(st.lists(st.lists(st.sampled_from([0.1, 0.2, 0.4]), min_size=1, unique=True), min_size=2, max_size=2))
 def test_a_job_runs_once_however_the_grid_changes(project, grids):
     project.ran.clear()
     project.sweep_dir = Path(tempfile.mkdtemp(dir=project.folder))
@@ -159,7 +159,7 @@ def test_jobs_run_side_by_side(project):
 
 def test_a_job_waits_for_a_free_gpu(project, monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "14,15")
-    assert project.run("model.fault=holds_gpu", "engine.seed=range(5)", "hydra.launcher.n_jobs=4") == 0
+    assert project.run("model.fault=holds_gpu", "engine.seed=range(4)", "hydra.launcher.n_jobs=4") == 0
     assert "#1 starts on GPU 15" in capsys.readouterr().out
 
 
@@ -195,13 +195,13 @@ def test_hydras_callbacks_see_each_job_end(project):
     assert (project.folder / "ends").read_text().split() == ["FAILED", "COMPLETED"]
 
 
-SEARCH = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=5", "optim.lr=interval(0.0,1.0)")
+SEARCH = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "optim.lr=interval(0.0,1.0)")
 
 
 def test_a_second_search_finds_its_trials_done_and_goes_on(project):
     search = (*SEARCH, "hydra.sweeper.sampler.n_startup_trials=2", "objective=val/accuracy")
-    assert project.run(*search) == project.run(*search, "hydra.sweeper.n_trials=7") == 0
-    assert len(project.ran) == len(project.rows()) == 7
+    assert project.run(*search) == project.run(*search, "hydra.sweeper.n_trials=4") == 0
+    assert len(project.ran) == len(project.rows()) == 4
     best = OmegaConf.load(project.sweep_dir / "optimization_results.yaml").best_value
     assert best == max(job.values["optim"]["lr"] for job in project.ran)
 

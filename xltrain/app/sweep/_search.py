@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import re
 from dataclasses import dataclass
 
@@ -120,6 +121,7 @@ def tune(config: DictConfig, objective: Objective, seed: int) -> None:
     sweeper = config.hydra.sweeper
     if not str(sweeper._target_).endswith(".OptunaSweeper"):
         return
+    logging.getLogger("alembic").setLevel(logging.WARNING)  # Optuna imports it, and it logs every step of that.
     sweeper.direction = "maximize" if objective.maximize else "minimize"
     typed = any("hydra.sweeper.max_failure_rate=" in line for line in config.hydra.overrides.hydra)
     if not sweeper.max_failure_rate and not typed:

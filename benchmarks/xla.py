@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import random
 from collections.abc import Callable, Iterable
@@ -85,6 +86,7 @@ def steady(loop: str, size: float) -> dict[str, float]:
 def varying(loop: str, size: float) -> dict[str, float]:
     """The whole pass in a process that has compiled nothing yet."""
     work = _varying_work(size)
+    _finish_imports()
     began = perf_counter()
     if loop == "plain":
         _plain(work, lambda: None)
@@ -108,10 +110,13 @@ def _varying_work(size: float) -> Work:
         targets = torch.randint(10, (_ROWS,))
         noise = torch.randn(_ROWS, lengths.randint(_SHORTEST, _LONGEST), _FEATURES)
         batches.append((centres[targets] + noise, targets))
-    optimizer = partial(torch.optim.Adam, lr=1e-3)
-    # The first optimizer of a process imports torch._dynamo, which is no part of either loop.
-    optimizer(nn.Linear(1, 1).parameters())
-    return Work(model, Ready(batches), len(batches), optimizer, batches[0])
+    return Work(model, Ready(batches), len(batches), partial(torch.optim.Adam, lr=1e-3), batches[0])
+
+
+def _finish_imports() -> None:
+    """Stands in for the untimed first run, which would leave compiled graphs behind."""
+    for module in ("torch._dynamo", "torch.utils.tensorboard", "xltrain.api"):
+        importlib.import_module(module)
 
 
 def _devices() -> int:

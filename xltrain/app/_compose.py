@@ -188,10 +188,10 @@ def refusals() -> Iterator[None]:
         raise
     except MissingConfigException as error:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
-        if error.options is None:
-            raise ConfigError(str(error).partition("\nConfig search path")[0].strip()) from None
         if packages := _PLUGINS.get(f"{group}/{option}"):
             raise ConfigError(f"{group}={option} needs a Hydra plugin. Run: pip install {packages}") from None
+        if error.options is None:
+            raise ConfigError(str(error).partition("\nConfig search path")[0].strip()) from None
         where = re.match(r"In '(?!hydra/)(\w+/.*?)'", str(error))
         raise ConfigError(
             f"{group}={option}{f', chosen in {where[1]},' if where else ''} is not an option. "

@@ -27,7 +27,7 @@ class _Stdout(logging.Handler):
 
 
 logger = logging.getLogger("xltrain")
-logger.setLevel(logging.INFO)
+logger.setLevel(logger.level or logging.INFO)
 logger.addHandler(_Stdout())
 logger.propagate = False
 

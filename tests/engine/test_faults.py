@@ -301,9 +301,21 @@ def test_a_skipped_step_changes_nothing_and_is_counted(device, world, what, tmp_
     )
     if what == "input" and world > 1:
         assert all(value.isfinite().all() for value in found.values())
+    elif what == "input":
+        # BatchNorm's running variance is not the same figure on XLA, so the answer comes from the same device.
+        clean = [window for window in batches(range(32), 4) if 13 not in window]
+        engine(accel=device, optimizer=optimizer, max_epochs=1).fit(expected := Net(norm=True), clean)
+        assert_same(found, expected, 1e-5)
     else:
         clean = [window for window in batches(range(32), 4 * world) if 13 not in window]
-        assert_same(found, plain_loop(clean, optimizer, task=Net(norm=what == "input")), 1e-5)
+        assert_same(
+            found,
+            plain_loop(
+                clean,
+                optimizer,
+            ),
+            1e-5,
+        )
 
 
 def test_weights_spoiled_by_the_update_itself_are_not_saved_but_masks_are(tmp_path):

@@ -42,7 +42,7 @@ def cosine(optimizer, total_steps):
     return CosineAnnealingLR(optimizer, total_steps)
 
 
-class Restless(Records):
+class Restless(Net):
     """Draws from every generator that a step can."""
 
     def __init__(self):
@@ -124,7 +124,14 @@ def assert_unbroken(broken, whole):
     assert [text for text in told(broken[1]) if "says that it has" not in text] == []
 
 
-@pytest.mark.parametrize("kind", DATA)
+ON_DEVICES = [
+    pytest.param(device, kind, marks=mark)
+    for device, mark in (("xla_cpu", pytest.mark.xla), ("gpu", pytest.mark.gpu))
+    for kind in ("map", "stream", "divided, workers")
+]
+
+
+@pytest.mark.parametrize(("accel", "kind"), [*(("cpu", kind) for kind in DATA), *ON_DEVICES])
 def test_a_resumed_run_equals_the_unbroken_one(accel, kind, tmp_path):
     whole = in_legs(tmp_path / "whole", kind, [], accel)
     # In mid-pass, on an epoch's last batch, on a pass's last batch, and in a later pass.

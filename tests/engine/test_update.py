@@ -237,3 +237,20 @@ def test_an_optimizers_hooks_are_called():
     hook = At(1, lambda run: run.optimizers[0].register_step_post_hook(lambda *args: calls.append(run.step)))
     engine(max_epochs=1, callbacks=[hook]).fit(Net(), batches(range(3)))
     assert calls == [1, 2]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_the_fused_adams_equal_the_plain_ones_whatever_their_settings(accel, kind):
+    def optimizer(params):
+        first, *rest = params
+        groups = [{"params": [first], "maximize": True, "betas": (0.5, 0.9)}, {"params": rest, "weight_decay": 0.3}]
+        return kind(groups, lr=0.02, eps=1e-4, weight_decay=0)
+
+    def halve(run):
+        run.task.net[0].weight.data[0].mul_(0.5)
+
+    data, task, expected = batches(range(48), 8), Net(), Net()
+    engine(accel=accel, optimizer=optimizer, max_epochs=1, callbacks=[At(3, halve)]).fit(task, data)
+    kept = optimizer(expected.parameters())
+    plain_loop(data[:3], lambda params: kept, task=expected).net[0].weight.data[0].mul_(0.5)
+    assert_same(task, plain_loop(data[3:], lambda params: kept, task=expected), 1e-5)

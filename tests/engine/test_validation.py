@@ -234,3 +234,13 @@ def test_predict_yields_outputs_on_the_host_and_leaves_the_caller_alone(accel):
     assert task.training and [index for index, _ in outputs] == [0, 1]
     expected = Predicts().predict_step(torch.arange(11))["out"]
     torch.testing.assert_close(torch.cat([output["out"] for _, output in outputs]), expected)
+
+
+def test_fast_dev_run_leaves_a_real_runs_record_alone(tmp_path):
+    data = batches(range(4))
+    engine(max_epochs=1, run_dir=tmp_path).fit(Net(), data, data)
+    before, trial = (summary(tmp_path), logged(tmp_path)), engine(fast_dev_run=True, run_dir=tmp_path)
+    trial.fit(Net(), data, data)
+    trial.fit(Net(), data, data, resume="auto")
+    trial.evaluate(Net(), data)
+    assert (summary(tmp_path), logged(tmp_path)) == before

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from xltrain._console import Console
 from xltrain._peers import Peers
+from xltrain.accel._adam import Kernel, fuse, is_open_to_choice
 from xltrain.accel._processes import Launch
 
 Scalar = float | Tensor
@@ -83,10 +84,9 @@ class Accelerator:
 
         return cast
 
-    def _tune(self, optimizer: Optimizer, sparse: bool, holding: bool) -> None:
-        """Pick the optimizer's fastest implementation. `holding` says that `_step_unless` may hold steps back."""
-        if not sparse and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
-            fuse(optimizer)
+    def _tune(self, optimizer: Optimizer, holding: bool) -> Kernel | None:
+        """Pick the optimizer's fastest implementation. `holding` says that `_step_unless` must hold steps back."""
+        return fuse(optimizer) if is_open_to_choice(optimizer) else None
 
     def _keep(self, value: Tensor) -> Scalar:
         """A one-element tensor's present value."""
@@ -104,6 +104,9 @@ class Accelerator:
 
     def _finish_step(self, training: bool) -> None:
         """All of a step's work has been asked for."""
+
+    def _adopt(self, tensors: Sequence[Tensor]) -> None:
+        """Give tensors that were just loaded the form that they would have after a step."""
 
     def _flush(self) -> None:
         """Carry out what was asked for between two steps, so that it becomes no part of the next."""
@@ -138,19 +141,3 @@ class Accelerator:
 
     def _profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
         return [torch.profiler.ProfilerActivity.CPU]
-
-
-def fuse(optimizer: Optimizer) -> None:
-    """Switch a new optimizer to its fused kernel, unless its owner chose an implementation."""
-    groups = optimizer.param_groups
-    chosen = any(group.get(key) is not None for group in groups for key in ("fused", "foreach"))
-    special = any(group.get("differentiable") or isinstance(group["lr"], Tensor) for group in groups)
-    plain = all(
-        type(each) is nn.Parameter and each.is_floating_point() and (each.is_contiguous() or not each.is_cpu)
-        for group in groups
-        for each in group["params"]
-    )
-    if plain and not (chosen or special or optimizer.state):
-        for group in groups:
-            group["fused"] = True
-        optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]

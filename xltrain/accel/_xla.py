@@ -14,6 +14,7 @@ from xltrain._batches import map_tensors, shapes_of
 from xltrain._console import Console, counted
 from xltrain._peers import Peers
 from xltrain._settings import whole
+from xltrain.accel._adam import Kernel, fuse_on_xla, is_open_to_choice
 from xltrain.accel._base import Accelerator, Loaded, Scalar
 from xltrain.accel._presence import devices_present, has_xla, tpu_chips
 from xltrain.accel._processes import Launch
@@ -112,9 +113,8 @@ class _Xla(Accelerator):
         def send(tensor: Tensor) -> Tensor:
             if not tensor.is_cpu:
                 return tensor.to(self._device)
-            return self._xla._XLAC._xla_tensors_from_aten(
-                [tensor], [str(self._device)], [self._sharding(tensor, joined)]
-            )[0]
+            sharding = self._sharding(tensor, joined)
+            return self._xla._XLAC._xla_tensors_from_aten([tensor], [str(self._device)], [sharding])[0]
 
         return [(map_tensors(send, batch, self._device), size) for batch, size in zip(batches, sizes, strict=True)]
 
@@ -128,11 +128,13 @@ class _Xla(Accelerator):
             self._console.say("compile: XLA compiles every step as it is, so the setting changes nothing")
         return super()._prepare(step, precision, False)
 
-    def _tune(self, optimizer: Optimizer, sparse: bool, holding: bool) -> None:
+    def _tune(self, optimizer: Optimizer, holding: bool) -> Kernel | None:
         for group in optimizer.param_groups:
             # A step can be undone on the device only if the optimizer counts its steps there.
             if holding and "capturable" in group and not optimizer.state:
                 group["capturable"] = True
+        operator = self._xla._XLAC._xla_adam_optimizer_step_
+        return fuse_on_xla(optimizer, operator, self._device) if is_open_to_choice(optimizer) else None
 
     def _keep(self, value: Tensor) -> Scalar:
         if value.is_cpu:
@@ -141,7 +143,7 @@ class _Xla(Accelerator):
 
     def _norm(self, tensors: list[Tensor]) -> Scalar:
         # Tracing costs by the operator, not by the element.
-        return torch.stack([tensor.square().sum(dtype=torch.float32) for tensor in tensors]).sum().sqrt()
+        return torch.stack([(tensor * tensor).sum(dtype=torch.float32) for tensor in tensors]).sum().sqrt()
 
     def _step_unless(self, optimizer: Optimizer, hold: Tensor, must: bool) -> None:
         def changing() -> list[Tensor]:
@@ -162,6 +164,13 @@ class _Xla(Accelerator):
     def _finish_step(self, training: bool) -> None:
         self._xla.sync()
         self._compile_report.end_step(training)
+
+    def _adopt(self, tensors: Sequence[Tensor]) -> None:
+        # Without the mark, a resumed run's first step is a graph of its own, which can round differently.
+        self._flush()
+        for tensor in tensors:
+            if not tensor.is_cpu and not self._xla._XLAC._get_xla_sharding_spec(tensor):
+                self._xla.distributed.spmd.mark_sharding(tensor, self._mesh, (None,) * tensor.dim())
 
     def _flush(self) -> None:
         state = self._generator_state()  # Each sync moves the generator on.

@@ -7,6 +7,7 @@ from typing import Any
 from xltrain._console import Console, counted
 
 _MANY = 10
+_GRAPHS = "UncachedCompile"
 _READ = "aten::_local_scalar_dense"
 
 
@@ -18,7 +19,7 @@ class CompileReport:
         self._console = console
         self._before = {name: metrics.counter_value(name) for name in metrics.counter_names()}
         self._compiles_before = self._all_compiles()
-        self._compiles = self._reads = 0
+        self._graphs = self._compiles = self._reads = 0
         self._compiling_steps = {True: 0, False: 0}
         self._reading_steps = 0
         self._shapes: dict[bool, dict[Any, None]] = {True: {}, False: {}}
@@ -38,12 +39,13 @@ class CompileReport:
 
     def begin_step(self, shapes: Any) -> None:
         self._latest = shapes
-        self._compiles, self._reads = self.compiles, self._count(_READ)
+        self._graphs, self._compiles, self._reads = self._count(_GRAPHS), self.compiles, self._count(_READ)
 
     def end_step(self, training: bool) -> None:
         if training and self._count(_READ) > self._reads:
             self._reading_steps += 1
-        if self.compiles > self._compiles:
+        # A copy to the host compiles a little too, but whoever asks for one means it; a fallback is unasked for.
+        if self._count(_GRAPHS) > self._graphs or (self.compiles > self._compiles and self._fallbacks()):
             self._compiling_steps[training] += 1
             self._shapes[training][self._latest] = None
         if (
@@ -86,6 +88,6 @@ class CompileReport:
                 "to the CPU. Write that part with operators that XLA has."
             )
         return (
-            " and goes on compiling, though the batch shapes repeat. The step copies a tensor to the host, or its own "
-            "shapes change, as with boolean indexing or slicing by a length. Stay on the device, and use masks."
+            " and goes on compiling, though the batch shapes repeat. The step's own "
+            "shapes change, as with boolean indexing or slicing by a length. Use masks and torch.where."
         )

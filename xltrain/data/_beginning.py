@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xltrain._batches import columns, digest, sample_digests
 from xltrain.data._scope import Buffer
-from xltrain.data._workers import COMPARED_ITEMS, mostly_distinct
+from xltrain.data._workers import mostly_distinct
 
 _VARIED_LABELS = 5
 
@@ -24,11 +24,11 @@ class Beginning:
     failed: bool
 
     @classmethod
-    def of(cls, buffer: Buffer) -> Beginning:
-        """Look at the first samples, which stay in the buffer."""
+    def of(cls, buffer: Buffer, least_samples: int) -> Beginning:
+        """Look at the first samples, in two batches or more. They stay in the buffer."""
         batches: list[Any] = []
         samples: list[int] = []
-        while len(batches) < 2 or len(samples) < COMPARED_ITEMS:
+        while len(batches) < 2 or len(samples) < least_samples:
             if not (more := buffer.peek(len(batches) + 1)[len(batches) :]):
                 return cls._from(batches, samples, buffer.has_failed)
             batches += more

@@ -19,7 +19,9 @@ from xltrain import _randomness
 from xltrain._batches import digest, signature, size_of
 from xltrain._console import counted
 from xltrain._settings import Limit
-from xltrain.data._indexed import IndexedReader, ListReader
+from xltrain.data import _layout
+from xltrain.data._indexed import IndexedReader
+from xltrain.data._lists import ListReader
 from xltrain.data._reader import Context, Reader
 from xltrain.data._scope import Scope
 from xltrain.data._share import Share
@@ -221,7 +223,7 @@ class Feed:
             "samples": self.samples,
             "windows": self._windows,
             "last_pass": self.last_pass and [self.last_pass.batches, self.last_pass.steps],
-            "layout": self._layout(),
+            "layout": _layout.of(reader),
             "reader": reader.mark() if self._begun or (self._reused and not self._stale) else None,
             "next": digest(reader.upcoming[0]) if self.batches and reader.upcoming else None,
         }
@@ -232,17 +234,6 @@ class Feed:
         if "batches" in state:
             self._bookmark = state
             self.last_pass = state["last_pass"] and Extent(*state["last_pass"])
-
-    def _layout(self) -> dict[str, Any]:
-        source = self.reader.source
-        return {
-            "the number of processes": self._context.peers.world_size,
-            "num_workers": getattr(source, "num_workers", None) if isinstance(source, DataLoader) else None,
-            "batch_size": source.batch_size if isinstance(source, DataLoader) else None,
-            "its length in batches": self.reader.length(),
-            "shard": self.data.shard,
-            "its kind": "map-style" if self.reader.map_style else "stream",
-        }
 
     def _build(self, pass_index: int) -> Reader:
         source: Any = self.data.source
@@ -297,7 +288,7 @@ class Feed:
         reader, saved = self._build(self.pass_index) if self._stale else self.reader, self._bookmark
         self._context.watch.waiting_for = self.name
         reader.announce(self.pass_index)
-        changes = {} if saved is None else self._changes(saved["layout"])
+        changes = {} if saved is None else _layout.changes(reader, saved["layout"])
         reader.begin(self.pass_index, saved["reader"] if saved and not changes else None)
         self._begun = True
         self._measure()
@@ -305,37 +296,13 @@ class Feed:
         watched = self.endless_advice is not None and self._stop is None
         self._alarm = (2 * known or _ENDLESS_BATCHES) if watched else sys.maxsize
         self._expected = None
-        if saved is not None and saved["batches"] and self._can_continue(saved, changes):
+        if saved is not None and saved["batches"] and _layout.can_continue(reader, saved, changes):
             self.batches, self.samples, self._windows = saved["batches"], saved["samples"], saved["windows"]
             self._own_batches = saved["own_batches"]
             # With another number of processes, only rank 0 still reads the batch that it read before.
-            if "the number of processes" not in changes or not self._context.peers.rank:
+            if _layout.PROCESSES not in changes or not self._context.peers.rank:
                 self._expected = saved["next"]
         reader.start(self.batches if reader.by_engine else self._own_batches, self._stop, self._expected)
-
-    def _changes(self, before: dict[str, Any]) -> dict[str, str]:
-        now = self._layout()
-        own = {key: f"{key} was {before[key]} and is now {now[key]}" for key in now if now[key] != before[key]}
-        return {key: text for view in reversed(self._context.peers.gather(own)) for key, text in view.items()}
-
-    def _can_continue(self, saved: dict[str, Any], changes: dict[str, str]) -> bool:
-        """Whether the saved place still means the same. If not, the pass begins anew: repeats, but no loss."""
-        reader = self.reader
-        fatal = dict(changes)
-        if reader.by_engine and saved["reader"]["by_engine"]:
-            fatal.pop("the number of processes", None)
-            fatal.pop("shard", None)
-        one_worker = bool(saved["reader"].get("one_worker") and getattr(reader.source, "num_workers", 0))
-        if all(self._context.peers.gather(reader.map_style or one_worker)):
-            fatal.pop("num_workers", None)
-        if fatal:
-            self._context.console.warn(
-                f"{self.name} layout",
-                f"The saved place in the {self.name} data cannot be matched: {'; '.join(fatal.values())}. The "
-                f"pass starts again, so its first {counted(saved['batches'], 'batch')} will be seen twice. For an "
-                "exact resume, go back to the earlier values.",
-            )
-        return not fatal
 
     def _open(self) -> Window:
         """Start a pass and agree on its first window."""
@@ -355,7 +322,9 @@ class Feed:
             self._finish()
             return window
         if not (is_function(self.data.source) and self._reused):
-            raise self._empty()
+            raise self.reader.empty_pass(
+                self.pass_index, spent=self.last_pass is not None and not is_function(self.data.source)
+            )
         self.rewind(self.pass_index)
         self._build(self.pass_index)
         return self._open()
@@ -425,23 +394,4 @@ class Feed:
             f"{self.name} endless",
             f"The {self.name} data has given {counted(self.batches, 'batch')} in this pass{expected}, and may be "
             f"endless. {self.endless_advice}",
-        )
-
-    def _empty(self) -> DataError:
-        source = self.reader.source
-        kind = type(source.dataset if isinstance(source, DataLoader) else source).__name__
-        if not is_function(self.data.source) and self.last_pass is not None:
-            return DataError(
-                f"The {self.name} data ({kind}) gave no batches in pass {self.pass_index + 1}: it is spent, as a "
-                "generator is after one reading. Pass a function that builds it, such as lambda: make_loader(), "
-                "or create the generator in __iter__."
-            )
-        if getattr(source, "drop_last", False):
-            return DataError(
-                f"The {self.name} data ({kind}) gave no batches: drop_last=True drops the only one if there are fewer "
-                f"than batch_size={source.batch_size} samples. Use drop_last=False or a smaller batch_size."
-            )
-        return DataError(
-            f"The {self.name} data ({kind}) gave no batches, and a pass needs at least one. It is empty, or a "
-            "generator that has been read already. Check its paths and filters."
         )

@@ -1,146 +1,32 @@
-"""Reads map-style data and lists of batches, by dividing and skipping indices rather than batches."""
+"""Reads map-style data, by dividing and skipping indices rather than batches."""
 
 from __future__ import annotations
 
 import copy
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import (
     BatchSampler,
-    DataLoader,
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
-    Subset,
-    TensorDataset,
-    default_collate,
-    get_worker_info,
 )
 
 from xltrain import _randomness
 from xltrain._batches import columns, digest
 from xltrain._peers import Watch
-from xltrain.data._loaders import LoaderCopy, Proxy, StandIn, has_own_iteration, stray_stop
-from xltrain.data._reader import Reader, set_epoch
+from xltrain.data._fetching import SeededDataset, Ticket, Tickets, whole_batches
+from xltrain.data._lists import DIFFERENT, spread
+from xltrain.data._loaders import LoaderCopy, has_own_iteration
+from xltrain.data._reader import Reader
 from xltrain.data._scope import Buffer, Scope, lazily
 
 _COMPARED_SAMPLES = 16
 _COMPARED_BATCHES = 256
-_DIFFERENT = "differs between processes, so each reads all of its own"
-
-
-def _spread(length: int, count: int) -> list[int]:
-    return sorted({index * (length - 1) // (count - 1) for index in range(count)}) if length else []
-
-
-class ListReader(Reader):
-    """A list or tuple of ready batches."""
-
-    map_style = True
-
-    def begin(self, index: int, mark: dict[str, Any] | None) -> None:
-        super().begin(index, mark)
-        peers = self.context.peers
-        self.by_engine = peers.world_size == 1 or self.shard == "split"
-        if not self.by_engine and self.shard == "auto":
-            sample = [digest(self.source[at]) for at in _spread(len(self.source), _COMPARED_BATCHES)]
-            views = peers.gather((len(self.source), sample))
-            self.by_engine = all(view == views[0] for view in views)
-            self._say("the engine deals the batches to the processes" if self.by_engine else _DIFFERENT)
-
-    def start(self, skip: int, stop: int | None, expected: int | None) -> None:
-        peers = self.context.peers
-        first, stride = (skip + peers.rank, peers.world_size) if self.by_engine else (skip, 1)
-        self._batches, self._at = self.source[first:stop:stride], 0
-
-    def take(self, count: int) -> list[Any]:
-        at = self._at
-        self._at = at + count
-        self.upcoming = batches = self._batches[at : at + count]
-        return batches
-
-
-class _Ticket(list[Any]):
-    """The indices of one batch, with its pass and the seed that its samples are loaded under."""
-
-    pass_index: int
-    seed: int
-
-
-class _SeededDataset(StandIn):
-    """Makes a batch's random transforms depend on its place in the pass, not on who loads it."""
-
-    _pass_index: int | None = None
-
-    def _load(self, indices: Any) -> Any:
-        dataset = self._wrapped
-        if isinstance(indices, _Ticket):
-            if indices.pass_index != self._pass_index and get_worker_info() is not None:
-                if self._pass_index is not None:
-                    set_epoch(dataset, indices.pass_index)
-                self._pass_index = indices.pass_index
-            _randomness.seed(indices.seed)
-        return dataset
-
-    def __getitem__(self, index: Any) -> Any:
-        try:
-            return self._load(index)[index[0] if isinstance(index, _Ticket) else index]
-        except StopIteration as error:
-            raise stray_stop(f"{type(self._wrapped).__name__}.__getitem__") from error
-
-    def __getitems__(self, indices: Any) -> Any:
-        dataset = self._load(indices)
-        try:
-            if many := getattr(dataset, "__getitems__", None):
-                return many(list(indices))
-            return [dataset[index] for index in indices]
-        except StopIteration as error:
-            raise stray_stop(f"{type(dataset).__name__}.__getitem__") from error
-
-
-class _Tickets(Proxy):
-    """The sampler of the loader's copy. It outlives passes, as persistent workers hold on to it."""
-
-    _tickets: Iterator[_Ticket] = iter(())
-    _used = False
-
-    def __iter__(self) -> Iterator[_Ticket]:
-        self._used = True
-        return self._tickets
-
-    def __len__(self) -> int:
-        return len(self._wrapped)
-
-
-def _whole_batches(loader: DataLoader[Any]) -> Callable[[Any], list[torch.Tensor]] | None:
-    """A function that gives what the loader would, with one gather a tensor, if the data allows it."""
-    plain = type(loader) is DataLoader and loader.collate_fn is default_collate and loader.worker_init_fn is None
-    dataset, subsets = loader.dataset, []
-    while type(dataset) is Subset:
-        subsets.append(dataset)
-        dataset = dataset.dataset
-    if not plain or loader.batch_sampler is None or not isinstance(dataset, TensorDataset):
-        return None
-    if type(dataset).__getitem__ is not TensorDataset.__getitem__ or hasattr(dataset, "__getitems__"):
-        return None
-    if not all(type(tensor) is torch.Tensor and tensor.layout == torch.strided for tensor in dataset.tensors):
-        return None
-    maps = [torch.as_tensor(subset.indices, dtype=torch.int64) for subset in subsets]
-
-    def fetch(indices: Any) -> list[torch.Tensor]:
-        rows = torch.as_tensor(indices, dtype=torch.int64)
-        for inner in maps:
-            rows = inner[rows]
-        try:
-            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
-        except IndexError:  # Negative indices take the slower way.
-            return [tensor[rows] for tensor in dataset.tensors]
-
-    return fetch
 
 
 def _with_own_generator(sampler: Any, seed: int) -> Any:
@@ -178,7 +64,7 @@ class IndexedReader(Reader):
     def start(self, skip: int, stop: int | None, expected: int | None) -> None:
         loader, peers = self.source, self.context.peers
         first, stride = (skip + peers.rank, peers.world_size) if self.by_engine else (skip, 1)
-        if fetch := _whole_batches(loader):
+        if fetch := whole_batches(loader):
             self._buffer = Buffer(map(fetch, self._indices(first, stop, stride)), None, self.context.watch)
             return
         self._buffer = self._buffered(self._load(first, stop, stride))
@@ -218,17 +104,17 @@ class IndexedReader(Reader):
         if self._copy is None or self._copy.is_stale():
             if self._copy is not None:
                 self._copy.close()
-            self._sampler = _Tickets(loader._index_sampler)
+            self._sampler = Tickets(loader._index_sampler)
             changes = {
-                "dataset": _SeededDataset(loader.dataset),
+                "dataset": SeededDataset(loader.dataset),
                 "batch_sampler" if batched else "sampler": self._sampler,
             }
             self._copy = LoaderCopy(loader, self._share(), **changes)
         seed = self._seed("samples") + (0 if self.by_engine else self.context.peers.rank << 32)
 
-        def ticket(number: int, indices: Any) -> _Ticket:
+        def ticket(number: int, indices: Any) -> Ticket:
             indices = indices.tolist() if batched and isinstance(indices, torch.Tensor) else indices
-            made = _Ticket(indices if batched else [indices])
+            made = Ticket(indices if batched else [indices])
             made.pass_index, made.seed = self._index, _randomness.derive(seed, number)
             return made
 
@@ -290,7 +176,7 @@ class IndexedReader(Reader):
         if self._same_dataset is None:
             self._same_dataset = self.shard == "split" or self._compare_datasets()
         if not self._same_dataset:
-            self._say(_DIFFERENT)
+            self._say(DIFFERENT)
             return False
         by_engine = self._plain_order() is not None or self._compare_samplers()
         self._say("the engine deals the batches to the processes" if by_engine else "its sampler divides it")
@@ -303,7 +189,7 @@ class IndexedReader(Reader):
 
         def look() -> dict[tuple[int, int], int]:
             with Scope(self._seed("look"), self._share()):
-                samples = {at: dataset[at] for at in _spread(length, _COMPARED_SAMPLES)}
+                samples = {at: dataset[at] for at in spread(length, _COMPARED_SAMPLES)}
             return {(at, n): digest(part) for at, sample in samples.items() for n, part in enumerate(columns(sample))}
 
         try:

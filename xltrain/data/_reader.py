@@ -14,6 +14,7 @@ from xltrain import _randomness
 from xltrain._console import Console
 from xltrain._peers import Peers, Requests, Watch
 from xltrain.data._share import Share
+from xltrain.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,25 @@ class Reader:
     def is_spent(self, cut: bool) -> bool:
         """Whether the source is known not to start over, after a pass that may have been `cut` short."""
         return False
+
+    def empty_pass(self, index: int, spent: bool) -> DataError:
+        """The error for a pass without batches."""
+        source = self.source
+        lead = f"The {self.name} data ({type(source.dataset if isinstance(source, DataLoader) else source).__name__})"
+        if spent:
+            return DataError(
+                f"{lead} gave no batches in pass {index + 1}: it is spent, as a generator is after one reading. Pass a "
+                "function that builds it, such as lambda: make_loader(), or create the generator in __iter__."
+            )
+        if getattr(source, "drop_last", False):
+            return DataError(
+                f"{lead} gave no batches: drop_last=True drops the only one if there are fewer than "
+                f"batch_size={source.batch_size} samples. Use drop_last=False or a smaller batch_size."
+            )
+        return DataError(
+            f"{lead} gave no batches, and a pass needs at least one. It is empty, or a generator that has been read "
+            "already. Check its paths and filters."
+        )
 
     def speed_advice(self) -> str:
         """What would make the batches come faster."""

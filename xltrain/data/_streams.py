@@ -18,7 +18,7 @@ from xltrain.data._beginning import Beginning
 from xltrain.data._loaders import LoaderCopy, has_own_iteration
 from xltrain.data._reader import Context, Reader
 from xltrain.data._scope import Buffer, Scope, lazily, unshared
-from xltrain.data._workers import ALL, ALONE, ONE, UNKNOWN, Workers, has_state
+from xltrain.data._workers import ALL, ALONE, COMPARED_ITEMS, ONE, UNKNOWN, Workers, has_state
 from xltrain.errors import Interrupted
 
 _AUDITED_SAMPLES = 8192
@@ -193,7 +193,9 @@ class StreamReader(Reader):
             )
             return
         assert self._buffer is not None
-        beginnings = self.context.peers.gather(Beginning.of(self._buffer))
+        beginnings = self.context.peers.gather(
+            Beginning.of(self._buffer, 0 if self.shard == "self" else COMPARED_ITEMS)
+        )
         self.by_engine = False
         if any(each.failed for each in beginnings):
             self._buffer.fail_now()  # A beginning that was cut short proves nothing, so no step may go by it.

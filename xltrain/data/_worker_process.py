@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import math
+import mmap
 import os
 import signal
 import stat
@@ -22,6 +23,9 @@ _WATCHER = "xltrain-parent"
 _SAVING_SECONDS = 30
 _FAREWELL_SECONDS = 3
 
+# A byte for each run in progress, which its forked workers can still see change.
+_runs: list[mmap.mmap] = []
+
 
 @contextlib.contextmanager
 def starting() -> Iterator[None]:
@@ -33,6 +37,19 @@ def starting() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+@contextlib.contextmanager
+def sparing_hidden_workers() -> Iterator[None]:
+    """For the length of a run. After it, workers that the engine cannot reach must obey SIGTERM again."""
+    flag = mmap.mmap(-1, 1)
+    flag[0] = 1
+    _runs.append(flag)
+    try:
+        yield
+    finally:
+        flag[0] = 0
+        _runs.remove(flag)
+
+
 def outlive_signals() -> None:
     """In a worker: give the trainer time to save after a signal to the whole group, and end if it is gone."""
     if any(thread.name == _WATCHER for thread in threading.enumerate()):
@@ -40,6 +57,8 @@ def outlive_signals() -> None:
     parent, deadline = os.getppid(), [math.inf]
 
     def note(number: int, frame: object) -> None:
+        if _runs and not _runs[0][0]:
+            os._exit(0)
         deadline[0] = min(deadline[0], time.monotonic() + _SAVING_SECONDS)
 
     def watch() -> None:

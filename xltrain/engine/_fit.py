@@ -133,10 +133,8 @@ class Fit:
         ):
             self._earlier = _folder.read_summary(folder) or {}
             session.journal.rewind(session.run.step)
-        elif not session.settings.fast_dev_run or folder is None or not (folder / "checkpoints").exists():
-            session.journal.start_afresh(expected and saved is None)
         else:
-            session.journal.folder = folder = None  # A quick try-out is no reason to disturb a real run's folder.
+            session.journal.start_afresh(expected and saved is None)
         if folder is not None:
             # If this run is killed, an earlier summary must not speak for it.
             (folder / "summary.json").unlink(missing_ok=True)
@@ -145,6 +143,7 @@ class Fit:
         session.call("on_start")
         if saved is not None:
             _state.restore_callbacks(session, saved.state)
+            _state.adopt(session)
             session.earlier_warnings = saved.state["warnings"]
             return
         _state.check_portable(training)

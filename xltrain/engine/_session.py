@@ -18,6 +18,7 @@ from xltrain._settings import Settings
 from xltrain.accel._base import Accelerator
 from xltrain.accel._processes import Launch
 from xltrain.data._reader import Context
+from xltrain.data._worker_process import sparing_hidden_workers
 from xltrain.engine._faults import Guard
 from xltrain.engine._journal import Journal
 from xltrain.engine._tally import Tally
@@ -103,13 +104,16 @@ class Session:
         with contextlib.ExitStack() as stack:
             stack.push(lambda kind, *_: self.peers.close(abruptly=kind is not None))
             stack.enter_context(self.guard.guarding(stop_signals=writes))
+            stack.enter_context(sparing_hidden_workers())
             if self.is_nested():
                 stack.callback(setattr, self.task, "run", self.task.run)
             stack.callback(setattr, self, "activity", "over")
             self.task.run = self.run
             if writes and (folder := self.run.run_dir) is not None:
                 self.on_rank_zero(lambda: stack.enter_context(_folder.occupy(folder)))
-                self.journal.folder = None if self.run.rank else folder
+                # A quick try-out must leave the record of a real run as it is.
+                spared = self.settings.fast_dev_run and (folder / "checkpoints").exists()
+                self.journal.folder = None if self.run.rank or spared else folder
                 stack.callback(self.journal.close)
             yield
 
@@ -126,7 +130,8 @@ class Session:
                 raise
             except BaseException as raised:
                 error = raised
-                if isinstance(raised, Exception) and not isinstance(raised, ConfigError):
+                explained = isinstance(raised, ConfigError if self.run.world_size > 1 else XltrainError)
+                if isinstance(raised, Exception) and not explained:
                     logger.error(f"Rank {self.run.rank} failed while {self.phase()}: {type(raised).__name__}")
                 raise
 

@@ -6,6 +6,8 @@ import contextlib
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from xltrain import __version__, _portable, _randomness
 from xltrain._batches import digest
 from xltrain.engine import _weights
@@ -153,3 +155,11 @@ def restore_callbacks(session: Session, state: dict[str, Any]) -> None:
         _randomness.restore(own["generators"])
         if (device := own["device_generators"].get(session.accel.kind)) is not None:
             session.accel._set_generator_state(device)
+
+
+def adopt(session: Session) -> None:
+    """Hand the device all that has been restored."""
+    states = [value for each in session.run.optimizers for state in each.state.values() for value in state.values()]
+    averages = [value for hook in session.hooks("_evaluation_weights") for value in hook().values()]
+    restored = [*session.task.parameters(), *session.task.buffers(), *states, *averages]
+    session.accel._adopt([value for value in restored if isinstance(value, Tensor)])

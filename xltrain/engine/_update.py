@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from xltrain.accel._adam import Kernel
 from xltrain.accel._base import Loaded, Scalar
 from xltrain.data._feed import Window
 from xltrain.engine import _weights
@@ -17,7 +18,7 @@ from xltrain.engine._finite import FiniteGuard
 from xltrain.engine._gradients import Distributed, Forward, Local, Scaling
 from xltrain.engine._schedules import Scheduled
 from xltrain.engine._session import Session
-from xltrain.engine._shortcuts import stepper
+from xltrain.engine._shortcuts import shortcut
 from xltrain.engine._tally import Tally
 from xltrain.errors import ConfigError
 from xltrain.task import Phase, Schedule
@@ -32,7 +33,7 @@ class _Part:
     every: int
     optimizer: Optimizer
     gradients: Local
-    step: Callable[[], object]
+    shortcut: Kernel
     rates: list[Any] = field(default_factory=list)
 
 
@@ -85,12 +86,15 @@ class Updater:
             self._group = self._accel._gradient_group(session.peers)
         phases = _phases(session, factory)
         self._scheduled: list[Scheduled] = []
+        kernels: dict[Optimizer, Kernel | None] = {}
         for phase in phases:
             if phase.optimizer not in self._run.optimizers:
-                self._accel._tune(phase.optimizer, self._sparse, self.guard.skipping)
+                kernels[phase.optimizer] = (
+                    None if self._sparse else self._accel._tune(phase.optimizer, self.guard.skipping)
+                )
                 self._run.optimizers.append(phase.optimizer)
                 self._scheduled.append(Scheduled(session, phase.optimizer, as_schedule(phase.scheduler) or schedule))
-        self._parts = [self._part(phase) for phase in phases]
+        self._parts = [self._part(phase, kernels[phase.optimizer]) for phase in phases]
         self._each_step = self.scheduled("step")
         trained = {
             id(param) for each in self._run.optimizers for group in each.param_groups for param in group["params"]
@@ -100,14 +104,14 @@ class Updater:
         ]
         session.task.zero_grad()
 
-    def _part(self, phase: Phase) -> _Part:
+    def _part(self, phase: Phase, kernel: Kernel | None) -> _Part:
         prefix = f"train/{phase.name}/" if phase.name else "train/"
         forward, only_own = self._forward(self._session.prepared(phase.step), prefix), bool(phase.name)
         if self._group is None:
             gradients = Local(forward, only_own, self._scaling)
         else:
             gradients = Distributed(forward, only_own, self._scaling, self._session, self._group)
-        return _Part(phase.name, prefix, phase.every, phase.optimizer, gradients, stepper(phase.optimizer))
+        return _Part(phase.name, prefix, phase.every, phase.optimizer, gradients, shortcut(phase.optimizer, kernel))
 
     def _forward(self, step: Callable[[Any], Any], prefix: str) -> Forward:
         add_step = self.tally.add_step
@@ -202,11 +206,14 @@ class Updater:
         if self._scaling is not None:
             self._scaling.scaler.step(part.optimizer)
             self._scaling.scaler.update()
-        elif bad is False and not isinstance(total, Tensor):
-            part.step()
         elif bad is not True:
-            hold = (total == 0) | bad if isinstance(total, Tensor) else bad
-            self._accel._step_unless(part.optimizer, hold, must=self.guard.skipping)  # type: ignore[arg-type]
+            hold: Any = (total == 0) | bad if isinstance(total, Tensor) else None if bad is False else bad
+            if part.shortcut(hold):
+                return
+            if hold is None:
+                part.optimizer.step()
+            else:
+                self._accel._step_unless(part.optimizer, hold, must=self.guard.skipping)
 
     def collect(self) -> dict[str, float]:
         """The training metrics since they were last collected, over all processes."""

@@ -150,6 +150,7 @@ def test_under_submitit_a_crash_costs_one_job_and_a_preempted_job_resumes(tmp_pa
 
 def test_optuna_gets_real_values_and_outlives_a_failed_trial(tmp_path):
     project = Project(tmp_path)
+    # The grid is visited in a random order, and either must work.
     search = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")
     done = project.sweep(*search, "model.fault=choice(raise,none)")
     assert done.returncode == 1, done.stderr

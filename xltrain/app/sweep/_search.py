@@ -122,6 +122,12 @@ def tune(config: DictConfig, objective: Objective, seed: int) -> None:
     if not str(sweeper._target_).endswith(".OptunaSweeper"):
         return
     logging.getLogger("alembic").setLevel(logging.WARNING)  # Optuna imports it, and it logs every step of that.
+    if str(OmegaConf.select(sweeper, "sampler._target_")).endswith(".GridSampler"):
+        from optuna.samplers import GridSampler
+
+        # After its last trial the sampler stops the study, which raises if that trial failed. The sweeper counts
+        # the grid's trials itself.
+        GridSampler.after_trial = lambda *args, **kwargs: None  # type: ignore[method-assign]
     sweeper.direction = "maximize" if objective.maximize else "minimize"
     typed = any("hydra.sweeper.max_failure_rate=" in line for line in config.hydra.overrides.hydra)
     if not sweeper.max_failure_rate and not typed:

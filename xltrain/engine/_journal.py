@@ -29,6 +29,13 @@ def next_archive(folder: Path) -> Path:
     return archive
 
 
+def _is_up_to(step: int, line: bytes) -> bool:
+    try:
+        return bool(json.loads(line)["step"] <= step)
+    except (ValueError, KeyError, TypeError):  # It is blank, or a kill cut it short.
+        return False
+
+
 class Journal:
     """Writes into `folder`, or nowhere if that is None. A full disk costs the record, not the run."""
 
@@ -72,18 +79,13 @@ class Journal:
         if self.folder is None or not (path := self.folder / "metrics.jsonl").exists():
             return
         with self.surviving(), open(path, "r+b") as file:
-            kept, whole = 0, True
-            for line in iter(file.readline, b""):
-                try:
-                    if json.loads(line)["step"] > step:
-                        break
-                except (ValueError, KeyError, TypeError):
-                    if not line.endswith(b"\n"):  # A kill cut it short.
-                        break
-                kept, whole = kept + len(line), line.endswith(b"\n")
+            content = file.read()
+            kept = len(content)
+            # From the end, so that a long run resumes as quickly as a short one.
+            while kept and not _is_up_to(step, content[(start := content.rfind(b"\n", 0, kept - 1) + 1) : kept]):
+                kept = start
             file.truncate(kept)
-            if not whole:
-                file.seek(kept)
+            if kept and content[kept - 1 : kept] != b"\n":
                 file.write(b"\n")
 
     def write(self, step: int, epoch: int, metrics: dict[str, float]) -> None:

@@ -285,10 +285,10 @@ def test_data_that_divides_itself_starts_its_pass_again_on_another_number(tmp_pa
         (DataLoader(Ids(40), 2), DataLoader(Ids(40), 4), "batch_size was 2 and is now 4"),
         (DataLoader(Ids(40), 2), DataLoader([*range(100, 140)], 2), "differs"),
         (
-            *(DataLoader(IdStream(40, ["worker"]), 2, num_workers=count) for count in (2, 3)),
-            "num_workers was 2 and is now 3",
+            *(DataLoader(IdStream(40, ["worker"]), 2, num_workers=count) for count in (1, 2)),
+            "num_workers was 1 and is now 2",
         ),
-        (*(DataLoader(IdStream(40), 2, num_workers=count) for count in (2, 3)), None),
+        (*(DataLoader(IdStream(40), 2, num_workers=count) for count in (2, 1)), None),
         (*(DataLoader(Ids(40), 2, num_workers=count) for count in (0, 2)), None),
     ],
 )

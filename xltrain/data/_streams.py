@@ -89,7 +89,10 @@ class StreamReader(Reader):
         mark = {**super().mark(), "decided": self._decided, "first": self._first, "snapshot": snapshot}
         if self._workers is not None:
             # A replay must look as this pass did, so it gets the plan that this pass began with.
-            mark["workers"], mark["one_worker"] = self._plan, self._workers.plan in (ALONE, ONE)
+            mark["workers"] = self._plan
+            # A loader with a single worker has not shown what it would do with more.
+            tried = self.source.num_workers > 1 or self.shard == "split"
+            mark["one_worker"] = tried and self._workers.plan in (ALONE, ONE)
         return mark
 
     def is_spent(self, cut: bool) -> bool:

@@ -343,3 +343,20 @@ def test_a_fresh_run_moves_an_earlier_one_aside(tmp_path):
     with pytest.warns(xt.XltrainWarning, match="earlier run"):
         engine(max_epochs=1, run_dir=tmp_path).fit(Net(), DataLoader(IdStream(4)))
     assert (saved(tmp_path / "previous" / "1")["step"], saved(tmp_path)["step"], len(logged(tmp_path))) == (12, 4, 1)
+
+
+def killed_as_its_worker_starts():
+    trainer = os.getpid()
+
+    def kill_and_wait():
+        os.kill(trainer, signal.SIGKILL)
+        wait_for(lambda: os.getppid() != trainer)
+
+    os.register_at_fork(after_in_child=kill_and_wait)
+    engine(max_epochs=1).fit(Net(), DataLoader(IdStream(9), num_workers=1))
+
+
+def test_a_worker_whose_trainer_dies_as_it_starts_exits():
+    ranks = Ranks(1, killed_as_its_worker_starts)
+    ranks.outcomes(60)
+    assert ranks.exit_codes == [-signal.SIGKILL] and ranks.left_nothing()

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import math
 import mmap
+import multiprocessing
 import os
 import signal
 import stat
@@ -55,6 +56,7 @@ def outlive_signals() -> None:
     if any(thread.name == _WATCHER for thread in threading.enumerate()):
         return
     parent, deadline = os.getppid(), [math.inf]
+    trainer = getattr(multiprocessing.parent_process(), "pid", None)
 
     def note(number: int, frame: object) -> None:
         if _runs and not _runs[0][0]:
@@ -62,8 +64,11 @@ def outlive_signals() -> None:
         deadline[0] = min(deadline[0], time.monotonic() + _SAVING_SECONDS)
 
     def watch() -> None:
-        while os.getppid() == parent and time.monotonic() < deadline[0]:
-            time.sleep(0.5)
+        with contextlib.suppress(OSError):
+            while os.getppid() == parent and time.monotonic() < deadline[0]:
+                # If the trainer was killed as this worker started, `parent` is already whoever adopted it.
+                os.kill(trainer or parent, 0)
+                time.sleep(0.5)
         os._exit(0)
 
     # Unlike a mask or SIG_IGN, a handler is not passed on to the programs that a dataset runs.

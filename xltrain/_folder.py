@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import itertools
 import json
 import math
 import os
@@ -57,6 +58,21 @@ def lock(folder: Path) -> Iterator[None]:
         _locked.add(folder)
         stack.callback(_locked.discard, folder)
         yield
+
+
+def make_unused(folder: Path) -> Path:
+    """Make a folder of this name, or of the next free one: runs may start within the same second."""
+    for number in itertools.count(1):
+        candidate = folder if number == 1 else folder.with_name(f"{folder.name}_{number}")
+        try:
+            candidate.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not candidate.exists():
+                raise ConfigError(
+                    f"The run folder {candidate} cannot be made: {error.strerror}. Choose another with hydra.run.dir."
+                ) from None
+    return candidate
 
 
 def held(folder: Path) -> bool:

@@ -17,7 +17,7 @@ from xltrain._settings import Settings
 from xltrain.app import _compose
 from xltrain.app._job import Job, literal
 from xltrain.app._overrides import as_typed, parse
-from xltrain.app._schema import validate
+from xltrain.app._validate import validate
 from xltrain.errors import ConfigError
 
 

@@ -38,7 +38,8 @@ def _optimizer(node: Node) -> Callable[..., Any]:
 def _schedule(node: Node) -> xt.Schedule:
     timing = {key: node.pop(key) for key in ("interval", "monitor") if key in node}
     # The engine gives the first argument, which is the optimizer, and the total.
-    for key in _targets.unfilled({**node, "total_steps": None}, "schedule")[1:]:
+    if missing := _targets.unfilled({**node, "total_steps": None}, "schedule")[1:]:
+        key = missing[0]
         raise ConfigError(f"{node['_target_']} needs the argument {key}, which schedule lacks. Add schedule.{key}=...")
     return xt.Schedule(_targets.factory(node, "schedule"), **timing)
 

@@ -24,7 +24,7 @@ def main(file: Path) -> int:
 
         from xltrain import _folder
         from xltrain.app import _launch, _torchrun
-        from xltrain.app._targets import escaped
+        from xltrain.app._quoting import escaped
 
     ticket: _launch.Ticket = pickle.loads(file.read_bytes())
     job = ticket.job

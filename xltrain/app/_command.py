@@ -11,9 +11,9 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from xltrain.app import _compose, _resume, _single
-from xltrain.app._job import literal
 from xltrain.app._nearest import remedy
 from xltrain.app._overrides import as_typed, parse
+from xltrain.app._quoting import literal
 from xltrain.errors import ConfigError
 
 
@@ -21,8 +21,8 @@ def main(argv: list[str]) -> int:
     parser = get_args_parser()
     parser.prog = "xltrain"
     args, others = parser.parse_known_args(argv)
-    for flag in (each for each in others if each.startswith("-")):
-        raise ConfigError(f"{flag} is not a flag. Settings are written key=value, as in engine.max_epochs=3.")
+    if flags := [each for each in others if each.startswith("-")]:
+        raise ConfigError(f"{flags[0]} is not a flag. Settings are written key=value, as in engine.max_epochs=3.")
     sweep = args.multirun or "hydra.mode=MULTIRUN" in argv
     overrides = [as_typed(line, sweep) for line in [*args.overrides, *others]]
     name = args.config_name or "config"

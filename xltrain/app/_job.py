@@ -13,8 +13,10 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from xltrain.app._schema import Config, validate
+from xltrain.app._quoting import literal
+from xltrain.app._schema import Config
 from xltrain.app._startup import program
+from xltrain.app._validate import validate
 from xltrain.errors import ConfigError
 
 # These would resolve differently, or not at all, when the run is resumed.
@@ -76,11 +78,6 @@ class Job:
     def resuming(self) -> Job:
         """The same job, carrying on from its folder's newest checkpoint if there is one."""
         return replace(self, config=replace(self.config, resume="auto"))
-
-
-def literal(text: str) -> str:
-    """`text` as a config value in which nothing is interpolated."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _plain(node: Any, resolve: bool) -> Any:

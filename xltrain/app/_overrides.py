@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
+from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from xltrain.app._help import GROUPS
 from xltrain.app._nearest import nearest, remedy
+from xltrain.app._quoting import quoted
 from xltrain.app._schema import KEYS, SPLITS
 from xltrain.errors import ConfigError
 
@@ -36,11 +37,6 @@ def parse(line: str) -> Override:
         raise ConfigError(
             f"The override {line!r} cannot be read: {reason}. Close its brackets, or quote the value: key=\"'text'\"."
         ) from None
-
-
-def quoted(text: str) -> str:
-    """`text` as the value of an override."""
-    return text if re.fullmatch(r"[\w./+@-]+", text, re.ASCII) else QuotedString(text, Quote.single).with_quotes()
 
 
 def as_typed(line: str, sweep: bool) -> str:

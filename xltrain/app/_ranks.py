@@ -19,6 +19,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Subproce
 from xltrain._folder import read_summary
 from xltrain.app._job import Job
 from xltrain.app._outcome import FAILED, INTERRUPTED, REFUSED, complain, mark_failed
+from xltrain.app._startup import threads_each
 
 _LOOPBACK = "127.0.0.1"
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -85,9 +86,8 @@ def _started(command: list[str], processes: int, port: int) -> Iterator[Subproce
 
 
 def _environment(rank: int, processes: int, port: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-    defaults = {"OMP_NUM_THREADS": max(cores // processes, 1), "GLOO_SOCKET_IFNAME": loopback}
+    defaults = {"OMP_NUM_THREADS": threads_each(processes), "GLOO_SOCKET_IFNAME": loopback}
     values = {
         **{name: value for name, value in defaults.items() if value and name not in os.environ},
         "RANK": rank,

@@ -16,7 +16,7 @@ from xltrain._console import CLEAR_LINE, logger
 from xltrain.app import _torchrun
 from xltrain.app._job import Job
 from xltrain.app._outcome import complain
-from xltrain.app._overrides import quoted
+from xltrain.app._quoting import quoted
 from xltrain.errors import XltrainWarning
 
 

@@ -13,9 +13,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from xltrain.app import _record
 from xltrain.app._compose import Loader
-from xltrain.app._job import literal
 from xltrain.app._nearest import nearest
 from xltrain.app._overrides import parse
+from xltrain.app._quoting import literal
 from xltrain.app._record import Record
 from xltrain.errors import ConfigError
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import shutil
 from pathlib import Path
@@ -15,9 +14,10 @@ from hydra.types import HydraContext, RunMode
 
 from xltrain import _folder
 from xltrain.app import _launch, _torchrun
-from xltrain.app._job import Job, literal
+from xltrain.app._job import Job
 from xltrain.app._nearest import nearest
 from xltrain.app._outcome import REFUSED, complain
+from xltrain.app._quoting import literal
 from xltrain.app._resume import Plan
 from xltrain.errors import ConfigError
 
@@ -33,7 +33,7 @@ def run(hydra: Hydra, plan: Plan, overrides: list[str]) -> int:
     if job.config.mode == "check":
         return _launch.run(job) if leader else 0
 
-    folder = _unused(plan.folder) if leader and plan.timestamped else plan.folder
+    folder = _folder.make_unused(plan.folder) if leader and plan.timestamped else plan.folder
     with contextlib.ExitStack() as stack:
         if leader:
             stack.enter_context(_folder.lock(folder))
@@ -67,21 +67,6 @@ def _warn_of_what_is_ignored(job: Job, plan: Plan, overrides: list[str]) -> None
         policy = _EPOCH_KEYS.get(line.lstrip("+").partition("=")[0])
         if policy not in (None, job.config.epoch.name):
             complain(f"Warning: {line} has no effect under epoch={job.config.epoch.name}. Add epoch={policy}.")
-
-
-def _unused(folder: Path) -> Path:
-    """Make a folder of this name, or of the next free one: runs may start within the same second."""
-    for number in itertools.count(1):
-        candidate = folder if number == 1 else folder.with_name(f"{folder.name}_{number}")
-        try:
-            candidate.mkdir(parents=True)
-            break
-        except OSError as error:
-            if not candidate.exists():
-                raise ConfigError(
-                    f"The run folder {candidate} cannot be made: {error.strerror}. Choose another with hydra.run.dir."
-                ) from None
-    return candidate
 
 
 def _as_hydra_job(hydra: Hydra, plan: Plan, job: Job) -> int:

@@ -29,6 +29,12 @@ def enter(project: Path) -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join([folder, *inherited])
 
 
+def threads_each(processes: int) -> int:
+    """The cores that each of `processes` gets, so that their thread pools don't fight over them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // processes, 1)
+
+
 def program() -> str:
     """What the user types to start xltrain."""
     if Path(sys.argv[0]).name == "xltrain":

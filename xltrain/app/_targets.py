@@ -13,8 +13,8 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from xltrain.app._job import literal
 from xltrain.app._nearest import nearest, remedy
+from xltrain.app._quoting import escaped
 from xltrain.app._schema import Node
 from xltrain.errors import ConfigError
 
@@ -111,15 +111,6 @@ def _not_found(parts: list[str], index: int, parent: Any, key: str) -> ConfigErr
     if not index:
         advice += " Run from the folder that holds the module, or install its package."
     return ConfigError(f"{key}={'.'.join(parts)} cannot be imported: {where}.{advice or ' Check the name.'}")
-
-
-def escaped(value: Any) -> Any:
-    """Resolved values, safe from being interpolated a second time."""
-    if isinstance(value, dict):
-        return {key: escaped(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [escaped(each) for each in value]
-    return literal(value) if isinstance(value, str) else value
 
 
 def _instantiate(node: Node, path: str) -> Any:

@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass
 
 from xltrain.app._job import Job
+from xltrain.app._startup import threads_each
 from xltrain.errors import ConfigError
 
 
@@ -53,8 +54,7 @@ class Devices:
     def environment(self, grant: Grant) -> dict[str, str]:
         env = {"CUDA_VISIBLE_DEVICES": ",".join(grant.gpus)} if grant.gpus else {}
         if self._side_by_side > 1 and "OMP_NUM_THREADS" not in os.environ:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            env["OMP_NUM_THREADS"] = str(max(1, cores // self._side_by_side))
+            env["OMP_NUM_THREADS"] = str(threads_each(self._side_by_side))
         return env
 
     def _gpus_wanted(self, job: Job) -> int:

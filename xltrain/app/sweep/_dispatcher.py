@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.utils import JobReturn, JobStatus, filter_overrides
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
 from xltrain._console import counted, logger
-from xltrain.app._job import literal
 from xltrain.app._outcome import mark_failed
+from xltrain.app._quoting import quoted
 from xltrain.app.sweep import _table
 from xltrain.app.sweep._ledger import Entry, Ledger
 from xltrain.app.sweep._proposal import Composer
@@ -116,10 +114,3 @@ class Dispatcher:
             result.status = JobStatus.FAILED
             result.return_value = NoResultError(f"#{entry.number} gave no {self._objective.name}")
         return result
-
-
-def quoted(text: str) -> str:
-    """`text` as an override's value that Hydra reads back unchanged."""
-    if re.fullmatch(r"[A-Za-z_/.][\w/.-]*/[\w/.-]*", text, re.ASCII):
-        return text
-    return QuotedString(literal(text), Quote.single).with_quotes()

@@ -17,12 +17,11 @@ from omegaconf import DictConfig, OmegaConf
 from xltrain import _folder
 from xltrain._console import counted, logger
 from xltrain.app._compose import refusals
-from xltrain.app._job import literal
-from xltrain.app._single import _unused
+from xltrain.app._quoting import literal, quoted
 from xltrain.app._startup import program
 from xltrain.app.sweep import _search, _signals, _table
 from xltrain.app.sweep._attempt import is_from_submitit, run_to_the_end
-from xltrain.app.sweep._dispatcher import Dispatcher, quoted
+from xltrain.app.sweep._dispatcher import Dispatcher
 from xltrain.app.sweep._ledger import Entry, Ledger
 from xltrain.app.sweep._pool import Pool
 from xltrain.app.sweep._proposal import Composer
@@ -67,7 +66,7 @@ def main(hydra: Hydra, config_name: str, overrides: list[str]) -> int:
 def _claim_folder(config: DictConfig) -> Path:
     folder = Path(os.path.abspath(os.path.expanduser(config.hydra.sweep.dir)))
     if "${now:" in dict(config.hydra.sweep.items_ex(resolve=False))["dir"]:
-        folder = _unused(folder)
+        folder = _folder.make_unused(folder)
     config.hydra.sweep.dir = literal(str(folder))
     return folder
 

@@ -14,7 +14,8 @@ from hydra.core.utils import filter_overrides
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from xltrain.app._flat import flatten
-from xltrain.app._job import Job, literal
+from xltrain.app._job import Job
+from xltrain.app._quoting import literal
 from xltrain.errors import ConfigError
 
 # These change how a job is shown or watched, not what it trains, so a second run may set them anew.

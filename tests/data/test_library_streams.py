@@ -1,6 +1,8 @@
 """Streams of other libraries and hand-written generator chains, through the engine and unchanged."""
 
 import io
+import itertools
+import operator
 import random
 import tarfile
 
@@ -9,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import xltrain as xt
+from tests.ranks import on_ranks
 from xltrain.data import source, stream
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*waiting for the loader")
@@ -46,16 +49,20 @@ def assert_once_in_a_new_order(data, ids_of, epochs=3):
     assert [warning for warning in result.warnings if "waiting for" not in warning] == []
 
 
-@with_any_loader
-def test_a_hugging_face_stream(tmp_path, options):
+@pytest.fixture
+def hugging_face(tmp_path):
     datasets = pytest.importorskip("datasets")
     files = [str(tmp_path / f"{number}.jsonl") for number in range(FILES)]
     for number, name in enumerate(files):
         with open(name, "w") as file:
             file.writelines(f'{{"id": {sample}}}\n' for sample in IDS[number::FILES])
     # `load_dataset` would report the download to the hub.
-    shuffled = datasets.IterableDataset.from_json(files, cache_dir=str(tmp_path / "cache")).shuffle(0, buffer_size=8)
-    assert_once_in_a_new_order(DataLoader(shuffled, batch_size=4, **options), lambda batch: batch["id"])
+    return datasets.IterableDataset.from_json(files, cache_dir=str(tmp_path / "cache")).shuffle(0, buffer_size=8)
+
+
+@with_any_loader
+def test_a_hugging_face_stream(hugging_face, options):
+    assert_once_in_a_new_order(DataLoader(hugging_face, batch_size=4, **options), lambda batch: batch["id"])
 
 
 @pytest.fixture
@@ -77,6 +84,32 @@ def test_a_webdataset(shards, options, own_loader):
     samples = webdataset.WebDataset(shards, shardshuffle=FILES).shuffle(8, initial=8).decode().to_tuple("cls")
     loader = (webdataset.WebLoader if own_loader else DataLoader)(samples, batch_size=4, **options)
     assert_once_in_a_new_order(loader, lambda batch: batch[0])
+
+
+def on_this_rank(hugging_face, shards):
+    import webdataset
+    from datasets.distributed import split_dataset_by_node
+
+    run = xt.Engine(accel="cpu", max_epochs=2, progress=False)
+    archives = webdataset.WebDataset(shards, shardshuffle=FILES, seed=0, nodesplitter=webdataset.split_by_node)
+    kinds = {
+        "whole": (hugging_face, "id"),
+        "split by node": (split_dataset_by_node(hugging_face, run.rank, run.world_size), "id"),
+        "webdataset": (archives.decode(), "cls"),
+    }
+    found = {}
+    for (name, (dataset, field)), workers in itertools.product(kinds.items(), [0, 2]):
+        task = Records(operator.itemgetter(field))
+        run.fit(task, DataLoader(dataset, batch_size=4, num_workers=workers))
+        found[name, workers] = task.epochs
+    return found
+
+
+def test_these_streams_come_once_on_two_processes(hugging_face, shards):
+    pytest.importorskip("webdataset")
+    first, second = on_ranks(2, on_this_rank, hugging_face, shards)
+    for kind in first:
+        assert [sorted(first[kind][epoch] + second[kind][epoch]) for epoch in (0, 1)] == [IDS] * 2, kind
 
 
 def utterances():

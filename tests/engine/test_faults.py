@@ -105,20 +105,21 @@ def test_a_signal_saves_at_an_agreed_step_and_the_run_resumes_exactly(device, wo
     assert logged(folder) == logged(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("world", [1, 2])
-def test_a_signal_in_mid_validation_leaves_it_to_the_resumed_run(world, tmp_path):
-    whole = on_ranks(world, job, tmp_path / "whole", "cpu", PauseInValidation(None))[0]
+@on_each_setup
+def test_a_signal_in_mid_validation_leaves_it_to_the_resumed_run(device, world, tmp_path):
+    whole = on_ranks(world, job, tmp_path / "whole", device, PauseInValidation(None))[0]
     folder, gate = tmp_path / "run", tmp_path / "gate"
-    assert signalled(world, gate, to_groups(signal.SIGTERM), folder, "cpu", PauseInValidation(gate)) == [143] * world
+    assert signalled(world, gate, to_groups(signal.SIGTERM), folder, device, PauseInValidation(gate)) == [143] * world
     assert (saved(folder)["step"], [row["step"] for row in logged(folder) if "val/loss" in row]) == (8, [4])
-    assert_same(on_ranks(world, job, folder, "cpu", PauseInValidation(None))[0], whole)
+    assert_same(on_ranks(world, job, folder, device, PauseInValidation(None))[0], whole)
     assert logged(folder) == logged(tmp_path / "whole")
 
 
-def test_a_signal_spares_the_workers_of_a_loader_hidden_in_a_generator(tmp_path):
-    gate, wait = tmp_path / "gate", At(2, functools.partial(pause, tmp_path / "gate"))
-    assert signalled(1, gate, to_groups(signal.SIGTERM), tmp_path / "run", "cpu", wait, data=wrapped_workers) == [143]
-    assert saved(tmp_path / "run")["step"] == 2
+@on_each_setup
+def test_a_signal_spares_the_workers_of_a_loader_hidden_in_a_generator(device, world, tmp_path):
+    gate, wait = tmp_path / "gate", At(1, functools.partial(pause, tmp_path / "gate"))
+    codes = signalled(world, gate, to_groups(signal.SIGTERM), tmp_path / "run", device, wait, data=wrapped_workers)
+    assert codes == [143] * world and saved(tmp_path / "run")["step"] == 1 + (world > 1)
 
 
 class Starves(IterableDataset):
@@ -154,12 +155,14 @@ def test_a_blocked_loader_ends_all_after_a_save(device, world, workers, tmp_path
     assert (saved(tmp_path)["step"], summary(tmp_path)["status"]) == (3, "failed")
 
 
-def test_a_signal_gets_through_to_a_starved_run(tmp_path):
-    ranks = Ranks(1, job, tmp_path / "run", "cpu", data=starving(1, "block", tmp_path / "blocked"))
-    wait_for(lambda: (tmp_path / "run" / "metrics.jsonl").exists() and len(logged(tmp_path / "run")) == 2)
-    os.kill(ranks.processes[0].pid, signal.SIGTERM)
+@on_each_setup
+def test_a_signal_gets_through_to_a_starved_run(device, world, tmp_path):
+    ranks = Ranks(world, job, tmp_path / "run", device, data=starving(1, "block", tmp_path / "blocked"))
+    wait_for(lambda: (tmp_path / "run" / "metrics.jsonl").exists() and len(logged(tmp_path / "run")) == 2, 120)
+    for process in ranks.processes:
+        os.kill(process.pid, signal.SIGTERM)
     ranks.outcomes(60)
-    assert ranks.exit_codes == [143] and ranks.left_nothing() and saved(tmp_path / "run")["step"] >= 2
+    assert ranks.exit_codes == [143] * world and ranks.left_nothing() and saved(tmp_path / "run")["step"] >= 2
 
 
 @on_each_setup
@@ -169,17 +172,21 @@ def test_a_dead_worker_ends_all(device, world, tmp_path):
     assert ranks.exit_codes == [1] * world and ranks.left_nothing() and summary(tmp_path)["status"] == "failed"
 
 
-def die(run):
+def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def freeze(run):
-    time.sleep(8)
+def freeze(gate, run):
+    wait_for(gate.exists, 120)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("xla_cpu", marks=pytest.mark.xla)])
 @pytest.mark.parametrize(("fault", "kind"), [(die, "PeerError"), (freeze, "StallError")])
-def test_a_dead_or_stuck_rank_ends_the_other(fault, kind, tmp_path):
-    ranks = Ranks(2, job, tmp_path, "cpu", At(5, fault, rank=1), timeout="2.5s")
+def test_a_dead_or_stuck_rank_ends_the_other(device, fault, kind, tmp_path):
+    gate = tmp_path / "gate"
+    ranks = Ranks(2, job, tmp_path / "run", device, At(5, functools.partial(fault, gate), rank=1), timeout="5s")
+    wait_for(lambda: ranks.processes[0].exitcode is not None, 120)
+    gate.touch()
     failure, _ = ranks.outcomes(60)
     assert failure.kind == kind and "Rank 0" in failure.text and "while training, after step 5" in failure.text
     assert 0 not in ranks.exit_codes and ranks.left_nothing()
@@ -243,13 +250,13 @@ def limit_files(size, run):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
-@pytest.mark.parametrize("world", [1, 2])
-def test_a_full_disk_costs_no_good_checkpoint(world, tmp_path):
+@on_each_setup
+def test_a_full_disk_costs_no_good_checkpoint(device, world, tmp_path):
     full, free = (functools.partial(limit_files, size) for size in (9000, resource.RLIM_INFINITY))
-    on_ranks(world, job, tmp_path / "freed", "cpu", At(5, full), At(9, free), data=DATA["map"]())
+    on_ranks(world, job, tmp_path / "freed", device, At(5, full), At(9, free), data=DATA["map"]())
     (warning,) = summary(tmp_path / "freed")["warnings"]
     assert os.strerror(errno.EFBIG) in warning and saved(tmp_path / "freed")["step"] == 12
-    failure = Ranks(world, job, tmp_path / "full", "cpu", At(5, full), data=DATA["map"]()).outcomes()[0]
+    failure = Ranks(world, job, tmp_path / "full", device, At(5, full), data=DATA["map"]()).outcomes()[0]
     assert failure.kind == "CheckpointError" and summary(tmp_path / "full")["status"] == "failed"
     assert saved(tmp_path / "full")["step"] == 4 and not list((tmp_path / "full").rglob("*.partial"))
 
@@ -308,14 +315,7 @@ def test_a_skipped_step_changes_nothing_and_is_counted(device, world, what, tmp_
         assert_same(found, expected, 1e-5)
     else:
         clean = [window for window in batches(range(32), 4 * world) if 13 not in window]
-        assert_same(
-            found,
-            plain_loop(
-                clean,
-                optimizer,
-            ),
-            1e-5,
-        )
+        assert_same(found, plain_loop(clean, optimizer), 1e-5)
 
 
 def test_weights_spoiled_by_the_update_itself_are_not_saved_but_masks_are(tmp_path):

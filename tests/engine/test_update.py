@@ -1,4 +1,5 @@
 import functools
+import shutil
 
 import pytest
 import torch
@@ -186,6 +187,18 @@ def test_half_precision_trains_close_to_full(accel, precision):
     expected = plain_loop([data[:2], data[2:]] * 3, functools.partial(SGD, lr=0.1 / 8))
     assert_same(task, expected, 1e-3)
     assert (weights(task)["net.3.bias"] - weights(Net())["net.3.bias"]).abs() > 5e-3
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+def test_a_compiled_step_equals_the_plain_loop():
+    class Tells(Net):
+        def step(self, batch):
+            return xt.Out(self.loss(batch), metrics={"compiled": float(torch.compiler.is_compiling())})
+
+    data, task = batches(range(32), 8), Tells()
+    result = engine(optimizer=SGD, max_epochs=2, accumulate_grad_batches=2, compile=True).fit(task, data)
+    assert result.metrics["train/compiled"] == 1
+    assert_same(task, plain_loop([data[:2], data[2:]] * 2), 1e-5)
 
 
 def test_sparse_gradients_accumulate_and_clip():

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import torch
 
+    from xltrain.engine._session import Session
     from xltrain.metrics import Mean, Sum
 
 
 class Run:
     """The run in progress. The engine makes it; tasks and callbacks read it and make requests of it."""
 
-    def __init__(self, session: Any, task: Any, device: torch.device, rank: int, world_size: int) -> None:
+    def __init__(self, session: Session, task: Any, device: torch.device, rank: int, world_size: int) -> None:
         self._session = session
         self.task = task
         self.device = device

@@ -6,7 +6,15 @@ import time
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, TensorDataset, get_worker_info
+from torch.utils.data import (
+    ChainDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    TensorDataset,
+    get_worker_info,
+)
 
 import xltrain as xt
 from tests.data.test_feed import MAP_STYLE, BuiltOnce
@@ -18,16 +26,14 @@ from tests.support import Ids, IdStream, Net, Records, Replay, batches, engine, 
 def read(make, shard="auto", epochs=2, **settings):
     task = Records()
     result = engine(max_epochs=epochs, **settings).fit(task, xt.Data(make, shard=shard))
-    return [[each for at, _, batch in task.seen if at == epoch for each in batch] for epoch in range(epochs)], told(
-        result
-    )
+    ids = [[each for at, _, batch in task.seen if at == epoch for each in batch] for epoch in range(epochs)]
+    return ids, told(result)
 
 
 def together(outcomes):
     """Each epoch's sorted ids over all processes, and rank 0's warnings."""
-    return [sorted(itertools.chain(*parts)) for parts in zip(*(ids for ids, _ in outcomes), strict=True)], outcomes[0][
-        1
-    ]
+    ids, warnings = zip(*outcomes, strict=True)
+    return [sorted(itertools.chain(*parts)) for parts in zip(*ids, strict=True)], warnings[0]
 
 
 class FromFile(IterableDataset):
@@ -76,6 +82,13 @@ def test_where_the_first_items_are_alike_on_all_ranks_nothing_is_lost():
     ids = [7] * 400 + [*range(20)]
     epochs, (warning,) = together(on_ranks(2, read, DataLoader(IdStream(ids, ["rank"]), 10)))
     assert epochs == [sorted(ids)] * 2 and "shard=" in warning
+
+
+def test_a_later_part_that_ignores_ranks_is_warned_of():
+    chain = ChainDataset([IdStream(2 * 20 * 260, ["rank"]), IdStream(range(20_000, 21_000))])
+    (epoch,), (warning,) = together(on_ranks(2, read, DataLoader(chain, 20), epochs=1))
+    assert set(epoch) == {*chain.datasets[0].ids, *chain.datasets[1].ids}
+    assert "reached more than one" in warning and "shard=" in warning
 
 
 class PartsLate(IterableDataset):

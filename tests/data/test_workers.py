@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 
 import xltrain as xt
 from tests.support import IdStream, Net, Records, engine, told
@@ -109,6 +109,29 @@ def test_a_stream_that_divides_only_late_loses_nothing():
     assert once(epochs, range(200)) and warnings == []
     epochs, (warning,) = read(AsksLate(count_workers=False))
     assert all(set(epoch) == {*range(200)} for epoch in epochs) and "shard=" in warning
+
+
+@pytest.mark.parametrize("workers", [2, 4])
+def test_a_later_part_that_ignores_workers_is_warned_of(workers):
+    chain = ChainDataset([IdStream(3000, ["worker"]), IdStream(range(3000, 3200), shuffle="random")])
+    (epoch,), (warning,) = read(chain, epochs=1, size=100, num_workers=workers)
+    assert set(epoch) == {*range(3200)} and "every one of them" in warning and "shard=" in warning
+
+
+def test_a_large_shuffled_stream_that_only_mentions_its_worker_is_warned_of_in_mid_pass():
+    loader = DataLoader(Chatty(200_000, shuffle="unseeded"), 1000, num_workers=2)
+    (warning,) = told(engine(max_steps=100).fit(Net(), loader))
+    assert "every one of them" in warning
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("repeated", [0.003, 0.03, 0.3])
+def test_equal_samples_in_a_divided_stream_are_not_taken_for_copies(workers, repeated):
+    chance = random.Random(workers)
+    later = [*range(400, 3000), *chance.sample(range(400, 3000), int(3000 * repeated)), *[-1] * 50]
+    ids = [*range(400), *chance.sample(later, len(later))]
+    epochs, warnings = read(IdStream(ids, ["worker"]), epochs=1, size=100, num_workers=workers)
+    assert once(epochs, ids) and warnings == []
 
 
 class FromOpenFile(IterableDataset):

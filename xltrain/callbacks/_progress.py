@@ -62,8 +62,7 @@ class Progress(Builtin):
         if run.rank:
             return
         session = session_of(run)
-        controller = session.training.controller
-        epoch = controller.current or controller.done[-1]
+        epoch = session.training.controller.latest
         took = _durations.show(monotonic() - self._began[0])
         figures, self._validated = _figures(session.metrics, "train/") + _figures(self._validated, ""), {}
         title = self._title(run, run.epoch + (ended_by == "stopped"))
@@ -80,9 +79,9 @@ class Progress(Builtin):
     def _status(self, run: Run) -> str:
         session = session_of(run)
         controller, feed = session.training.controller, session.training.feed
-        done, policy = controller.current.steps, controller.policy
-        guess = feed.extent if isinstance(policy, Length) else feed.last_pass or feed.extent
-        total = policy.steps if isinstance(policy, Steps) else guess and guess.steps
+        done, policy = controller.latest.steps, controller.policy
+        guess = feed.extent if isinstance(policy, Length) else feed.gauge.last_pass or feed.extent
+        total = policy.steps if isinstance(policy, Steps) else guess.steps if guess else None
         rate = (run.step - self._began[1]) / max(monotonic() - self._began[0], 1e-9)
         place = counted(done, "step")
         if total and done <= total:

@@ -35,8 +35,7 @@ class TensorBoard(Builtin):
         self._write(run, metrics)
 
     def on_epoch_end(self, run: Run, ended_by: str) -> None:
-        controller = session_of(run).training.controller
-        epoch = controller.current or controller.done[-1]
+        epoch = session_of(run).training.controller.latest
         lengths = {"epoch/steps": epoch.steps, "epoch/samples": epoch.samples, "epoch/number": run.epoch}
         self._write(run, self._performance(run) | ({} if ended_by == "stopped" else lengths))
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any
@@ -17,7 +15,7 @@ from xltrain._batches import columns, digest, shapes_of, size_of
 from xltrain._console import Console
 from xltrain._peers import Watch
 from xltrain._settings import Limit
-from xltrain.data._feed import Feed
+from xltrain.data._feed import Feed, closing
 from xltrain.data._reader import Context
 from xltrain.data._source import Data, is_function
 from xltrain.errors import DataError, StallError
@@ -103,21 +101,11 @@ def examine(data: Data, name: str, seed: int = 0, limit: Limit = None, watch: Wa
     return findings
 
 
-@contextlib.contextmanager
-def _feed(data: Data, name: str, context: Context) -> Iterator[Feed]:
-    feed = Feed(data, name, context)
-    try:
-        yield feed
-    except BaseException:
-        feed.close(abruptly=True)
-        raise
-    feed.close()
-
-
 def _read_twice(data: Data, context: Context, limit: Limit, findings: Findings) -> list[int]:
     """Returns the fingerprints of the first few batches."""
     opening: list[int] = []
-    with _feed(data, findings.name, context) as feed:
+    feed = Feed(data, findings.name, context)
+    with closing(feed):
         _describe(feed, findings)
         reader, (most, seconds) = feed.reader, _bounds(limit, findings)
         findings.first = first = _read_pass(feed, most, seconds, opening)
@@ -168,7 +156,8 @@ def _read_anew(data: Data, context: Context, opening: list[int], findings: Findi
         return  # It may be a generator that has merely moved on.
     held: list[int] = []
     times: list[float] = []
-    with _feed(data, findings.name, replace(context, console=_Notes(Findings(findings.name, data.shard)))) as feed:
+    feed = Feed(data, findings.name, replace(context, console=_Notes(Findings(findings.name, data.shard))))
+    with closing(feed):
         feed.measure()
         began, ended = monotonic(), False
         while not ended and len(times) < findings.first.batches:

@@ -12,16 +12,16 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain import _portable, _randomness
-from xltrain._batches import digest, sample_digests
+from xltrain._batches import digest
 from xltrain._console import counted
 from xltrain.data._beginning import Beginning
 from xltrain.data._loaders import LoaderCopy, has_own_iteration
+from xltrain.data._overlap import RankOverlap
 from xltrain.data._reader import Context, Reader
 from xltrain.data._scope import Buffer, Scope, lazily, unshared
 from xltrain.data._workers import ALL, ALONE, COMPARED_ITEMS, ONE, UNKNOWN, Workers, has_state
 from xltrain.errors import Interrupted
 
-_AUDITED_SAMPLES = 8192
 _COSTLY_SNAPSHOT_SECONDS = 0.005
 
 
@@ -40,7 +40,7 @@ class StreamReader(Reader):
         self._copy: LoaderCopy | None = None
         self._workers: Workers | None = None
         self._buffer: Buffer | None = None
-        self._samples: list[int] | None = None
+        self._overlap: RankOverlap | None = None
         self._first: int | None = None
         self._snapshot: dict[str, Any] | None = None
         if loader is not None and loader.num_workers:
@@ -72,8 +72,8 @@ class StreamReader(Reader):
         self.upcoming = []
         if not self._picking:
             batches = self._read(count)
-            if self._samples is not None and len(self._samples) < _AUDITED_SAMPLES:
-                self._samples += [sample for batch in batches for sample in sample_digests(batch)]
+            if self._overlap is not None:
+                self._overlap.note(batches)
             return batches
         rank, world = self.context.peers.rank, self.context.peers.world_size
         if self._dealing:
@@ -109,17 +109,13 @@ class StreamReader(Reader):
         )
 
     def audit(self) -> None:
-        if self._samples is None:
-            return
-        own, self._samples = self._samples, None
-        views = self.context.peers.gather(own)
-        parts = [set(view) for view in views]
-        between = sum(map(len, parts)) - len(set.union(*parts))
-        within = sum(map(len, views)) - sum(map(len, parts))
-        if between > 2 * len(views) * within and between >= min(len(views), max(map(len, views))):
-            self._doubt(f"they read it in different orders, yet {counted(between, 'sample')} reached more than one")
+        if self._workers is not None:
+            self._workers.audit()
+        if self._overlap is not None and (shared := self._overlap.shared()):
+            self._doubt(f"it begins differently on each, yet {counted(shared, 'sample')} reached more than one")
 
     def end(self) -> None:
+        self._overlap = None
         if self._buffer is not None:
             # What comes next is a new pass, which needs only what the source carries from pass to pass.
             carries = self._stateful and self._workers is None and self._buffer.exhausted
@@ -223,7 +219,7 @@ class StreamReader(Reader):
             self._doubt("its samples differ between them, but their ids or labels are the same")
         else:
             self._say("differs between processes, so it is taken to divide itself")
-            self._samples = [] if self._index == 0 else None
+            self._overlap = RankOverlap(self.context.peers) if self._index == 0 else None
 
     def _doubt(self, reason: str) -> None:
         self._warn(

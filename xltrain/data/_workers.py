@@ -3,7 +3,7 @@
 Worker 0 starts alone. If it makes its first item without asking which worker it is, it reads
 everything. Otherwise all start, and write their first items' fingerprints on a shared board. Only
 if those show that the workers are reading the same data, which can therefore be read again, does
-the pass start over with one worker.
+the pass start over with one worker. If all go on, the rest of that pass is watched for copies.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from xltrain import _randomness
 from xltrain._batches import digest
 from xltrain._console import Console
 from xltrain.data._loaders import LoaderCopy, StandIn, WorkerView
+from xltrain.data._overlap import WorkerOverlap
 from xltrain.data._reader import set_epoch
 from xltrain.data._share import Share
 
@@ -39,6 +40,7 @@ class _Board:
 
     def __init__(self, workers: int) -> None:
         self._cells: Any = RawArray(ctypes.c_int64, 6 + workers * (2 + COMPARED_ITEMS))
+        self.overlap = WorkerOverlap(workers)
 
     def _cell(at: int) -> Any:  # type: ignore[misc]
         return property(lambda self: self._cells[at], lambda self, value: self._cells.__setitem__(at, value))
@@ -124,7 +126,8 @@ class _WatchedStream(StandIn, IterableDataset[Any]):
                 self._info.answers["num_workers"] = 1
             board.plan = COMPARE if asked else ALONE
         if head:
-            yield from self._noted(0, itertools.chain(head, items))
+            items = itertools.chain(head, items)
+            yield from self._noted(0, items) if asked else items
 
     def _follow(self, worker: int) -> Iterator[Any]:
         board = self._board
@@ -140,9 +143,12 @@ class _WatchedStream(StandIn, IterableDataset[Any]):
             yield item
 
     def _noted(self, worker: int, items: Iterator[Any]) -> Iterator[Any]:
+        board = self._board
         for number, item in enumerate(items):
+            fingerprint = digest(item)
             if number < COMPARED_ITEMS:
-                self._board.note_item(worker, number, digest(item))
+                board.note_item(worker, number, fingerprint)
+            board.overlap.note(worker, fingerprint)
             yield item
 
 
@@ -201,12 +207,14 @@ class Workers:
         self._name = name
         self._share = share
         self._console = console
+        self._watching = False
 
     def batches(self, index: int, seed: int, first_seed: int, state: Any = None) -> Iterator[Any]:
         """One pass. `first_seed` is the first pass's, and `state` what `state_dict` gave."""
         # Workers that live on were seeded once, so those of a resumed run must start from that seed.
         self._pass = index, seed, first_seed if self._loader.persistent_workers else seed
         self.holding.clear()
+        self._watching = False
         self.plan = state["plan"] if state else self.plan
         batches = self._start(self.plan, state)
         if self.plan == UNKNOWN:
@@ -219,6 +227,12 @@ class Workers:
             self.close()
             self.plan = ALL
             yield from self._start(OTHERS)
+
+    def audit(self) -> None:
+        """Warn if the pass so far belies how it began."""
+        if self._watching and self._board.overlap.shows_copies():
+            self._watching = False
+            self._doubt("they begin with different items, yet some reached every one of them")
 
     def state_dict(self) -> dict[str, Any]:
         """The place in this pass, if the loader is one that can tell."""
@@ -262,6 +276,7 @@ class Workers:
             if doubt and held:
                 self._doubt(doubt)
         if self.plan == ALL:
+            self._watching = True
             self._console.say(f"data: {self._name}: divides itself among its {count} workers")
         else:
             self._console.say(

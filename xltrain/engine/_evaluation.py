@@ -13,8 +13,9 @@ from torch import nn
 
 from xltrain._batches import copy_of
 from xltrain._settings import Limit
-from xltrain.data._feed import Feed, Window
+from xltrain.data._feed import Feed
 from xltrain.data._source import Data
+from xltrain.data._window import Window
 from xltrain.engine import _torchmetrics
 from xltrain.engine._session import Session
 from xltrain.engine._tally import Tally
@@ -53,7 +54,7 @@ class Evaluator:
         for name, data in loaders.items() if limit != 0 else ():
             label, setting = stage if name is None else f"{stage}/{name}", f"limit_{stage}_batches"
             feed = self.feeds[name] = Feed(data, label, session.context, limit=limit, limit_name=setting)
-            feed.endless_advice = f"If it is, set {setting} to a number of batches."
+            feed.gauge.endless_advice = f"If it is, set {setting} to a number of batches."
 
     @contextlib.contextmanager
     def evaluating(self, other_metrics: Iterable[nn.Module] = ()) -> Iterator[None]:
@@ -112,6 +113,9 @@ class Evaluator:
             return {prefix + key: value for key, value in own.items()} | session.notes.collect(session.peers)
         finally:
             session.run.loader, session.notes, session.note_prefix = None, outer_notes, ""
+
+    def failed_together(self) -> bool:
+        return any(feed.failed_together for feed in self.feeds.values())
 
     def state_dict(self) -> dict[str, Any]:
         return {feed.name: feed.passes_state() for name, feed in self.feeds.items() if name not in self._begun}

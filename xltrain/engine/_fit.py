@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from xltrain import _folder
 from xltrain._console import counted
+from xltrain.data._feed import closing
 from xltrain.data._source import Data
 from xltrain.engine import _plan, _state, _store, _weights
 from xltrain.engine._result import Result
@@ -56,23 +58,22 @@ class Fit:
                 self._sum_up(error)
                 raise
             finally:
-                session.training = session.on_giving_up = None
+                # The task keeps its `run`, which must not keep the optimizers' state and the data alive.
+                del session.training
+                session.on_giving_up = None
             return self._sum_up(None)
 
     def _run(self, resume: PathLike | None, init: PathLike | None) -> None:
         session, training = self._session, self._training
-        abruptly = True
-        try:
-            self._start(self._prepare(resume, init), expected=resume is not None)
+        with contextlib.ExitStack() as stack:
+            for reader in (training.validation.evaluator, training.feed):
+                stack.enter_context(closing(reader))
+            saved = self._prepare(resume, init)
+            stack.callback(training.updater.close)
+            self._start(saved, expected=resume is not None)
             session.activity, session.guard.deferring = "training", True
             training.run()
             self._finish()
-            abruptly = False
-        finally:
-            training.feed.close(abruptly)
-            training.validation.evaluator.close(abruptly)
-            if hasattr(training, "updater"):
-                training.updater.close()
 
     def _prepare(self, resume: PathLike | None, init: PathLike | None) -> _store.Saved | None:
         """All that can refuse the run. The run folder is not touched yet."""
@@ -96,7 +97,7 @@ class Fit:
             plan.total_steps = plan.total_steps or controller.total_steps(plan.epoch_steps)
             session.run.total_steps = plan.total_steps
             training.validation.plan(plan.stated_steps, plan.no_length)
-        training.updater = Updater(session, self._recipe.optimizer, self._recipe.schedule)
+        training.updater = Updater(session, training.finite, self._recipe.optimizer, self._recipe.schedule)
         if saved is not None:
             _state.restore_updater(training, saved.state)
         self._look_over()
@@ -104,7 +105,7 @@ class Fit:
 
     def _look_over(self) -> None:
         session, training = self._session, self._training
-        training.updater.guard.exempt_present()
+        training.finite.exempt_present()
         trained = [
             each for each in session.task.modules() if any(p.requires_grad for p in each.parameters(recurse=False))
         ]
@@ -126,11 +127,7 @@ class Fit:
         if saved is not None:
             training.earlier_seconds = saved.state["seconds"]
             session.console.say(f"resume: {saved.path}, at step {session.run.step:,}")
-        if (
-            saved is not None
-            and folder is not None
-            and saved.path.resolve().parent == (folder / "checkpoints").resolve()
-        ):
+        if saved is not None and folder is not None and saved.is_in(folder):
             self._earlier = _folder.read_summary(folder) or {}
             session.journal.rewind(session.run.step)
         else:
@@ -157,7 +154,7 @@ class Fit:
         training.close()
         training.feed.audit()
         if isinstance(training.controller.policy, Length):
-            training.feed.warn_if_longer()
+            training.feed.gauge.warn_if_longer(training.feed.batches)
         self._reason = training.reason_to_stop() or ""
         if self._reason == "requested":
             self._reason = next(filter(None, session.peers.gather(session.stop_reason)), self._reason)
@@ -189,7 +186,7 @@ class Fit:
             metrics=dict(session.metrics),
             accel={"kind": accel.kind, "processes": world, "devices": accel._devices(world)},
             warnings=list((session.earlier_warnings | session.console.warnings).values()),
-            skipped_steps=training.updater.guard.skipped if hasattr(training, "updater") else 0,
+            skipped_steps=training.finite.skipped,
             error=str(error) if status == "failed" else None,
             **accel._report(),
         )

@@ -11,7 +11,7 @@ import torch
 
 from xltrain import _folder, _portable
 from xltrain._batches import map_tensors
-from xltrain.data._feed import Feed
+from xltrain.data._feed import Feed, closing
 from xltrain.data._source import Data
 from xltrain.engine import _store, _weights
 from xltrain.engine._evaluation import Evaluator, eval_mode
@@ -55,16 +55,11 @@ def evaluate(
         session.call("on_start")
         if not evaluator.feeds:
             return {}
-        abruptly = True
-        try:
-            with evaluator.evaluating():
-                session.call("on_eval_start")
-                metrics = evaluator.run()
-                session.record(metrics)
-                session.call("on_eval_end", metrics)
-            abruptly = False
-        finally:
-            evaluator.close(abruptly)
+        with closing(evaluator), evaluator.evaluating():
+            session.call("on_eval_start")
+            metrics = evaluator.run()
+            session.record(metrics)
+            session.call("on_eval_end", metrics)
         session.log({})
         session.share_warnings()
         if folder and summary:

@@ -18,6 +18,8 @@ from xltrain.epochs import _policies
 from xltrain.epochs._policies import Exhaust, Length, Policy, Steps
 from xltrain.errors import ConfigError
 
+_ENDLESS_ADVICE = "If it is, this epoch never ends: use epoch=steps epoch.steps=1000, or set max_steps."
+
 
 @dataclass
 class Plan:
@@ -65,7 +67,7 @@ def make(session: Session, feed: Feed, policy: Policy | None, earlier: dict[str,
             "epoch=steps.",
         )
     if isinstance(policy, Exhaust) and (policy.count or settings.max_steps is settings.max_time is None):
-        feed.endless_advice = "If it is, this epoch never ends: use epoch=steps epoch.steps=1000, or set max_steps."
+        feed.gauge.endless_advice = _ENDLESS_ADVICE
     budgets = settings.max_epochs, settings.max_steps, settings.limit_train_batches
     plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, session.run.world_size)))
     if earlier is not None and earlier["basis"] == plan.basis:

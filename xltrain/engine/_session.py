@@ -7,7 +7,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
@@ -25,6 +25,9 @@ from xltrain.engine._tally import Tally
 from xltrain.errors import ConfigError, XltrainError
 from xltrain.hooks import Callback, Run
 from xltrain.task import Task
+
+if TYPE_CHECKING:
+    from xltrain.engine._training import Training
 
 T = TypeVar("T")
 
@@ -61,6 +64,9 @@ def session_of(run: Run) -> Session:
 class Session:
     """One `fit`, `evaluate` or `predict` on this process."""
 
+    training: Training
+    """Set for the length of a fit."""
+
     def __init__(self, setup: Setup, task: Task, stage: str) -> None:
         launch = setup.launch
         self.settings = setup.settings
@@ -89,8 +95,6 @@ class Session:
         self.metrics: dict[str, float] = {}
         """The latest value of each metric."""
         self.stop_reason = ""
-        self.training: Any = None
-        """The `Training`, during a fit."""
         self.resumed_from: Path | None = None
         self.earlier_warnings: dict[str, str] = {}
         self.on_giving_up: Callable[[BaseException], object] | None = None
@@ -154,6 +158,9 @@ class Session:
     def call(self, name: str, *args: Any) -> None:
         for hook in self.hooks(name):
             hook(self.run, *args)
+
+    def evaluation_weights(self) -> dict[str, Tensor]:
+        return {name: value for hook in self.hooks("_evaluation_weights") for name, value in hook().items()}
 
     def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Do something on rank 0 alone. All processes get its result, or its refusal."""

@@ -42,11 +42,10 @@ def collect(training: Training) -> dict[str, Any]:
     """The run's state, copied to the host. All processes must call this; it is whole on rank 0."""
     session, updater = training.session, training.updater
     accel, peers = session.accel, session.peers
-    updater.guard.check()
+    training.finite.check()
     agreed = _weights.agreed_buffers(session, updater.batches_trained)
     states = {name: state for name, callback in _named_callbacks(session).items() if (state := callback.state_dict())}
-    averages = {name: value for hook in session.hooks("_evaluation_weights") for name, value in hook().items()}
-    packed = _portable.pack({"callbacks": states, "evaluation_weights": averages}, accel._to_host)
+    packed = _portable.pack({"callbacks": states, "evaluation_weights": session.evaluation_weights()}, accel._to_host)
     callbacks = packed["callbacks"]
     digests = {name: digest(state) for name, state in callbacks.items()} if peers.world_size > 1 else {}
     first = peers.broadcast(digests)
@@ -63,7 +62,7 @@ def collect(training: Training) -> dict[str, Any]:
     processes = peers.gather(_portable.pack(own, accel._to_host))
     model = _weights.on_host(session)
     model.update(agreed)
-    updater.guard.check_weights(model)
+    training.finite.check_weights(model)
     if peers.rank and not accel._one_program:  # All of XLA's hosts take part in fetching a tensor.
         return {}
     shared = {
@@ -160,6 +159,5 @@ def restore_callbacks(session: Session, state: dict[str, Any]) -> None:
 def adopt(session: Session) -> None:
     """Hand the device all that has been restored."""
     states = [value for each in session.run.optimizers for state in each.state.values() for value in state.values()]
-    averages = [value for hook in session.hooks("_evaluation_weights") for value in hook().values()]
-    restored = [*session.task.parameters(), *session.task.buffers(), *states, *averages]
+    restored = [*session.task.parameters(), *session.task.buffers(), *states, *session.evaluation_weights().values()]
     session.accel._adopt([value for value in restored if isinstance(value, Tensor)])

@@ -27,6 +27,9 @@ class Saved:
     state: dict[str, Any]
     damaged: list[str] = field(default_factory=list)
 
+    def is_in(self, run_dir: Path) -> bool:
+        return self.path.resolve().parent == (run_dir / "checkpoints").resolve()
+
 
 class _Unreadable(Exception):
     pass

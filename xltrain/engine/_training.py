@@ -5,25 +5,27 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from time import monotonic
-from typing import Any
 
 from xltrain import _durations
 from xltrain._peers import SAVE, STOP, TIME_UP
 from xltrain.data._feed import Feed
 from xltrain.engine import _state, _weights
+from xltrain.engine._finite import FiniteGuard
 from xltrain.engine._pace import Pace
 from xltrain.engine._plan import Plan
+from xltrain.engine._saving import Saver
 from xltrain.engine._session import Session
 from xltrain.engine._update import Updater
 from xltrain.engine._validation import Validation
 from xltrain.epochs._controller import Controller, Epoch
-from xltrain.errors import Interrupted, XltrainError
+from xltrain.errors import Interrupted
 
 
 class Training:
     """The parts of a fit, and the loop over them. `_fit` puts it together."""
 
     updater: Updater
+    """Made last, as the optimizers need the weights in place and the schedules need the plan."""
 
     def __init__(self, session: Session, feed: Feed, validation: Validation) -> None:
         self.session = session
@@ -31,23 +33,22 @@ class Training:
         self.validation = validation
         self.controller = Controller(feed)
         self.pace = Pace(feed, session.console)
+        self.finite = FiniteGuard(session)
         self.toggles = _weights.Toggles(session.task)
         self.earlier_seconds = 0.0
         self.plan: Plan | None = None
         self.first_step = 0
         self._run, self._requests = session.run, session.requests
         self._began = monotonic()
-        self._saved_at: int | None = None
-        self._stores = session.hooks("_store") if session.run.run_dir is not None else []
+        self._saver = Saver(session, lambda: _state.collect(self))
         max_time = session.settings.max_time
         self._max_seconds = _durations.parse("max_time", max_time) if max_time and not session.run.rank else 0
 
     def run(self) -> None:
         run, controller, requests = self._run, self.controller, self._requests
         on_step_end, log_every = self.session.hooks("on_step_end"), self.session.settings.log_every_n_steps
-        self._saved_at = self.first_step = run.step
-        # A user's on_eval_start may change what only its on_eval_end puts back.
-        self._evaluation_alters = any(self.session.peers.gather(bool(self.session.hooks("on_eval_start"))))
+        self.first_step = run.step
+        self._saver.begin()
         with self._saving_if_data_fails():
             self._catch_up()
             while epoch := self._next_epoch():
@@ -73,11 +74,9 @@ class Training:
         granted = self._requests.granted
         if self.session.settings.limit_train_batches == 0:
             return "limit_train_batches"
-        return (
-            "requested"
-            if granted & STOP
-            else self.controller.spent_budget() or ("max_time" if granted & TIME_UP else None)
-        )
+        if granted & STOP:
+            return "requested"
+        return self.controller.spent_budget() or ("max_time" if granted & TIME_UP else None)
 
     def log(self) -> None:
         self.session.log(self.updater.collect())
@@ -109,8 +108,8 @@ class Training:
         self._read_clock()
         self._requests.agree()
         if self._requests.signal:
-            if self._saved_at != self._run.step:
-                self._save()
+            if self._saver.is_behind():
+                self._saver.save()
             raise Interrupted(self._requests.signal)
 
     def _read_clock(self) -> None:
@@ -122,7 +121,7 @@ class Training:
         self._read_clock()
         stopping = self._requests.signal or self.reason_to_stop()
         if not (stopping or epoch.ended_by) and self._requests.granted & SAVE:
-            self._save()
+            self._saver.save()
         return bool(stopping)
 
     def _end(self, epoch: Epoch) -> None:
@@ -140,24 +139,24 @@ class Training:
         self.session.call("on_epoch_end", epoch.ended_by)
         self.session.log({})
         self._requests.agree()
-        self._save()
+        self._saver.save()
 
     def _end_early(self) -> None:
         """Save first: what follows would not have happened in an unbroken run, so a resumed one must not see it."""
-        self._save()
+        self._saver.save()
         if self._requests.signal:
             raise Interrupted(self._requests.signal)
         self.log()
         self._validate_if_owed()
         self.session.call("on_epoch_end", "stopped")
         self.session.log({})
-        self._save_best()
+        self._saver.save_best()
 
     def close(self) -> None:
         """Validate a run whose interval never came round, and give all processes the same buffers."""
         if self._run.step > self.first_step and self.controller.current is None and self._validate_if_owed():
-            self._save_best()
-        self.updater.guard.check()
+            self._saver.save_best()
+        self.finite.check()
         _weights.assign(self.session, _weights.agreed_buffers(self.session, self.updater.batches_trained))
 
     def _validate_if_owed(self) -> bool:
@@ -167,39 +166,31 @@ class Training:
         return owed
 
     def _validate(self) -> None:
-        session, validation, step = self.session, self.validation, self._run.step
         self._agree()
-        self.updater.guard.check()
+        self.finite.check()
         self.pace.stop()
-        before = _state.collect(self) if self._evaluation_alters and self._stores and self._saved_at != step else None
-        weights = _weights.agreed_buffers(session, self.updater.batches_trained)
-        for hook in session.hooks("_evaluation_weights"):
-            weights |= hook()
+        with self._saving_if_validation_fails():
+            self.validation.run(self.updater)
+        self.feed.reclaim(self.validation.evaluator.feeds.values())
+        for scheduled in self.updater.scheduled("eval"):
+            scheduled.advance()
+        self.session.log({})
+        self._requests.agree()
+        self.pace.start()
+
+    @contextlib.contextmanager
+    def _saving_if_validation_fails(self) -> Iterator[None]:
+        before = self._saver.before_validation()
         try:
-            with (
-                validation.evaluator.evaluating(self.updater.tally.objects.values()),
-                _weights.swapped(session, weights),
-            ):
-                session.call("on_eval_start")
-                metrics = validation.evaluator.run()
-                validation.finish(step)
-                session.record(metrics)
-                session.call("on_eval_end", metrics)
+            yield
         except BaseException:
-            together = self._requests.signal or any(
-                feed.failed_together for feed in validation.evaluator.feeds.values()
-            )
-            if validation.done_at != step and (together or self._run.world_size == 1):
-                self._rescue(before)
+            # Saving takes every process, so all must know of the failure.
+            known = self._run.world_size == 1 or self._requests.signal or self.validation.evaluator.failed_together()
+            if known and self.validation.done_at != self._run.step:
+                self._saver.rescue(before)
                 if self._requests.signal:
                     raise Interrupted(self._requests.signal) from None
             raise
-        self.feed.reclaim(validation.evaluator.feeds.values())
-        for scheduled in self.updater.scheduled("eval"):
-            scheduled.advance()
-        session.log({})
-        self._requests.agree()
-        self.pace.start()
 
     @contextlib.contextmanager
     def _saving_if_data_fails(self) -> Iterator[None]:
@@ -208,29 +199,7 @@ class Training:
         except BaseException as error:
             if self.feed.failed_together:
                 self.session.activity = "reading the train data"
-                self._rescue()
+                self._saver.rescue()
                 if self._requests.signal:  # The signal broke off a wait for data, or killed the loader's helpers.
                     raise Interrupted(self._requests.signal) from error
             raise
-
-    def _rescue(self, state: dict[str, Any] | None = None) -> None:
-        """Save the steps made so far, on the way out of a failure that left the state whole."""
-        if self._saved_at != self._run.step:
-            with contextlib.suppress(XltrainError):
-                self._save(state)
-
-    def _save_best(self) -> None:
-        if self._requests.take(SAVE):
-            self._save(closing=True)
-
-    def _save(self, state: dict[str, Any] | None = None, closing: bool = False) -> None:
-        self._requests.take(SAVE)
-        self._saved_at = self._run.step
-        if not self._stores:
-            return
-        activity, self.session.activity = self.session.activity, "saving a checkpoint"
-        state = _state.collect(self) if state is None else state
-        self.session.journal.flush()
-        for store in self._stores:
-            store(self._run, state, closing)
-        self.session.activity = activity

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from xltrain.accel._adam import Kernel
 from xltrain.accel._base import Loaded, Scalar
-from xltrain.data._feed import Window
+from xltrain.data._window import Window
 from xltrain.engine import _weights
 from xltrain.engine._finite import FiniteGuard
 from xltrain.engine._gradients import Distributed, Forward, Local, Scaling
@@ -67,10 +67,12 @@ def _phases(session: Session, factory: Callable[..., Optimizer]) -> list[Phase]:
 class Updater:
     """Owns the optimizers, their schedules and the running training metrics."""
 
-    def __init__(self, session: Session, factory: Callable[..., Optimizer], schedule: Schedule | None) -> None:
+    def __init__(
+        self, session: Session, finite: FiniteGuard, factory: Callable[..., Optimizer], schedule: Schedule | None
+    ) -> None:
         self._session, self._accel, self._run = session, session.accel, session.run
-        self.guard = FiniteGuard(session)
-        self.tally = Tally(session.accel, finite_only=self.guard.skipping)
+        self._finite = finite
+        self.tally = Tally(session.accel, finite_only=self._finite.skipping)
         self.batches_trained = 0
         self._clip = session.settings.gradient_clip_val
         self._scaling = Scaling(session) if session.settings.precision == "fp16" else None
@@ -90,7 +92,7 @@ class Updater:
         for phase in phases:
             if phase.optimizer not in self._run.optimizers:
                 kernels[phase.optimizer] = (
-                    None if self._sparse else self._accel._tune(phase.optimizer, self.guard.skipping)
+                    None if self._sparse else self._accel._tune(phase.optimizer, self._finite.skipping)
                 )
                 self._run.optimizers.append(phase.optimizer)
                 self._scheduled.append(Scheduled(session, phase.optimizer, as_schedule(phase.scheduler) or schedule))
@@ -148,12 +150,12 @@ class Updater:
         groups = part.optimizer.param_groups
         params = groups[0]["params"] if len(groups) == 1 else [param for group in groups for param in group["params"]]
         # A skipped step's forward pass has spoiled BatchNorm's statistics too.
-        buffers = self._copy_buffers() if self.guard.skipping else ()
+        buffers = self._copy_buffers() if self._finite.skipping else ()
         total, losses = part.gradients.backward(batches, params)
         grads = self._gradients(params)
         if grads and (isinstance(total, Tensor) or total):
             norm = self._normalise(part.optimizer, grads, total, losses)
-            bad = self.guard.is_bad(step, part.name, losses, norm)
+            bad = self._finite.is_bad(step, part.name, losses, norm)
             self.tally.add(part.prefix + "grad_norm", norm, 1, True)
             if bad is not True:
                 self._clip_gradients(grads, norm)
@@ -213,24 +215,24 @@ class Updater:
             if hold is None:
                 part.optimizer.step()
             else:
-                self._accel._step_unless(part.optimizer, hold, must=self.guard.skipping)
+                self._accel._step_unless(part.optimizer, hold, must=self._finite.skipping)
 
     def collect(self) -> dict[str, float]:
         """The training metrics since they were last collected, over all processes."""
-        self.guard.check()
+        self._finite.check()
         metrics = self.tally.collect(self._session.metric_peers)
         for part in self._parts:
             for at, rate in enumerate(part.rates):
                 metrics[f"{part.prefix}lr/{at}" if at else f"{part.prefix}lr"] = float(rate)
             part.rates = []
-        if self.guard.skipping and metrics:
-            metrics["train/skipped_steps"] = self.guard.skipped
+        if self._finite.skipping and metrics:
+            metrics["train/skipped_steps"] = self._finite.skipped
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
         scaling = self._scaling and {"scaler": self._scaling.scaler.state_dict(), "unit": self._scaling.unit}
         optimizers = [each.state_dict() for each in self._scheduled]
-        return {"optimizers": optimizers, "scaling": scaling, "skipped_steps": self.guard.skipped}
+        return {"optimizers": optimizers, "scaling": scaling, "skipped_steps": self._finite.skipped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state["optimizers"]) != len(self._scheduled):
@@ -243,7 +245,7 @@ class Updater:
         if self._scaling is not None and state["scaling"] is not None:
             self._scaling.scaler.load_state_dict(state["scaling"]["scaler"])
             self._scaling.unit = state["scaling"]["unit"]
-        self.guard.skipped = state["skipped_steps"]
+        self._finite.skipped = state["skipped_steps"]
 
     def close(self) -> None:
         for part in self._parts:

@@ -1,4 +1,4 @@
-"""When a training run validates."""
+"""When a training run validates, and on which weights."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from xltrain import _durations
 from xltrain._console import counted
 from xltrain._peers import VALIDATE
 from xltrain.data._source import Data
+from xltrain.engine import _weights
 from xltrain.engine._evaluation import Evaluator
 from xltrain.engine._session import Session
+from xltrain.engine._update import Updater
 from xltrain.epochs._controller import Epoch
 from xltrain.errors import ConfigError
 
@@ -76,5 +78,12 @@ class Validation:
         by_epochs = isinstance(self._interval, float) and self._interval == 1
         return self.enabled and step > 0 and step != self.done_at and (by_epochs or self.done_at is None)
 
-    def finish(self, step: int) -> None:
-        self.done_at, self._since = step, monotonic()
+    def run(self, updater: Updater) -> None:
+        session = self._session
+        weights = _weights.agreed_buffers(session, updater.batches_trained) | session.evaluation_weights()
+        with self.evaluator.evaluating(updater.tally.objects.values()), _weights.swapped(session, weights):
+            session.call("on_eval_start")
+            metrics = self.evaluator.run()
+            self.done_at, self._since = session.run.step, monotonic()
+            session.record(metrics)
+            session.call("on_eval_end", metrics)

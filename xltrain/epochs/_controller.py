@@ -49,6 +49,11 @@ class Controller:
         self.current: Epoch | None = None
         self._supply = supply
 
+    @property
+    def latest(self) -> Epoch:
+        """The epoch in progress, or else the one that has just ended."""
+        return self.current or self.done[-1]
+
     def spent_budget(self) -> str | None:
         """The name of the budget that allows no further step, if any."""
         if self.max_epochs is not None and len(self.done) >= self.max_epochs:

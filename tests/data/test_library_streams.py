@@ -1,5 +1,6 @@
 """Streams of other libraries and hand-written generator chains, through the engine and unchanged."""
 
+import copy
 import io
 import itertools
 import operator
@@ -90,6 +91,7 @@ def on_this_rank(hugging_face, shards):
     import webdataset
     from datasets.distributed import split_dataset_by_node
 
+    hugging_face = copy.deepcopy(hugging_face)  # It came with its epoch in memory that the ranks share.
     run = xt.Engine(accel="cpu", max_epochs=2, progress=False)
     archives = webdataset.WebDataset(shards, shardshuffle=FILES, seed=0, nodesplitter=webdataset.split_by_node)
     kinds = {

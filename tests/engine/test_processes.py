@@ -17,7 +17,6 @@ from tests.support import (
     Claims,
     Ids,
     Net,
-    Records,
     Replay,
     assert_same,
     batches,
@@ -194,19 +193,25 @@ def test_an_engine_launches_nothing_itself():
         engine(accel=xt.accel.Cpu(processes=2))
 
 
-def fails_then_lives():
+def fails_then_lives(device):
     def fail(run):
         raise KeyError("only here")
 
     try:
-        engine(max_epochs=1, timeout="10m", callbacks=[At(2, fail, rank=1)]).fit(Records(), batches(range(20)))
+        engine(accel=device, max_epochs=1, timeout="10m", callbacks=[At(2, fail, rank=1)]).fit(
+            Net(), batches(range(20))
+        )
     except Exception as error:
-        kind = type(error).__name__
-    return kind, engine(max_epochs=1).fit(Net(), batches(range(4))).steps
+        kept = error  # As a notebook does, which keeps all of the run's frames alive.
+    return type(kept).__name__, engine(accel=device, max_epochs=1).fit(Net(), batches(range(4))).steps
 
 
-def test_a_caught_failure_frees_the_others_and_the_next_run_works():
-    assert Ranks(2, fails_then_lives).outcomes(60) == [("PeerError", 2), ("KeyError", 2)]
+@pytest.mark.parametrize(
+    ("device", "world"), [("cpu", 2), ("cpu", 4), pytest.param("xla_cpu", 2, marks=pytest.mark.xla)]
+)
+def test_a_caught_failure_frees_the_others_and_the_next_run_works(device, world):
+    expected = [("KeyError" if rank == 1 else "PeerError", 4 // world) for rank in range(world)]
+    assert Ranks(world, fails_then_lives, device).outcomes(90) == expected
 
 
 def with_a_logger_on_rank_0(folder):

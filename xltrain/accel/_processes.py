@@ -131,5 +131,13 @@ class GlooPeers(Peers):
             group = self._groups.pop(0)
             if abruptly and dist.get_backend(group) == "nccl":
                 dist.distributed_c10d._abort_process_group(group)
-            else:
-                dist.destroy_process_group(group)
+                continue
+            if abruptly:
+                self._hang_up(group)
+            dist.destroy_process_group(group)
+
+    def _hang_up(self, group: Any) -> None:
+        """Gloo has no abort, and a kept traceback keeps a group's sockets open. A wait that times out closes them."""
+        for other in set(range(self.world_size)) - {self.rank}:
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], other, 0).wait(timedelta(milliseconds=1))

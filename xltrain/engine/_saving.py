@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 from xltrain._peers import SAVE
+from xltrain.engine import _state
 from xltrain.engine._session import Session
 from xltrain.errors import XltrainError
 
@@ -14,11 +14,10 @@ State = dict[str, Any]
 
 
 class Saver:
-    """`collect` gives the state. All processes must call each method together."""
+    """All processes must call each method together."""
 
-    def __init__(self, session: Session, collect: Callable[[], State]) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._collect = collect
         self._stores = session.hooks("_store") if session.run.run_dir is not None else []
         self._saved_at: int | None = None
         self._evaluation_alters = False
@@ -39,7 +38,7 @@ class Saver:
         if not self._stores:
             return
         activity, session.activity = session.activity, "saving a checkpoint"
-        state = self._collect() if state is None else state
+        state = _state.collect(session.training) if state is None else state
         session.journal.flush()
         for store in self._stores:
             store(session.run, state, closing)
@@ -52,7 +51,8 @@ class Saver:
 
     def before_validation(self) -> State | None:
         """The state to `rescue` from a broken-off validation, if an `on_eval_start` may have changed it by then."""
-        return self._collect() if self._evaluation_alters and self._stores and self.is_behind() else None
+        needed = self._evaluation_alters and self._stores and self.is_behind()
+        return _state.collect(self._session.training) if needed else None
 
     def rescue(self, state: State | None = None) -> None:
         """Save the steps made so far, on the way out of a failure that left the state whole."""

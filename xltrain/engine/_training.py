@@ -9,7 +9,7 @@ from time import monotonic
 from xltrain import _durations
 from xltrain._peers import SAVE, STOP, TIME_UP
 from xltrain.data._feed import Feed
-from xltrain.engine import _state, _weights
+from xltrain.engine import _weights
 from xltrain.engine._finite import FiniteGuard
 from xltrain.engine._pace import Pace
 from xltrain.engine._plan import Plan
@@ -40,7 +40,7 @@ class Training:
         self.first_step = 0
         self._run, self._requests = session.run, session.requests
         self._began = monotonic()
-        self._saver = Saver(session, lambda: _state.collect(self))
+        self._saver = Saver(session)
         max_time = session.settings.max_time
         self._max_seconds = _durations.parse("max_time", max_time) if max_time and not session.run.rank else 0
 

@@ -49,6 +49,14 @@ def plain(work: Work) -> None:
     _train(work.model, optimizer, work.batches)
 
 
+def gradients_only(work: Work) -> None:
+    """The model's own arithmetic, with no data to read and no optimizer."""
+    inputs, targets = next(iter(work.batches))
+    params = list(work.model.parameters())
+    for _ in range(work.steps):
+        torch.autograd.grad(cross_entropy(work.model(inputs), targets), params)
+
+
 def plain_on_device(work: Work) -> None:
     """The plain loop with what a GPU adds to it: copies, autocast and compiling."""
     model: Any = work.model.to(work.device)
@@ -158,6 +166,7 @@ def _meet() -> None:
 
 LOOPS: dict[str, Callable[[Work], None]] = {
     **{loop.__name__: loop for loop in (plain, plain_on_device, ddp, xltrain, experiment, ignite, accelerate)},
+    "gradients_only": gradients_only,
     "lightning": lightning,
     "barebones": partial(lightning, barebones=True),
 }

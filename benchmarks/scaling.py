@@ -40,11 +40,12 @@ class _Counting(Dataset[tuple[Tensor, int]]):
         return torch.full((16,), index % 7 / 7), index % 4
 
 
-def grow(what: str, amount: int) -> dict[str, float]:
-    """A run of `amount` steps, epochs or stream batches. Memory is the process's peak, so each size needs its own."""
+def grow(what: str, amount: int, runs: int) -> dict[str, float]:
+    """Runs of `amount` steps, epochs or stream batches. Memory is the process's peak, so each size needs its own."""
+    train = {"steps": _steps, "epochs": _epochs, "stream": _stream}[what]
     before = _held()
     began = perf_counter()
-    steps = {"steps": _steps, "epochs": _epochs, "stream": _stream}[what](amount).steps
+    steps = sum(train(amount, f"run{number}").steps for number in range(runs))
     seconds = perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     left = {name: now - before[name] for name, now in _held().items()}
@@ -81,22 +82,21 @@ def _random_batches(batches: int | None) -> Iterator[tuple[Tensor, Tensor]]:
     return ((torch.randn(8, 16), torch.randint(4, (8,))) for _ in islice(count(), batches))
 
 
-def _steps(steps: int) -> xt.Result:
-    return _engine(epoch=xt.Steps(steps), max_epochs=1).fit(_task(), _random_batches(None))
+def _steps(steps: int, folder: str) -> xt.Result:
+    return _engine(folder, epoch=xt.Steps(steps), max_epochs=1).fit(_task(), _random_batches(None))
 
 
-def _stream(batches: int) -> xt.Result:
-    return _engine(epoch=xt.Exhaust(), max_epochs=1).fit(
-        _task(), stream(partial(_random_batches, batches)).shuffle(100)
-    )
+def _stream(batches: int, folder: str) -> xt.Result:
+    shuffled = stream(partial(_random_batches, batches)).shuffle(100)
+    return _engine(folder, epoch=xt.Exhaust(), max_epochs=1).fit(_task(), shuffled)
 
 
-def _epochs(epochs: int) -> xt.Result:
+def _epochs(epochs: int, folder: str) -> xt.Result:
     """Each epoch starts a worker, validates and saves."""
     samples = 8 * _EPOCH_STEPS
     train = DataLoader(_Counting(samples), batch_size=8, shuffle=True, num_workers=1)
     val = DataLoader(TensorDataset(torch.randn(32, 16), torch.randint(4, (32,))), batch_size=8)
-    return _engine(max_epochs=epochs).fit(_task(), train, val)
+    return _engine(folder, max_epochs=epochs).fit(_task(), train, val)
 
 
 def _held() -> dict[str, int]:

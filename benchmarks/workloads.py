@@ -47,7 +47,8 @@ def loop_cost(options: Options) -> Iterator[str]:
 
 def mnist(options: Options) -> Iterator[str]:
     yield "### One pass of MNIST\n\n55,000 images, a 784-128-256-10 MLP, Adam, batch 64, no workers, 1 thread."
-    yield "The first six read a per-sample stream in one order; the last two shuffle and fetch whole batches.\n"
+    yield "The first six read a per-sample stream in one order; the next two shuffle and fetch whole batches."
+    yield "The last reuses one batch and updates nothing, so no trainer can beat it.\n"
     runs = yield from _compare(
         options,
         _pass(options, "plain loop", "plain", "mnist_stream"),
@@ -58,6 +59,7 @@ def mnist(options: Options) -> Iterator[str]:
         _pass(options, "Lightning", "lightning", "mnist_stream"),
         _pass(options, "xltrain, as `experiment=mnist`", "experiment", "mnist_indexed"),
         _pass(options, "whole-batch indexing and fused Adam, by hand", "plain", "mnist_gathered", fused=True),
+        _pass(options, "the floor: forward and backward alone", "gradients_only", "mnist_stream"),
     )
     yield from _share(runs, "plain loop", _FUSED, "xltrain", "On the stream, ")
     yield from _share(runs, "plain loop", _FUSED, "xltrain, as `experiment=mnist`", "As `experiment=mnist`, ")
@@ -139,14 +141,14 @@ def scaling(options: Options) -> Iterator[str]:
     yield "Left over: the most threads, child processes and file descriptors that a run added to its process.\n"
     rows = []
     for what, noun, amount in (("steps", "steps", 1500), ("epochs", "epochs", 5), ("stream", "stream batches", 1500)):
-        amounts = [max(1, round(amount * options.size)) * times for times in (1, 10)]
-        short, long = race(
-            [
-                Contender(f"{n:,} {noun}", "scaling:grow", {"what": what, "amount": n}, Host(str(n)), {"amount": 2})
-                for n in amounts
-            ],
-            options.repeats,
-        )
+        few = max(1, round(amount * options.size))
+        # Ten short runs take as long as the long one, so that a machine's slow spells weigh on both alike.
+        sizes = [{"what": what, "amount": few, "runs": 10}, {"what": what, "amount": 10 * few, "runs": 1}]
+        contenders = [
+            Contender(f"{size['amount']:,} {noun}", "scaling:grow", size, Host(str(size)), {"amount": 2, "runs": 1})
+            for size in sizes
+        ]
+        short, long = race(contenders, options.repeats)
         rows += [_scaling_row(short, short), _scaling_row(long, short)]
     yield from tables.table(["", "a step", "spread", "ratio", "peak memory", "ratio", "left over"], rows)
 

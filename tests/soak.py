@@ -19,17 +19,19 @@ from tests.engine.test_resume import Restless, cosine
 from tests.support import At, Ids, IdStream, engine, logged, saved, weights
 from xltrain.callbacks import EMA, Checkpoint
 
+EPOCH_STEPS = 37
 
-def job(folder, epochs, accel):
+
+def job(folder, epochs, accel, armed_from=0):
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     callbacks = [
         EMA(0.9),
         Checkpoint(every=5),
-        At(range(10**6), lambda run: (folder.parent / "training").touch(), rank=0),
+        At(range(armed_from, EPOCH_STEPS * epochs), lambda run: (folder.parent / "training").touch(), rank=0),
     ]
     run = engine(
         accel=accel,
-        epoch=xt.Steps(37),
+        epoch=xt.Steps(EPOCH_STEPS),
         max_epochs=epochs,
         scheduler=cosine,
         log_every_n_steps=3,
@@ -51,23 +53,24 @@ def main():
         whole, broken, marker = (Path(scratch) / name for name in ("whole", "broken", "training"))
         start = functools.partial(ranks.Ranks, options.processes, job, epochs=epochs, accel=options.accel)
         expected = start(whole).outcomes(3600)[0]
-        for kill in range(1, options.kills + 1):
+        steps = sorted(chance.sample(range(EPOCH_STEPS * epochs * 9 // 10), options.kills))
+        for kill, step in enumerate(steps, start=1):
             marker.unlink(missing_ok=True)
-            run = start(broken)
+            run = start(broken, armed_from=step)
             # Most kills fall among the steps and saves; the rest while the run starts and replays.
-            if chance.random() < 0.8:
+            if training := chance.random() < 0.8:
                 ranks.wait_for(marker.exists, 300)
-            time.sleep(chance.uniform(0, 0.3))
+            time.sleep(chance.uniform(0, 0.05 if training else 0.3))
             os.kill(chance.choice(run.processes).pid, signal.SIGKILL)
             run.outcomes()
             if -signal.SIGKILL not in run.exit_codes or not run.left_nothing():
                 sys.exit(f"Kill {kill} found the run over, or left a process behind.")
-            step = saved(broken)["step"] if (broken / "checkpoints" / "last.pt").exists() else 0
-            print(f"kill {kill}: the newest checkpoint is at step {step}", flush=True)
+            newest = saved(broken)["step"] if (broken / "checkpoints" / "last.pt").exists() else 0
+            print(f"kill {kill}: the newest checkpoint is at step {newest}", flush=True)
         found = start(broken).outcomes(3600)[0]
         same = all(torch.equal(found[name], expected[name]) for name in expected)
         verdicts = {"weights": same, "metrics.jsonl": logged(broken) == logged(whole)}
-    print(f"After {options.kills} kills in {37 * epochs} steps, equal to the unbroken run's: {verdicts}")
+    print(f"After {options.kills} kills in {EPOCH_STEPS * epochs} steps, equal to the unbroken run's: {verdicts}")
     sys.exit(not all(verdicts.values()))
 
 

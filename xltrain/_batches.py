@@ -162,16 +162,22 @@ def signature(batch: Any) -> int:
     return _hash(repr(parts).encode())
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:  # NumPy lacks bfloat16, the 8-bit floats and quantised types.
+        return tensor.dequantize().float().numpy(force=True)
+
+
 def _bytes(part: Any) -> bytes:
     if isinstance(part, Tensor):
         if part.is_nested:
             return b"".join(map(_bytes, part.unbind()))
-        part = part.detach().cpu()
-        part = part if part.layout == torch.strided else part.to_sparse().coalesce().values()
-        try:
-            part = part.numpy(force=True)
-        except TypeError:  # NumPy lacks bfloat16, the 8-bit floats and quantised types.
-            part = part.dequantize().float().numpy()
+        part = _array(part if _is_dense(part) else part.detach().cpu().to_sparse().coalesce().values())
     if isinstance(part, np.ndarray):
         # An even sample of a large array tells arrays apart at a bounded cost.
         sample = part.reshape(-1)[:: part.size // _DIGEST_ELEMENTS * 2 + 1]
@@ -198,4 +204,5 @@ def sample_digests(batch: Any) -> list[int]:
     parts = [part for part in parts if _length(part) == rows]
     if not size or not parts or size > (rows or 0):
         return [digest(batch)]
-    return [_hash(b"|".join(_bytes(part[row]) for part in parts)) for row in range(size)]
+    arrays = [_array(part) if isinstance(part, Tensor) and _is_dense(part) else part for part in parts]
+    return [_hash(b"|".join([_bytes(part[row]) for part in arrays])) for row in range(size)]

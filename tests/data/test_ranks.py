@@ -84,11 +84,36 @@ def test_where_the_first_items_are_alike_on_all_ranks_nothing_is_lost():
     assert epochs == [sorted(ids)] * 2 and "shard=" in warning
 
 
-def test_a_later_part_that_ignores_ranks_is_warned_of():
-    chain = ChainDataset([IdStream(2 * 20 * 260, ["rank"]), IdStream(range(20_000, 21_000))])
-    (epoch,), (warning,) = together(on_ranks(2, read, DataLoader(chain, 20), epochs=1))
+@pytest.mark.parametrize(("size", "divided", "common"), [(40, 20_801, 2000), (128, 17_001, 2000), (1, 521, 40)])
+def test_a_later_part_that_ignores_ranks_is_warned_of(size, divided, common):
+    chain = ChainDataset([IdStream(divided, ["rank"]), IdStream(range(30_000, 30_000 + common))])
+    (epoch,), (warning,) = together(on_ranks(2, read, DataLoader(chain, size), epochs=1))
     assert set(epoch) == {*chain.datasets[0].ids, *chain.datasets[1].ids}
     assert "reached more than one" in warning and "shard=" in warning
+
+
+def stopped_then_resumed(folder):
+    loader = DataLoader(ChainDataset([IdStream(400, ["rank"]), IdStream(range(1000, 1200))]), 10)
+    first = engine(max_steps=5, run_dir=folder).fit(Net(), loader)
+    return told(first), told(engine(max_epochs=1, run_dir=folder).fit(Net(), loader, resume="auto"))
+
+
+def test_the_watch_for_repeats_goes_on_after_a_resume(tmp_path):
+    before, (warning,) = on_ranks(2, stopped_then_resumed, tmp_path)[0]
+    assert before == [] and "reached more than one" in warning
+
+
+def first_predictions():
+    run, task, found = engine(timeout="20s"), Net(), []
+    task.predict_step = lambda batch: batch
+    for output in itertools.islice(run.predict(task, batches(range(5))), 3):
+        found += output.tolist()
+        time.sleep(0.1 * run.rank)
+    return found
+
+
+def test_a_rank_that_has_all_its_predictions_may_leave_before_a_slower_one():
+    assert on_ranks(2, first_predictions) == [[0, 2, 4], [1, 3]]
 
 
 class PartsLate(IterableDataset):

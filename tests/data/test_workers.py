@@ -111,9 +111,9 @@ def test_a_stream_that_divides_only_late_loses_nothing():
     assert all(set(epoch) == {*range(200)} for epoch in epochs) and "shard=" in warning
 
 
-@pytest.mark.parametrize("workers", [2, 4])
-def test_a_later_part_that_ignores_workers_is_warned_of(workers):
-    chain = ChainDataset([IdStream(3000, ["worker"]), IdStream(range(3000, 3200), shuffle="random")])
+@pytest.mark.parametrize(("workers", "listed"), [(2, 1), (4, 1), (4, 2)])
+def test_a_later_part_that_ignores_workers_is_warned_of(workers, listed):
+    chain = ChainDataset([IdStream(3000, ["worker"]), IdStream([*range(3000, 3200)] * listed, shuffle="random")])
     (epoch,), (warning,) = read(chain, epochs=1, size=100, num_workers=workers)
     assert set(epoch) == {*range(3200)} and "every one of them" in warning and "shard=" in warning
 

@@ -6,70 +6,87 @@ Data may hold equal samples of its own. Those also meet within one reader, as co
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from multiprocessing.sharedctypes import RawArray
+from time import perf_counter
 from typing import Any
 
 from xltrain._batches import sample_digests
 from xltrain._peers import Peers
 
 _SLOTS = 1024
-_MOST_SAMPLES = 8192
-_LATER_STRIDE = 16
-_LATER_LEAST_SHARED = 32
+_FIRST_SAMPLES = 8192
+_MOST_SECONDS = 10
+_MOST_LISTINGS = 3
+
+Slots = list[tuple[int, int]]
 
 
-class WorkerOverlap:
-    """An even sample of all that the workers read, in memory that they share with the trainer.
+class Sketch:
+    """An even sample of all that one reader has read, in memory that a worker shares with its trainer.
 
-    Each worker keeps the smallest fingerprint that has fallen in each slot, and how often it came. A slot's smallest
-    over all workers is then kept by every worker that read it, at whatever point of its pass.
+    It keeps the smallest fingerprint that has fallen in each slot, and how often that came. A slot's smallest over all
+    readers is then kept by every reader that met it, at whatever point of its pass.
     """
 
-    def __init__(self, workers: int) -> None:
-        self._smallest: list[Any] = [RawArray(ctypes.c_int64, _SLOTS) for _ in range(workers)]
-        self._times: list[Any] = [RawArray(ctypes.c_int64, _SLOTS) for _ in range(workers)]
+    def __init__(self) -> None:
+        self._smallest: Any = RawArray(ctypes.c_int64, _SLOTS)
+        self._times: Any = RawArray(ctypes.c_int64, _SLOTS)
+        self._seconds = 0.0
 
-    def note(self, worker: int, fingerprint: int) -> None:
-        smallest, times, slot = self._smallest[worker], self._times[worker], fingerprint % _SLOTS
-        if not times[slot] or fingerprint < smallest[slot]:
-            smallest[slot], times[slot] = fingerprint, 1
-        elif fingerprint == smallest[slot]:
-            times[slot] += 1
+    def note(self, item: Any, fingerprints_of: Callable[[Any], list[int]]) -> list[int]:
+        """Add the item's fingerprints and give them; or none, once the watch has cost enough."""
+        if self._seconds > _MOST_SECONDS:
+            return []
+        began, smallest, times = perf_counter(), self._smallest, self._times
+        for fingerprint in (fingerprints := fingerprints_of(item)):
+            slot = fingerprint % _SLOTS
+            if not times[slot] or fingerprint < smallest[slot]:
+                smallest[slot], times[slot] = fingerprint, 1
+            elif fingerprint == smallest[slot]:
+                times[slot] += 1
+        self._seconds += perf_counter() - began
+        return fingerprints
 
-    def shows_copies(self) -> bool:
-        """Whether more items came once to every worker than the data's own repeats can explain."""
-        workers = len(self._times)
-        rows = [zip(each[:], times[:], strict=True) for each, times in zip(self._smallest, self._times, strict=True)]
-        copies = own_repeats = 0
-        for slot in zip(*rows, strict=True):
-            least = min((fingerprint for fingerprint, times in slot if times), default=None)
-            counts = [times for fingerprint, times in slot if times and fingerprint == least]
-            copies += counts == [1] * workers
-            own_repeats += max(counts, default=0) > 1
-        # Between two workers, half of the data's own pairs look like copies; among more, hardly any do.
-        return copies * (workers - 1) >= 8 and copies > 4 * own_repeats
+    def slots(self) -> Slots:
+        return list(zip(self._smallest[:], self._times[:], strict=True))
+
+
+def show_copies(sketches: list[Slots]) -> bool:
+    """Whether more samples came equally often to every reader than the data's own repeats can explain."""
+    copies = own_repeats = 0
+    for slot in zip(*sketches, strict=True):
+        least = min((fingerprint for fingerprint, times in slot if times), default=None)
+        counts = [times if fingerprint == least else 0 for fingerprint, times in slot]
+        if 0 < min(counts) == max(counts) <= _MOST_LISTINGS:
+            copies += 1
+        elif max(counts) > 1:
+            own_repeats += 1
+    # Between two readers, half of the data's own pairs look like copies; among more, hardly any do.
+    return copies * (len(sketches) - 1) >= 8 and copies > 4 * own_repeats
 
 
 class RankOverlap:
-    """Fingerprints of this process's samples. They cost the training thread, so later ones are thinned out."""
+    """A sketch of this process's samples, and all of its first ones, which show an unseeded shuffle much sooner."""
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._samples: list[int] = []
-        self._windows = 0
-        self._later = False
+        self._sketch = Sketch()
+        self._first: list[int] = []
+        self._room = _FIRST_SAMPLES
 
     def note(self, batches: list[Any]) -> None:
-        self._windows += 1
-        if len(self._samples) < _MOST_SAMPLES and not (self._later and self._windows % _LATER_STRIDE):
-            self._samples += [sample for batch in batches for sample in sample_digests(batch)]
+        for batch in batches:
+            fingerprints = self._sketch.note(batch, sample_digests)
+            if len(self._first) < self._room:
+                self._first += fingerprints
 
-    def shared(self) -> int:
-        """How many samples reached several processes since they last asked together; 0 if chance explains them."""
-        views = self._peers.gather(self._samples)
-        least = _LATER_LEAST_SHARED if self._later else min(len(views), max(map(len, views)))
-        self._samples, self._later = [], True
-        parts = [set(view) for view in views]
+    def shows_copies(self) -> bool:
+        """All processes must ask together, and get the same answer."""
+        firsts, sketches = zip(*self._peers.gather((self._first, self._sketch.slots())), strict=True)
+        self._first, self._room = [], 0
+        parts = [set(first) for first in firsts]
         between = sum(map(len, parts)) - len(set.union(*parts))
-        within = sum(map(len, views)) - sum(map(len, parts))
-        return between if between >= least and between > 2 * len(views) * within else 0
+        within = sum(map(len, firsts)) - sum(map(len, parts))
+        at_first = between >= min(len(firsts), max(map(len, firsts))) and between > 2 * len(firsts) * within
+        return at_first or show_copies(list(sketches))

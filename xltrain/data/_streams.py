@@ -59,6 +59,7 @@ class StreamReader(Reader):
         self._open()
         if mark is not None and mark["decided"]:
             self.by_engine, self._decided = mark["by_engine"], True
+            self._overlap = RankOverlap(self.context.peers) if mark.get("watching") else None
         if self.context.peers.world_size > 1 and not self._decided:
             self._divide()
 
@@ -87,6 +88,7 @@ class StreamReader(Reader):
         # A state that a checkpoint cannot hold leaves the stream to be replayed.
         snapshot = self._snapshot if _portable.is_portable(self._snapshot) else None
         mark = {**super().mark(), "decided": self._decided, "first": self._first, "snapshot": snapshot}
+        mark["watching"] = self._overlap is not None
         if self._workers is not None:
             # A replay must look as this pass did, so it gets the plan that this pass began with.
             mark["workers"] = self._plan
@@ -111,8 +113,9 @@ class StreamReader(Reader):
     def audit(self) -> None:
         if self._workers is not None:
             self._workers.audit()
-        if self._overlap is not None and (shared := self._overlap.shared()):
-            self._doubt(f"it begins differently on each, yet {counted(shared, 'sample')} reached more than one")
+        if self._overlap is not None and self._overlap.shows_copies():
+            self._overlap = None
+            self._doubt("it begins differently on each, yet equal samples reached more than one")
 
     def end(self) -> None:
         self._overlap = None

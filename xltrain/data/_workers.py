@@ -3,7 +3,7 @@
 Worker 0 starts alone. If it makes its first item without asking which worker it is, it reads
 everything. Otherwise all start, and write their first items' fingerprints on a shared board. Only
 if those show that the workers are reading the same data, which can therefore be read again, does
-the pass start over with one worker. If all go on, the rest of that pass is watched for copies.
+the pass start over with one worker. If all go on, the run's first pass is watched for copies.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from xltrain import _randomness
 from xltrain._batches import digest
 from xltrain._console import Console
 from xltrain.data._loaders import LoaderCopy, StandIn, WorkerView
-from xltrain.data._overlap import WorkerOverlap
+from xltrain.data._overlap import Sketch, show_copies
 from xltrain.data._reader import set_epoch
 from xltrain.data._share import Share
 
@@ -40,7 +40,7 @@ class _Board:
 
     def __init__(self, workers: int) -> None:
         self._cells: Any = RawArray(ctypes.c_int64, 6 + workers * (2 + COMPARED_ITEMS))
-        self.overlap = WorkerOverlap(workers)
+        self.sketches = [Sketch() for _ in range(workers)]
 
     def _cell(at: int) -> Any:  # type: ignore[misc]
         return property(lambda self: self._cells[at], lambda self, value: self._cells.__setitem__(at, value))
@@ -144,11 +144,12 @@ class _WatchedStream(StandIn, IterableDataset[Any]):
 
     def _noted(self, worker: int, items: Iterator[Any]) -> Iterator[Any]:
         board = self._board
+        sketch = board.sketches[worker]
         for number, item in enumerate(items):
-            fingerprint = digest(item)
             if number < COMPARED_ITEMS:
-                board.note_item(worker, number, fingerprint)
-            board.overlap.note(worker, fingerprint)
+                board.note_item(worker, number, digest(item))
+            if board.pass_index == 0:
+                sketch.note(item, lambda sample: [digest(sample)])
             yield item
 
 
@@ -230,9 +231,9 @@ class Workers:
 
     def audit(self) -> None:
         """Warn if the pass so far belies how it began."""
-        if self._watching and self._board.overlap.shows_copies():
+        if self._watching and show_copies([sketch.slots() for sketch in self._board.sketches]):
             self._watching = False
-            self._doubt("they begin with different items, yet some reached every one of them")
+            self._doubt("they begin with different items, yet equal items reached every one of them")
 
     def state_dict(self) -> dict[str, Any]:
         """The place in this pass, if the loader is one that can tell."""
@@ -276,7 +277,7 @@ class Workers:
             if doubt and held:
                 self._doubt(doubt)
         if self.plan == ALL:
-            self._watching = True
+            self._watching = board.pass_index == 0
             self._console.say(f"data: {self._name}: divides itself among its {count} workers")
         else:
             self._console.say(

@@ -106,7 +106,7 @@ class Session:
     def opened(self, writes: bool) -> Iterator[None]:
         """Hold the session's resources; if it `writes`, also the run folder and the stop signals."""
         with contextlib.ExitStack() as stack:
-            stack.push(lambda kind, *_: self.peers.close(abruptly=kind is not None))
+            stack.push(lambda kind, *_: self.peers.close(abruptly=kind not in (None, GeneratorExit)))
             stack.enter_context(self.guard.guarding(stop_signals=writes))
             stack.enter_context(sparing_hidden_workers())
             if self.is_nested():

@@ -67,6 +67,20 @@ def test_a_batch_is_split_over_the_devices_and_a_step_is_one_execution(tmp_path)
     assert result.compiles <= 4 and told(result) == []
 
 
+@xla
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+def test_with_adam_the_first_step_compiles_the_graph_of_all_the_others(optimizer):
+    run = engine(accel="xla_cpu", max_epochs=1, optimizer=optimizer, callbacks=[At([1, 5], lambda run: count())])
+    from torch_xla.debug import metrics
+
+    def count():
+        compiles.append(metrics.metric_data("CompileTime")[0])
+
+    compiles = []
+    run.fit(Net(), batches(range(5 * 56), 56))
+    assert len(compiles) == 2 and compiles[0] == compiles[1]
+
+
 class Tied(Net):
     def __init__(self):
         super().__init__()

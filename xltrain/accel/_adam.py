@@ -82,13 +82,29 @@ def fuse(optimizer: Optimizer) -> Kernel | None:
     return step
 
 
-def fuse_on_xla(optimizer: Optimizer, operator: Callable[..., None], device: torch.device) -> Kernel | None:
-    """Use torch_xla's single `operator` for a parameter's update. Tracing Adam's separate ones is half of a step."""
+def fuse_on_xla(
+    optimizer: Optimizer, operator: Callable[..., None], settle: Callable[[Tensor], Tensor]
+) -> Kernel | None:
+    """Use torch_xla's single `operator` for a parameter's update. Tracing Adam's separate ones is half of a step.
+
+    `settle` puts a tensor on the device as a step would leave it there.
+    """
     if any(param.dtype != torch.float32 for param in _params(optimizer)):
         return None
     for group in optimizer.param_groups:
         group["capturable"] = True  # The count of steps lives on the device.
-    never = torch.zeros(()).to(device)
+    never = settle(torch.zeros(()))
+
+    def state_of(param: Tensor) -> dict[str, Tensor]:
+        if not (state := optimizer.state[param]):
+            shapes = {"step": (), "exp_avg": param.shape, "exp_avg_sq": param.shape}
+            state.update({name: settle(torch.zeros(shape)) for name, shape in shapes.items()})
+        return state
+
+    # A graph's outputs are ordered by age, so state that is made in the first step would cost a second compile.
+    for param in _params(optimizer):
+        if param.requires_grad:
+            state_of(param)
 
     def step(hold: Tensor | None) -> bool:
         if not all(map(_is_simple, optimizer.param_groups)):
@@ -99,9 +115,7 @@ def fuse_on_xla(optimizer: Optimizer, operator: Callable[..., None], device: tor
             flags = False, group["maximize"], group["decoupled_weight_decay"]
             for param in group["params"]:
                 if param.grad is not None:
-                    if not (state := optimizer.state[param]):
-                        zeros = {"step": (), "exp_avg": param.shape, "exp_avg_sq": param.shape}
-                        state.update({name: torch.zeros(shape).to(device) for name, shape in zeros.items()})
+                    state = state_of(param)
                     # The second `never` stands for AMSGrad's maximum, which is neither read nor written.
                     operator(
                         held,

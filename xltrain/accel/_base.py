@@ -106,7 +106,7 @@ class Accelerator:
         """All of a step's work has been asked for."""
 
     def _adopt(self, tensors: Sequence[Tensor]) -> None:
-        """Give tensors that were just loaded the form that they would have after a step."""
+        """Give tensors that are new or were just loaded the form that they would have after a step."""
 
     def _flush(self) -> None:
         """Carry out what was asked for between two steps, so that it becomes no part of the next."""

@@ -134,7 +134,7 @@ class _Xla(Accelerator):
             if holding and "capturable" in group and not optimizer.state:
                 group["capturable"] = True
         operator = self._xla._XLAC._xla_adam_optimizer_step_
-        return fuse_on_xla(optimizer, operator, self._device) if is_open_to_choice(optimizer) else None
+        return fuse_on_xla(optimizer, operator, self._settle) if is_open_to_choice(optimizer) else None
 
     def _keep(self, value: Tensor) -> Scalar:
         if value.is_cpu:
@@ -166,11 +166,19 @@ class _Xla(Accelerator):
         self._compile_report.end_step(training)
 
     def _adopt(self, tensors: Sequence[Tensor]) -> None:
-        # Without the mark, a resumed run's first step is a graph of its own, which can round differently.
         self._flush()
         for tensor in tensors:
             if not tensor.is_cpu and not self._xla._XLAC._get_xla_sharding_spec(tensor):
-                self._xla.distributed.spmd.mark_sharding(tensor, self._mesh, (None,) * tensor.dim())
+                self._replicate(tensor)
+
+    def _settle(self, tensor: Tensor) -> Tensor:
+        # `to` would make a lone zero a constant of the first step's graph.
+        return self._replicate(self._xla._XLAC._xla_tensors_from_aten([tensor], [str(self._device)], [None])[0])
+
+    def _replicate(self, tensor: Tensor) -> Tensor:
+        # Without the mark, the first step is a graph of its own, which costs a compile and can round differently.
+        self._xla.distributed.spmd.mark_sharding(tensor, self._mesh, (None,) * tensor.dim())
+        return tensor
 
     def _flush(self) -> None:
         state = self._generator_state()  # Each sync moves the generator on.

@@ -143,6 +143,7 @@ class Fit:
             _state.adopt(session)
             session.earlier_warnings = saved.state["warnings"]
             return
+        _state.adopt(session)
         _state.check_portable(training)
         session.requests.agree()
         if session.settings.num_sanity_val_steps and training.validation.enabled and not training.reason_to_stop():

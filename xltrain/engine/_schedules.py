@@ -139,6 +139,7 @@ class Scheduled:
             else {**group, **{key: own[key] for key in _IMPLEMENTATION if key in own}}
             for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True)
         ]
+        optimizer.state.clear()  # Or the device would hold two states for a moment.
         optimizer.load_state_dict({**saved, "param_groups": groups})
 
     def _changes(self, state: dict[str, Any]) -> list[str]:

@@ -157,7 +157,7 @@ def restore_callbacks(session: Session, state: dict[str, Any]) -> None:
 
 
 def adopt(session: Session) -> None:
-    """Hand the device all that has been restored."""
+    """Hand the device all that the first step starts from."""
     states = [value for each in session.run.optimizers for state in each.state.values() for value in state.values()]
-    restored = [*session.task.parameters(), *session.task.buffers(), *states, *session.evaluation_weights().values()]
-    session.accel._adopt([value for value in restored if isinstance(value, Tensor)])
+    held = [*session.task.parameters(), *session.task.buffers(), *states, *session.evaluation_weights().values()]
+    session.accel._adopt([value for value in held if isinstance(value, Tensor)])

@@ -14,10 +14,12 @@ from . import audio, short, text
 from .model import STRIDE
 
 
-def sample(sound: audio.Sound, transcript: str) -> dict[str, Any]:
+def sample(sound: audio.Sound, transcript: str, number: int) -> dict[str, Any]:
+    """`number` names the sample in predictions, as batching changes the order."""
     frames = audio.log_mel(sound)
     missing = max(0, frames_needed(transcript) - len(frames))
-    return {"frames": torch.nn.functional.pad(frames, (0, 0, 0, missing)), "tokens": text.encode(transcript)}
+    frames = torch.nn.functional.pad(frames, (0, 0, 0, missing))
+    return {"frames": frames, "tokens": text.encode(transcript), "number": number}
 
 
 def frames_needed(transcript: str) -> int:

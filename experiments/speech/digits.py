@@ -44,7 +44,7 @@ def utterance(split: str, number: int) -> dict[str, Any]:
     clean = torch.cat(pieces)
     noise = torch.randn(len(clean), generator=torch.Generator().manual_seed(chance.getrandbits(32)))
     noisy = audio.Sound(clean + noise * chance.uniform(0.001, 0.02), rate)
-    return batches.sample(noisy, "".join(map(str, digits)))
+    return batches.sample(noisy, "".join(map(str, digits)), number)
 
 
 @cache

@@ -95,7 +95,8 @@ class _Loader:
 
     def __call__(self, utterance: Utterance) -> dict[str, Any]:
         try:
-            return batches.sample(audio.read(utterance.path, utterance.start, utterance.samples), utterance.text)
+            sound = audio.read(utterance.path, utterance.start, utterance.samples)
+            return batches.sample(sound, utterance.text, utterance.line)
         except (audio.AudioError, OSError) as error:
             fault = _audio_fault(utterance.path, error)
             raise xt.DataError(f"{self.manifest}, line {utterance.line}: {fault}. Mend or remove it.") from None

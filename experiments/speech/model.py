@@ -41,8 +41,10 @@ class Recogniser(xt.Task):
         loss, tokens = _ctc(batch, scores, lengths)
         return xt.Out(loss, weight=tokens, metrics={"error_rate": _error_rate(batch, scores, lengths)})
 
-    def predict_step(self, batch: Padded) -> list[str]:
-        return _transcripts(*self(batch.data["frames"], batch.lengths["frames"]))[: batch.num_samples]
+    def predict_step(self, batch: Padded) -> dict[int, str]:
+        """The transcripts, by the samples' numbers: of a manifest, its lines."""
+        heard = _transcripts(*self(batch.data["frames"], batch.lengths["frames"]))
+        return dict(zip(batch.data["number"].tolist()[: batch.num_samples], heard, strict=False))
 
 
 class _Block(nn.Module):

@@ -85,7 +85,7 @@ def test_padding_changes_neither_the_loss_nor_the_gradient():
 
 def test_the_error_rate_is_edits_over_characters_whatever_the_batches():
     model, samples = small_model().eval(), [utterance("val", number) for number in range(12)]
-    heard = [model.predict_step(batch)[0] for batch in source(samples).batch(1).pad()]
+    heard = [model.predict_step(batch)[number] for number, batch in enumerate(source(samples).batch(1).pad())]
     said = [text.decode(sample["tokens"]) for sample in samples]
     metrics = xt.Engine(accel="cpu", progress=False).evaluate(model, digit_strings("val", 12))
     assert metrics["test/error_rate"] == pytest.approx(sum(map(text.edit_distance, said, heard)) / len("".join(said)))

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import xltrain as xt
 from xltrain.experiments.speech import audio, text
 from xltrain.experiments.speech.manifest import bucket_widths, read_manifest, recordings
+from xltrain.experiments.speech.model import Recogniser
 
 
 def tone(seconds, rate):
@@ -162,3 +163,17 @@ def test_a_second_bucket_goes_where_it_saves_the_most(lengths):
 
     assert padded(bucket_widths(lengths, 2)) == min(padded([length, max(lengths)]) for length in lengths)
     assert len(bucket_widths(lengths, 4)) == min(4, len(set(lengths)))
+
+
+@pytest.mark.parametrize("buckets", [0, 2])
+def test_predictions_name_their_lines_however_the_batches_fall(manifest, buckets):
+    lines = [{"wav": "audio/b é.wav", "txt": "long"}, "", {"wav": "audio/a.wav", "txt": "short"}]
+    torch.manual_seed(0)
+    model, run = Recogniser(width=8, layers=1), xt.Engine(accel="cpu", progress=False)
+
+    def heard(*entries):
+        batches = run.predict(model, recordings(manifest(*entries), buckets=buckets))
+        return {line: said for batch in batches for line, said in batch.items()}
+
+    first, last = heard(lines[0])[1], heard(lines[2])[1]
+    assert heard(*lines) == {1: first, 3: last} and first != last

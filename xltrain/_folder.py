@@ -128,15 +128,15 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(strict(value), indent=indent)
 
 
-def read_summary(folder: Path) -> dict[str, Any] | None:
-    """The folder's `summary.json`, or None if it has no readable one."""
+def read_summary(folder: Path, name: str = "summary.json") -> dict[str, Any] | None:
+    """The folder's summary, or None if it has no readable one."""
     try:
-        summary = json.loads((folder / "summary.json").read_text(encoding="utf-8-sig"))
+        summary = json.loads((folder / name).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError):
         return None
     return summary if isinstance(summary, dict) else None
 
 
-def write_summary(folder: Path, summary: dict[str, Any]) -> None:
-    with replacing(folder / "summary.json") as file:
+def write_summary(folder: Path, summary: dict[str, Any], name: str = "summary.json") -> None:
+    with replacing(folder / name) as file:
         file.write((to_json(summary, indent=1) + "\n").encode())

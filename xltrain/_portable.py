@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -15,6 +15,7 @@ from xltrain.errors import CheckpointError
 
 _PLAIN = {int, float, bool, str, complex, type(None), torch.dtype, torch.device, torch.Size}
 _TAG = "__xltrain__"
+_FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, tuple, set, dict, deque, Counter)}
 
 
 def _rebuilt(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
@@ -35,6 +36,9 @@ def _convert(value: Any, tensor: Callable[[Tensor], Any], path: str) -> Any:
         return tensor(value)
     if isinstance(value, Mapping):
         items = {_convert(key, tensor, path): _convert(each, tensor, f"{path}[{key!r}]") for key, each in value.items()}
+        kind = value.default_factory if isinstance(value, defaultdict) else None
+        if kind is not None and kind in _FACTORIES.values():
+            return {_TAG: "defaultdict", "items": items, "factory": kind.__name__}
         return _rebuilt(value, items)
     if isinstance(value, (list, tuple, set, deque)):
         parts = [each if type(each) in _PLAIN else _convert(each, tensor, path) for each in value]
@@ -82,7 +86,7 @@ def is_portable(state: Any) -> bool:
 
 
 def unpack(value: Any) -> Any:
-    """Restore the arrays, bytes, deques and paths in what `pack` made."""
+    """Restore the arrays, bytes, deques, defaultdicts and paths in what `pack` made."""
     if type(value) in (list, tuple):
         return type(value)(each if type(each) in _PLAIN else unpack(each) for each in value)
     if not isinstance(value, dict):
@@ -94,6 +98,8 @@ def unpack(value: Any) -> Any:
         return value["bytes"].encode("latin-1")
     if kind == "deque":
         return deque(unpack(value["items"]), value["maxlen"])
+    if kind == "defaultdict":
+        return defaultdict(_FACTORIES[value["factory"]], unpack(value["items"]))
     if kind == "path":
         return Path(value["text"])
     return _rebuilt(value, {key: unpack(each) for key, each in value.items()})

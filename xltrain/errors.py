@@ -34,7 +34,7 @@ class CheckpointError(XltrainError):
 
 
 class Interrupted(SystemExit):
-    """SIGTERM or Ctrl-C ended the run. Left uncaught, it exits with status 143 or 130."""
+    """SIGTERM, Ctrl-C or SIGHUP ended the run. Left uncaught, it exits with status 143, 130 or 129."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(128 + signal_number)

@@ -205,6 +205,11 @@ def test_a_path_stays_text(path):
     assert parse(as_typed(f"resume={path}", sweep=False)).value() == path
 
 
+def test_items_beyond_ascii_need_no_quotes():
+    assert parse(as_typed("key=[é, 1,[日本 語]]", sweep=False)).value() == ["é", 1, ["日本 語"]]
+    assert list(parse(as_typed("key=é,2,ü", sweep=True)).sweep_string_iterator()) == ["'é'", "2", "'ü'"]
+
+
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.text("a\\${}", max_size=8))
 def test_a_literal_is_not_interpolated(text):

@@ -184,6 +184,14 @@ def test_a_refused_resume_or_a_try_out_leaves_the_run_as_it_was(toy_project):
     assert [toy_project.json(f"run/{name}.json") for name in ("run", "summary")] == before
 
 
+def test_a_resume_whose_data_cannot_be_read_keeps_the_saved_config(toy_project):
+    toy_project.run(f"{RUN} dataset.train._target_=toy.stream")
+    toy_project.run("resume=run engine.max_epochs=3 dataset.train.size=many", status=1)
+    toy_project.run("resume=run engine.max_epochs=3")
+    assert toy_project.json("run/summary.json")["steps"] == 18
+    assert "max_epochs: 3" in toy_project.json("run/run.json")["config"]
+
+
 def test_the_same_command_with_resume_auto_carries_on(toy_project):
     command = f"{RUN} resume=auto 'callbacks.stop={{_target_:toy.Signal,name:SIGINT,step:5}}'"
     toy_project.run(command, status=130)

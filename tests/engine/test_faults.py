@@ -105,11 +105,21 @@ def test_a_signal_saves_at_an_agreed_step_and_the_run_resumes_exactly(device, wo
     assert logged(folder) == logged(tmp_path / "whole")
 
 
+def under_nohup(*args):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    return job(*args, At(2, lambda run: os.killpg(0, signal.SIGHUP)))
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path):
+    on_ranks(1, under_nohup, tmp_path, "cpu")
+    assert summary(tmp_path)["status"] == "completed"
+
+
 @on_each_setup
 def test_a_signal_in_mid_validation_leaves_it_to_the_resumed_run(device, world, tmp_path):
     whole = on_ranks(world, job, tmp_path / "whole", device, PauseInValidation(None))[0]
     folder, gate = tmp_path / "run", tmp_path / "gate"
-    assert signalled(world, gate, to_groups(signal.SIGTERM), folder, device, PauseInValidation(gate)) == [143] * world
+    assert signalled(world, gate, to_groups(signal.SIGHUP), folder, device, PauseInValidation(gate)) == [129] * world
     assert (saved(folder)["step"], [row["step"] for row in logged(folder) if "val/loss" in row]) == (8, [4])
     assert_same(on_ranks(world, job, folder, device, PauseInValidation(None))[0], whole)
     assert logged(folder) == logged(tmp_path / "whole")

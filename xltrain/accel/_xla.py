@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from xltrain import _lazy
 from xltrain._batches import map_tensors, shapes_of
 from xltrain._console import Console, counted
 from xltrain._peers import Peers
@@ -78,6 +79,7 @@ class _Xla(Accelerator):
         return f"xla, {counted(self._count, self._xla.runtime.device_type() + ' device')}{self._note}"
 
     def _place(self, task: nn.Module) -> None:
+        _lazy.refuse(task, "XLA needs")
         # Module.to would give each user of a shared tensor a copy of its own.
         places = [
             (table, name, tensor)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from xltrain import _folder
+from xltrain import _folder, _stop_signals
 from xltrain.app import _torchrun
 from xltrain.app._job import Job
 from xltrain.app._outcome import complain, exit_status, mark_failed
@@ -46,7 +46,7 @@ def command(job: Job) -> Iterator[list[str]]:
 
 def _run(job: Job) -> int:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_ending_on_sigterm())
+        stack.enter_context(_ending_on_signals())
         if job.config.mode == "check":
             with importing():
                 from xltrain.app._modes import check
@@ -80,8 +80,8 @@ def _leaving_a_summary(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _ending_on_sigterm() -> Iterator[None]:
-    """The engine handles signals while it trains. Before and after, SIGTERM unwinds just as Ctrl-C does."""
+def _ending_on_signals() -> Iterator[None]:
+    """The engine handles signals while it trains. Before and after, the others unwind just as Ctrl-C does."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -92,8 +92,9 @@ def _ending_on_sigterm() -> Iterator[None]:
             os._exit(128 + number)  # A forked helper inherits the handler.
         raise Interrupted(number)
 
-    previous = signal.signal(signal.SIGTERM, interrupt)
+    before = {number: signal.signal(number, interrupt) for number in _stop_signals.heeded() if number != signal.SIGINT}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -56,10 +56,14 @@ def check(job: Job) -> int:
 
 
 class _Recorder(xt.Callback):
-    """Saves the config once the engine has accepted it, so that a refused override leaves the run as it was."""
+    """Saves the config once the engine has accepted it, so that a refused override leaves the run as it was.
+
+    A resumed run must also have made a step or ended well, as a wrong path shows only when the data is read.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._due = False
         self.started = False
 
     def on_start(self, run: xt.Run) -> None:
@@ -69,9 +73,23 @@ class _Recorder(xt.Callback):
             return
         self.started = True
         if self._job.config.mode == "fit":
-            _record.write(self._job, continues=self._job.config.resume is not None)
+            self._due = True
+            if not run.step:
+                self._write()
             # Indented, it is a code block, in which nothing is read as Markdown or HTML.
             run.writer.add_text("config", textwrap.indent(_record.as_yaml(self._job), "    "), run.step)
+
+    def on_step_end(self, run: xt.Run) -> None:
+        self._write()
+
+    def on_end(self, run: xt.Run, error: BaseException | None) -> None:
+        if not isinstance(error, Exception):
+            self._write()
+
+    def _write(self) -> None:
+        if self._due:
+            self._due = False
+            _record.write(self._job, continues=self._job.config.resume is not None)
 
 
 def _fit(job: Job, engine: xt.Engine) -> None:

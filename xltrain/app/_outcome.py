@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from xltrain import _stop_signals
 from xltrain.errors import ConfigError, Interrupted, XltrainError
 
 FAILED = 1
 REFUSED = 2
-INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+INTERRUPTED = tuple(128 + number for number in _stop_signals.ALL)
 _PLUMBING = ("xltrain.app", "hydra.")
 
 

@@ -35,22 +35,32 @@ def parse(line: str) -> Override:
             ) from None
         reason = str(error).partition("\n")[0]
         raise ConfigError(
-            f"The override {line!r} cannot be read: {reason}. Close its brackets, or quote the value: key=\"'text'\"."
+            f"The override {line!r} cannot be read: {reason}. Close its brackets, or quote each value: "
+            "key=\"'text'\", key=\"'one','other'\"."
         ) from None
 
 
 def as_typed(line: str, sweep: bool) -> str:
     """Quote a value that is plain text to its author and not to Hydra's grammar, such as `runs/lr=0.1 (new)`."""
     key, equals, value = line.partition("=")
-    if not equals or re.fullmatch(r"[\w./+-]*", value, re.ASCII) or value[0] in "[{'\"" or "${" in value:
+    if not equals or re.fullmatch(r"[\w./+-]*", value, re.ASCII) or value[0] in "{'\"" or "${" in value:
         return line
+    if value[0] == "[":
+        return f"{key}={_with_items_quoted(value)}"
     if key in _PATHS and (not sweep or key.startswith("hydra.")):
         return f"{key}={quoted(value)}"
     try:
         parse(line)
     except ConfigError:
-        return line if sweep else f"{key}={quoted(value)}"
+        return f"{key}={_with_items_quoted(value) if sweep else quoted(value)}"
     return line
+
+
+def _with_items_quoted(items: str) -> str:
+    """Hydra reads no letter beyond ASCII outside quotes, in a list or among a sweep's values."""
+    if re.search(r"['\"{}()]", items):
+        return items
+    return re.sub(r"[^\[\],]+", lambda item: item[0] if item[0].isascii() else quoted(item[0].strip()), items)
 
 
 def settle_group(override: Override) -> None:

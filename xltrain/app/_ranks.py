@@ -16,13 +16,13 @@ from typing import cast
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
+from xltrain import _stop_signals
 from xltrain._folder import read_summary
 from xltrain.app._job import Job
 from xltrain.app._outcome import FAILED, INTERRUPTED, REFUSED, complain, mark_failed
 from xltrain.app._startup import threads_each
 
 _LOOPBACK = "127.0.0.1"
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # Seconds that the others get to end by themselves after a rank has failed or was interrupted, and after SIGTERM.
 _AFTER_FAILURE, _AFTER_INTERRUPTION, _AFTER_SIGTERM = 3, 60, 10
 
@@ -55,7 +55,7 @@ def launch(job: Job, command: list[str], processes: int) -> int:
 @contextlib.contextmanager
 def _started(command: list[str], processes: int, port: int) -> Iterator[SubprocessContext]:
     """Each rank leads a process group of its own, so a signal reaches it once, from here, however it was sent."""
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    handlers = {number: signal.getsignal(number) for number in (*_stop_signals.heeded(), signal.SIGQUIT)}
     ranks = cast(
         SubprocessContext,
         start_processes(
@@ -72,9 +72,8 @@ def _started(command: list[str], processes: int, port: int) -> Iterator[Subproce
             handler.proc.send_signal(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
 
     try:
-        for number, handler in handlers.items():
-            # nohup's ignored SIGHUP stays ignored.
-            signal.signal(number, handler if (number, handler) == (signal.SIGHUP, signal.SIG_IGN) else forward)
+        for number in handlers:
+            signal.signal(number, forward)
         yield ranks
     finally:
         ranks.close(signal.SIGTERM, timeout=_AFTER_SIGTERM)

@@ -39,6 +39,7 @@ class Checkpoint(Watcher):
         self._deadline = float("inf")
 
     def on_start(self, run: Run) -> None:
+        super().on_start(run)
         if run.stage != "train":
             return
         session = session_of(run)

@@ -20,6 +20,7 @@ class EarlyStopping(Watcher):
         self._run: Run | None = None
 
     def on_start(self, run: Run) -> None:
+        super().on_start(run)
         if run.stage == "train":
             self._run, self._best, self._misses = run, None, 0
             if self._is_blind(run):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xltrain import _lazy
 from xltrain.engine._session import Builtin, session_of
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
@@ -29,6 +30,7 @@ class EMA(Builtin):
     def on_start(self, run: Run) -> None:
         if run.stage != "train":
             return
+        _lazy.refuse(run.task, "EMA needs")
         trained = {id(param) for each in run.optimizers for group in each.param_groups for param in group["params"]}
         entries = run.task.state_dict(keep_vars=True).items()
         params = {name: each for name, each in entries if id(each) in trained and each.is_floating_point()}

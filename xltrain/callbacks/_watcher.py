@@ -19,6 +19,10 @@ class Watcher(Builtin):
         self.mode = mode
         self._best: float | None = None
 
+    def on_start(self, run: Run) -> None:
+        if run.stage == "train":
+            _monitor.check_mode(session_of(run), self.monitor, self.mode, type(self).__name__)
+
     def on_eval_end(self, run: Run, metrics: dict[str, float]) -> None:
         if run.stage == "val":
             self._look(run)

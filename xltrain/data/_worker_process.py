@@ -17,9 +17,9 @@ from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
+from xltrain import _stop_signals
 from xltrain.data._share import is_reading
 
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 _WATCHER = "xltrain-parent"
 _SAVING_SECONDS = 30
 _FAREWELL_SECONDS = 3
@@ -31,7 +31,7 @@ _runs: list[mmap.mmap] = []
 @contextlib.contextmanager
 def starting() -> Iterator[None]:
     """Workers that start in here hold stop signals back until they are ready for them."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _stop_signals.ALL)
     try:
         yield
     finally:
@@ -72,9 +72,9 @@ def outlive_signals() -> None:
         os._exit(0)
 
     # Unlike a mask or SIG_IGN, a handler is not passed on to the programs that a dataset runs.
-    for number in _STOP_SIGNALS:
+    for number in _stop_signals.heeded():
         signal.signal(number, note)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _stop_signals.ALL)
     threading.Thread(target=watch, name=_WATCHER, daemon=True).start()
 
 

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from time import monotonic
 
-from xltrain import _durations
+from xltrain import _durations, _stop_signals
 from xltrain._peers import Requests, Watch
 from xltrain.errors import Interrupted, StallError
 
@@ -22,7 +22,7 @@ _DEAF_SECONDS = 10.0
 
 
 class Guard:
-    """Turns SIGTERM and Ctrl-C into a request to save and stop, and breaks off a wait that is too long.
+    """Turns a stop signal into a request to save and stop, and breaks off a wait that is too long.
 
     Python delivers signals to the main thread only, so on any other this does nothing.
     """
@@ -47,7 +47,7 @@ class Guard:
             return
         handlers = {_NUDGE: self._on_nudge}
         if stop_signals:
-            handlers |= {signal.SIGTERM: self._on_signal, signal.SIGINT: self._on_signal}
+            handlers |= dict.fromkeys(_stop_signals.heeded(), self._on_signal)
         before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
         done = threading.Event()
         thread = threading.Thread(target=self._patrol, args=(done,), name="xltrain-watchdog", daemon=True)

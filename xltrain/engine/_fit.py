@@ -14,7 +14,7 @@ from xltrain import _folder
 from xltrain._console import counted
 from xltrain.data._feed import closing
 from xltrain.data._source import Data
-from xltrain.engine import _plan, _state, _store, _weights
+from xltrain.engine import _misnamed, _plan, _state, _store, _weights
 from xltrain.engine._result import Result
 from xltrain.engine._session import Session
 from xltrain.engine._training import Training
@@ -79,6 +79,7 @@ class Fit:
         """All that can refuse the run. The run folder is not touched yet."""
         session, training, settings = self._session, self._training, self._session.settings
         session.say_device()
+        _misnamed.check(session.task, session.callbacks, session.console)
         saved = None if resume is None else _store.fetch(session, "resume", resume)
         session.accel._place(session.task)
         if saved is not None:

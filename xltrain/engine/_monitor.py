@@ -4,12 +4,25 @@ from __future__ import annotations
 
 import difflib
 
+from xltrain._direction import higher_is_better, lower_is_better
 from xltrain.engine._session import Session
 from xltrain.errors import ConfigError
 
 
 def name_of(session: Session, monitor: str | None) -> str:
     return monitor or session.training.validation.default_monitor
+
+
+def check_mode(session: Session, monitor: str | None, mode: str, user: str) -> None:
+    """Warn if the metric's name suggests that the worst value would be taken for the best."""
+    name = name_of(session, monitor)
+    if (higher_is_better if mode == "min" else lower_is_better)(name.rpartition("/")[2]):
+        extreme, other = ("lowest", "max") if mode == "min" else ("highest", "min")
+        session.console.warn(
+            f"{user} mode",
+            f"{user} has mode={mode}, so it takes the {extreme} {name} for the best. If that isn't meant, give it "
+            f"mode={other}.",
+        )
 
 
 def read(session: Session, monitor: str | None, user: str) -> float:

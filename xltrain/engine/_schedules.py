@@ -79,6 +79,8 @@ class Scheduled:
                 f"A plateau scheduler reads a validation metric, so it cannot advance every {schedule.interval}. "
                 'Pass Schedule(factory, interval="eval").'
             )
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            _monitor.check_mode(self._session, self._monitor, self._scheduler.mode, "The plateau schedule")
         # A step can rightly go without an update, which torch would take for calls in the wrong order.
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
 

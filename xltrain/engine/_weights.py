@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xltrain import _portable
+from xltrain import _lazy, _portable
 from xltrain._batches import digest
 from xltrain.engine._session import Session
 from xltrain.errors import ConfigError
@@ -54,6 +54,7 @@ def on_host(session: Session) -> dict[str, Any]:
 def take_rank_zeros(session: Session) -> None:
     """Start all processes from the same weights, however each seeded its model."""
     if session.run.world_size > 1:
+        _lazy.refuse(session.task, "Several processes need")
         weights = on_host(session)
         if len(set(session.peers.gather(digest(weights)))) > 1:
             load(session, _portable.unpack(session.peers.broadcast(weights)), "Rank 0's task")

@@ -16,8 +16,8 @@ from omegaconf import OmegaConf
 
 from tests.app.sweep.project import Project
 from xltrain import _folder
+from xltrain._direction import higher_is_better
 from xltrain.app import _launch, main
-from xltrain.app.sweep._search import higher_is_better
 
 TELL = 'printf %s "$2" > "$1/summary.json"'
 SCRIPTS = {

@@ -10,17 +10,17 @@ from collections.abc import Mapping
 
 from omegaconf import DictConfig
 
-from xltrain import _folder
+from xltrain import _folder, _stop_signals
 from xltrain._console import logger
 from xltrain.app import _hparams, _launch
 from xltrain.app._job import Job
-from xltrain.app._outcome import mark_failed
+from xltrain.app._outcome import INTERRUPTED, mark_failed
 from xltrain.app.sweep import _signals
-from xltrain.app.sweep._ledger import DONE_MARK
+from xltrain.app.sweep._ledger import RESULT
 from xltrain.errors import ConfigError
 
 OUTPUT = "output.log"
-_STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT, -signal.SIGTERM, -signal.SIGINT)
+_STOPPED = (*INTERRUPTED, *(-number for number in _stop_signals.ALL))
 
 
 class Attempt:
@@ -31,7 +31,7 @@ class Attempt:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_folder.lock(job.folder))
             # How the last attempt ended must not be taken for how this one did.
-            for name in (DONE_MARK, "summary.json"):
+            for name in (RESULT, "summary.json"):
                 (job.folder / name).unlink(missing_ok=True)
             _hparams.withdraw(job.folder)
             output = stack.enter_context(open(job.folder / OUTPUT, "ab")) if quiet else None
@@ -68,10 +68,11 @@ class Attempt:
 
     def _record(self, code: int) -> str:
         folder = self.job.folder
-        said = (_folder.read_summary(folder) or {}).get("status")
+        summary = _folder.read_summary(folder) or {}
+        said = summary.get("status")
         # User code can call os._exit(0), so a job that trains or tests must also have said that it is done.
         if code == 0 and (said == "completed" or self.job.config.mode not in ("fit", "test")):
-            (folder / DONE_MARK).touch()
+            _folder.write_summary(folder, {**summary, "status": "completed"}, RESULT)
             return "completed"
         if code in _STOPPED and said != "failed":
             return "interrupted"

@@ -13,8 +13,9 @@ from xltrain import _folder
 from xltrain.errors import ConfigError
 
 _FORMAT = 1
-# summary.json says "completed" as soon as training ends, which is before the final test.
-DONE_MARK = ".done"
+# A copy of summary.json as the job left it. That file says "completed" before the final test, and changes if the
+# job's folder is later resumed or tested with other settings.
+RESULT = "result.json"
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,14 @@ class Entry:
 
     @property
     def summary(self) -> dict[str, Any]:
-        return _folder.read_summary(self.folder) or {}
+        return _folder.read_summary(self.folder, RESULT) or _folder.read_summary(self.folder) or {}
 
     @property
     def status(self) -> str:
         said = self.summary.get("status")
         if said in ("failed", "interrupted"):
             return str(said)
-        if (self.folder / DONE_MARK).exists():
+        if _folder.read_summary(self.folder, RESULT):
             return "completed"
         return "interrupted" if self.folder.exists() else "pending"
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import re
 from dataclasses import dataclass
 
 from hydra.core.config_loader import ConfigLoader
@@ -13,14 +12,10 @@ from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from xltrain._direction import higher_is_better
 from xltrain.app._job import Job
 from xltrain.app.sweep._ledger import Entry
 from xltrain.errors import ConfigError, XltrainError
-
-_HIGHER_IS_BETTER = re.compile(
-    r"acc(uracy)?\d*|auc|auroc|bleu|dice|f1|m?iou|map|precision|psnr|r2|recall|reward|rouge\w*|score|ssim"
-)
-_LOWER_IS_BETTER = re.compile(r"err(or)?|loss")
 
 
 class NoResultError(XltrainError):
@@ -36,6 +31,9 @@ class Objective:
     def of(cls, config: DictConfig, job: Job) -> Objective:
         """The direction is `direction`, else one that the user gave the sweeper, else what the name suggests."""
         name = job.config.objective or ""
+        loaders = job.config.dataset.get("val")
+        if name == "val/loss" and loaders and "_target_" not in loaders:
+            name = f"val/{next(iter(loaders))}/loss"
         if not name and not is_grid(config):
             raise ConfigError("objective=null, but a search needs a metric to go by. Set objective=val/loss, say.")
         # The sweeper's default is an enum, and what a user writes is text.
@@ -62,11 +60,6 @@ class Objective:
         if not names or not self.name or self.name in names:
             return None
         return f"objective={self.name} must be one of the jobs' metrics: {', '.join(sorted(names))}."
-
-
-def higher_is_better(name: str) -> bool:
-    words = re.split(r"[^a-z0-9]+", name.lower())
-    return any(map(_HIGHER_IS_BETTER.fullmatch, words)) and not any(map(_LOWER_IS_BETTER.fullmatch, words))
 
 
 def is_grid(config: DictConfig) -> bool:

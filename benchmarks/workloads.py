@@ -15,6 +15,7 @@ from benchmarks.harness import Contender, Host, Runs, race
 
 _SMOKE_SIZE = 0.01
 _FUSED = "plain loop, fused optimizer"
+_UNFUSED = "xltrain without its fused Adam"
 _PEERS = {"Ignite": "ignite", "Accelerate": "accelerate", "Lightning": "lightning", "Lightning, barebones": "lightning"}
 
 
@@ -85,7 +86,7 @@ def xla_step(options: Options) -> Iterator[str]:
     size, warm_up = max(options.size / 4, _SMOKE_SIZE), {"size": _SMOKE_SIZE}
     for devices in (1, 8):
         yield ""
-        names = {"plain": "plain loop with `MpDeviceLoader`", "xltrain": "xltrain"}
+        names = {"plain": "plain loop with `MpDeviceLoader`", "xltrain": "xltrain", "unfused": _UNFUSED}
         yield from _compare(
             options,
             *(
@@ -112,6 +113,7 @@ def xla_shapes(options: Options) -> Iterator[str]:
         options,
         Contender("plain loop, unpadded", "xla:varying", {"loop": "plain", "size": options.size}, host),
         Contender("xltrain, 3 buckets", "xla:varying", {"loop": "xltrain", "size": options.size}, host),
+        Contender(_UNFUSED, "xla:varying", {"loop": "unfused", "size": options.size}, host),
     )
 
 

@@ -79,7 +79,7 @@ def steady(loop: str, size: float) -> dict[str, float]:
     if loop == "plain":
         _plain(work, stopwatch.on_step_end)
     else:
-        _fit(work, Classifier(work.model), stopwatch)
+        _fit(loop, work, Classifier(work.model), stopwatch)
     return {**stopwatch.figures(), "loss": work.loss_after()}
 
 
@@ -94,7 +94,7 @@ def varying(loop: str, size: float) -> dict[str, float]:
         samples = [sample for batch in work.batches for sample in zip(*batch, strict=True)]
         began = perf_counter()
         padded = source(samples).batch(_ROWS, buckets=_BUCKETS).pad()
-        _fit(replace(work, batches=padded), _PaddedClassifier(work.model))
+        _fit(loop, replace(work, batches=padded), _PaddedClassifier(work.model))
     xm.wait_device_ops()
     seconds = perf_counter() - began
     return {"seconds": seconds, "compiles": metrics.metric_data("CompileTime")[0], "loss": work.loss_after()}
@@ -145,7 +145,9 @@ def _plain(work: Work, after_step: Callable[[], None]) -> None:
     after_step()
 
 
-def _fit(work: Work, task: xt.Task, *callbacks: xt.Callback) -> None:
+def _fit(loop: str, work: Work, task: xt.Task, *callbacks: xt.Callback) -> None:
+    # An optimizer whose owner names an implementation is left as it is.
+    optimizer = partial(work.optimizer, foreach=False) if loop == "unfused" else work.optimizer
     accel = xt.accel.XlaCpu(devices=_devices())
-    engine = xt.Engine(accel=accel, optimizer=work.optimizer, callbacks=callbacks, max_epochs=1, run_dir="run")
+    engine = xt.Engine(accel=accel, optimizer=optimizer, callbacks=callbacks, max_epochs=1, run_dir="run")
     engine.fit(task, work.batches)

@@ -36,7 +36,7 @@ bench: .venv/.has-bench .venv-xla/.has-xla
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/.has-dev
-	$(BIN)/python -m tests.soak $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.soak $(ARGS)
 
 .venv/pyvenv.cfg .venv-xla/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)

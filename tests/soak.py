@@ -61,7 +61,9 @@ def main():
             if training := chance.random() < 0.8:
                 ranks.wait_for(marker.exists, 300)
             time.sleep(chance.uniform(0, 0.05 if training else 0.3))
-            os.kill(chance.choice(run.processes).pid, signal.SIGKILL)
+            # A rank cannot notice the death of one that it has not met yet; then it is the launcher that ends it.
+            for process in [chance.choice(run.processes)] if training else run.processes:
+                os.kill(process.pid, signal.SIGKILL)
             run.outcomes()
             if -signal.SIGKILL not in run.exit_codes or not run.left_nothing():
                 sys.exit(f"Kill {kill} found the run over, or left a process behind.")

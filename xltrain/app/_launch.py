@@ -8,7 +8,6 @@ import pickle
 import signal
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,12 +78,8 @@ def _leaving_a_summary(folder: Path) -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def _ending_on_signals() -> Iterator[None]:
+def _ending_on_signals() -> contextlib.AbstractContextManager[None]:
     """The engine handles signals while it trains. Before and after, the others unwind just as Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
     owner = os.getpid()
 
     def interrupt(number: int, frame: object) -> None:
@@ -92,9 +87,4 @@ def _ending_on_signals() -> Iterator[None]:
             os._exit(128 + number)  # A forked helper inherits the handler.
         raise Interrupted(number)
 
-    before = {number: signal.signal(number, interrupt) for number in _stop_signals.heeded() if number != signal.SIGINT}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    return _stop_signals.handled({number: interrupt for number in _stop_signals.heeded() if number != signal.SIGINT})

@@ -48,16 +48,14 @@ class Guard:
         handlers = {_NUDGE: self._on_nudge}
         if stop_signals:
             handlers |= dict.fromkeys(_stop_signals.heeded(), self._on_signal)
-        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
         done = threading.Event()
         thread = threading.Thread(target=self._patrol, args=(done,), name="xltrain-watchdog", daemon=True)
         thread.start()
         try:
-            yield
+            with _stop_signals.handled(handlers):
+                yield
         finally:
             done.set()
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
             thread.join()
 
     def _on_signal(self, number: int, frame: object) -> None:

@@ -141,10 +141,13 @@ class Fit:
         session.call("on_start")
         if saved is not None:
             _state.restore_callbacks(session, saved.state)
-            _state.adopt(session)
             session.earlier_warnings = saved.state["warnings"]
-            return
         _state.adopt(session)
+        if saved is None:
+            self._check_before_training()
+
+    def _check_before_training(self) -> None:
+        session, training = self._session, self._training
         _state.check_portable(training)
         session.requests.agree()
         if session.settings.num_sanity_val_steps and training.validation.enabled and not training.reason_to_stop():

@@ -33,11 +33,11 @@ class Entry:
 
     @property
     def status(self) -> str:
-        said = self.summary.get("status")
-        if said in ("failed", "interrupted"):
-            return str(said)
         if _folder.read_summary(self.folder, RESULT):
             return "completed"
+        said = (_folder.read_summary(self.folder) or {}).get("status")
+        if said in ("failed", "interrupted"):
+            return str(said)
         return "interrupted" if self.folder.exists() else "pending"
 
 

@@ -116,10 +116,11 @@ def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path):
 
 
 @on_each_setup
-def test_a_signal_in_mid_validation_leaves_it_to_the_resumed_run(device, world, tmp_path):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGHUP, 129)])
+def test_a_signal_in_mid_validation_leaves_it_to_the_resumed_run(device, world, number, status, tmp_path):
     whole = on_ranks(world, job, tmp_path / "whole", device, PauseInValidation(None))[0]
     folder, gate = tmp_path / "run", tmp_path / "gate"
-    assert signalled(world, gate, to_groups(signal.SIGHUP), folder, device, PauseInValidation(gate)) == [129] * world
+    assert signalled(world, gate, to_groups(number), folder, device, PauseInValidation(gate)) == [status] * world
     assert (saved(folder)["step"], [row["step"] for row in logged(folder) if "val/loss" in row]) == (8, [4])
     assert_same(on_ranks(world, job, folder, device, PauseInValidation(None))[0], whole)
     assert logged(folder) == logged(tmp_path / "whole")

@@ -46,6 +46,7 @@ def comparison(runs: Sequence[Runs]) -> list[str]:
 
 def optimizer_share(plain: Runs, fused: Runs, ours: Runs) -> str:
     """Splits the gain on the plain loop into what that loop also gets from a fused optimizer, and the rest."""
+    # Rounded first, so that the printed parts add up. Adding 0 turns -0.0 into 0.0.
     gain, optimizer = (round(1 - each.median() / plain.median(), 2) + 0 for each in (ours, fused))
     if gain <= 0:
         return f"xltrain gains nothing on the baseline here. A fused optimizer alone gains {optimizer:.2f}."

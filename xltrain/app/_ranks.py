@@ -55,6 +55,7 @@ def launch(job: Job, command: list[str], processes: int) -> int:
 @contextlib.contextmanager
 def _started(command: list[str], processes: int, port: int) -> Iterator[SubprocessContext]:
     """Each rank leads a process group of its own, so a signal reaches it once, from here, however it was sent."""
+    # Read first: start_processes installs torch's own handlers, which `_stop_signals.handled` would put back.
     handlers = {number: signal.getsignal(number) for number in (*_stop_signals.heeded(), signal.SIGQUIT)}
     ranks = cast(
         SubprocessContext,

@@ -145,8 +145,8 @@ def test_two_hosts_run_an_uneven_pass_to_the_end_as_two_processes_do():
 def turns_of_a_pass(lengths):
     """What a host with 4 of a slice's devices would run, through the real feed and real gloo."""
     from xltrain._peers import Requests
+    from xltrain.data._context import Context
     from xltrain.data._feed import Feed
-    from xltrain.data._reader import Context
 
     launch = Launch.detect(60)
     launch.join("gloo")

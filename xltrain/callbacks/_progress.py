@@ -80,7 +80,7 @@ class Progress(Builtin):
         session = session_of(run)
         controller, feed = session.training.controller, session.training.feed
         done, policy = controller.latest.steps, controller.policy
-        guess = feed.extent if isinstance(policy, Length) else feed.gauge.last_pass or feed.extent
+        guess = feed.extent if isinstance(policy, Length) else feed.length.last_pass or feed.extent
         total = policy.steps if isinstance(policy, Steps) else guess.steps if guess else None
         rate = (run.step - self._began[1]) / max(monotonic() - self._began[0], 1e-9)
         place = counted(done, "step")

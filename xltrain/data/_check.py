@@ -15,8 +15,8 @@ from xltrain._batches import columns, digest, shapes_of, size_of
 from xltrain._console import Console
 from xltrain._peers import Watch
 from xltrain._settings import Limit
+from xltrain.data._context import Context
 from xltrain.data._feed import Feed, closing
-from xltrain.data._reader import Context
 from xltrain.data._source import Data, is_function
 from xltrain.errors import DataError, StallError
 

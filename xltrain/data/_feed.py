@@ -14,7 +14,7 @@ from typing import Any
 from xltrain._batches import digest
 from xltrain._settings import Limit
 from xltrain.data import _layout
-from xltrain.data._gauge import Extent, Gauge
+from xltrain.data._length import Extent, PassLength
 from xltrain.data._opening import open_reader
 from xltrain.data._reader import Context, Reader
 from xltrain.data._source import Data, is_function
@@ -49,7 +49,7 @@ class Feed:
         """Batches that all processes have used in this pass; likewise `samples`."""
         self.samples = 0
         self.total_samples = 0
-        self.gauge = Gauge(name, context, window, limit, limit_name)
+        self.length = PassLength(name, context, window, limit, limit_name)
         self.waited = 0.0
         """Seconds spent waiting for batches, other than each pass's first."""
         self.frozen = False
@@ -83,7 +83,7 @@ class Feed:
     @property
     def extent(self) -> Extent | None:
         """The stated length of the pass."""
-        return self.gauge.stated
+        return self.length.stated
 
     def measure(self) -> Extent | None:
         """The length of the coming pass, if all processes have one."""
@@ -91,7 +91,7 @@ class Feed:
         if not self._begun:
             reader.announce(self.pass_index)
             if self._alone:
-                self.gauge.measure(reader)
+                self.length.measure(reader)
             elif None not in self._context.peers.gather(reader.length()):
                 self._begin()  # Whether a length is the whole or one process's part depends on who divides.
         return self.extent
@@ -133,8 +133,8 @@ class Feed:
         if not ahead.count and ahead.error is None:
             self._finish()
             return True
-        if self.batches >= self.gauge.alarm:
-            self.gauge.warn_endless(self.batches)
+        if self.batches >= self.length.alarm:
+            self.length.warn_endless(self.batches)
         return False
 
     def one_pass(self) -> Iterator[Window]:
@@ -157,7 +157,7 @@ class Feed:
 
     def owes_samples(self) -> bool:
         """Whether a true length has been reached in batches only because the workers end on short ones."""
-        if self.extent is None or not 0 <= self.batches - self.extent.batches < self.gauge.slack:
+        if self.extent is None or not 0 <= self.batches - self.extent.batches < self.length.slack:
             return False
         return self.samples < self.extent.batches * self.reader.source.batch_size
 
@@ -173,7 +173,9 @@ class Feed:
             self._reused = True
             # Knowing now what the next pass would find lets a run that resumes here build the same source.
             if is_function(self.data.source):
-                spent = self.data.reload or self._built_for > 0 or self.reader.is_spent(cut=self.gauge.stop is not None)
+                spent = (
+                    self.data.reload or self._built_for > 0 or self.reader.is_spent(cut=self.length.stop is not None)
+                )
                 self._stale = any(self._context.peers.gather(spent))
         self._begun, self._ahead, self.pass_index = False, None, pass_index
         self.batches = self.samples = self._own_batches = self._windows = 0
@@ -191,7 +193,7 @@ class Feed:
         """The place after the last settled window, as this process sees it."""
         if self._bookmark is not None:
             return self._bookmark
-        reader, last_pass = self.reader, self.gauge.last_pass
+        reader, last_pass = self.reader, self.length.last_pass
         return {
             **self.passes_state(),
             "batches": self.batches,
@@ -209,7 +211,7 @@ class Feed:
         self.pass_index, self._built_for = state["pass"], state["built_for"]
         if "batches" in state:
             self._bookmark = state
-            self.gauge.last_pass = state["last_pass"] and Extent(*state["last_pass"])
+            self.length.last_pass = state["last_pass"] and Extent(*state["last_pass"])
 
     def _build(self, pass_index: int) -> Reader:
         if self._reader is not None:
@@ -225,7 +227,7 @@ class Feed:
         changes = {} if saved is None else _layout.changes(reader, saved["layout"])
         reader.begin(self.pass_index, saved["reader"] if saved and not changes else None)
         self._begun = True
-        self.gauge.measure(reader)
+        self.length.measure(reader)
         self._expected = None
         if saved is not None and saved["batches"] and _layout.can_continue(reader, saved, changes):
             self.batches, self.samples, self._windows = saved["batches"], saved["samples"], saved["windows"]
@@ -233,7 +235,7 @@ class Feed:
             # With another number of processes, only rank 0 still reads the batch that it read before.
             if _layout.PROCESSES not in changes or not self._context.peers.rank:
                 self._expected = saved["next"]
-        reader.start(self.batches if reader.by_engine else self._own_batches, self.gauge.stop, self._expected)
+        reader.start(self.batches if reader.by_engine else self._own_batches, self.length.stop, self._expected)
 
     def _open(self) -> Window:
         """Start a pass and agree on its first window."""
@@ -253,7 +255,7 @@ class Feed:
             self._finish()
             return window
         if not (is_function(self.data.source) and self._reused):
-            spent = self.gauge.last_pass is not None and not is_function(self.data.source)
+            spent = self.length.last_pass is not None and not is_function(self.data.source)
             raise self.reader.empty_pass(self.pass_index, spent)
         self.rewind(self.pass_index)
         self._build(self.pass_index)
@@ -275,5 +277,5 @@ class Feed:
 
     def _finish(self) -> None:
         self.audit()
-        self.gauge.finish(Extent(self.batches, self._windows))
+        self.length.finish(Extent(self.batches, self._windows))
         self.rewind(0 if self.frozen else self.pass_index + 1)

@@ -5,28 +5,15 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from xltrain import _randomness
-from xltrain._console import Console
-from xltrain._peers import Peers, Requests, Watch
+from xltrain._peers import Peers
+from xltrain.data._context import Context
 from xltrain.data._share import Share
 from xltrain.errors import DataError
-
-
-@dataclass(frozen=True)
-class Context:
-    """What the engine lends to the code that reads data. The defaults suit a single process."""
-
-    seed: int = 0
-    peers: Peers = field(default_factory=Peers)
-    requests: Requests = field(default_factory=lambda: Requests(Peers()))
-    console: Console = field(default_factory=Console)
-    watch: Watch = field(default_factory=Watch)
-    compare_shapes: bool = False
 
 
 class Reader:

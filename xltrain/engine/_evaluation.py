@@ -54,7 +54,7 @@ class Evaluator:
         for name, data in loaders.items() if limit != 0 else ():
             label, setting = stage if name is None else f"{stage}/{name}", f"limit_{stage}_batches"
             feed = self.feeds[name] = Feed(data, label, session.context, limit=limit, limit_name=setting)
-            feed.gauge.endless_advice = f"If it is, set {setting} to a number of batches."
+            feed.length.endless_advice = f"If it is, set {setting} to a number of batches."
 
     @contextlib.contextmanager
     def evaluating(self, other_metrics: Iterable[nn.Module] = ()) -> Iterator[None]:

@@ -159,7 +159,7 @@ class Fit:
         training.close()
         training.feed.audit()
         if isinstance(training.controller.policy, Length):
-            training.feed.gauge.warn_if_longer(training.feed.batches)
+            training.feed.length.warn_if_longer(training.feed.batches)
         self._reason = training.reason_to_stop() or ""
         if self._reason == "requested":
             self._reason = next(filter(None, session.peers.gather(session.stop_reason)), self._reason)

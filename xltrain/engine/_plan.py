@@ -67,7 +67,7 @@ def make(session: Session, feed: Feed, policy: Policy | None, earlier: dict[str,
             "epoch=steps.",
         )
     if isinstance(policy, Exhaust) and (policy.count or settings.max_steps is settings.max_time is None):
-        feed.gauge.endless_advice = _ENDLESS_ADVICE
+        feed.length.endless_advice = _ENDLESS_ADVICE
     budgets = settings.max_epochs, settings.max_steps, settings.limit_train_batches
     plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, session.run.world_size)))
     if earlier is not None and earlier["basis"] == plan.basis:

@@ -17,7 +17,7 @@ from xltrain._peers import SAVE, STOP, Peers, Requests, Watch
 from xltrain._settings import Settings
 from xltrain.accel._base import Accelerator
 from xltrain.accel._processes import Launch
-from xltrain.data._reader import Context
+from xltrain.data._context import Context
 from xltrain.data._worker_process import sparing_hidden_workers
 from xltrain.engine._faults import Guard
 from xltrain.engine._journal import Journal

@@ -22,7 +22,7 @@ class Extent:
     steps: int
 
 
-class Gauge:
+class PassLength:
     """The lengths of one feed's passes, whose windows hold up to `window` batches of each process."""
 
     def __init__(self, name: str, context: Context, window: int, limit: Limit, limit_name: str) -> None:

@@ -13,10 +13,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from xltrain.data import _share
 from xltrain.data._share import Share, current_share
-from xltrain.data._stages import batching, items
-from xltrain.data._stages.origins import Borrowed, Divided, Reading
-from xltrain.data._stages.padding import Padder, Width
-from xltrain.data._stages.samples import Length, measure
+from xltrain.data.stages import _batching, _items
+from xltrain.data.stages._origins import Borrowed, Divided, Reading
+from xltrain.data.stages._padding import Padder, Width
+from xltrain.data.stages._samples import Length, measure
 from xltrain.errors import ConfigError
 
 
@@ -68,24 +68,24 @@ class Stream(IterableDataset[Any]):
 
     def map(self, function: Callable[[Any], Any]) -> Stream:
         """Replace each item by `function(item)`."""
-        return self._then(partial(items.mapped, function=_function("map", function)))
+        return self._then(partial(_items.mapped, function=_function("map", function)))
 
     def flat_map(self, function: Callable[[Any], Iterable[Any]]) -> Stream:
         """Replace each item by all that `function(item)` yields, such as a file by its records."""
-        return self._then(partial(items.flattened, function=_function("flat_map", function)))
+        return self._then(partial(_items.flattened, function=_function("flat_map", function)))
 
     def filter(self, keep: Callable[[Any], object]) -> Stream:
         """Keep the items for which `keep(item)` is true."""
-        return self._then(partial(items.filtered, keep=_function("filter", keep)))
+        return self._then(partial(_items.filtered, keep=_function("filter", keep)))
 
     def shuffle(self, buffer: int) -> Stream:
         """Draw at random from a buffer of that many items, differently in each pass."""
-        return self._then(partial(items.shuffled, buffer=_count("shuffle(buffer)", buffer)), seeded=True)
+        return self._then(partial(_items.shuffled, buffer=_count("shuffle(buffer)", buffer)), seeded=True)
 
     def sort(self, window: int, key: Length = None) -> Stream:
         """Sort each `window` items, shortest first. `key` is a field or a function; by default the longest sequence."""
         window = _count("sort(window)", window)
-        return self._then(partial(items.sorted_in_windows, window=window, key=partial(measure, key)))
+        return self._then(partial(_items.sorted_in_windows, window=window, key=partial(measure, key)))
 
     def batch(
         self,
@@ -111,16 +111,16 @@ class Stream(IterableDataset[Any]):
             raise ConfigError(f"batch(budget={budget!r}) must be a number above 0, such as 4000.")
         measured = partial(measure, length)
         if buckets is not None:
-            shapes = batching.bucket_shapes(_widths(buckets), size, budget, _count("batch(multiple_of)", multiple_of))
-            return self._then(partial(batching.by_bucket, shapes=shapes, length=measured, drop_last=drop_last))
+            shapes = _batching.bucket_shapes(_widths(buckets), size, budget, _count("batch(multiple_of)", multiple_of))
+            return self._then(partial(_batching.by_bucket, shapes=shapes, length=measured, drop_last=drop_last))
         if multiple_of != 1:
             raise ConfigError(f"batch(multiple_of={multiple_of!r}) rounds the rows of buckets. Give buckets too.")
         if budget is None:
             assert size is not None
-            return self._then(partial(batching.by_count, size=size, drop_last=drop_last))
+            return self._then(partial(_batching.by_count, size=size, drop_last=drop_last))
         if drop_last:
             raise ConfigError("batch(drop_last=True) needs batches of a known size. Give buckets, or no budget.")
-        return self._then(partial(batching.by_budget, budget=budget, size=size, length=measured))
+        return self._then(partial(_batching.by_budget, budget=budget, size=size, length=measured))
 
     def pad(self, value: float | Mapping[Any, float] = 0, *, to: Width | Mapping[Any, Width] | None = None) -> Stream:
         """Turn each list of samples into a `Padded`. Sequences are padded along their first axis with `value`.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from xltrain.data._stages.batching import Bucketed
-from xltrain.data._stages.samples import Field, fields_of, is_numeric
+from xltrain.data.stages._batching import Bucketed
+from xltrain.data.stages._samples import Field, fields_of, is_numeric
 from xltrain.errors import DataError
 
 Width = int | Callable[[int], int]

@@ -1,1 +1,0 @@
-"""The stream stages. `stream.py` chains them; each of the others holds plain generators."""

@@ -23,6 +23,10 @@ _DIGEST_ELEMENTS = 16384
 _DEEPEST = 8
 
 
+class Doubtful(int):
+    """A batch's size that is only a guess, because its parts disagree about it."""
+
+
 def _fields(item: Any) -> list[str] | None:
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         return [field.name for field in dataclasses.fields(item) if hasattr(item, field.name)]

@@ -7,15 +7,22 @@ ARGS ?=
 BIN := .venv/bin
 XLA := .venv-xla/bin
 PYTEST := -m pytest -n $(JOBS) --dist loadgroup
+LIBRARIES := tests/libraries
 PACKAGING := pyproject.toml hatch_build.py hydra_plugins/xltrain_launcher/__init__.py
 
-.PHONY: demo test lint demo-xla test-xla test-gpu bench soak
+.PHONY: demo test test-all test-slow lint demo-xla test-xla test-gpu bench soak environments
 
 demo: .venv/.has-core
 	$(BIN)/python -m xltrain experiment=mnist_iter $(ARGS)
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not xla" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not slow and not xla" $(ARGS)
+
+# All that `test` leaves out.
+test-all: test-slow test-xla
+
+test-slow: .venv/.has-libraries
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "slow and not xla" $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
@@ -38,11 +45,18 @@ bench: .venv/.has-bench .venv-xla/.has-xla
 soak: .venv/.has-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.soak $(ARGS)
 
+environments: .venv/.has-libraries .venv-xla/.has-xla
+
 .venv/pyvenv.cfg .venv-xla/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
 .venv/.has-core: $(PACKAGING) | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable .
+	@touch $@
+
+.venv/.has-libraries: $(LIBRARIES)/requirements.txt $(LIBRARIES)/requirements-no-deps.txt .venv/.has-dev
+	$(BIN)/python -m pip install --quiet --no-deps -r $(LIBRARIES)/requirements-no-deps.txt
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts "$(TORCH)" -r $(LIBRARIES)/requirements.txt
 	@touch $@
 
 .venv/.has-%: $(PACKAGING) | .venv/pyvenv.cfg

@@ -8,6 +8,13 @@ from hypothesis import HealthCheck, settings
 import xltrain as xt
 from tests import ranks
 
+# Libraries that would otherwise reach out by themselves. The processes that tests start inherit these.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    LITDATA_DISABLE_VERSION_CHECK="1",
+)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -24,11 +31,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def required(tool):
+    return os.environ.get(f"XLTRAIN_REQUIRE_{tool}") == "1"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.get_closest_marker("xla") and os.environ.get("XLTRAIN_REQUIRE_XLA") == "1":
-        report.outcome, report.longrepr = "failed", f"An XLA test was skipped: {report.longrepr}"
+    if report.skipped:
+        lacks_xla = required("XLA") and item.get_closest_marker("xla")
+        lacks_library = required("LIBRARIES") and "could not import" in str(report.longrepr)
+        if lacks_xla or lacks_library:
+            report.outcome, report.longrepr = "failed", f"A required test was skipped: {report.longrepr}"
     return report
 
 

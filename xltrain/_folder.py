@@ -1,142 +1,18 @@
-"""A run folder's lock, its summary, and writes that leave no half file. Needs no torch."""
+"""The names that app/ still imports from here. They live in `xltrain.run_folder`."""
 
 from __future__ import annotations
 
-import contextlib
-import errno
-import fcntl
-import itertools
-import json
-import math
-import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from xltrain.errors import ConfigError
+from xltrain.run_folder import adopt, held, lock, make_unused, occupy, read_json, replacing, to_json, write_json
 
-# A POSIX lock belongs to the process, so forked workers never keep it alive, but it takes
-# these two sets to know what this process holds.
-_locked: set[Path] = set()
-_running: set[Path] = set()
-os.register_at_fork(after_in_child=_locked.clear)
-os.register_at_fork(after_in_child=_running.clear)
-
-
-def _in_use(folder: Path, holder: str) -> ConfigError:
-    return ConfigError(
-        f"The run folder {folder} is in use by process {holder}, and a folder holds one run at a time. "
-        "Wait for that run, stop it, or choose another folder."
-    )
-
-
-@contextlib.contextmanager
-def lock(folder: Path) -> Iterator[None]:
-    """Make `folder` and keep other processes out of it. This process may nest the call."""
-    folder = folder.resolve()
-    if folder in _locked:
-        yield
-        return
-    with contextlib.ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(open(folder / ".lock", "ab+", buffering=0))
-        except OSError as error:
-            raise ConfigError(
-                f"The run folder {folder} must be writable, but: {error.strerror}. Choose another folder."
-            ) from None
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            # Any other error comes from a file system without locks, which must still be usable.
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                file.seek(0)
-                raise _in_use(folder, file.read().decode() or "?") from None
-        with contextlib.suppress(OSError):
-            file.truncate(0)
-            file.write(str(os.getpid()).encode())
-        _locked.add(folder)
-        stack.callback(_locked.discard, folder)
-        yield
-
-
-def make_unused(folder: Path) -> Path:
-    """Make a folder of this name, or of the next free one: runs may start within the same second."""
-    for number in itertools.count(1):
-        candidate = folder if number == 1 else folder.with_name(f"{folder.name}_{number}")
-        try:
-            candidate.mkdir(parents=True)
-            break
-        except OSError as error:
-            if not candidate.exists():
-                raise ConfigError(
-                    f"The run folder {candidate} cannot be made: {error.strerror}. Choose another with hydra.run.dir."
-                ) from None
-    return candidate
-
-
-def held(folder: Path) -> bool:
-    """Whether this process holds the lock of `folder`."""
-    return folder.resolve() in _locked
-
-
-def adopt(folder: Path) -> None:
-    """Treat `folder` as locked by this process, because the launcher that started it holds the lock."""
-    _locked.add(folder.resolve())
-
-
-@contextlib.contextmanager
-def occupy(folder: Path) -> Iterator[None]:
-    """As `lock`, and refuse a second run from this process too."""
-    folder = folder.resolve()
-    if folder in _running:
-        raise _in_use(folder, str(os.getpid()))
-    with lock(folder):
-        _running.add(folder)
-        try:
-            yield
-        finally:
-            _running.discard(folder)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` only once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        # A leftover may be a hard link to a good file, which opening it would truncate.
-        partial.unlink(missing_ok=True)
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, which has no NaN or infinity: they become null."""
-
-    def strict(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: strict(each) for key, each in item.items()}
-        if isinstance(item, list):
-            return [strict(each) for each in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(strict(value), indent=indent)
+__all__ = ["adopt", "held", "lock", "make_unused", "occupy", "read_summary", "replacing", "to_json", "write_summary"]
 
 
 def read_summary(folder: Path, name: str = "summary.json") -> dict[str, Any] | None:
-    """The folder's summary, or None if it has no readable one."""
-    try:
-        summary = json.loads((folder / name).read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError):
-        return None
-    return summary if isinstance(summary, dict) else None
+    return read_json(folder / name)
 
 
 def write_summary(folder: Path, summary: dict[str, Any], name: str = "summary.json") -> None:
-    with replacing(folder / name) as file:
-        file.write((to_json(summary, indent=1) + "\n").encode())
+    write_json(folder / name, summary)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import numbers
 import sys
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xltrain import _durations
+from xltrain._nearest import nearest
 from xltrain.errors import ConfigError
 
 Limit = int | float | None
@@ -31,8 +31,9 @@ def whole(name: str, value: Any, least: int) -> int:
 
 def one_of(name: str, value: Any, options: Sequence[str]) -> None:
     if value not in options:
-        nearest = difflib.get_close_matches(str(value), options, n=1, cutoff=0)[0]
-        raise ConfigError(f"{name}={value!r} must be one of {', '.join(options)}. Try {name}={nearest}.")
+        raise ConfigError(
+            f"{name}={value!r} must be one of {', '.join(options)}. Try {name}={nearest(str(value), options, 0)}."
+        )
 
 
 def _amount(name: str, value: Any, unit: str) -> int | float:

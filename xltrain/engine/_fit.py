@@ -15,13 +15,13 @@ from xltrain._console import counted
 from xltrain.data._feed import closing
 from xltrain.data._source import Data
 from xltrain.engine import _misnamed, _plan, _state, _store, _weights
-from xltrain.engine._result import Result
 from xltrain.engine._session import Session
 from xltrain.engine._training import Training
 from xltrain.engine._update import Updater
 from xltrain.engine._validation import Validation
 from xltrain.epochs._policies import Length, Policy
 from xltrain.errors import Interrupted
+from xltrain.run_folder import Result
 from xltrain.task import Schedule
 
 PathLike = str | os.PathLike[str]

@@ -1,0 +1,86 @@
+"""Writes that leave no half file and no half line, whenever the process is killed or the disk is full."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        # A leftover may be a hard link to a good file, which opening it would truncate.
+        partial.unlink(missing_ok=True)
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class GrowingFile:
+    """A file of records. A write that fails leaves nothing behind, so the next can follow the last good one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file: io.FileIO | None = None
+        self._torn_at: int | None = None
+
+    def write(self, record: bytes) -> None:
+        if self._file is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = io.FileIO(self.path, "ab")
+        self._mend(self._file)
+        written = 0
+        try:
+            while written < len(record):
+                written += self._file.write(record[written:])
+        except OSError:
+            if written:
+                self._torn_at = self._file.tell() - written
+                self._mend(self._file)
+            raise
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def _mend(self, file: io.FileIO) -> None:
+        # Where even shrinking a file takes space, this fails too, and the next write tries again.
+        if self._torn_at is not None:
+            file.truncate(self._torn_at)
+            self._torn_at = None
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN or infinity: they become null."""
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda name: None), indent=indent)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The object in the file, or None if there is no readable one."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    if isinstance(content, dict):
+        return content
+    return None
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write((to_json(content, indent=1) + "\n").encode())

@@ -1,143 +1,214 @@
-"""What the engine needs from a device. The defaults describe the host, where values are read at once."""
+"""What the engine needs from a device. The defaults serve any device that torch drives eagerly."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
 import math
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain._console import Console
-from xltrain._peers import Peers
-from xltrain.accel._adam import Kernel, fuse, is_open_to_choice
-from xltrain.accel._processes import Launch
-
-Scalar = float | Tensor
-"""A number if it is on the host already; else a tensor, which is not read before the next log."""
-
-Loaded = list[tuple[Any, int | None]]
-"""Batches on the device, each with its size."""
+from xltrain._batches import map_tensors
+from xltrain.accel import _adam, _shortcuts
+from xltrain.accel._adapters import Adapters, Loaded  # noqa: F401
+from xltrain.accel._generators import Generator, generator_of
+from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 
 
-class Accelerator:
-    """The base of `Cpu`, `Gpu`, `Tpu` and `XlaCpu`. Its underscored members are the engine's."""
+class Accelerator(Adapters):
+    """A device, and nothing else: the base of `Cpu`, `Gpu`, `Tpu` and `XlaCpu`, and of a device of your own.
 
-    kind: str
-    """`cpu`, `cuda` or `xla`."""
-    processes = 1
-    """How many processes the command line launches on this host."""
+    The defaults serve any device that torch drives eagerly, so a subclass may need to set only `device`:
 
-    _options: tuple[str, ...] = ()
-    _device: torch.device
-    _one_program = False
-    """Whether all processes compute each step together, so that gradients and metrics need no exchange."""
-    _precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
+        class Mps(xltrain.accel.Accelerator):
+            device = torch.device("mps")
 
-    @staticmethod
-    def _present() -> bool:
-        return True
+    Pass an instance as `Engine(accel=...)`, or name the class in `accel._target_`. Making one must start nothing.
 
-    def _start(self, launch: Launch) -> None:
-        """Claim the device, and join the other processes."""
-        raise NotImplementedError
+    The engine calls `start` once. Each fit, evaluation or prediction happens inside `running`, and begins with
+    `describe`, `place`, `prepare` and `stepper`. A step is `send`, the prepared function, `norm`, the stepper and
+    `finish_step`.
 
-    def _begin_run(self, peers: Peers, console: Console) -> None:
-        """Forget the previous run."""
+    Attributes:
+        device: Where this process computes. `start` may set it.
+        kind: The device's name in summaries and checkpoints; by default, the type of `device`.
+        processes: How many processes the command line launches on this host.
+        precisions: The values of `engine.precision` that the device takes.
+        backend: The `torch.distributed` backend of the default process group. It must carry CPU tensors too.
+        gradient_backend: The backend that carries gradients.
+        one_program: Whether all processes compute each step together, so that they must run the same shapes, and
+            gradients and metrics need no exchange.
+        hosts: Over how many hosts the device's own runtime spreads one program. If more than one, `send` can join.
+        local_devices: How many devices this process drives.
+        generator: The device's own random generator, with `manual_seed`, `get_state` and `set_state` as on a
+            `torch.Generator`. By default it is the one that torch keeps for `device`.
+        profiler_activities: What `callbacks.Profiler` records.
+    """
 
-    def _devices(self, world_size: int) -> int:
-        return world_size
+    device: torch.device = torch.device("cpu")
+    processes: int = 1
+    precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
+    backend: str = "gloo"
+    gradient_backend: str = "gloo"
+    one_program: bool = False
+    hosts: int = 1
+    local_devices: int = 1
+    profiler_activities: tuple[torch.profiler.ProfilerActivity, ...] = (torch.profiler.ProfilerActivity.CPU,)
 
-    def _describe(self) -> str:
+    @functools.cached_property
+    def kind(self) -> str:
+        """The device's name in summaries and checkpoints."""
+        return self.device.type
+
+    @functools.cached_property
+    def generator(self) -> Generator:
+        """The device's own random generator."""
+        return generator_of(self.device)
+
+    def start(self, process: ProcessInfo) -> None:
+        """Claim the device, or raise a `ConfigError`. It is called before the processes join.
+
+        Args:
+            process: This process's place among the others, by which it picks its device.
+        """
+        process.check_launched(self.processes)
+
+    @contextlib.contextmanager
+    def running(self, options: RunOptions) -> Iterator[Accelerator]:
+        """A context for one fit, evaluation or prediction, which yields the accelerator that it uses.
+
+        That is a shallow copy, since a callback may evaluate in the middle of a fit.
+
+        Args:
+            options: The run's settings for the device, and its voice.
+        """
+        yield copy.copy(self)
+
+    def describe(self) -> str:
+        """The device in a few words, for the first line of a run."""
         return self.kind
 
-    def _gradient_group(self, peers: Any) -> Any:
-        """The process group that carries gradients."""
-        return peers.another_group()
+    def place(self, task: nn.Module) -> None:
+        """Move weights to the device. Those that are tied stay tied.
 
-    def _place(self, task: nn.Module) -> None:
-        task.to(self._device)
+        Args:
+            task: The module to move, in place.
+        """
+        task.to(self.device)
 
-    def _load(self, batches: list[Any], sizes: list[int | None], same_shapes: bool) -> Loaded:
-        """What this process computes on, given the batches that it has read."""
-        return list(zip(batches, sizes, strict=True))
+    def prepare(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
+        """The function to call in place of `step`: under autocast, and compiled, as asked.
 
-    def _own_outputs(self, outputs: list[Any]) -> list[Any]:
-        """Of the outputs for what `_load` last gave, those that belong to this process's batch."""
-        return outputs
-
-    def _prepare(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
-        """`step`, under autocast and compiled as asked."""
-        if compile:
-            step = torch.compile(step, mode=None if compile is True else compile)
+        Args:
+            step: One of the task's steps, which takes a batch.
+            precision: One of `precisions`.
+            compile: Whether to use `torch.compile`, or the mode to use it in.
+        """
+        if compile is True:
+            step = torch.compile(step)
+        elif compile:
+            step = torch.compile(step, mode=compile)
         if precision == "fp32":
             return step
-        dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+        device_type, dtype = self.device.type, {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
-        def cast(batch: Any) -> Any:
-            with torch.autocast(self._device.type, dtype):
+        def under_autocast(batch: Any) -> Any:
+            with torch.autocast(device_type, dtype):
                 return step(batch)
 
-        return cast
+        return under_autocast
 
-    def _tune(self, optimizer: Optimizer, holding: bool) -> Kernel | None:
-        """Pick the optimizer's fastest implementation. `holding` says that `_step_unless` must hold steps back."""
-        return fuse(optimizer) if is_open_to_choice(optimizer) else None
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
+        """The function that makes this optimizer's steps, in the fastest way that the device has.
 
-    def _keep(self, value: Tensor) -> Scalar:
-        """A one-element tensor's present value."""
+        That function takes `hold`: None, or a flag on the device that cancels the step if it is true.
+
+        Args:
+            optimizer: An optimizer of the placed weights, before a checkpoint's state is loaded into it.
+            must_hold: Whether to obey `hold` even where that makes the host wait, or costs a copy of the weights.
+            fuse: Whether an Adam whose owner named no implementation may be switched to a fused one.
+        """
+        kernel = None
+        if fuse and self.device.type == "cpu":
+            kernel = _adam.fuse(optimizer)
+
+        def step_unless(hold: Tensor) -> None:
+            if not hold:
+                optimizer.step()
+
+        return _shortcuts.stepper(optimizer, kernel, step_unless)
+
+    def send(self, batches: list[Any], joined: bool = False) -> list[Any]:
+        """Begin a step: give its batches on the device, in order.
+
+        Args:
+            batches: All the batches of the step, of any structure. There may be none.
+            joined: Whether each is this host's part of a batch that spans the `hosts`. The whole is given back.
+        """
+        if self.device.type == "cpu":
+            return batches
+        return [map_tensors(lambda tensor: tensor.to(self.device), batch, self.device) for batch in batches]
+
+    def keep(self, value: Tensor) -> Scalar:
+        """A tensor's present value, without a wait: a number if it is on the host, else a copy with no dimensions.
+
+        Args:
+            value: A tensor with one element, which may be changed in place later.
+        """
         if value.is_cpu:
             return value.item()
         return value.detach().reshape(()).clone()
 
-    def _norm(self, tensors: list[Tensor]) -> Scalar:
-        return math.hypot(*[norm.item() for norm in torch._foreach_norm(tensors)])
+    def norm(self, tensors: list[Tensor]) -> Scalar:
+        """The 2-norm of all elements together, without a wait: a number on the host, else a tensor.
 
-    def _step_unless(self, optimizer: Optimizer, hold: Tensor, must: bool) -> None:
-        """Step, but change nothing if `hold` is true. Where that costs time, do so only if it `must`."""
-        if not hold:
-            optimizer.step()
+        Args:
+            tensors: One or more dense tensors, such as gradients.
+        """
+        if tensors[0].is_cpu:
+            return math.hypot(*[norm.item() for norm in _shortcuts.norms(tensors)])
+        return torch.nn.utils.get_total_norm(tensors)
 
-    def _finish_step(self, training: bool) -> None:
-        """All of a step's work has been asked for."""
+    def finish_step(self, training: bool) -> None:
+        """End the step that `send` began. A device that gathers work before it runs any starts it now.
 
-    def _adopt(self, tensors: Sequence[Tensor]) -> None:
-        """Give tensors that are new or were just loaded the form that they would have after a step."""
+        Args:
+            training: Whether the step trained, rather than evaluated or predicted.
+        """
 
-    def _flush(self) -> None:
-        """Carry out what was asked for between two steps, so that it becomes no part of the next."""
+    def flush(self, adopt: Sequence[Tensor] = ()) -> None:
+        """Carry out what was asked for between two steps, so that it becomes no part of the next.
 
-    def _to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Copies on the CPU."""
+        Args:
+            adopt: Tensors that are new or were just loaded, to be given the form that a step would leave them in.
+        """
+
+    def to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copies on the CPU, which later steps do not change. Under `one_program`, all processes must call it.
+
+        Args:
+            tensors: Tensors on the device or on the host.
+        """
         return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
-    def _numbers(self, scalars: Sequence[Tensor]) -> list[float]:
-        return [scalar.item() for scalar in self._to_host(scalars)]
+    def read(self, scalars: Sequence[Tensor]) -> list[float]:
+        """The values of tensors as numbers, with as few waits as the device allows.
 
-    def _seed(self, seed: int) -> None:
-        """Seed the device's own generator, if it has one."""
+        Args:
+            scalars: Tensors with no dimensions, such as `keep` and `norm` give.
+        """
+        return [scalar.item() for scalar in self.to_host(scalars)]
 
-    def _generator_state(self) -> Any:
-        return None
-
-    def _set_generator_state(self, state: Any) -> None:
-        """Take back what `_generator_state` gave."""
-
-    def _compiles(self) -> int | None:
-        """How many graphs this run has compiled, where that is counted."""
-        return None
-
-    def _report(self) -> dict[str, Any]:
-        """What the summary says about compiling."""
-        return {"compiles": 0}
-
-    def _peak_memory(self) -> float:
-        """In bytes."""
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-    def _profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
-        return [torch.profiler.ProfilerActivity.CPU]
+    def report(self) -> Report:
+        """What the run has cost the device so far."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if sys.platform != "darwin":
+            peak *= 1024
+        return Report(peak_memory=peak)

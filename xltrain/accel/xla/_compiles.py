@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from xltrain._console import Console, counted
+from xltrain._console import counted
 
 _MANY = 10
 _GRAPHS = "UncachedCompile"
 _READ = "aten::_local_scalar_dense"
 
 
-class CompileReport:
+class CompileWatch:
     """Reads `metrics`, which is `torch_xla.debug.metrics`, around each step."""
 
-    def __init__(self, metrics: Any, console: Console) -> None:
+    def __init__(self, metrics: Any, warn: Callable[[str, str], None]) -> None:
         self._metrics = metrics
-        self._console = console
+        self._warn = warn
+        self._has_warned = False
         self._before = {name: metrics.counter_value(name) for name in metrics.counter_names()}
         self._compiles_before = self._all_compiles()
         self._graphs = self._compiles = self._reads = 0
@@ -25,7 +27,7 @@ class CompileReport:
         self._shapes: dict[bool, dict[Any, None]] = {True: {}, False: {}}
         self._latest: Any = None
 
-    def _count(self, name: str) -> int:
+    def _counter(self, name: str) -> int:
         return (self._metrics.counter_value(name) or 0) - self._before.get(name, 0)
 
     def _all_compiles(self) -> int:
@@ -34,40 +36,35 @@ class CompileReport:
         return data[0] if data else 0
 
     @property
-    def compiles(self) -> int:
+    def count(self) -> int:
         return self._all_compiles() - self._compiles_before
 
     def begin_step(self, shapes: Any) -> None:
         self._latest = shapes
-        self._graphs, self._compiles, self._reads = self._count(_GRAPHS), self.compiles, self._count(_READ)
+        self._graphs, self._compiles, self._reads = self._counter(_GRAPHS), self.count, self._counter(_READ)
 
     def end_step(self, training: bool) -> None:
-        if training and self._count(_READ) > self._reads:
+        if training and self._counter(_READ) > self._reads:
             self._reading_steps += 1
         # A copy to the host compiles a little too, but whoever asks for one means it; a fallback is unasked for.
-        if self._count(_GRAPHS) > self._graphs or (self.compiles > self._compiles and self._fallbacks()):
+        if self._counter(_GRAPHS) > self._graphs or (self.count > self._compiles and self._fallbacks()):
             self._compiling_steps[training] += 1
             self._shapes[training][self._latest] = None
-        if (
-            max(self._compiling_steps[training], self._reading_steps) >= _MANY
-            and "recompiles" not in self._console.warnings
-        ):
-            self._console.warn(
-                "recompiles", f"XLA has compiled {counted(self.compiles, 'graph')}{self._cause(training)}"
-            )
+        if max(self._compiling_steps[training], self._reading_steps) >= _MANY and not self._has_warned:
+            self._has_warned = True
+            self._warn("recompiles", f"XLA has compiled {counted(self.count, 'graph')}{self._cause(training)}")
 
     def summary(self) -> dict[str, Any]:
-        report = {
+        return {
             "training_shapes": len(self._shapes[True]),
             "evaluation_shapes": len(self._shapes[False]),
             "steps_that_read_values": self._reading_steps,
             "cpu_fallbacks": self._fallbacks(),
         }
-        return {"compiles": self.compiles, "compile_report": report}
 
     def _fallbacks(self) -> dict[str, int]:
         names = [name for name in self._metrics.counter_names() if name.startswith("aten::") and name != _READ]
-        return {name: count for name in names if (count := self._count(name))}
+        return {name: count for name in names if (count := self._counter(name))}
 
     def _cause(self, training: bool) -> str:
         shapes = list(self._shapes[training])

@@ -1,0 +1,122 @@
+"""XLA as an accelerator: one process a host, with each batch split over the devices (SPMD)."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from xltrain import _lazy
+from xltrain._batches import map_tensors, shapes_of
+from xltrain._console import counted
+from xltrain.accel._base import Accelerator
+from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
+from xltrain.accel.xla import _optimizers
+from xltrain.accel.xla._compiles import CompileWatch
+from xltrain.accel.xla._startup import start_runtime
+from xltrain.errors import ConfigError
+
+
+class Xla(Accelerator):
+    """What `Tpu` and `XlaCpu` share."""
+
+    kind = "xla"
+    one_program = True
+    precisions = ("fp32", "bf16")
+
+    _options: RunOptions
+    _watch: CompileWatch
+
+    def start(self, process: ProcessInfo) -> None:
+        self._runtime = runtime = start_runtime()
+        self.device, self.generator = runtime.device, runtime.generator
+        self.hosts, self.local_devices = runtime.hosts, runtime.device_count // runtime.hosts
+        if self.hosts > 1 and self.hosts != process.world_size:
+            raise ConfigError(
+                f"This TPU slice has {self.hosts} hosts, but {counted(process.world_size, 'process')} joined the run. "
+                f"Start one on each host, with torchrun --nnodes={self.hosts} --nproc-per-node=1."
+            )
+
+    @contextlib.contextmanager
+    def running(self, options: RunOptions) -> Iterator[Accelerator]:
+        own = copy.copy(self)
+        own._options = options
+        own._watch = CompileWatch(self._runtime.metrics, options.warn)
+        yield own
+
+    def describe(self) -> str:
+        return f"xla, {counted(self._runtime.device_count, self._runtime.device_type + ' device')}"
+
+    def place(self, task: nn.Module) -> None:
+        _lazy.refuse(task, "XLA needs")
+        # Module.to would give each user of a shared tensor a copy of its own.
+        places = [
+            (table, name, tensor)
+            for module in task.modules()
+            for table in (module._parameters, module._buffers)
+            for name, tensor in table.items()
+            if tensor is not None
+        ]
+        task.to(self.device)
+        first: dict[int, Any] = {}
+        for table, name, before in places:
+            table[name] = first.setdefault(id(before), table[name])
+
+    def prepare(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
+        if compile:
+            self._options.say("compile: XLA compiles every step as it is, so the setting changes nothing")
+        return super().prepare(step, precision, False)
+
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
+        return _optimizers.stepper(self._runtime, optimizer, must_hold, fuse)
+
+    def send(self, batches: list[Any], joined: bool = False) -> list[Any]:
+        runtime = self._runtime
+        self._watch.begin_step(shapes_of(batches))
+
+        # The previous step is still running on the devices, so this transfer overlaps it.
+        def send_tensor(tensor: Tensor) -> Tensor:
+            if not tensor.is_cpu:
+                return tensor.to(self.device)
+            if runtime.device_count == 1 or not tensor.dim() or not tensor.numel():
+                return runtime.send_whole(tensor)
+            return runtime.send_split(tensor, joined)
+
+        return [map_tensors(send_tensor, batch, self.device) for batch in batches]
+
+    def keep(self, value: Tensor) -> Scalar:
+        # Tracing costs by the operator, so a needless `reshape` is left out.
+        if value.is_cpu or value.dim():
+            return super().keep(value)
+        return value.detach().clone()
+
+    def norm(self, tensors: list[Tensor]) -> Scalar:
+        return torch.stack([(tensor * tensor).sum(dtype=torch.float32) for tensor in tensors]).sum().sqrt()
+
+    def finish_step(self, training: bool) -> None:
+        self._runtime.sync()
+        self._watch.end_step(training)
+
+    def flush(self, adopt: Sequence[Tensor] = ()) -> None:
+        state = self.generator.get_state()
+        self._runtime.sync()
+        self.generator.set_state(state)
+        for tensor in adopt:
+            if not tensor.is_cpu:
+                self._runtime.settle(tensor)
+
+    def to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        fetched = iter(self._runtime.fetch([tensor for tensor in tensors if not tensor.is_cpu]))
+        return [tensor.detach().clone() if tensor.is_cpu else next(fetched) for tensor in tensors]
+
+    def report(self) -> Report:
+        compiles, causes = self._watch.count, self._watch.summary()
+        fallbacks = ", ".join(causes["cpu_fallbacks"]) or "none"
+        line = f"xla: compiled {counted(compiles, 'graph')}; operators that fell back to the CPU: {fallbacks}"
+        return dataclasses.replace(super().report(), compiles=compiles, compile_report=causes, line=line)

@@ -1,0 +1,73 @@
+"""The started XLA runtime. This is the one file that uses torch_xla's private names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+class XlaGenerator:
+    """XLA's generator, whose whole state is a seed."""
+
+    def __init__(self, xla_model: Any) -> None:
+        self._xla_model = xla_model
+
+    def manual_seed(self, seed: int) -> None:
+        self._xla_model.set_rng_state(seed)
+
+    def get_state(self) -> int:
+        return self._xla_model.get_rng_state()
+
+    def set_state(self, state: int) -> None:
+        self._xla_model.set_rng_state(state)
+
+
+class Runtime:
+    """All devices of all hosts, as a mesh with one axis. `xla` is the torch_xla module, in SPMD mode."""
+
+    def __init__(self, xla: Any) -> None:
+        self._xla = xla
+        self._spmd = xla.distributed.spmd
+        self._bindings = xla._XLAC
+        self.device = xla.device()
+        self.device_type: str = xla.runtime.device_type()
+        self.device_count: int = xla.runtime.global_runtime_device_count()
+        self.hosts: int = xla.runtime.process_count()
+        self.metrics = xla.debug.metrics
+        self.generator = XlaGenerator(xla.core.xla_model)
+        self.mesh = self._spmd.Mesh(list(range(self.device_count)), (self.device_count,), ("data",))
+        self.adam_operator: Callable[..., None] | None = getattr(self._bindings, "_xla_adam_optimizer_step_", None)
+        self._device_names = [str(self.device)]
+        self._splits: dict[tuple[int, bool], Any] = {}
+
+    def sync(self) -> None:
+        """Run all that has been traced. It moves the generator on."""
+        self._xla.sync()
+
+    def send_whole(self, tensor: Tensor) -> Tensor:
+        """A host tensor on every device. Unlike with `to`, a lone number is data, and no constant of the graph."""
+        return self._bindings._xla_tensors_from_aten([tensor], self._device_names, [None])[0]
+
+    def send_split(self, tensor: Tensor, joined: bool) -> Tensor:
+        """A host tensor, split over the devices along its first axis; if `joined`, as this host's part of the whole."""
+        key = tensor.dim(), joined
+        if key not in self._splits:
+            axes = ("data",) + (None,) * (tensor.dim() - 1)
+            self._splits[key] = self._spmd.ShardingSpec(self.mesh, axes, minibatch=joined)
+        split = self._splits[key].xla_spec(tensor)
+        return self._bindings._xla_tensors_from_aten([tensor], self._device_names, [split])[0]
+
+    def settle(self, tensor: Tensor) -> Tensor:
+        """Mark a device tensor as replicated, unless it has a layout already, as it would after a step."""
+        # Without the mark, the first step is a graph of its own, which costs a compile and can round differently.
+        if not self._bindings._get_xla_sharding_spec(tensor):
+            self._spmd.mark_sharding(tensor, self.mesh, (None,) * tensor.dim())
+        return tensor
+
+    def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Device tensors on the host, in one transfer."""
+        if not tensors:
+            return []
+        return self._bindings._xla_get_cpu_tensors([tensor.detach() for tensor in tensors])

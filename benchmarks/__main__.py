@@ -3,58 +3,112 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.metadata
+import importlib.util
+import math
 import os
 import platform
 import sys
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic
 
-from benchmarks.harness import ROOT, Failed
-from benchmarks.workloads import WORKLOADS, Options
+from benchmarks import tables
+from benchmarks.contenders import Comparison
+from benchmarks.harness import race
+from benchmarks.processes import ROOT, Failed
+from benchmarks.ratios import FEWEST_ROUNDS
+from benchmarks.workloads import SLOW, WORKLOADS, Options, Unavailable
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default all")
-    parser.add_argument("--repeats", type=int, help="timed runs of each contender (default: 5, or 1 with --smoke)")
-    parser.add_argument("--only", metavar="TEXT", help="run the baselines, and the contenders whose names hold TEXT")
-    parser.add_argument("--smoke", action="store_true", help="a hundredth of the work, to see that everything runs")
-    parser.add_argument(
-        "--xla-python", type=Path, default=ROOT / ".venv-xla/bin/python", help="a Python that has torch_xla"
-    )
-    given = parser.parse_args(arguments)
-    if unknown := [name for name in given.workloads if name not in WORKLOADS]:
-        parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
-    repeats = given.repeats if given.repeats is not None else 1 if given.smoke else 5
-    if repeats < 1:
-        parser.error(f"--repeats {repeats} must be 1 or more")
-    options = Options(repeats, given.smoke, given.only, given.xla_python.absolute())
-    print(_machine(options), flush=True)
+    given = _parse(arguments)
+    options = Options(given.smoke, given.xla_python.absolute())
+    _show("machine", _machine(given.smoke), given.update)
     status = 0
-    for name in given.workloads or WORKLOADS:
+    for name in given.workloads:
         began = monotonic()
         try:
-            print("\n" + "\n".join(WORKLOADS[name](options)), flush=True)
+            parts = [part for comparison in WORKLOADS[name](options) for part in _measured(comparison, given)]
+        except Unavailable as reason:
+            print(f"{name}. Skipped: {reason}\n", flush=True)
         except Failed as failure:
-            print(f"\nThe workload {name} failed. {failure}", flush=True)
+            print(f"The workload {name} failed. {failure}\n", flush=True)
             status = 1
+        else:
+            _show(name, "\n\n".join(parts), given.update)
         print(f"[{name}: {monotonic() - began:.0f} s]", file=sys.stderr, flush=True)
     return status
 
 
-def _machine(options: Options) -> str:
-    processor, versions = platform.machine(), [f"Python {platform.python_version()}"]
-    if (cpuinfo := Path("/proc/cpuinfo")).exists():
-        names = [line.partition(": ")[2] for line in cpuinfo.read_text().splitlines() if line.startswith("model name")]
-        processor = names[0] if names else processor
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", help=f"all, or some of {', '.join(WORKLOADS)}; by default all but {', '.join(SLOW)}")
+    add("--only", action="append", metavar="TEXT", help="the rows whose names hold TEXT, and their baselines")
+    add("--seconds", type=float, default=4, help="the time to spend on each row (default: %(default)s)")
+    add("--rounds", "--repeats", type=int, default=FEWEST_ROUNDS, help="the fewest rounds (default: %(default)s)")
+    add("--smoke", action="store_true", help="one small round, to see that everything runs")
+    add("--update", type=Path, metavar="PAGE", help="also put the tables into PAGE, such as docs/performance.md")
+    add("--xla-python", type=Path, default=ROOT / ".venv-xla/bin/python", help="a Python that has torch_xla")
+    given = parser.parse_args(arguments)
+    if "all" in given.workloads:
+        given.workloads = list(WORKLOADS)
+    given.workloads = given.workloads or [name for name in WORKLOADS if name not in SLOW]
+    for name in given.workloads:
+        if name not in WORKLOADS:
+            parser.error(f"there is no workload {name!r}; choose from {', '.join(WORKLOADS)}")
+    if given.rounds < 1 or not 0 <= given.seconds < math.inf:
+        parser.error("--rounds must be 1 or more, and --seconds 0 or more")
+    if given.update and (given.smoke or not given.update.is_file()):
+        parser.error("--update needs a page that exists, and figures that are not a smoke run's")
+    if given.smoke:
+        given.rounds, given.seconds = 1, 0
+    return given
+
+
+def _measured(comparison: Comparison, given: argparse.Namespace) -> Iterator[str]:
+    """The comparison's caption, table and notes; nothing if none of its rows is wanted."""
+    baseline, *others = comparison.contenders
+    wanted = [each for each in others if any(text.lower() in each.name.lower() for text in given.only or [""])]
+    present = [each for each in wanted if each.needs is None or importlib.util.find_spec(each.needs)]
+    if present:
+        runs = race([baseline, *present], given.rounds, given.seconds * len(present))
+        caption = f"{comparison.caption} Rounds: {len(runs[-1].turns)}."
+        yield from (textwrap.fill(paragraph, 120) for paragraph in caption.split("\n\n"))
+        yield "\n".join(tables.comparison(runs, comparison.unit))
+    if present != wanted:
+        absent = "; ".join(each.name for each in wanted if each not in present)
+        yield f"Not installed: {absent}. The extra `bench` has them."
+
+
+def _show(name: str, text: str, page: Path | None) -> None:
+    if not text:
+        return
+    print(f"{text}\n", flush=True)
+    if page:
+        page.write_text(tables.replaced(page.read_text(encoding="utf-8"), name, text), encoding="utf-8")
+
+
+def _machine(smoke: bool) -> str:
+    versions = [f"Python {platform.python_version()}"]
     for package in ("torch", "lightning", "accelerate", "pytorch-ignite"):
-        try:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
-        except importlib.metadata.PackageNotFoundError:
-            versions.append(f"no {package}")
-    runs = "A smoke run: its figures mean nothing." if options.smoke else f"Medians of {options.repeats} runs."
-    return f"{processor}, {os.cpu_count()} cores; {', '.join(versions)}. {runs}"
+    line = f"{_processor()}, {os.cpu_count()} cores; {', '.join(versions)}."
+    if smoke:
+        line += " A smoke run: its figures mean nothing."
+    return line
+
+
+def _processor() -> str:
+    with contextlib.suppress(FileNotFoundError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(": ")[2]
+    return platform.machine()
 
 
 if __name__ == "__main__":

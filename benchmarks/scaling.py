@@ -41,15 +41,15 @@ class _Counting(Dataset[tuple[Tensor, int]]):
 
 
 def grow(what: str, amount: int, runs: int) -> dict[str, float]:
-    """Runs of `amount` steps, epochs or stream batches. Memory is the process's peak, so each size needs its own."""
+    """The time a step in `runs` runs of `amount` steps, epochs or stream batches, and the process's peak memory."""
     train = {"steps": _steps, "epochs": _epochs, "stream": _stream}[what]
     before = _held()
     began = perf_counter()
     steps = sum(train(amount, f"run{number}").steps for number in range(runs))
     seconds = perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    left = {name: now - before[name] for name, now in _held().items()}
-    return {"seconds": seconds, "step_seconds": seconds / steps, "peak": peak, **left}
+    left = sum(max(now - before[name], 0) for name, now in _held().items())
+    return {"seconds": seconds / steps, "peak": peak, "left": left}
 
 
 def resume(batch: int, batches: int) -> dict[str, float]:

@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
+from statistics import median
 
 from benchmarks.harness import Runs
+from benchmarks.ratios import paired
+
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "compiles": ("compiles", "{:.0f}".format),
+    "loaded": ("samples loaded", "{:,.0f}".format),
+    "peak": ("peak memory", lambda size: f"{size / 2**20:.0f} MiB"),
+    "left": ("left over", "{:.0f}".format),
+}
+"""For a figure that a turn may report, its title and form. The table has its greatest value."""
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
@@ -12,45 +23,35 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
 
 
 def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.0009995 else (1e6, "µs")
-    return f"{seconds * scale:#.3g}".rstrip(".") + f" {unit}" if seconds < 999 else f"{seconds:.0f} s"
+    if seconds >= 0.9995:
+        return f"{seconds:.2f} s"
+    if seconds >= 0.0009995:
+        return f"{seconds * 1e3:#.3g}".rstrip(".") + " ms"
+    return f"{seconds * 1e6:.0f} µs"
 
 
-def spread(runs: Runs, figure: str = "seconds") -> str:
-    """From the fastest run to the slowest, as a share of the median."""
-    values = runs.values(figure)
-    return f"{(max(values) - min(values)) / runs.median(figure):.0%}"
+def comparison(runs: Sequence[Runs], unit: str) -> list[str]:
+    """A row for each contender, against the first."""
+    rows = [_cells(each, unit, is_baseline=each is runs[0]) for each in runs]
+    header = list(dict.fromkeys(title for row in rows for title in row))
+    return table(header, ([row.get(title, "") for title in header] for row in rows))
 
 
-def comparison(runs: Sequence[Runs]) -> list[str]:
-    """A row for each contender, against the first. A figure that all of them report gets a column."""
-    shown = {
-        "step_seconds": ("a step", duration),
-        "compiles": ("compiles", "{:.0f}".format),
-        "loaded": ("samples loaded", "{:,.0f}".format),
-        "loss": ("loss after", "{:.4f}".format),
-    }
-    shown = {figure: column for figure, column in shown.items() if all(figure in each.results[0] for each in runs)}
-    rows = [
-        [
-            each.name,
-            duration(each.median()),
-            spread(each),
-            f"{each.median() / runs[0].median():.2f}",
-            *(form(each.median(figure)) for figure, (_, form) in shown.items()),
-        ]
-        for each in runs
-    ]
-    return table(["", "median", "spread", "ratio", *(title for title, _ in shown.values())], rows)
+def _cells(runs: Runs, unit: str, is_baseline: bool) -> dict[str, str]:
+    ratio = paired(runs.values(), runs.baseline_seconds)
+    cells = {"": runs.name, "ratio": f"{ratio.median:.2f}", "95% interval": "", "overall": f"{ratio.overall:.2f}"}
+    if ratio.interval and not is_baseline:
+        cells["95% interval"] = "{:.2f} to {:.2f}".format(*ratio.interval)
+    cells[unit] = duration(median(runs.values()))
+    for figure, (title, form) in _COLUMNS.items():
+        if figure in runs.turns[0]:
+            cells[title] = form(max(runs.values(figure)))
+    if "loss" in runs.warm_up:
+        cells["loss"] = f"{runs.warm_up['loss']:.4f}"
+    return cells
 
 
-def optimizer_share(plain: Runs, fused: Runs, ours: Runs) -> str:
-    """Splits the gain on the plain loop into what that loop also gets from a fused optimizer, and the rest."""
-    # Rounded first, so that the printed parts add up. Adding 0 turns -0.0 into 0.0.
-    gain, optimizer = (round(1 - each.median() / plain.median(), 2) + 0 for each in (ours, fused))
-    if gain <= 0:
-        return f"xltrain gains nothing on the baseline here. A fused optimizer alone gains {optimizer:.2f}."
-    return (
-        f"xltrain gains {gain:.2f} on the baseline: {optimizer:.2f} through the fused optimizer, "
-        f"and {gain - optimizer:.2f} through everything else."
-    )
+def replaced(page: str, name: str, text: str) -> str:
+    """`page` with `text` between its lines `<!-- bench: name -->` and `<!-- end -->`, if it has those."""
+    block = re.compile(rf"(^<!-- bench: {re.escape(name)} -->\n).*?(^<!-- end -->$)", re.MULTILINE | re.DOTALL)
+    return block.sub(lambda found: f"{found[1]}{text}\n\n{found[2]}", page)

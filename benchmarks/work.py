@@ -1,7 +1,8 @@
-"""The models and data that all contenders train. `size` scales the amount of work; 1 is all of it."""
+"""The models and data that all contenders train. `size` scales the length of a pass; 1 is all of it."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -21,7 +22,6 @@ class Work:
 
     model: nn.Module
     batches: Iterable[Any]
-    steps: int
     optimizer: Callable[..., torch.optim.Optimizer]
     probe: tuple[Tensor, Tensor]
     """A batch on which to compare the trained models."""
@@ -29,10 +29,17 @@ class Work:
     bf16: bool = False
     compile: str | None = None
 
-    def loss_after(self) -> float:
+    def loss_meter(self) -> Callable[[], dict[str, float]]:
+        """A function that gives the model's present loss on the probe, and leaves the model on its device."""
+        spare = copy.deepcopy(self.model)
         inputs, targets = self.probe
-        with torch.no_grad():
-            return float(nn.functional.cross_entropy(self.model.cpu()(inputs), targets))
+
+        def measure() -> dict[str, float]:
+            spare.load_state_dict({name: value.cpu() for name, value in self.model.state_dict().items()})
+            with torch.no_grad():
+                return {"loss": float(nn.functional.cross_entropy(spare(inputs), targets))}
+
+        return measure
 
 
 class Ready:
@@ -55,6 +62,17 @@ class SampleStream(IterableDataset[tuple[Tensor, Tensor]]):
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for index in range(len(self._inputs)):
             yield self._inputs[index], self._targets[index]
+
+
+class Gathered:
+    """Shuffled batches by one indexing each, as one would write it by hand."""
+
+    def __init__(self, inputs: Tensor, targets: Tensor) -> None:
+        self._inputs, self._targets = inputs, targets
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for rows in torch.randperm(len(self._inputs)).split(MNIST_BATCH):
+            yield self._inputs.index_select(0, rows), self._targets.index_select(0, rows)
 
 
 class Transformer(nn.Module):
@@ -95,15 +113,14 @@ def tiny(size: float) -> Work:
     steps = round(10_000 * size)
     inputs, targets = torch.randn(steps, 8, 16), torch.randint(4, (steps, 8))
     batches = [(x.clone(), y.clone()) for x, y in zip(inputs, targets, strict=True)]
-    return Work(nn.Linear(16, 4), Ready(batches), steps, partial(torch.optim.SGD, lr=0.01), batches[0])
+    return Work(nn.Linear(16, 4), Ready(batches), partial(torch.optim.SGD, lr=0.01), batches[0])
 
 
 def mnist_stream(size: float) -> Work:
     model = mlp()  # First, so that its weights don't depend on whether the images are cached.
     images, labels = mnist(size)
     loader = DataLoader(SampleStream(images, labels), batch_size=MNIST_BATCH)
-    steps = -(-len(images) // MNIST_BATCH)
-    return Work(model, loader, steps, partial(torch.optim.Adam, lr=1e-3), (images[:1000], labels[:1000]))
+    return Work(model, loader, partial(torch.optim.Adam, lr=1e-3), (images[:1000], labels[:1000]))
 
 
 def mnist_indexed(size: float) -> Work:
@@ -112,29 +129,21 @@ def mnist_indexed(size: float) -> Work:
 
 
 def mnist_gathered(size: float) -> Work:
-    """Whole batches by one indexing each, as one would write it by hand."""
-    work = mnist_stream(size)
-    images, labels = mnist(size)
-
-    def batches() -> Iterator[tuple[Tensor, Tensor]]:
-        for rows in torch.randperm(len(images)).split(MNIST_BATCH):
-            yield images.index_select(0, rows), labels.index_select(0, rows)
-
-    return replace(work, batches=batches())
+    return replace(mnist_stream(size), batches=Gathered(*mnist(size)))
 
 
 def mnist_ready(size: float) -> Work:
     """Full batches that are made already, so that only the step is timed."""
     work = mnist_stream(size)
     batches = [batch for batch in work.batches if len(batch[0]) == MNIST_BATCH]
-    return replace(work, batches=Ready(batches), steps=len(batches))
+    return replace(work, batches=Ready(batches))
 
 
 def language(size: float) -> Work:
     steps, (rows, length, width) = max(2, round(300 * size)), (32, 256, 256) if size > 0.05 else (2, 16, 32)
     model = Transformer(8192, length, width)
     batches = [(each[:, :-1].clone(), each[:, 1:].clone()) for each in torch.randint(8192, (steps, rows, length + 1))]
-    return Work(model, Ready(batches), steps, partial(torch.optim.AdamW, lr=3e-4), batches[0], bf16=True)
+    return Work(model, Ready(batches), partial(torch.optim.AdamW, lr=3e-4), batches[0], bf16=True)
 
 
 def build(name: str, size: float, **changes: Any) -> Work:

@@ -1,10 +1,19 @@
 """The benchmark's contenders do the same work, and its harness and tables report it truly. Nothing here is timed."""
 
+import itertools
+import random
+import re
+
 import pytest
 
 from benchmarks import loops, scaling, tables
 from benchmarks.__main__ import main
-from benchmarks.harness import Contender, Failed, Runs, race
+from benchmarks.contenders import Contender
+from benchmarks.harness import Runs, one_round, race
+from benchmarks.processes import ROOT, Failed
+from benchmarks.ratios import paired
+from benchmarks.turns import Stopwatch
+from benchmarks.workloads import WORKLOADS
 
 SIZE = 0.005
 
@@ -27,27 +36,83 @@ def test_resuming_late_loads_none_of_the_skipped_samples():
     assert scaling.resume(batch=300, batches=302)["loaded"] <= 4
 
 
-def test_a_table_gives_medians_spread_and_ratios():
-    def runs(name, *seconds):
-        return Runs(name, [{"seconds": each} for each in seconds])
+@pytest.mark.parametrize(("count", "expected"), [(5, None), (6, (1, 6)), (10, (2, 9)), (20, (6, 15)), (100, (40, 61))])
+def test_the_interval_is_the_sign_tests(count, expected):
+    assert paired(range(count, 0, -1), [1] * count).interval == expected
 
-    plain, fused, ours = runs("plain", 2, 1.9, 2.3), runs("fused", 1.5), runs("ours", 0.8, 9, 0.7)
-    assert tables.comparison([plain, ours])[2:] == [
-        "| plain | 2.00 s | 20% | 1.00 |",
-        "| ours | 800 ms | 1038% | 0.40 |",
+
+def test_the_interval_holds_the_true_ratio_on_a_machine_whose_speed_swings():
+    chance, held = random.Random(0), 0
+    for _ in range(400):
+        spells = [chance.choice([1, 1.5, 4]) for _ in range(25)]
+        ours, plain = ([cost * spell * chance.lognormvariate(0, 0.05) for spell in spells] for cost in (0.9, 1))
+        low, high = paired(ours, plain).interval
+        held += low <= 0.9 <= high
+        assert high - low < 0.15
+    assert 370 <= held < 400
+
+
+def test_each_contender_has_one_turn_a_round_next_to_the_baseline_and_on_either_side():
+    chance = random.Random(0)
+    for others in range(1, 6):
+        rounds = [one_round(others, chance) for _ in range(30)]
+        assert all(sorted(filter(None, itertools.chain(*groups))) == [*range(1, others + 1)] for groups in rounds)
+        sides = {(each, at - group.index(0)) for group in itertools.chain(*rounds) for at, each in enumerate(group)}
+        assert sides == {(0, 0), *itertools.product(range(1, others + 1), (-1, 1))}
+
+
+def test_a_table_gives_paired_ratios_their_interval_and_what_the_median_hides():
+    def runs(name, seconds, baseline):
+        return Runs(name, {"loss": 0.5}, [{"seconds": each} for each in seconds], baseline)
+
+    plain = [1, 2, 1, 2, 1, 3]
+    assert tables.comparison([runs("plain", plain, plain), runs("ours", [0.5, 1, 0.4, 1, 0.6, 9], plain)], "time") == [
+        "|  | ratio | 95% interval | overall | time | loss |",
+        "| --- | --- | --- | --- | --- | --- |",
+        "| plain | 1.00 |  | 1.00 | 1.50 s | 0.5000 |",
+        "| ours | 0.50 | 0.40 to 3.00 | 1.25 | 800 ms | 0.5000 |",
     ]
-    assert "0.60 on the baseline: 0.25 through the fused optimizer, and 0.35" in tables.optimizer_share(
-        plain, fused, ours
-    )
+
+
+def test_the_stopwatch_leaves_out_the_warm_up_and_the_time_between_turns(monkeypatch):
+    now, turns = 0, []
+
+    def hand_over(figures):
+        nonlocal now
+        turns.append(figures)
+        now += 1000
+
+    monkeypatch.setattr("benchmarks.turns.perf_counter", lambda: now)
+    stopwatch = Stopwatch(hand_over, steps=2, warm_up_steps=3)
+    for cost in [50, 50, 50, 1, 3, 5, 7, 9]:
+        now += cost
+        stopwatch.step()
+    assert turns == [{}, {"seconds": 2}, {"seconds": 6}]
+
+
+def test_a_page_takes_the_tables_of_every_workload_that_it_has_a_place_for():
+    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    for name in ["machine", *WORKLOADS]:
+        once = tables.replaced(page, name, r"old \1")
+        assert once.count(r"old \1") == 1, name
+        assert tables.replaced(once, name, "new") == tables.replaced(page, name, "new")
 
 
 def test_the_harness_runs_each_contender_as_often_as_asked_and_shows_a_failure():
     def command(code):
         return Contender(code, "startup:command", {"arguments": ["-c", code]})
 
-    assert [len(runs.results) for runs in race([command("pass"), command("0")], 3)] == [3, 3]
+    assert [len(runs.turns) for runs in race([command("pass"), command("0")], 3)] == [3, 3]
     with pytest.raises(Failed, match="ZeroDivisionError"):
-        race([command("1 / 0")], 1)
+        race([command("pass"), command("1 / 0")], 1)
+
+
+@pytest.mark.slow
+def test_trainers_that_take_turns_do_the_same_work(capsys):
+    assert main(["loop", "ddp", "--smoke", "--only", "xltrain"]) == 0
+    rows = re.findall(r"^\| (.+?) \|.* (\d\.\d{4}) \|$", capsys.readouterr().out, re.MULTILINE)
+    assert [name for name, _ in rows] == ["plain loop", "xltrain", "hand-written DDP", "xltrain"]
+    assert float(rows[0][1]) == pytest.approx(float(rows[1][1]), abs=2e-4)
 
 
 def test_a_workload_that_cannot_run_here_is_skipped_in_a_line(capsys):

@@ -9,6 +9,7 @@ defaults:
   - optim: adamw
   - schedule: none
   - callbacks: default
+  - tracker: null
   - experiment: null
   - debug: null
   - override hydra/launcher: process

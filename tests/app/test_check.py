@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 import xltrain as xt
-from xltrain.app._check import check
+from xltrain.app.run._data_report import check
 from xltrain.data import _check, source
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")

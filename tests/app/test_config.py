@@ -14,15 +14,16 @@ from omegaconf import OmegaConf
 
 from xltrain._root import bundled_root
 from xltrain._settings import Settings
-from xltrain.app import _compose
-from xltrain.app._job import Job, literal
-from xltrain.app._overrides import as_typed, parse
-from xltrain.app._validate import validate
+from xltrain.app.config import _hydra
+from xltrain.app.config._job import Job
+from xltrain.app.config._overrides import as_typed, parse
+from xltrain.app.config._quoting import literal
+from xltrain.app.config._validate import validate
 from xltrain.errors import ConfigError
 
 
 def job(*overrides):
-    return Job.from_config(_compose.start().config_loader.load("config", overrides), "run")
+    return Job.from_config(_hydra.start().config_loader.load("config", overrides), "run")
 
 
 def test_help_lists_own_and_bundled_experiments(toy_project):

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from xltrain.app import _ranks
+from xltrain.app.launch import _ranks
 
 TWO = "experiment=toy accel=cpu accel.processes=2 hydra.run.dir=run"
 SLOW = "callbacks.slow._target_=toy.Slow engine.max_epochs=10000"

@@ -10,14 +10,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from xltrain._root import bundled_root
-
-
-def config_folders(project: Path) -> list[Path]:
-    """Where configs are looked for. The first that has a name wins."""
-    own, bundled = project / "conf", bundled_root() / "conf"
-    return [own, bundled] if own.is_dir() and not own.samefile(bundled) else [bundled]
-
 
 def enter(project: Path) -> None:
     """Make the project's modules importable, here and in every process started from here."""
@@ -31,7 +23,9 @@ def enter(project: Path) -> None:
 
 def threads_each(processes: int) -> int:
     """The cores that each of `processes` gets, so that their thread pools don't fight over them."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     return max(cores // processes, 1)
 
 

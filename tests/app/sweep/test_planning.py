@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from tests.app.sweep.project import Project
-from xltrain import _folder
+from xltrain import run_folder
 from xltrain._direction import higher_is_better
-from xltrain.app import _launch, main
+from xltrain.app import main
+from xltrain.app.launch import _start
 
 TELL = 'printf %s "$2" > "$1/summary.json"'
 SCRIPTS = {
@@ -47,7 +48,7 @@ def project(tmp_path, monkeypatch):
         fault = "none" if (tmp_path / "mended").exists() else job.values["model"]["fault"]
         yield ["sh", "-c", SCRIPTS[fault], "sh", str(job.folder), json.dumps(summary)]
 
-    monkeypatch.setattr(_launch, "command", command)
+    monkeypatch.setattr(_start, "command", command)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
@@ -175,7 +176,7 @@ def test_a_folder_name_is_not_interpreted(project):
     (folder / "conf").symlink_to(project.folder / "conf")
     os.chdir(folder)
     assert project.run("optim.lr=0.1") == 0
-    assert _folder.read_summary(folder / "my sweep/0")["status"] == "completed"
+    assert run_folder.read_summary(folder / "my sweep/0")["status"] == "completed"
 
 
 def test_a_damaged_list_of_jobs_is_refused(project, capsys):

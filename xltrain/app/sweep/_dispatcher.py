@@ -11,12 +11,15 @@ from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
 from xltrain._console import counted, logger
-from xltrain.app._outcome import mark_failed
-from xltrain.app._quoting import quoted
+from xltrain.app.config import _identity
+from xltrain.app.config._quoting import quoted
+from xltrain.app.run._summary import mark_failed
 from xltrain.app.sweep import _table
+from xltrain.app.sweep._devices import Devices
 from xltrain.app.sweep._ledger import Entry, Ledger
+from xltrain.app.sweep._objective import NoResultError, Objective
+from xltrain.app.sweep._pool import Pool
 from xltrain.app.sweep._proposal import Composer
-from xltrain.app.sweep._search import NoResultError, Objective
 from xltrain.errors import ConfigError
 
 
@@ -28,14 +31,15 @@ class Dispatcher:
         self._composer = composer
         self._ledger = ledger
         self._objective = objective
-        self._searching = searching
+        self._objectiveing = searching
         self._refused: set[int] = set()
         self._due: dict[tuple[str, ...], tuple[Entry, Sequence[str]]] = {}
 
-    def in_front_of(self, launcher: Launcher) -> Any:
+    def in_front_of(self, launcher: Launcher, devices: Devices) -> Any:
         self._launcher = launcher
-        if pool := getattr(launcher, "pool", None):
-            pool.compose, pool.on_job_end = self._composed, self._write_table
+        pool = getattr(launcher, "pool", None)
+        if isinstance(pool, Pool):
+            pool.compose, pool.on_job_end, pool.devices = self._composed, self._write_table, devices
         return self
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
@@ -81,8 +85,8 @@ class Dispatcher:
 
     def _explain_namesake(self, new: Entry) -> None:
         for old in reversed(self._ledger.entries):
-            if old.overrides == new.overrides and old.settings != new.settings:
-                keys = sorted(k for k in old.settings | new.settings if old.settings.get(k) != new.settings.get(k))
+            if old.overrides == new.overrides and old.fingerprint != new.fingerprint:
+                keys = sorted(_identity.differences(_identity.settings(old.settings), new.settings))
                 logger.info(
                     f"#{new.number} has the overrides of #{old.number}, but the config files have changed "
                     f"({', '.join(keys[:5])}), so it is a new job."
@@ -108,8 +112,9 @@ class Dispatcher:
         value = self._objective.value(entry)
         result = JobReturn(overrides=entry.overrides, status=JobStatus.COMPLETED, _return_value=value)
         # A grid stops at a failed result, and has no use for values. A search must hear of a failure.
-        if self._searching and (value is None or not math.isfinite(value)):
-            if complaint := self._objective.complaint([entry]):
+        if self._objectiveing and (value is None or not math.isfinite(value)):
+            complaint = self._objective.complaint([entry])
+            if complaint:
                 raise ConfigError(complaint)
             result.status = JobStatus.FAILED
             result.return_value = NoResultError(f"#{entry.number} gave no {self._objective.name}")

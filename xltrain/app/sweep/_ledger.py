@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import errno
 import json
+import os
 import random
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from xltrain import _folder
+from xltrain.app.config import _identity, _overrides, _stored
+from xltrain.app.run import _summary
 from xltrain.errors import ConfigError
+from xltrain.run_folder import Result, RunFolder, replacing
 
 _FORMAT = 1
-# A copy of summary.json as the job left it. That file says "completed" before the final test, and changes if the
-# job's folder is later resumed or tested with other settings.
-RESULT = "result.json"
+_SEEDS = range(2**31)
 
 
 @dataclass(frozen=True)
@@ -27,24 +30,55 @@ class Entry:
     overrides: list[str]
     settings: dict[str, Any]
 
+    @cached_property
+    def fingerprint(self) -> str:
+        return _identity.fingerprint(self.settings)
+
     @property
-    def summary(self) -> dict[str, Any]:
-        return _folder.read_summary(self.folder, RESULT) or _folder.read_summary(self.folder) or {}
+    def result(self) -> Result | None:
+        return self._final_result() or _summary.of_run(self.folder)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        result = self.result
+        if result is None:
+            return {}
+        return result.metrics
 
     @property
     def status(self) -> str:
-        if _folder.read_summary(self.folder, RESULT):
+        if self._final_result():
             return "completed"
-        said = (_folder.read_summary(self.folder) or {}).get("status")
-        if said in ("failed", "interrupted"):
-            return str(said)
-        return "interrupted" if self.folder.exists() else "pending"
+        latest = _summary.of_run(self.folder)
+        if latest and latest.status == "failed":
+            return "failed"
+        if self.folder.exists():
+            return "interrupted"
+        return "pending"
+
+    def _final_result(self) -> Result | None:
+        """A copy of the summary, which itself says "completed" before the final test and changes on a later resume."""
+        return _summary.read(RunFolder(self.folder).job_result)
+
+
+@dataclass(frozen=True)
+class _StoredJob:
+    number: int
+    folder: str
+    overrides: list[str]
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _StoredSweep:
+    seed: int
+    jobs: list[_StoredJob]
 
 
 class Ledger:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.seed = random.SystemRandom().randrange(2**31)
+        self.seed = random.SystemRandom().choice(_SEEDS)
         self.entries: list[Entry] = []
         self._path = folder / "jobs.json"
         if self._path.exists():
@@ -52,29 +86,32 @@ class Ledger:
 
     def _read(self) -> None:
         try:
-            saved = json.loads(self._path.read_text(encoding="utf-8-sig"))
-            if saved["format"] != _FORMAT:
-                raise ValueError(f"it has format {saved['format']}, and this release reads {_FORMAT}")
-            self.seed = int(saved["seed"])
-            self.entries = [Entry(**{**job, "folder": self.folder / job["folder"]}) for job in saved["jobs"]]
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            stored = _stored.read(self._path, _StoredSweep, _FORMAT)
+            _verify(stored)
+        except _stored.LaterFormatError:
+            raise
+        except ConfigError as error:
             raise ConfigError(
-                f"{self._path} must list this sweep's jobs, but cannot be read: {error!r}. "
+                f"{self._path} must list this sweep's jobs, but cannot be read: {error}\n"
                 "Restore it, or choose another hydra.sweep.dir."
             ) from None
+        self.seed = stored.seed
+        self.entries = [Entry(job.number, self.folder / job.folder, job.overrides, job.settings) for job in stored.jobs]
 
     def save(self) -> None:
-        jobs = [{**vars(entry), "folder": self.subdir(entry)} for entry in self.entries]
-        with _folder.replacing(self._path) as file:
-            file.write(json.dumps({"format": _FORMAT, "seed": self.seed, "jobs": jobs}, indent=1).encode())
+        jobs = [_StoredJob(each.number, self.subdir(each), each.overrides, each.settings) for each in self.entries]
+        with replacing(self._path) as file:
+            file.write(json.dumps({"format": _FORMAT, **asdict(_StoredSweep(self.seed, jobs))}, indent=1).encode())
 
     def subdir(self, entry: Entry) -> str:
-        inside = entry.folder.is_relative_to(self.folder)
-        return str(entry.folder.relative_to(self.folder) if inside else entry.folder)
+        if entry.folder.is_relative_to(self.folder):
+            return str(entry.folder.relative_to(self.folder))
+        return str(entry.folder)
 
     def find(self, settings: dict[str, Any], but: Collection[int]) -> Entry | None:
         """The first job with these settings whose number is not in `but`."""
-        return next((each for each in self.entries if each.settings == settings and each.number not in but), None)
+        wanted = _identity.fingerprint(settings)
+        return next((each for each in self.entries if each.fingerprint == wanted and each.number not in but), None)
 
     def add(self, subdir: str, overrides: list[str], settings: dict[str, Any]) -> Entry:
         """Enter a new job, in `subdir` or, if another job or run has that folder, beside it."""
@@ -86,3 +123,27 @@ class Ledger:
             folder = self.folder / subdir
         self.entries.append(Entry(number, folder, overrides, settings))
         return self.entries[-1]
+
+
+def _verify(stored: _StoredSweep) -> None:
+    if stored.seed not in _SEEDS:
+        raise ConfigError(f"seed must be from 0 to {_SEEDS[-1]}.")
+    taken = {"."}
+    for index, job in enumerate(stored.jobs):
+        if job.number != index:
+            raise ConfigError(f"jobs[{index}].number must be {index}.")
+        if not _is_path(job.folder) or os.path.normpath(job.folder) in taken:
+            raise ConfigError(f"jobs[{index}].folder must name a folder of that job's own.")
+        taken.add(os.path.normpath(job.folder))
+    for line in {line for job in stored.jobs for line in job.overrides}:
+        _overrides.parse(line)
+
+
+def _is_path(text: str) -> bool:
+    try:
+        os.stat(text)
+    except ValueError:
+        return False
+    except OSError as error:
+        return error.errno != errno.ENAMETOOLONG
+    return True

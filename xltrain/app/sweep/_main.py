@@ -14,48 +14,61 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from xltrain import _folder
+from xltrain import run_folder
 from xltrain._console import counted, logger
-from xltrain.app._compose import refusals
-from xltrain.app._quoting import literal, quoted
+from xltrain.app._exit import FAILED
 from xltrain.app._startup import program
-from xltrain.app.sweep import _search, _signals, _table
-from xltrain.app.sweep._attempt import is_from_submitit, run_to_the_end
+from xltrain.app.config._quoting import literal, quoted
+from xltrain.app.config._refusals import composing
+from xltrain.app.sweep import _optuna, _signals, _space, _table
+from xltrain.app.sweep._devices import Devices, each_gpu_named_once
 from xltrain.app.sweep._dispatcher import Dispatcher
 from xltrain.app.sweep._ledger import Entry, Ledger
-from xltrain.app.sweep._pool import Pool
+from xltrain.app.sweep._objective import NoResultError, Objective
+from xltrain.app.sweep._other_launchers import is_from_submitit, run_to_the_end
+from xltrain.app.sweep._pool import side_by_side
 from xltrain.app.sweep._proposal import Composer
 from xltrain.errors import ConfigError, Interrupted, XltrainError
 
 
 def main(hydra: Hydra, config_name: str, overrides: list[str]) -> int:
     """Run a sweep and return its exit status."""
-    with refusals():
-        config = hydra.compose_config(config_name, overrides, run_mode=RunMode.MULTIRUN, with_log_configuration=True)
+    with each_gpu_named_once() as listed_gpus:
+        return _check_and_run(hydra, config_name, overrides, listed_gpus)
+
+
+def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_gpus: list[str] | None) -> int:
+    config = hydra.compose_config(config_name, overrides, run_mode=RunMode.MULTIRUN, with_log_configuration=True)
+    with composing():
         _check_launcher(config)
-        composer = Composer(hydra.config_loader, config)
-        probes = _search.probes(config, hydra.config_loader)
-        logger.info(f"Checking {counted(len(probes), 'config')}.")
-        jobs = [composer.compose(probe).job for probe in probes]
-    objective = _search.Objective.of(config, jobs[0])
+        probes = _space.probes(config, hydra.config_loader)
+    logger.info(f"Checking {counted(len(probes), 'config')}.")
+    composer = Composer(hydra.config_loader, config)
+    jobs = [composer.compose(probe).job for probe in probes]
+    objective = Objective.of(config, jobs[0])
+    devices = Devices(side_by_side=1)
     if _is_local(config):
-        Pool(config.hydra.launcher.n_jobs).check(jobs)
+        devices = Devices(side_by_side(config.hydra.launcher.n_jobs), listed_gpus)
+        for job in jobs:
+            devices.check(job)
 
     folder = _claim_folder(config)
-    with _folder.lock(folder):
+    with run_folder.lock(folder):
         ledger = Ledger(folder)
-        _search.tune(config, objective, ledger.seed)
-        dispatcher = Dispatcher(composer, ledger, objective, searching=not _search.is_grid(config))
+        _optuna.tune(config, objective, ledger.seed)
+        dispatcher = Dispatcher(composer, ledger, objective, searching=not _space.is_grid(config))
         callbacks = Callbacks(config)
         callbacks.on_multirun_start(config=config, config_name=config_name)
         try:
             with _signals.handled(_signals.interrupt):
-                _sweep(config, HydraContext(hydra.config_loader, callbacks), dispatcher)
+                _sweep(config, HydraContext(hydra.config_loader, callbacks), dispatcher, devices)
         except Interrupted as stop:
             status = 128 + stop.signal
         else:
             callbacks.on_multirun_end(config=config, config_name=config_name)
-            status = 1 if _unfinished(dispatcher.entries) else 0
+            status = 0
+            if _unfinished(dispatcher.entries):
+                status = FAILED
         finally:
             _table.report(ledger, objective)
     if status:
@@ -66,25 +79,25 @@ def main(hydra: Hydra, config_name: str, overrides: list[str]) -> int:
 def _claim_folder(config: DictConfig) -> Path:
     folder = Path(os.path.abspath(os.path.expanduser(config.hydra.sweep.dir)))
     if "${now:" in dict(config.hydra.sweep.items_ex(resolve=False))["dir"]:
-        folder = _folder.make_unused(folder)
+        folder = run_folder.make_unused(folder)
     config.hydra.sweep.dir = literal(str(folder))
     return folder
 
 
-def _sweep(config: DictConfig, context: HydraContext, dispatcher: Dispatcher) -> None:
+def _sweep(config: DictConfig, context: HydraContext, dispatcher: Dispatcher, devices: Devices) -> None:
     sweeper = Plugins.instance().instantiate_sweeper(config=config, hydra_context=context, task_function=run_to_the_end)
     # Hydra's plugins keep their launcher in an inner sweeper, which they import late.
     inner: Any = getattr(sweeper, "sweeper", sweeper)
-    inner.launcher = dispatcher.in_front_of(inner.launcher)
+    inner.launcher = dispatcher.in_front_of(inner.launcher, devices)
     # The dispatcher makes a stricter check of its own, and each one costs a composition a job.
     inner.validate_batch_is_legal = lambda batch: None
     try:
-        sweeper.sweep(arguments=_search.task_overrides(config))
+        sweeper.sweep(arguments=_space.task_overrides(config))
     except ValueError as error:
         # Optuna ends by asking for the best trial, and raises if there is none.
         if "No trials are completed" not in str(error) and "Record does not exist" not in str(error):
             raise
-        raise _search.NoResultError("No trial gave a value for the objective, so the search has no result.") from None
+        raise NoResultError("No trial gave a value for the objective, so the search has no result.") from None
     except Exception as error:
         if not is_from_submitit(error):
             raise
@@ -108,7 +121,8 @@ def _check_launcher(config: DictConfig) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise ConfigError("-m cannot run under torchrun: a sweep starts its own processes. Use accel.processes=N.")
     for key in ("nodes", "tasks_per_node"):
-        if (count := OmegaConf.select(config, f"hydra.launcher.{key}", default=1)) != 1:
+        count = OmegaConf.select(config, f"hydra.launcher.{key}", default=1)
+        if count != 1:
             raise ConfigError(
                 f"hydra.launcher.{key}={count}, but a sweep's job is one task on one node, and starts a process for "
                 "each of its GPUs itself. Leave it at 1 and set hydra.launcher.gpus_per_node."

@@ -14,14 +14,15 @@ from hydra.core.utils import JobReturn, JobStatus, filter_overrides, run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from xltrain import _folder
 from xltrain._console import logger
-from xltrain.app._job import Job
+from xltrain.app.config._job import Job
+from xltrain.app.run import _summary
 from xltrain.app.sweep import _signals, _table
-from xltrain.app.sweep._attempt import OUTPUT, Attempt
+from xltrain.app.sweep._attempt import Attempt
 from xltrain.app.sweep._devices import Devices, Grant
 from xltrain.app.sweep._proposal import numbered
 from xltrain.errors import ConfigError, Interrupted, XltrainError
+from xltrain.run_folder import RunFolder, lock
 
 _POLL_SECONDS = 0.05
 
@@ -49,19 +50,21 @@ class _StartOnly:
         pass
 
 
+def side_by_side(n_jobs: object) -> int:
+    if isinstance(n_jobs, bool) or not isinstance(n_jobs, int) or n_jobs < 1:
+        raise ConfigError(f"hydra.launcher.n_jobs={n_jobs}, but it must be a whole number, 1 or more.")
+    return n_jobs
+
+
 class Pool:
+    """Runs up to `n_jobs` jobs at a time. Hydra builds it, so the sweep hands it its parts afterwards."""
+
     def __init__(self, n_jobs: int) -> None:
-        if isinstance(n_jobs, bool) or not isinstance(n_jobs, int) or n_jobs < 1:
-            raise ConfigError(f"hydra.launcher.n_jobs={n_jobs}, but it must be a whole number, 1 or more.")
+        self.devices = Devices(side_by_side(n_jobs))
         self.on_job_end: Callable[[], None] = lambda: None
         self._quiet = n_jobs > 1
-        self._devices = Devices(n_jobs)
         self._running: dict[Attempt, tuple[_Slot, Grant]] = {}
         self._signal: int | None = None
-
-    def check(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            self._devices.check(job)
 
     def setup(self, *, hydra_context: HydraContext, config: DictConfig, **_: Any) -> None:
         self._context = hydra_context
@@ -74,11 +77,9 @@ class Pool:
         with _signals.handled(self._pass_on), contextlib.ExitStack() as stack:
             stack.callback(self._finish_all)
             for slot in slots:
-                while self._signal is None and (grant := self._devices.take(slot.job)) is None:
-                    self._finish_next()
-                if self._signal is not None:
+                grant = self._wait_for_room(slot.job)
+                if grant is None:
                     break
-                assert grant is not None
                 self._start(slot, grant)
             while self._running:
                 self._finish_next()
@@ -86,9 +87,18 @@ class Pool:
             raise Interrupted(self._signal)
         return results
 
+    def _wait_for_room(self, job: Job) -> Grant | None:
+        """None once a signal has come."""
+        while self._signal is None:
+            grant = self.devices.take(job)
+            if grant is not None:
+                return grant
+            self._finish_next()
+        return None
+
     def _slot(self, overrides: Sequence[str], position: int, result: JobReturn) -> _Slot:
         config = self.compose(overrides)
-        numbered(config, config.hydra.job.num if "num" in config.hydra.job else position)
+        numbered(config, config.hydra.job.get("num", position))
         folder = Path(config.hydra.sweep.dir, str(config.hydra.sweep.subdir)).absolute()
         return _Slot(config, Job.from_config(config, folder), result)
 
@@ -101,21 +111,23 @@ class Pool:
             os.write(1, b"\nStopping the sweep, once the jobs that are running have saved.\n")
 
     def _start(self, slot: _Slot, grant: Grant) -> None:
-        where = f" on GPU {','.join(grant.gpus)}" if grant.gpus else ""
+        where = ""
+        if grant.gpus:
+            where = f" on GPU {','.join(grant.gpus)}"
         logger.info(f"{slot.label} starts{where}: {' '.join(filter_overrides(slot.job.overrides))}")
         started: list[Attempt] = []
 
         def start(_: DictConfig) -> None:
-            started.append(Attempt(slot.job, self._devices.environment(grant), self._quiet))
+            started.append(Attempt(slot.job, self.devices.environment(grant), self._quiet))
 
         context = HydraContext(self._context.config_loader, _StartOnly(self._context.callbacks))  # type: ignore[arg-type]
         try:
             # Locked first, since run_job overwrites .hydra/.
-            with _folder.lock(slot.job.folder):
+            with lock(slot.job.folder):
                 pass
         except ConfigError as error:
             logger.error(f"{slot.label} cannot start: {error}")
-            self._devices.give_back(grant)
+            self.devices.give_back(grant)
             slot.result.status, slot.result.return_value = JobStatus.FAILED, error
             return
         result = run_job(start, slot.config, "hydra.sweep.dir", "hydra.sweep.subdir", context, configure_logging=False)
@@ -126,9 +138,9 @@ class Pool:
             started[0].send(self._signal)
 
     def _finish_next(self) -> None:
-        while not (over := [attempt for attempt in self._running if attempt.is_over()]):
+        while not any(attempt.is_over() for attempt in self._running):
             time.sleep(_POLL_SECONDS)
-        self._finish(over[0])
+        self._finish(next(attempt for attempt in self._running if attempt.is_over()))
 
     def _finish_all(self) -> None:
         for attempt in list(self._running):
@@ -137,16 +149,20 @@ class Pool:
     def _finish(self, attempt: Attempt) -> None:
         slot, grant = self._running.pop(attempt)
         status = attempt.finish()
-        self._devices.give_back(grant)
-        summary = _folder.read_summary(slot.job.folder) or {}
+        self.devices.give_back(grant)
+        result = _summary.of_run(slot.job.folder)
         line = f"{slot.label} {status}"
         if status == "completed":
-            slot.result.return_value = value = summary.get("metrics", {}).get(slot.job.config.objective)
-            line += "" if value is None else f": {slot.job.config.objective} {value:.4g}"
+            slot.result.return_value = None
+            objective = str(slot.job.config.objective)
+            if result and result.metrics.get(objective) is not None:
+                slot.result.return_value = result.metrics[objective]
+                line += f": {objective} {result.metrics[objective]:.4g}"
         else:
             if status == "failed":
-                line += f": {_table.headline(summary)}"
-                line += f" Its output is in {_table.shown(slot.job.folder / OUTPUT)}" if self._quiet else ""
+                line += f": {_summary.headline(result)}"
+            if status == "failed" and self._quiet:
+                line += f" Its output is in {_table.shown(RunFolder(slot.job.folder).job_output)}"
             slot.result.status, slot.result.return_value = JobStatus.FAILED, XltrainError(line)
         logger.info(line)
         self._context.callbacks.on_job_end(config=slot.config, job_return=slot.result)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +10,14 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.utils import filter_overrides
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, read_write
 
-from xltrain.app._flat import flatten
-from xltrain.app._job import Job
-from xltrain.app._quoting import literal
+from xltrain.app.config import _identity
+from xltrain.app.config._job import Job
+from xltrain.app.config._quoting import literal
+from xltrain.app.config._refusals import resolving
+from xltrain.app.config._tree import as_written
 from xltrain.errors import ConfigError
-
-# These change how a job is shown or watched, not what it trains, so a second run may set them anew.
-_INCIDENTAL = ("objective", "direction", "engine.progress", "engine.timeout")
 
 
 @dataclass(frozen=True)
@@ -28,16 +26,12 @@ class Proposal:
     job: Job
 
     def settings(self) -> dict[str, Any]:
-        """What makes this job this job. Unresolved, since `${now:}` and the like differ from run to run."""
-        values = OmegaConf.to_container(self.config, resolve=False)
-        assert isinstance(values, dict)
-        del values["hydra"]
-        kept = {key: value for key, value in flatten(values).items() if key not in _INCIDENTAL}
-        return dict(json.loads(json.dumps(kept, default=str)))
+        return _identity.settings(as_written(self.config))
 
     def subdir(self, number: int) -> str:
         """`hydra.sweep.subdir`, were this job number `number`."""
-        return str(numbered(self.config, number).hydra.sweep.subdir)
+        with resolving():
+            return str(numbered(self.config, number).hydra.sweep.subdir)
 
     def placed(self, number: int, sweep_dir: Path, subdir: str) -> DictConfig:
         """The config of job `number`, in that folder."""
@@ -61,7 +55,9 @@ class Composer:
             try:
                 config = numbered(self._loader.load_sweep_config(self._sweep_config, list(overrides)), 0)
                 _refuse_resume(config)
-                job = Job.from_config(config, Path(self._sweep_config.hydra.sweep.dir, "0"))
+                with resolving():
+                    folder = Path(self._sweep_config.hydra.sweep.dir, "0")
+                job = Job.from_config(config, folder)
             except ConfigError as error:
                 raise ConfigError(f"{error}\nIn the sweep's job: {' '.join(filter_overrides(overrides))}") from None
             self._known[key] = Proposal(config, job)

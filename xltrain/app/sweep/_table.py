@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-
-from xltrain import _folder
 from xltrain._console import logger
+from xltrain.app.config._overrides import parse
+from xltrain.app.run._summary import headline
 from xltrain.app.sweep._ledger import Entry, Ledger
-from xltrain.app.sweep._search import Objective
+from xltrain.app.sweep._objective import Objective
+from xltrain.run_folder import Result, replacing
 
 _MOST_METRICS_SHOWN = 5
 _OWN_COLUMNS = ("job", "status", "steps", "seconds", "error", "folder", "overrides")
@@ -27,28 +27,40 @@ class _Row:
     status: str
     value: float | None
     overrides: dict[str, str]
-    summary: dict[str, Any]
+    result: Result | None
+    metrics: dict[str, float]
 
     @property
-    def metrics(self) -> dict[str, Any]:
-        return dict(self.summary.get("metrics") or {})
+    def ending(self) -> list[Any]:
+        """Its steps, seconds and error."""
+        if self.result is None:
+            return [None, None, None]
+        if self.status == "failed":
+            return [self.result.steps, self.result.seconds, headline(self.result)]
+        return [self.result.steps, self.result.seconds, None]
 
 
 def _rows(ledger: Ledger, objective: Objective) -> list[_Row]:
     rows = [
-        _Row(entry, entry.status, objective.value(entry), dict(map(_cell, entry.overrides)), entry.summary)
+        _Row(
+            entry, entry.status, objective.value(entry), dict(map(_cell, entry.overrides)), entry.result, entry.metrics
+        )
         for entry in ledger.entries
     ]
-    sign = -1 if objective.maximize else 1
-    return sorted(rows, key=lambda row: (row.status != "completed", row.value is None, sign * (row.value or 0)))
+    rows.sort(key=lambda row: row.value or 0, reverse=objective.maximize)
+    return sorted(rows, key=lambda row: (row.status != "completed", row.value is None))
 
 
 def _cell(override: str) -> tuple[str, str]:
     key, _, value = override.partition("=")
-    if value.startswith(("'", '"')):
-        value = str(OverridesParser.create().parse_override(f"key={value}").value())
+    if key.startswith("~"):
+        value = "(removed)"
+    elif value.startswith(("'", '"')):
+        value = str(parse(f"key={value}").value())
     column = key.lstrip("+~")
-    return f"{column}=" if column in _OWN_COLUMNS else column, "(removed)" if key.startswith("~") else value
+    if column in _OWN_COLUMNS:
+        column += "="
+    return column, value
 
 
 def _columns(rows: list[_Row], objective: Objective) -> tuple[list[str], list[str]]:
@@ -70,15 +82,13 @@ def write_csv(ledger: Ledger, objective: Objective) -> None:
             *map(row.overrides.get, keys),
             row.status,
             *map(row.metrics.get, metrics),
-            row.summary.get("steps"),
-            row.summary.get("seconds"),
-            headline(row.summary) if row.status == "failed" else None,
+            *row.ending,
             ledger.subdir(row.entry),
             shlex.join(row.entry.overrides),
         ]
         writer.writerow(map(_inert, cells))
-    with _folder.replacing(ledger.folder / "sweep.csv") as file:
-        file.write(text.getvalue().encode())
+    with replacing(ledger.folder / "sweep.csv") as file:
+        file.write(text.getvalue().encode(errors="backslashreplace"))
 
 
 def _inert(cell: Any) -> Any:
@@ -100,32 +110,43 @@ def report(ledger: Ledger, objective: Objective) -> None:
     metrics = metrics[:_MOST_METRICS_SHOWN]
     table = [["job", *keys, "status", *metrics]]
     for row in rows:
-        figures = ["" if (value := row.metrics.get(name)) is None else f"{value:.4g}" for name in metrics]
+        figures = [_figure(row.metrics.get(name)) for name in metrics]
         table.append([str(row.entry.number), *(_short(row.overrides.get(k, "")) for k in keys), row.status, *figures])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    order = f"Jobs by {objective.name}, {'highest' if objective.maximize else 'lowest'} first:"
-    order = order if objective.name else "Jobs:"
     lines = [
         "",
-        objective.complaint(ledger.entries) or order,
+        objective.complaint(ledger.entries) or _title(objective),
         *("  ".join(map(str.ljust, line, widths)).rstrip() for line in table),
-        *(f"#{row.entry.number} failed: {headline(row.summary)}" for row in rows if row.status == "failed"),
+        *(f"#{row.entry.number} failed: {headline(row.result)}" for row in rows if row.status == "failed"),
         f"Table: {shown(ledger.folder / 'sweep.csv')}",
         f"Curves: tensorboard --logdir {shlex.quote(shown(ledger.folder))}",
     ]
     logger.info("\n".join(lines))
 
 
+def _title(objective: Objective) -> str:
+    if not objective.name:
+        return "Jobs:"
+    if objective.maximize:
+        return f"Jobs by {objective.name}, highest first:"
+    return f"Jobs by {objective.name}, lowest first:"
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.4g}"
+
+
 def _short(value: str) -> str:
     """A search draws numbers of 17 digits; the file keeps them all."""
-    return f"{float(value):.4g}" if re.fullmatch(r"-?\d+\.\d{8,}(e[-+]?\d+)?", value) else value
-
-
-def headline(summary: dict[str, Any]) -> str:
-    """The first line of a failed job's error."""
-    return str(summary.get("error") or "").strip().partition("\n")[0]
+    if re.fullmatch(r"-?\d+\.\d{8,}(e[-+]?\d+)?", value):
+        return _figure(float(value))
+    return value
 
 
 def shown(path: Path) -> str:
     """`path` as the user would type it."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    if path.is_relative_to(Path.cwd()):
+        return str(path.relative_to(Path.cwd()))
+    return str(path)

@@ -1,0 +1,1 @@
+"""The arguments: help, `new`, Hydra's flags, and the way to one run or a sweep."""

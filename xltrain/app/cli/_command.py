@@ -1,0 +1,97 @@
+"""Hydra's flags, and the choice between one run and a sweep."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import cast
+
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from xltrain.app.cli import _single, _together
+from xltrain.app.config import _hydra, _resume
+from xltrain.app.config._job import as_running
+from xltrain.app.config._loader import ProjectLoader
+from xltrain.app.config._overrides import as_typed, parse
+from xltrain.app.config._refusals import composing, resolving
+from xltrain.app.config._remedy import remedy
+from xltrain.app.launch import _place, _srun
+from xltrain.errors import ConfigError
+
+
+def main(argv: list[str]) -> int:
+    parser = get_args_parser()
+    parser.prog = "xltrain"
+    args, others = parser.parse_known_args(argv)
+    flags = [each for each in others if each.startswith("-")]
+    if flags:
+        raise ConfigError(f"{flags[0]} is not a flag. Settings are written key=value, as in engine.max_epochs=3.")
+    sweep = args.multirun or "hydra.mode=MULTIRUN" in argv
+    overrides = [as_typed(line, sweep) for line in [*args.overrides, *others]]
+    name = args.config_name or "config"
+    hydra = _hydra.start([Path(folder) for folder in (args.config_path, args.config_dir) if folder])
+
+    if args.hydra_help:
+        hydra.hydra_help(name, parser, args)
+    elif args.info:
+        with composing():
+            hydra.show_info(args.info, name, overrides)
+    elif args.shell_completion:
+        hydra.shell_completion(name, overrides)
+    elif args.cfg:
+        _show(_resume.compose(_loader(hydra), name, overrides), args.cfg, args.package, args.resolve)
+    elif sweep or _files_ask_for_a_sweep(hydra, name, overrides):
+        return _sweep(hydra, name, overrides)
+    else:
+        return _run(hydra, name, overrides)
+    return 0
+
+
+def _loader(hydra: Hydra) -> ProjectLoader:
+    return cast(ProjectLoader, hydra.config_loader)
+
+
+def _files_ask_for_a_sweep(hydra: Hydra, name: str, overrides: list[str]) -> bool:
+    """Looking costs a composition, so only where the overrides could not be composed as one run's."""
+    lists_values = any(parse(line).is_sweep_override() for line in overrides)
+    return lists_values and hydra.get_mode(name, overrides) == RunMode.MULTIRUN
+
+
+def _sweep(hydra: Hydra, name: str, overrides: list[str]) -> int:
+    from xltrain.app import sweep
+
+    return sweep.main(hydra, name, overrides)
+
+
+def _run(hydra: Hydra, name: str, overrides: list[str]) -> int:
+    compose = functools.partial(_resume.compose, _loader(hydra), name, overrides)
+    task = _srun.Task.of_this_process()
+    with contextlib.ExitStack() as stack:
+        if task is not None:
+            stack.enter_context(_srun.joined(task, _together.fingerprint(_loader(hydra), name, overrides)))
+        if _place.world_size() > 1:
+            return _together.run(hydra, compose, overrides)
+    composed = compose()
+    if composed.cfg.hydra.mode == RunMode.MULTIRUN:
+        return _sweep(hydra, name, overrides)
+    return _single.run(hydra, composed, overrides)
+
+
+def _show(composed: _resume.Composed, part: str, package: str | None, resolve: bool) -> None:
+    cfg = composed.cfg
+    with resolving(), as_running(cfg, composed.folder):
+        if package in (None, "_global_"):
+            keys = [str(key) for key in cfg if part == "all" or (key == "hydra") == (part == "hydra")]
+            node = OmegaConf.masked_copy(cfg, keys)
+        else:
+            node = OmegaConf.select(cfg, str(package))
+        if node is None:
+            raise ConfigError(f"--package {package} is not in the config. {remedy(str(package), map(str, cfg))}")
+        text = str(node)
+        if OmegaConf.is_config(node):
+            text = OmegaConf.to_yaml(node, resolve=resolve).rstrip()
+    print(text)

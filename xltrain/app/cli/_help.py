@@ -1,0 +1,72 @@
+"""The short help. It reads the config folders itself, since importing Hydra would take most of its time."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from xltrain import __version__
+from xltrain.app._startup import program
+from xltrain.app.config import _yaml_text
+from xltrain.app.config._folders import GROUPS, SUFFIXES, config_folders
+from xltrain.errors import ConfigError
+
+_TEMPLATE = """\
+xltrain {version}: train PyTorch models on any loader, on TPU/XLA, GPU and CPU.
+
+Usage: {program} experiment=NAME [GROUP=OPTION ...] [KEY=VALUE ...]
+
+Experiments:
+{experiments}
+
+Groups:
+{groups}
+
+Examples of arguments:
+{examples}
+
+Configs in ./conf and modules in this folder are found with no flag. Hydra's own flags: --hydra-help."""
+
+_EXAMPLES = {
+    "experiment=mnist_iter optim.lr=3e-3": "train, then test the best weights",
+    "experiment=mnist_iter --cfg job": "show every key",
+    "experiment=mnist_iter mode=check": "examine the data",
+    "-m experiment=mnist optim=adam,sgd": "sweep",
+    "resume=RUN_FOLDER engine.max_epochs=20": "carry on",
+    "resume=RUN_FOLDER mode=test": "test again (or mode=predict)",
+    "new NAME": "start a project of your own",
+}
+
+
+def text() -> str:
+    folders = config_folders(Path.cwd())
+    experiments = {name: _first_comment(file) for name, file in _options(folders, "experiment").items()}
+    return _TEMPLATE.format(
+        version=__version__,
+        program=program(),
+        experiments=_columns(experiments),
+        groups=_columns({group: ", ".join(_options(folders, group)) for group in GROUPS}),
+        examples=_columns(_EXAMPLES),
+    )
+
+
+def _options(folders: list[Path], group: str) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for folder in folders:
+        for file in sorted((folder / group).rglob("*"), key=lambda path: path.with_suffix("")):
+            name = file.relative_to(folder / group).with_suffix("")
+            if file.suffix in SUFFIXES and file.is_file() and not any(part[0] == "." for part in name.parts):
+                found.setdefault(name.as_posix(), file)
+    return found
+
+
+def _first_comment(file: Path) -> str:
+    try:
+        comments = [each.lstrip("# ") for each in _yaml_text.leading_comments(_yaml_text.read(file))]
+    except ConfigError:
+        return "(cannot be read)"
+    return next((each for each in comments if each and not each.startswith("@")), "")
+
+
+def _columns(rows: dict[str, str]) -> str:
+    width = max(map(len, rows), default=0)
+    return "\n".join(f"  {left:<{width}}  {right}".rstrip() for left, right in rows.items())

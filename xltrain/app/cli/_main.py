@@ -1,0 +1,41 @@
+"""The entry point. Each command imports what it needs, so that the help and `new` answer at once."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from xltrain import __version__
+from xltrain.app._exit import exit_status
+from xltrain.app._startup import importing
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return the exit status.
+
+    Args:
+        argv: The arguments, without the program's name. By default, this process's own.
+    """
+    if argv is None:
+        argv = sys.argv[1:]
+    args = list(argv)
+    return exit_status(lambda: _dispatch(args))
+
+
+def _dispatch(args: list[str]) -> int:
+    if args[:1] == ["new"]:
+        from xltrain.app.cli import _new
+
+        return _new.main(args[1:])
+    if args in ([], ["help"]) or "-h" in args or "--help" in args:
+        from xltrain.app.cli import _help
+
+        print(_help.text())
+        return 0
+    if "--version" in args:
+        print(f"xltrain {__version__}")
+        return 0
+
+    with importing():
+        from xltrain.app.cli import _command
+    return _command.main(args)

@@ -1,0 +1,1 @@
+"""From files, overrides and a saved run to a checked `Job`. Needs no torch."""

@@ -1,0 +1,75 @@
+"""Puts a command's overrides on top of a run's saved config."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from omegaconf import DictConfig
+
+from xltrain.app.config._loader import ProjectLoader
+from xltrain.app.config._overrides import parse
+from xltrain.app.config._record import Record
+from xltrain.app.config._refusals import composing
+from xltrain.app.config._tree import as_written
+from xltrain.errors import ConfigError
+
+
+def on_top(loader: ProjectLoader, name: str, overrides: list[str], record: Record) -> DictConfig:
+    """The saved config with `overrides` applied. Repeating the run's first command changes nothing."""
+    chosen = [line for line in record.overrides if loader.is_group(parse(line))]
+    switches, values = _what_is_new(loader, overrides, record, chosen)
+    base = record.values()
+    if switches:
+        before = loader.load(name, chosen)
+        switched = {parse(line).key_or_group for line in switches}
+        chosen = [line for line in chosen if parse(line).key_or_group not in switched]
+        base = _switched(base, before, loader.load(name, [*chosen, *switches]))
+    try:
+        cfg = loader.load(name, [*chosen, *switches, *values], base)
+    except ConfigError:
+        # The files that the run was composed from may be gone. They would only have given Hydra's own settings.
+        cfg = loader.load(name, values, base)
+        with composing():
+            cfg.hydra.runtime.choices = record.choices
+    added = [line for line in overrides if not line.lstrip("+").startswith(("hydra.", "hydra/"))]
+    with composing():
+        cfg.hydra.overrides.task = [*(line for line in record.overrides if line not in added), *added]
+    return cfg
+
+
+def _what_is_new(
+    loader: ProjectLoader, overrides: list[str], record: Record, chosen: list[str]
+) -> tuple[list[str], list[str]]:
+    """The overrides that switch a group's option, and those that set a value."""
+    last = {parse(line).key_or_group: line for line in chosen}
+    switches, values = [], []
+    for line in overrides:
+        override = parse(line)
+        key = override.key_or_group
+        if key in record.choices and (line == last.get(key) or override.value() == record.choices[key]):
+            continue
+        if loader.is_group(override):
+            switches.append(line)
+        elif not (override.is_delete() and line in record.overrides):
+            values.append(line)
+    return switches, values
+
+
+def _switched(saved: dict[str, Any], before: DictConfig, after: DictConfig) -> dict[str, Any]:
+    """Carry what a switch of options changes in the files over to the saved config."""
+    old, new = as_written(before), as_written(after)
+    merged = _merged(saved, old, new)
+    for group, option in after.hydra.runtime.choices.items():
+        if group in new and group != "callbacks" and option != before.hydra.runtime.choices.get(group):
+            merged[group] = new[group]
+    return merged
+
+
+def _merged(saved: Any, old: Any, new: Any) -> Any:
+    if old == new:
+        return saved
+    if not all(isinstance(each, dict) for each in (saved, old, new)):
+        return new
+    kept = {key: value for key, value in saved.items() if key in new or key not in old}
+    changed = [key for key in new if key not in old or old[key] != new[key]]
+    return {**kept, **{key: _merged(saved.get(key), old.get(key, ...), new[key]) for key in changed}}

@@ -1,0 +1,155 @@
+"""Composes a command's config, on top of the saved one where it resumes a run, and finds its folder."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from xltrain._nearest import nearest
+from xltrain.app.config import _identity, _record
+from xltrain.app.config._loader import ProjectLoader
+from xltrain.app.config._overlay import on_top
+from xltrain.app.config._overrides import parse
+from xltrain.app.config._quoting import literal
+from xltrain.app.config._record import Record
+from xltrain.app.config._refusals import resolving
+from xltrain.app.config._tree import as_written, flatten
+from xltrain.errors import ConfigError
+from xltrain.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """What the disk holds of the run that a command carries on."""
+
+    folder: Path | None = None
+    record: Record | None = None
+
+
+@dataclass(frozen=True)
+class Composed:
+    cfg: DictConfig
+    folder: Path
+    timestamped: bool = False
+    """The folder is named after the time, so it is this command's alone and differs from process to process."""
+    earlier: EarlierRun = EarlierRun()
+    note: str | None = None
+
+
+def compose(loader: ProjectLoader, name: str, overrides: list[str], earlier: EarlierRun | None = None) -> Composed:
+    """`earlier` is what rank 0 has found, on a disk that this host may not see. Without it, this one looks."""
+    typed = {line.partition("=")[0].lstrip("+"): line for line in overrides}
+    # A command that names a run may set keys that only its saved config has, so it cannot be composed without it.
+    resume = None
+    if "resume" in typed:
+        resume = parse(typed["resume"]).value()
+    if resume in (None, "auto") or "${" in str(resume):
+        cfg = loader.load(name, overrides)
+        resume = _select(cfg, "resume")
+        if resume == "auto":
+            return _auto(loader, name, overrides, _in_own_folder(cfg), earlier)
+        if resume is None:
+            return _in_own_folder(cfg)
+
+    earlier = earlier or _look_up(_absolute(resume))
+    if earlier.record:
+        cfg = on_top(loader, name, overrides, earlier.record)
+        cfg.resume = literal(str(resume))
+    else:
+        cfg = loader.load(name, overrides)
+        if not _select(cfg, "model"):
+            raise ConfigError(
+                f"resume={resume} has no saved config ({RunFolder(Path()).record}) to go with it. "
+                "Give the run's experiment and overrides too."
+            )
+    # The figures of a one-batch try-out must not take the place of the run's own.
+    if earlier.folder is None or "hydra.run.dir" in typed or _select(cfg, "engine.fast_dev_run"):
+        return replace(_in_own_folder(cfg), earlier=earlier)
+    return Composed(cfg, earlier.folder, earlier=earlier)
+
+
+def _select(cfg: DictConfig, key: str) -> Any:
+    with resolving():
+        return OmegaConf.select(cfg, key, throw_on_missing=True)
+
+
+def _absolute(path: object) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(str(path))))
+
+
+def _in_own_folder(cfg: DictConfig) -> Composed:
+    folder = _absolute(_select(cfg, "hydra.run.dir"))
+    return Composed(cfg, folder, timestamped="${now:" in dict(cfg.hydra.run.items_ex(resolve=False))["dir"])
+
+
+def _look_up(path: Path) -> EarlierRun:
+    folder = run_folder(path)
+    if folder is None:
+        return EarlierRun()
+    return EarlierRun(folder, _record.read(folder))
+
+
+def run_folder(path: Path) -> Path | None:
+    """The folder of the run that `path` is, or is a checkpoint of. A checkpoint may also lie on its own."""
+    if not os.path.exists(path):
+        raise ConfigError(f"resume={path} does not exist. {_remedy_for_absent(path)}")
+    # Asked about a file in it, `around` tells whether `path` is a run's folder of checkpoints.
+    run = RunFolder.around(path if path.is_file() else path / "any")
+    if run and (run.record.exists() or run.summary.exists()):
+        return run.path
+    if path.is_file():
+        return None
+    run = RunFolder(path)
+    if run.checkpoints.path.is_dir() or run.record.exists():
+        return path
+    inner = sorted(folder for folder in path.glob("*") if RunFolder(folder).record.is_file())
+    if inner:
+        raise ConfigError(f"resume={path} is not a run folder. Did you mean {inner[-1]}?")
+    raise ConfigError(f"resume={path} is not a run folder. Give the folder that holds checkpoints/.")
+
+
+def _remedy_for_absent(path: Path) -> str:
+    match = nearest(path.name, [each.name for each in path.parent.glob("*")], cutoff=0.8)
+    if match:
+        return f"Did you mean {path.with_name(match)}?"
+    return "Give a run folder, a checkpoint file, or auto."
+
+
+def _auto(
+    loader: ProjectLoader, name: str, overrides: list[str], fresh: Composed, earlier: EarlierRun | None
+) -> Composed:
+    if fresh.timestamped and fresh.cfg.hydra.mode is None:
+        raise ConfigError(
+            "resume=auto looks in the run's own folder, but that is named after the time and new at each start. "
+            "Fix it with hydra.run.dir=outputs/NAME."
+        )
+    if earlier is None and RunFolder(fresh.folder).has_checkpoint():
+        earlier = EarlierRun(fresh.folder, _record.read(fresh.folder))
+    if earlier is None or earlier.record is None:
+        return fresh
+    saved = on_top(loader, name, overrides, earlier.record)
+    for key in _record.REQUEST_KEYS:
+        saved[key] = _select(fresh.cfg, key)
+    return Composed(saved, fresh.folder, earlier=earlier, note=_note_on_edits(saved, fresh.cfg))
+
+
+def _note_on_edits(saved: DictConfig, from_files: DictConfig) -> str | None:
+    if not from_files.get("model"):
+        return None
+    new = flatten(as_written(from_files))
+    edited = _identity.differences(_set_keys(flatten(as_written(saved))), _set_keys(new))
+    edited = [key for key in edited if key not in _record.REQUEST_KEYS and "${now:" not in str(new.get(key))]
+    if not edited:
+        return None
+    return (
+        f"The run keeps its saved config, which differs from the config files in {', '.join(edited)}. "
+        "To change a key, give it on the command line."
+    )
+
+
+def _set_keys(flat: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flat.items() if value is not None}

@@ -1,0 +1,205 @@
+"""Every key that a config may hold, with its type.
+
+A default here is what a key means when it is left out. Give one to each key that a bundled file gains: stored runs and
+sweeps lack that key, and its default is how their jobs are known to be the same.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal
+
+from xltrain.app.config._typed import Range
+
+Node = dict[str, Any]
+Count = Annotated[int, Range(0)]
+Positive = Annotated[int, Range(1)]
+Rate = Annotated[float, Range(0)]
+Ratio = Annotated[float, Range(0, 1)]
+
+SPLITS = ("train", "val", "test", "predict")
+
+
+@dataclass(frozen=True)
+class Accel:
+    name: Literal["auto", "cpu", "gpu", "tpu", "xla_cpu"] = "auto"
+    processes: Positive | None = None
+    devices: Positive | None = None
+
+
+@dataclass(frozen=True)
+class OwnAccel:
+    """An `accel` node with a `_target_`."""
+
+    node: Node
+
+
+@dataclass(frozen=True)
+class Epoch:
+    name: Literal["auto", "length", "steps", "exhaust"] = "auto"
+    steps: Positive | None = None
+    count: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    mode: Literal["fit", "test", "predict", "check"] = "fit"
+    resume: str | None = None
+    init: str | None = None
+    checkpoint: str | None = None
+    objective: str | None = "val/loss"
+    direction: Literal["minimize", "maximize"] | None = None
+    detect_anomaly: bool = False
+    vars: Any = None
+    accel: Any = None
+    epoch: Epoch = Epoch()
+    engine: Any = field(default_factory=dict)
+    # Once validated, `accel` is an `Accel` or an `OwnAccel`, `dataset` maps each split that is present to a node or
+    # to named nodes, `loader` maps every split to its own keys, `schedule` is None or a node, `callbacks` maps names
+    # to nodes, and `tracker` maps dotted keys to nodes.
+    dataset: Any = None
+    loader: Any = None
+    model: Any = None
+    optim: Any = None
+    schedule: Any = None
+    callbacks: Any = None
+    tracker: Any = None
+
+
+KEYS = tuple(each.name for each in fields(Config))
+
+
+# The classes below only list keys. One that a config leaves out keeps its target's own default.
+class TargetKeys:
+    _target_: str
+    _partial_: bool
+    _convert_: Literal["none", "partial", "object", "all"]
+    _recursive_: bool
+
+
+class SplitLoaderKeys(TargetKeys):
+    batch_size: Positive | None
+    shuffle: bool
+    drop_last: bool
+    num_workers: Count
+    persistent_workers: bool
+    prefetch_factor: Positive | None
+    pin_memory: bool
+    pin_memory_device: str
+    in_order: bool
+    timeout: Rate
+    multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None
+    collate_fn: str | dict | None
+    worker_init_fn: str | dict | None
+    sampler: dict | None
+    batch_sampler: dict | None
+    generator: dict | None
+    shard: Literal["auto", "self", "split"]
+    reload: bool
+    read_ahead: Annotated[int, Range(1, 48)] = 32
+
+
+class LoaderKeys(SplitLoaderKeys):
+    val: dict | None
+    test: dict | None
+    predict: dict | None
+
+
+class _Optimizer(TargetKeys):
+    weight_decay: Rate
+    lr: Rate
+    maximize: bool
+    foreach: bool | None
+    fused: bool | None
+    differentiable: bool
+
+
+class _Adam(_Optimizer):
+    betas: tuple[Ratio, Ratio]
+    eps: Rate
+    amsgrad: bool
+    capturable: bool
+    decoupled_weight_decay: bool
+
+
+class _Sgd(_Optimizer):
+    momentum: Rate
+    dampening: float
+    nesterov: bool
+
+
+class ScheduleKeys(TargetKeys):
+    interval: Literal["step", "epoch", "eval"]
+    monitor: str | None
+
+
+class _Warmup(ScheduleKeys):
+    warmup_steps: Count
+
+
+class _Decay(_Warmup):
+    total_steps: Positive
+    final_ratio: Ratio
+
+
+class _Plateau(ScheduleKeys):
+    mode: Literal["min", "max"]
+    factor: Ratio
+    patience: Count
+    threshold: Rate
+    threshold_mode: Literal["rel", "abs"]
+    cooldown: Count
+    min_lr: Any
+    eps: Rate
+
+
+class _Monitor(TargetKeys):
+    monitor: str | None
+    mode: Literal["min", "max"]
+
+
+class _Checkpoint(_Monitor):
+    every: Positive | str | None
+    keep: Positive
+
+
+class _EarlyStopping(_Monitor):
+    patience: Count
+
+
+class _Ema(TargetKeys):
+    decay: Ratio
+    buffers: bool = False
+
+
+class _Profiler(TargetKeys):
+    wait: Count
+    warmup: Positive
+    active: Positive
+
+
+# Under these names a callback needs no `_target_`.
+BUILT_IN_CALLBACKS = {
+    "checkpoint": "xltrain.callbacks.Checkpoint",
+    "early_stopping": "xltrain.callbacks.EarlyStopping",
+    "ema": "xltrain.callbacks.EMA",
+    "profiler": "xltrain.callbacks.Profiler",
+    "progress": "xltrain.callbacks.Progress",
+    "tensorboard": "xltrain.callbacks.TensorBoard",
+}
+
+# Other targets are checked against their signatures, once they have been imported.
+KNOWN_TARGETS: dict[str, type] = {
+    "torch.optim.AdamW": _Adam,
+    "torch.optim.Adam": _Adam,
+    "torch.optim.SGD": _Sgd,
+    "torch.optim.lr_scheduler.ReduceLROnPlateau": _Plateau,
+    "xltrain.schedules.constant": _Warmup,
+    "xltrain.schedules.inverse_sqrt": _Warmup,
+    "xltrain.schedules.cosine": _Decay,
+    "xltrain.schedules.linear": _Decay,
+    "xltrain.callbacks.Checkpoint": _Checkpoint,
+    "xltrain.callbacks.EarlyStopping": _EarlyStopping,
+    "xltrain.callbacks.EMA": _Ema,
+    "xltrain.callbacks.Profiler": _Profiler,
+}

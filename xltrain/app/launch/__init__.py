@@ -1,0 +1,1 @@
+"""Starts a job's processes, or joins those that torchrun or Slurm has started."""

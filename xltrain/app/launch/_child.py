@@ -1,0 +1,65 @@
+"""The program of a launched rank or a sweep's job: `python -m xltrain.app.launch._child HANDOVER`."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from xltrain.app._exit import complain, exit_status
+from xltrain.app._startup import enter, importing
+
+
+def main(file: Path) -> int:
+    with importing():
+        from hydra.core.utils import configure_log
+        from omegaconf import OmegaConf
+
+        from xltrain import run_folder
+        from xltrain.app.config._quoting import escaped
+        from xltrain.app.launch import _place, _start
+
+    handover: _start.Handover = pickle.loads(file.read_bytes())
+    job = handover.job
+    threading.Thread(target=_follow, args=(handover.parent, file.parent), name="xltrain-parent", daemon=True).start()
+    enter(job.project)
+    os.environ.update(job.env)
+    with contextlib.ExitStack() as stack:
+        if _place.rank() == 0:
+            if handover.parent_holds_lock:
+                run_folder.adopt(job.folder)
+            stack.enter_context(run_folder.lock(job.folder))
+            configure_log(OmegaConf.create(escaped(job.logging)))
+        return _start.run(job, lambda text: _tell_once(text, file.parent))
+
+
+def _follow(parent: int, scratch: Path) -> None:
+    """End with the parent, loader workers and all. The folder's lock went with it, so nothing more may be written."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    shutil.rmtree(scratch, ignore_errors=True)
+    if os.getpgrp() == os.getpid():
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _tell_once(text: str, scratch: Path) -> None:
+    """Ranks tend to fail alike. The first to do so says it."""
+    try:
+        (scratch / hashlib.sha256(text.encode(errors="replace")).hexdigest()).touch(exist_ok=False)
+    except FileExistsError:
+        return
+    except OSError:
+        pass
+    complain(text)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(lambda: main(Path(sys.argv[1]))))

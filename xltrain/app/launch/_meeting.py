@@ -1,0 +1,68 @@
+"""Lets the ranks that torchrun or Slurm started agree on their job, before any engine exists."""
+
+from __future__ import annotations
+
+import pickle
+import time
+import uuid
+from datetime import timedelta
+from typing import Any
+
+from xltrain import _durations
+from xltrain.app._startup import importing
+from xltrain.errors import PeerError
+
+
+class Meeting:
+    """Waits up to `seconds` for all ranks. Rank 0 may be the one that hosts the store, so keep it for the whole run."""
+
+    def __init__(self, seconds: float) -> None:
+        with importing():
+            import torch.distributed as dist
+
+        self._seconds = seconds
+        self._rounds = 0
+        try:
+            store, self._rank, self._size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
+            store = dist.PrefixStore("xltrain/meeting", store)
+            self._store = dist.PrefixStore(self._name_of_this_start(store), store)
+        except dist.DistError as error:
+            raise self._absent(error) from None
+
+    def exchange(self, item: Any) -> list[Any]:
+        """Every rank's item. Rank 0 returns last, so it may end straight away."""
+        import torch.distributed as dist
+
+        self._rounds += 1
+        try:
+            self._store.set(f"{self._rounds}/{self._rank}", pickle.dumps(item))  # type: ignore[arg-type]
+            items = [pickle.loads(self._store.get(f"{self._rounds}/{rank}")) for rank in range(self._size)]
+            self._store.set(f"{self._rounds}/read/{self._rank}", "")
+            if self._rank == 0:
+                self._store.wait([f"{self._rounds}/read/{rank}" for rank in range(self._size)])
+        except dist.DistError as error:
+            raise self._absent(error) from None
+        return items
+
+    def _name_of_this_start(self, store: Any) -> str:
+        """torchrun's store outlives a restart, and its agents count restarts differently, so rank 0 makes up a name."""
+        if self._rank != 0:
+            name = store.get(f"answer/{store.add('asked', 1)}").decode()
+            store.add(f"{name}/told", 1)
+            return name
+        name, answered, deadline = uuid.uuid4().hex, 0, time.monotonic() + self._seconds
+        while store.add(f"{name}/told", 0) < self._size - 1:
+            if time.monotonic() > deadline:
+                raise self._absent("not all of them came")
+            asked = store.add("asked", 0)
+            for number in range(answered, asked):
+                store.set(f"answer/{number + 1}", name)
+            answered = asked
+            time.sleep(0.01)
+        return name
+
+    def _absent(self, reason: object) -> PeerError:
+        return PeerError(
+            f"The run's processes did not meet within {_durations.show(self._seconds)}, or one of them has ended: "
+            f"{str(reason).splitlines()[0]}\nSee the others' output, and check that all can reach the first host."
+        )

@@ -1,0 +1,90 @@
+"""Runs a job: in this process, on ranks started from it, or in a fresh process. Imports torch only when it runs one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from xltrain import _stop_signals, run_folder
+from xltrain.app._exit import complain, exit_status
+from xltrain.app._startup import importing
+from xltrain.app.config._job import Job
+from xltrain.app.config._weights import with_checkpoint_chosen
+from xltrain.app.launch import _place
+from xltrain.app.run._summary import mark_failed
+from xltrain.errors import Interrupted
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What a child process is handed."""
+
+    job: Job
+    parent: int
+    parent_holds_lock: bool
+
+
+def run(job: Job, tell: Callable[[str], None] = complain) -> int:
+    """Carry out `job`, and return the exit status."""
+    return exit_status(lambda: _run(job), tell)
+
+
+@contextlib.contextmanager
+def command(job: Job) -> Iterator[list[str]]:
+    """The arguments that run `job` in a fresh process, which ends when this one does. Valid inside the `with`."""
+    with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
+        file = Path(scratch, "handover")
+        file.write_bytes(pickle.dumps(Handover(job, os.getpid(), run_folder.held(job.folder))))
+        yield [sys.executable, "-m", "xltrain.app.launch._child", str(file)]
+
+
+def _run(job: Job) -> int:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_ending_on_signals())
+        if _place.rank() == 0 and job.config.mode != "check":
+            stack.enter_context(run_folder.lock(job.folder))
+            stack.enter_context(_leaving_a_summary(job.folder))
+            job = with_checkpoint_chosen(job)
+        with importing():
+            from xltrain.app.run import _build, _modes
+        if job.config.mode == "check":
+            return _modes.check(job)
+
+        with importing():
+            accel = _build.accelerator(job.config.accel)
+        if accel.processes > 1 and not _place.is_launched():
+            from xltrain.app.launch._ranks import launch
+
+            return launch(job, stack.enter_context(command(job)), accel.processes)
+        _modes.execute(job, accel, _place.rank())
+        return 0
+
+
+@contextlib.contextmanager
+def _leaving_a_summary(folder: Path) -> Iterator[None]:
+    """A summary that is there already is an earlier run's, or the engine's, and says more."""
+    try:
+        yield
+    except Exception as error:
+        if run_folder.read_summary(folder) is None:
+            mark_failed(folder, f"{type(error).__name__}: {error}")
+        raise
+
+
+def _ending_on_signals() -> contextlib.AbstractContextManager[None]:
+    """The engine handles signals while it trains. Before and after, the others unwind just as Ctrl-C does."""
+    owner = os.getpid()
+
+    def interrupt(number: int, frame: object) -> None:
+        if os.getpid() != owner:
+            os._exit(128 + number)  # A forked helper inherits the handler.
+        raise Interrupted(number)
+
+    return _stop_signals.handled({number: interrupt for number in _stop_signals.heeded() if number != signal.SIGINT})

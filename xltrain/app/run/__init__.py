@@ -1,0 +1,1 @@
+"""What one process of a job does: builds the task, the data and the engine, and runs the mode."""

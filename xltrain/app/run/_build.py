@@ -1,0 +1,95 @@
+"""Builds the device, the engine's parts and the task from a validated config."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+import xltrain as xt
+from xltrain import _randomness
+from xltrain.accel import Accelerator, choose
+from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
+from xltrain.app.run import _targets
+from xltrain.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def accelerator(config: Accel | OwnAccel) -> Accelerator:
+    if isinstance(config, OwnAccel):
+        return _instance(config.node, "accel", Accelerator, "xltrain.accel.Accelerator")
+    return choose(config.name, config.processes, config.devices)
+
+
+def engine_keywords(config: Config) -> dict[str, Any]:
+    """`Engine`'s keywords, but for `accel`, `config` and `run_dir`."""
+    keywords = {**config.engine, "epoch": epoch(config.epoch), "callbacks": _callbacks(config.callbacks)}
+    if config.optim:
+        keywords["optimizer"] = _optimizer(config.optim)
+    if config.schedule:
+        keywords["scheduler"] = _schedule(dict(config.schedule))
+    return keywords
+
+
+def _instance(node: Node, path: str, base: type[T], base_name: str) -> T:
+    made = _targets.build(node, path)
+    if not isinstance(made, base):
+        raise ConfigError(
+            f"{path}._target_={node['_target_']} must make an {base_name}, and made a {type(made).__name__}. "
+            f"Derive it from {base_name}."
+        )
+    return made
+
+
+def _optimizer(node: Node) -> Callable[..., Any]:
+    factory = _targets.factory(node, "optim")
+    # torch's optimizers know the rules for their own values, and making one has no side effect.
+    if node["_target_"].startswith("torch.optim."):
+        try:
+            factory([torch.zeros(1, 1, requires_grad=True)])
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ConfigError(f"{node['_target_']} refuses its settings: {error}. Change them under optim.") from None
+    return factory
+
+
+def _schedule(node: Node) -> xt.Schedule:
+    timing = {key: node.pop(key) for key in ("interval", "monitor") if key in node}
+    # The engine gives the first argument, which is the optimizer, and the total.
+    missing = _targets.unfilled({**node, "total_steps": None}, "schedule")[1:]
+    if missing:
+        key = missing[0]
+        raise ConfigError(f"{node['_target_']} needs the argument {key}, which schedule lacks. Add schedule.{key}=...")
+    return xt.Schedule(_targets.factory(node, "schedule"), **timing)
+
+
+def epoch(config: Epoch) -> Any:
+    if config.name == "steps" and config.steps:
+        return xt.Steps(config.steps)
+    if config.name == "exhaust":
+        return xt.Exhaust(count=config.count)
+    if config.name == "length":
+        return xt.Length()
+    return None
+
+
+def task(config: Config) -> xt.Task:
+    seed = int(config.engine.get("seed", 0))
+    _randomness.seed(seed)
+    torch.manual_seed(seed)  # The devices' generators too, for a model that is built on one.
+    made = _targets.build(config.model, "model")
+    if not isinstance(made, xt.Task):
+        raise ConfigError(
+            f"model._target_={config.model['_target_']} must make an xltrain.Task, and made a {type(made).__name__}. "
+            "Wrap the model in a Task whose step(batch) returns the loss."
+        )
+    return made
+
+
+def _callbacks(nodes: dict[str, Node]) -> list[xt.Callback]:
+    made = {name: _instance(node, f"callbacks.{name}", xt.Callback, "xltrain.Callback") for name, node in nodes.items()}
+    # One under a name of the user's takes the place of the default.
+    if any(isinstance(each, xt.callbacks.Checkpoint) for name, each in made.items() if name != "checkpoint"):
+        made.pop("checkpoint", None)
+    return list(made.values())

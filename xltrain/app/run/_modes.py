@@ -1,0 +1,150 @@
+"""What each `mode` does, on one of a job's processes."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import signal
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import xltrain as xt
+from xltrain._console import counted, logger
+from xltrain.accel import Accelerator
+from xltrain.app._startup import importing
+from xltrain.app.config import _record
+from xltrain.app.config._job import Job
+from xltrain.app.config._remedy import remedy
+from xltrain.app.config._schema import SPLITS
+from xltrain.app.run import _build, _data, _hparams, _output, _summary
+from xltrain.app.run._recorder import Recorder
+from xltrain.run_folder import RunFolder, replacing
+
+
+def execute(job: Job, accel: Accelerator, rank: int) -> None:
+    """Fit, test or predict. For the last two, the job's checkpoint has been chosen."""
+    mode = {"fit": _fit, "test": _test, "predict": _predict}[job.config.mode]
+    detect_anomaly = job.config.detect_anomaly or torch.is_anomaly_enabled()
+    with _output.speaking(rank), torch.autograd.set_detect_anomaly(detect_anomaly):
+        keywords = _build.engine_keywords(job.config)
+        recorder = Recorder(job)
+        keywords["callbacks"].append(recorder)
+        engine = xt.Engine(accel=accel, run_dir=job.folder, **keywords)
+        try:
+            mode(job, engine)
+        finally:
+            if recorder.started and job.config.mode != "predict":
+                _hparams.write(job)
+
+
+def check(job: Job) -> int:
+    from xltrain.app.run import _data_report
+
+    splits: dict[str, xt.Data] = {}
+    for split in SPLITS:
+        data = _data.of_split(job.config, split)
+        if isinstance(data, dict):
+            splits.update({f"{split}/{name}": each for name, each in data.items()})
+        elif data is not None:
+            splits[split] = data
+    with _output.speaking(rank=0):
+        return _data_report.check(splits, {**job.config.engine, "epoch": _build.epoch(job.config.epoch)})
+
+
+def _fit(job: Job, engine: xt.Engine) -> None:
+    with importing():
+        # The first optimizer and the first log would load these, with the garbage collector running.
+        for module in ("torch._dynamo", "torch.utils.tensorboard"):
+            importlib.import_module(module)
+    config = job.config
+    train, val, test = (_data.of_split(config, split) for split in ("train", "val", "test"))
+    task = _build.task(config)
+    try:
+        result = engine.fit(task, train, val, resume=config.resume, init=config.init)
+        metrics = result.metrics
+        if test is not None:
+            checkpoint = config.checkpoint
+            if checkpoint is None and result.steps and not config.engine.get("fast_dev_run"):
+                checkpoint = "best"
+            with _completing(job.folder, engine.rank):
+                metrics = {**metrics, **engine.evaluate(task, test, checkpoint)}
+    except (xt.Interrupted, KeyboardInterrupt):
+        if engine.rank == 0:
+            _output.how_to_resume(job)
+        raise
+    if engine.rank == 0:
+        _output.results(job, metrics)
+    if config.objective not in (None, "val/loss", *metrics):
+        advice = remedy(str(config.objective), metrics, "objective=")
+        warnings.warn(f"objective={config.objective} is not among the metrics. {advice}", xt.XltrainWarning, 1)
+
+
+@contextlib.contextmanager
+def _completing(folder: Path, rank: int) -> Iterator[None]:
+    """`fit` has left a summary that says "completed", and that is only true once the test has run."""
+    try:
+        yield
+    except BaseException as error:
+        if rank == 0 and isinstance(error, xt.Interrupted | KeyboardInterrupt):
+            _summary.mark(folder, status="interrupted", reason=getattr(error, "signal", signal.SIGINT).name)
+        elif rank == 0:
+            _summary.mark_failed(folder, f"{type(error).__name__}: {error}")
+        raise
+
+
+def _test(job: Job, engine: xt.Engine) -> None:
+    data = _data.of_split(job.config, "test")
+    _warn_if_untrained(job)
+    metrics = engine.evaluate(_build.task(job.config), data, job.config.checkpoint)
+    if engine.rank == 0:
+        _note_use(job, metrics)
+        _output.results(job, metrics)
+
+
+def _predict(job: Job, engine: xt.Engine) -> None:
+    split = next(split for split in ("predict", "test") if split in job.config.dataset)
+    data = _data.of_split(job.config, split, loader="predict")
+    assert data is not None
+    if not isinstance(data, dict):
+        data = {"": data}
+    task = _build.task(job.config)
+    _warn_if_untrained(job)
+    for name, each in data.items():
+        batches = list(engine.predict(task, each, job.config.checkpoint, with_indices=True))
+        file = RunFolder(job.folder).prediction_file(_output.file_name(name), engine.rank)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as stream:
+            torch.save({"indices": [index for index, _ in batches], "outputs": [out for _, out in batches]}, stream)
+        if engine.rank == 0:
+            _remove_other_ranks(RunFolder(job.folder), _output.file_name(name), first=engine.world_size)
+            others = ", and the other ranks theirs beside it" * (engine.world_size > 1)
+            logger.info(f"Wrote {counted(len(batches), 'batch')} to {_output.nearby(job, file)}{others}.")
+    if engine.rank == 0:
+        _note_use(job, {})
+
+
+def _remove_other_ranks(folder: RunFolder, loader: str, first: int) -> None:
+    """An earlier prediction may have had more ranks."""
+    pattern = folder.prediction_file(loader, "*")
+    for file in pattern.parent.glob(pattern.name):
+        rank = file.stem.removeprefix(pattern.stem.rstrip("*"))
+        if rank.isdigit() and int(rank) >= first:
+            file.unlink(missing_ok=True)
+
+
+def _warn_if_untrained(job: Job) -> None:
+    if job.config.checkpoint is None:
+        text = f"mode={job.config.mode} uses the weights that the model is built with. For a run's, add resume=FOLDER."
+        warnings.warn(text, xt.XltrainWarning, 1)
+
+
+def _note_use(job: Job, metrics: dict[str, float]) -> None:
+    """Record a test or a prediction. In a folder with no training, nothing else would say that it completed."""
+    _record.write(job, continues=True)
+    result = _summary.of_run(job.folder)
+    trained = result is not None and result.steps > 0
+    if not trained and not RunFolder(job.folder).checkpoints.path.exists():
+        _summary.mark(job.folder, status="completed", reason=job.config.mode, error=None, metrics=metrics)

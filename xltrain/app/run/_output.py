@@ -1,0 +1,90 @@
+"""What the command line adds to a run's output: its log file, short warnings, and the closing lines."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import shlex
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from xltrain._console import CLEAR_LINE, logger
+from xltrain.app._exit import complain
+from xltrain.app.config._job import Job
+from xltrain.app.config._quoting import quoted
+from xltrain.errors import XltrainWarning
+from xltrain.run_folder import RunFolder
+
+
+@contextlib.contextmanager
+def speaking(rank: int) -> Iterator[None]:
+    """Copy xltrain's lines to Hydra's log file, and show its warnings from rank 0 alone, without source lines."""
+    files = [handler for handler in logging.getLogger().handlers if isinstance(handler, logging.FileHandler)]
+    usual = warnings.showwarning
+    shown: set[str] = set()
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        # Python forgets what it has shown whenever a library changes the filters.
+        if str(message) in shown:
+            return
+        shown.add(str(message))
+        if not issubclass(category, XltrainWarning):
+            usual(message, category, *place, **more)
+        elif rank == 0 and sys.stderr.isatty():
+            complain(f"{CLEAR_LINE}Warning: {message}")
+        elif rank == 0:
+            complain(f"Warning: {message}")
+
+    warnings.showwarning = show
+    for file in files:
+        logger.addHandler(file)
+    try:
+        yield
+    except Exception:
+        for file in files:
+            file.handle(logger.makeRecord(logger.name, logging.ERROR, "", 0, "The run failed.", (), sys.exc_info()))
+        raise
+    finally:
+        warnings.showwarning = usual
+        for file in files:
+            logger.removeHandler(file)
+
+
+def results(job: Job, metrics: Mapping[str, float | None]) -> None:
+    shown = {name: _figure(value) for name, value in metrics.items() if not name.startswith(("perf/", "epoch/"))}
+    width = max(map(len, shown), default=0)
+    if shown:
+        logger.info("\n".join(["Results", *(f"  {name:<{width}}  {figure}" for name, figure in shown.items())]))
+    else:
+        logger.info("No metrics were logged.")
+    logger.info(f"Curves: tensorboard --logdir {shlex.quote(nearby(job, job.folder))}")
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "nan"
+    return f"{value:.5g}"
+
+
+def how_to_resume(job: Job) -> None:
+    if RunFolder(job.folder).has_checkpoint():
+        override = shlex.quote(f"resume={quoted(nearby(job, job.folder))}")
+        logger.info(f"To carry on: {job.program} {override}")
+    else:
+        logger.info("The run was interrupted before its first checkpoint.")
+
+
+def nearby(job: Job, path: Path) -> str:
+    """`path` as seen from the folder that the command was typed in."""
+    if path.is_relative_to(job.project):
+        return str(path.relative_to(job.project))
+    return str(path)
+
+
+def file_name(name: str) -> str:
+    """A loader's name as one part of a path."""
+    return re.sub(r"^\.|[/\\%\0]", lambda match: f"%{ord(match[0]):02X}", name)

@@ -1,0 +1,49 @@
+"""The command line's dealings with `summary.json`: what the engine could not record, and reading it back."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from xltrain.run_folder import Result, RunFolder, read_json, update_summary
+
+
+def mark_failed(folder: Path, error: str) -> None:
+    mark(folder, status="failed", reason="error", error=error)
+
+
+def mark(folder: Path, **fields: Any) -> None:
+    """Set some of `Result`'s fields. A full disk must not hide the error that is being reported."""
+    with contextlib.suppress(OSError):
+        update_summary(folder, **fields)
+
+
+def of_run(folder: Path) -> Result | None:
+    return read(RunFolder(folder).summary)
+
+
+def read(file: Path) -> Result | None:
+    """The part of a summary that tables show, or None if the file is absent or damaged."""
+    stored = read_json(file) or {}
+    status, metrics = stored.get("status"), stored.get("metrics") or {}
+    steps, seconds = stored.get("steps") or 0, stored.get("seconds") or 0.0
+    if not isinstance(status, str) or not isinstance(metrics, dict) or not isinstance(steps, int):
+        return None
+    if not all(map(_is_figure, [steps, seconds, *metrics.values()])):
+        return None
+    reason, error = str(stored.get("reason") or ""), str(stored.get("error") or "")
+    return Result(status=status, reason=reason, steps=steps, seconds=seconds, metrics=metrics, error=error or None)
+
+
+def _is_figure(value: Any) -> bool:
+    """NaN is stored as null."""
+    return value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < sys.maxsize)
+
+
+def headline(result: Result | None) -> str:
+    """The first line of a failed run's error."""
+    if result is None or result.error is None:
+        return ""
+    return result.error.strip().partition("\n")[0]

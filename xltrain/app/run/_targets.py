@@ -1,0 +1,85 @@
+"""Makes objects from `_target_` nodes. A wrong name or key is a `ConfigError`; the user's own errors pass through."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from xltrain.app.config._locate import locate
+from xltrain.app.config._quoting import escaped
+from xltrain.app.config._remedy import remedy
+from xltrain.app.config._schema import Node
+from xltrain.app.config._tree import walk
+from xltrain.errors import ConfigError
+
+_SPECIAL = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+
+
+def build(node: Node, path: str) -> Any:
+    """Call the node's target with its keys."""
+    verify(node, path)
+    return _instantiate(node, path)
+
+
+def factory(node: Node, path: str) -> functools.partial[Any]:
+    """The node's target with its keys bound, to be called later with the rest."""
+    verify({**node, "_partial_": True}, path)
+    keys = _instantiate({key: value for key, value in node.items() if key not in ("_target_", "_partial_")}, path)
+    bound = {key: value for key, value in keys.items() if key not in _SPECIAL}
+    return functools.partial(locate(node["_target_"], f"{path}._target_"), *keys.get("_args_", ()), **bound)
+
+
+def unfilled(node: Node, path: str) -> list[str]:
+    """The target's required parameters that the node gives no value for."""
+    parameters = list(_parameters(locate(node["_target_"], f"{path}._target_")).values())[len(node.get("_args_", ())) :]
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return [each.name for each in named if each.default is each.empty and each.name not in node]
+
+
+def verify(node: Any, path: str) -> None:
+    """Import every target under `node` and hold its keys against its signature, calling nothing."""
+    left_as_written: list[str] = []
+    for key, child in walk({path: node}):
+        if isinstance(child, dict) and "_target_" in child and not key.startswith(tuple(left_as_written)):
+            _verify_call(child, key)
+            if child.get("_recursive_") is False:
+                left_as_written.append(f"{key}.")
+
+
+def _verify_call(node: Node, path: str) -> None:
+    name = node["_target_"]
+    parameters = _parameters(locate(name, f"{path}._target_"))
+    if parameters is not _UNKNOWN and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        for key in node:
+            if key not in parameters and key not in _SPECIAL:
+                raise ConfigError(
+                    f"{path}.{key} is not an argument of {name}. {remedy(str(key), parameters, f'{path}.')}"
+                )
+    missing = unfilled(node, path)
+    if missing and not node.get("_partial_"):
+        raise ConfigError(f"{name} needs the argument {missing[0]}, which {path} lacks. Add +{path}.{missing[0]}=...")
+
+
+_UNKNOWN: dict[str, inspect.Parameter] = {}
+
+
+def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        # A decorator may add or supply arguments, so what it wraps says nothing certain.
+        return dict(inspect.signature(target, follow_wrapped=False).parameters)
+    except (TypeError, ValueError):
+        return _UNKNOWN
+
+
+def _instantiate(node: Node, path: str) -> Any:
+    try:
+        return instantiate({"_convert_": "all", **escaped(node)})
+    except InstantiationException as error:
+        cause = error.__cause__ or ConfigError(f"{path} cannot be built: {error}")
+    # Raised out here, the user's exception has no trace of Hydra's wrapper.
+    raise cause

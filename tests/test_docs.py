@@ -72,7 +72,6 @@ def run_page(page, folder):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if MARK.search(p.read_text("utf-8"))], ids=lambda page: page.name)
-@pytest.mark.slow
 def test_the_examples_run(page, tmp_path):
     status, output = run_page(page, tmp_path)
     assert status == 0, output

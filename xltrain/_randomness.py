@@ -35,4 +35,7 @@ def capture() -> State:
 def restore(state: State) -> None:
     torch.default_generator.set_state(state[0])
     random.setstate(state[1])
-    np.random.set_state(state[2])
+    numpy_state = state[2]
+    if isinstance(numpy_state, tuple):  # NumPy takes its keys three times as fast from a list.
+        numpy_state = (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
+    np.random.set_state(numpy_state)

@@ -31,7 +31,6 @@ def save_tiny_model(folder):
     return model
 
 
-@pytest.mark.slow
 def test_it_learns_and_its_perplexity_counts_every_token_once(tmp_path, monkeypatch):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("outputs"))
     monkeypatch.chdir(tmp_path)

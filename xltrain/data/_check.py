@@ -6,13 +6,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from time import monotonic
-from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
-from xltrain._batches import columns, digest, shapes_of, size_of
+from xltrain._batches import shapes_of
 from xltrain._console import Console
+from xltrain._digests import digest, sample_digests
 from xltrain._peers import Watch
 from xltrain._settings import Limit
 from xltrain.data._context import Context
@@ -25,7 +24,6 @@ MOST_SECONDS = 20.0
 _TIMED_SECONDS = 2.0
 _COMPARED_BATCHES = 8
 _SECOND_LOOK_BATCHES = 100
-_PAD_VALUES = (0, -1, -100)
 
 
 @dataclass
@@ -56,7 +54,7 @@ class Findings:
     length: int | None = None
     no_length: str = ""
     slack: int = 0
-    """By how many batches a true length can be off."""
+    """By how many batches a true length can be exceeded."""
     first: Pass | None = None
     second: Pass | None = None
     rebuilt: bool = False
@@ -143,7 +141,7 @@ def _read_pass(feed: Feed, most: int, seconds: float, opening: list[int]) -> Pas
         found.batches += 1
         found.samples = None if size is None or found.samples is None else found.samples + size
         found.shapes[shapes_of(batch)] += 1
-        found.fingerprints += _fingerprints(batch)
+        found.fingerprints += sample_digests(batch)
         if len(opening) < _COMPARED_BATCHES:
             opening.append(digest(batch))
     return found
@@ -174,25 +172,3 @@ def _read_anew(data: Data, context: Context, opening: list[int], findings: Findi
     steady = times[-1] - times[0] > _TIMED_SECONDS / 4
     count, seconds = (len(times) - 1, times[-1] - times[0]) if steady else (len(times), times[-1] - began)
     findings.batches_per_second = count / max(seconds, 1e-9)
-
-
-def _fingerprints(batch: Any) -> list[int]:
-    """One for each sample, whatever its batch is padded to; one in all if the batch cannot be taken apart."""
-    size = size_of(batch)
-    parts = [part for part in columns(batch) if getattr(part, "ndim", isinstance(part, (list, tuple)))]
-    rows = max((len(part) for part in parts), default=0) if hasattr(batch, "num_samples") else size
-    parts = [_unpadded(part) for part in parts if len(part) in (size, rows)]
-    if not size or not parts or min(map(len, parts)) < size:
-        return [digest(batch)]
-    return [digest([part[row] for part in parts]) for row in range(size)]
-
-
-def _unpadded(part: Any) -> Any:
-    """The rows of a tensor, without the usual padding values at their ends."""
-    if not isinstance(part, torch.Tensor) or part.layout != torch.strided or part.ndim < 2 or not part.numel():
-        return part
-    steps = part.detach().cpu().reshape(len(part), part.shape[1], -1)
-    padding = torch.stack([(steps == value).all(2) for value in _PAD_VALUES if value >= 0 or part.is_signed()])
-    # A row is padded with one value, so the longest run of any of them is the padding.
-    trailing = padding.flip(2).cummin(2).values.sum(2).amax(0).tolist()
-    return [row[: len(row) - cut] for row, cut in zip(steps, trailing, strict=True)]

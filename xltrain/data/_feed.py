@@ -11,15 +11,16 @@ from collections.abc import Iterable, Iterator
 from time import monotonic
 from typing import Any
 
-from xltrain._batches import digest
+from xltrain._digests import digest
 from xltrain._settings import Limit
 from xltrain.data import _layout
+from xltrain.data._context import Context
 from xltrain.data._length import Extent, PassLength
+from xltrain.data._makeup import Makeup
 from xltrain.data._opening import open_reader
-from xltrain.data._reader import Context, Reader
 from xltrain.data._source import Data, is_function
-from xltrain.data._streams import differs
 from xltrain.data._window import Window
+from xltrain.data.readers._base import Reader, differs
 from xltrain.errors import Interrupted, PeerError
 
 _AUDIT_WINDOWS = 256
@@ -74,6 +75,8 @@ class Feed:
         """The saved place, until the pass has found it."""
         self._expected: int | None = None
         """The digest of the batch that is due at that place."""
+        self._as_measured: dict[str, int] | None = None
+        """What the data was made of when the run was planned, until the first pass opens."""
 
     @property
     def reader(self) -> Reader:
@@ -85,15 +88,24 @@ class Feed:
         """The stated length of the pass."""
         return self.length.stated
 
-    def measure(self) -> Extent | None:
-        """The length of the coming pass, if all processes have one."""
+    def measure(self, exactly: bool = True) -> Extent | None:
+        """The length of the coming pass, if all processes have one.
+
+        Whether a length is the whole or one process's part depends on who divides, and only reading tells that of
+        some streams. Unless the length is needed `exactly`, it is then taken for the whole, and nothing is read.
+        """
         reader = self.reader
-        if not self._begun:
-            reader.announce(self.pass_index)
-            if self._alone:
-                self.length.measure(reader)
-            elif None not in self._context.peers.gather(reader.length()):
-                self._begin()  # Whether a length is the whole or one process's part depends on who divides.
+        if self._begun:
+            return self.extent
+        reader.announce(self.pass_index)
+        known = self._alone
+        if not known and None not in self._context.peers.gather(reader.length()):
+            known = reader.foresee_division(self._bookmark and self._bookmark["reader"]) or not exactly
+            if not known:
+                self._begin()
+        if known:
+            self.length.measure(reader)
+        self._as_measured = self._makeup()
         return self.extent
 
     def next(self) -> Window:
@@ -173,12 +185,9 @@ class Feed:
             self._reused = True
             # Knowing now what the next pass would find lets a run that resumes here build the same source.
             if is_function(self.data.source):
-                spent = (
-                    self.data.reload or self._built_for > 0 or self.reader.is_spent(cut=self.length.stop is not None)
-                )
-                self._stale = any(self._context.peers.gather(spent))
-        self._begun, self._ahead, self.pass_index = False, None, pass_index
-        self.batches = self.samples = self._own_batches = self._windows = 0
+                self._stale = any(self._context.peers.gather(self._serves_one_pass(cut=self.length.stop is not None)))
+        self.pass_index, self._as_measured = pass_index, None
+        self._forget_pass()
 
     def close(self, abruptly: bool = False) -> None:
         self._ahead = None
@@ -213,6 +222,35 @@ class Feed:
             self._bookmark = state
             self.length.last_pass = state["last_pass"] and Extent(*state["last_pass"])
 
+    def _forget_pass(self) -> None:
+        self._begun, self._ahead = False, None
+        self.batches = self.samples = self._own_batches = self._windows = 0
+
+    def _serves_one_pass(self, cut: bool) -> bool:
+        """Whether the user's function is called for each pass."""
+        return self.data.reload or self._built_for > 0 or self.reader.is_spent(cut)
+
+    def _makeup(self) -> dict[str, int]:
+        return Makeup((self.data.source, self.reader.source)).fingerprints()
+
+    def _follow_changes(self) -> None:
+        """Measuring came before `on_epoch_start`. If the data has changed since, undo what it did to the pass."""
+        measured, self._as_measured = self._as_measured, None
+        if measured is None:
+            return
+        if is_function(self.data.source):
+            rebuild = self._begun or self._serves_one_pass(cut=True)
+        else:
+            rebuild = self._begun and not self.is_one_shot()
+        views = self._context.peers.gather((measured != self._makeup(), rebuild))
+        if not any(changed for changed, _ in views):
+            return
+        if any(rebuild for _, rebuild in views):
+            self._forget_pass()
+            self._build(self._built_for)
+        elif not self._begun:
+            self.reader.announce(self.pass_index, again=True)
+
     def _build(self, pass_index: int) -> Reader:
         if self._reader is not None:
             self._reader.close()
@@ -239,6 +277,7 @@ class Feed:
 
     def _open(self) -> Window:
         """Start a pass and agree on its first window."""
+        self._follow_changes()
         if not self._begun:
             self._begin()
         window = self._fetch()

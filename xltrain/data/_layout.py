@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain._console import counted
-from xltrain.data._reader import Reader
+from xltrain.data.readers._base import Reader
 
 PROCESSES = "the number of processes"
 
@@ -39,7 +39,10 @@ def can_continue(reader: Reader, saved: dict[str, Any], changed: dict[str, str])
     one_worker = bool(saved["reader"].get("one_worker") and getattr(reader.source, "num_workers", 0))
     if all(reader.context.peers.gather(reader.map_style or one_worker)):
         harmless.add("num_workers")
-    if reasons := [text for key, text in changed.items() if key not in harmless]:
+    reasons = [text for key, text in changed.items() if key not in harmless]
+    if not reasons and reader.by_engine != saved["reader"]["by_engine"]:
+        reasons = ["it is divided among the processes in another way"]
+    if reasons:
         reader.context.console.warn(
             f"{reader.name} layout",
             f"The saved place in the {reader.name} data cannot be matched: {'; '.join(reasons)}. The pass starts "

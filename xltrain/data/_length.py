@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from xltrain._console import counted
 from xltrain._settings import Limit
-from xltrain.data._reader import Context, Reader
+from xltrain.data._context import Context
+from xltrain.data.readers._base import Reader
 from xltrain.errors import ConfigError
 
 _ENDLESS_BATCHES = 10_000
@@ -32,11 +33,12 @@ class PassLength:
         self.stop: int | None = None
         """The batch at which the limit cuts the reader short."""
         self.slack = 0
-        """By how many batches a true length can be off."""
+        """How many batches more than a true length a pass can have."""
         self.alarm = sys.maxsize
         """The number of batches at which the pass seems endless."""
         self.endless_advice: str | None = None
         """What to advise if a pass seems to have no end; None if that would be no problem."""
+        self._workers_drop = False
         self._name = name
         self._context = context
         self._window = window
@@ -49,6 +51,7 @@ class PassLength:
         takers = peers.world_size if reader.by_engine else 1
         self.stop = self._cut(reader, length, takers)
         self.slack = reader.slack * peers.world_size // takers
+        self._workers_drop = reader.workers_drop
         own = length if length is None or self.stop is None else min(length, self.stop)
         views = peers.gather((own, length))[: 1 if reader.by_engine else None]
         counts = [count for count, _ in views if count is not None]
@@ -65,7 +68,7 @@ class PassLength:
     def finish(self, found: Extent) -> None:
         """Note the length of a pass that has ended."""
         self.last_pass = found
-        if self.stated is not None and abs(found.batches - self.stated.batches) > self.slack:
+        if self.stated is not None and not 0 <= found.batches - self.stated.batches <= self.slack:
             cut = self.stop is not None and found.batches > self.stated.batches
             self._warn_false_length(self.stated, f"{'at least ' if cut else ''}{found.batches:,}")
 
@@ -102,8 +105,13 @@ class PassLength:
             )
 
     def _warn_false_length(self, stated: Extent, actual: str) -> None:
+        advice = "Nothing is dropped. Correct its __len__ or remove it."
+        if self._workers_drop:
+            advice = (
+                "With drop_last=True, each worker drops its own last samples. Use drop_last=False, or correct its "
+                "__len__ or remove it."
+            )
         self._context.console.warn(
             f"{self._name} length",
-            f"The {self._name} data says that it has {counted(stated.batches, 'batch')}, but it has {actual}. "
-            "Nothing is dropped. Correct its __len__ or remove it.",
+            f"The {self._name} data says that it has {counted(stated.batches, 'batch')}, but it has {actual}. {advice}",
         )

@@ -1,4 +1,4 @@
-"""Private copies of users' DataLoaders."""
+"""Private copies of users' DataLoaders. This file uses private names of `torch.utils.data`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
+from xltrain._batches import copy_of
 from xltrain.data import _worker_process
+from xltrain.data._makeup import Makeup
+from xltrain.data._scope import lazily
 from xltrain.data._share import Share, set_share
 from xltrain.errors import DataError
 
@@ -24,30 +27,73 @@ def stray_stop(culprit: str) -> DataError:
     )
 
 
+def has_own_iteration(loader: DataLoader[Any]) -> bool:
+    """Whether a subclass may run code of its own between the workers and the engine."""
+    return type(loader).__iter__ is not DataLoader.__iter__
+
+
+def makes_new_batches(source: Any) -> bool:
+    """Whether each batch is sure to come in memory of its own."""
+    if not isinstance(source, DataLoader) or has_own_iteration(source):
+        return False
+    return source.num_workers > 0 or (source.batch_sampler is not None and source.collate_fn is default_collate)
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    """The sampler that gives the loader what to load for each batch."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
 class Proxy:
-    """Takes the place of one of the user's objects in the copy of a loader, and passes for it in a subclass's code."""
+    """Takes the place of one of the user's objects in the copy of a loader, and passes for it in a subclass's code.
+
+    Only the attributes that a subclass of this one gives a default are the proxy's own.
+    """
+
+    _wrapped: Any = None
+    _disguised = False
 
     def __init__(self, wrapped: Any) -> None:
         self._wrapped = wrapped
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self._wrapped if self._disguised else self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _remade, (type(self), vars(self))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return self.__reduce__()
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_"):
+        if hasattr(type(self), name):
             vars(self)[name] = value
         else:
             setattr(self._wrapped, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_wrapped" or name.startswith("__"):
+        if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self._wrapped, name)
+
+
+def _remade(kind: type[Proxy], attributes: dict[str, Any]) -> Proxy:
+    proxy = object.__new__(kind)
+    vars(proxy).update(attributes)
+    return proxy
 
 
 class _GuardedCollate(Proxy):
     def __call__(self, samples: Any) -> Any:
         try:
-            return self._wrapped(samples)
+            batch = self._wrapped(samples)
         except StopIteration as error:
             raise stray_stop("collate_fn") from error
+        # A worker sends a batch in the background, and shares its memory, while it makes the next.
+        if self._wrapped is not default_collate and get_worker_info() is not None:
+            return copy_of(batch)
+        return batch
 
 
 class StandIn(Proxy):
@@ -94,6 +140,15 @@ class _EnterWorker:
         view.real.dataset._enter_worker(view, self.init)
 
 
+def act_as_worker(loader: DataLoader[Any]) -> None:
+    """In a process that is about to be thrown away: be the loader's first worker, if it has any."""
+    if loader.num_workers:
+        place = {"id": 0, "num_workers": loader.num_workers, "seed": 0, "dataset": loader.dataset}
+        torch_worker._worker_info = torch_worker.WorkerInfo(**place)  # type: ignore[arg-type]
+        if loader.worker_init_fn is not None:
+            loader.worker_init_fn(0)
+
+
 class LoaderCopy:
     """A shallow copy of a DataLoader, of the same class, that the engine is free to change."""
 
@@ -101,7 +156,12 @@ class LoaderCopy:
         self._original = original
         self._attributes = dict(vars(original))
         self._iterator: Any = None
+        self._dataset_at_rest: dict[str, int] | None = None
         self.loader: Any = copy.copy(original)
+        for change in changes.values():
+            # A library's loader may check the types of its parts.
+            if isinstance(change, Proxy):
+                change._disguised = type(original) is not DataLoader
         # DataLoader refuses to have these set once it is built.
         vars(self.loader).update(
             collate_fn=_GuardedCollate(original.collate_fn),
@@ -119,12 +179,24 @@ class LoaderCopy:
 
     def iterate(self, seed: int) -> Iterator[Any]:
         self.loader.generator.manual_seed(seed)
-        with _worker_process.starting() if self.loader.num_workers else contextlib.nullcontext():
+        return lazily(lambda: self)
+
+    def __iter__(self) -> Iterator[Any]:
+        starting = contextlib.nullcontext() if not self.loader.num_workers else _worker_process.starting(self.loader)
+        with starting:
             self._iterator = iter(self.loader)
-        return self._iterator
+        return self._iterator  # type: ignore[no-any-return]
 
     def end_pass(self) -> None:
-        if not self.loader.persistent_workers:
+        if self.loader.persistent_workers:
+            self._dataset_at_rest = Makeup(self._original.dataset, code=False).fingerprints()
+        else:
+            self.close()
+
+    def refresh_workers(self) -> None:
+        """Between two passes: end persistent workers if their copies of the dataset have gone out of date."""
+        before, self._dataset_at_rest = self._dataset_at_rest, None
+        if before is not None and before != Makeup(self._original.dataset, code=False).fingerprints():
             self.close()
 
     def close(self, abruptly: bool = False) -> None:
@@ -133,8 +205,3 @@ class LoaderCopy:
             if hasattr(iterator, "_shutdown_workers"):
                 _worker_process.end(iterator, abruptly)
         self._iterator = self.loader._iterator = None
-
-
-def has_own_iteration(loader: DataLoader[Any]) -> bool:
-    """Whether a subclass may run code of its own between the workers and the engine."""
-    return type(loader).__iter__ is not DataLoader.__iter__

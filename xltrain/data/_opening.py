@@ -8,27 +8,30 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from xltrain import _randomness
-from xltrain.data._indexed import IndexedReader
-from xltrain.data._lists import ListReader
-from xltrain.data._reader import Context, Reader
+from xltrain.data._context import Context
 from xltrain.data._scope import Scope
 from xltrain.data._share import Share
 from xltrain.data._source import Data, check_batches, is_function
-from xltrain.data._streams import StreamReader
+from xltrain.data.division._hidden import HiddenWorkers
+from xltrain.data.readers._base import Reader
+from xltrain.data.readers._indexed import IndexedReader
+from xltrain.data.readers._lists import ListReader
+from xltrain.data.readers._streams import StreamReader
 
 
 def open_reader(data: Data, name: str, context: Context, pass_index: int) -> Reader:
     """All processes must call this together."""
     source: Any = data.source
+    hidden = HiddenWorkers()
     if is_function(source):
-        source = _call(source, context, pass_index)
+        with hidden:  # A generator expression starts its loader's workers as soon as it is made.
+            source = _call(source, context, pass_index)
         check_batches(name, source)
-    kind: type[Reader] = StreamReader
     if isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset):
-        kind = IndexedReader
-    elif type(source) in (list, tuple):
-        kind = ListReader
-    return kind(source, name, data.shard, context)
+        return IndexedReader(source, name, data, context)
+    if type(source) in (list, tuple):
+        return ListReader(source, name, data, context)
+    return StreamReader(source, name, data, context, hidden)
 
 
 def _call(function: Callable[[], Any], context: Context, pass_index: int) -> Any:

@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from xltrain._settings import one_of
+from xltrain._settings import one_of, whole
 from xltrain.errors import ConfigError
+
+_MOST_READ_AHEAD = 48
+_SEVERAL = "To pair their batches, pass lambda: zip(a, b); to read one after the other, lambda: itertools.chain(a, b)."
 
 
 @dataclass(frozen=True)
 class Data:
     """Batches, or a function that returns them, and how to read them.
 
-    `shard` says who divides the data among processes and workers: the source (`"self"`), the
-    engine (`"split"`), or whichever turns out to be needed (`"auto"`). With `reload`, the
-    function is called before every pass.
+    Args:
+        source: An iterable of batches, such as a `DataLoader`, or a function that returns one.
+        shard: Who divides the data among processes and workers: the source (`"self"`), the engine (`"split"`), or
+            whichever turns out to be needed (`"auto"`).
+        reload: Whether to call the function before every pass, and not only when its result is spent.
+        read_ahead: How many small batches are read at a time. Use 1 for data that depends on the latest steps.
     """
 
     source: Iterable[Any] | Callable[[], Iterable[Any]]
     shard: str = "auto"
     reload: bool = False
+    read_ahead: int = 32
 
     def __post_init__(self) -> None:
         one_of("shard", self.shard, ("auto", "self", "split"))
+        if whole("read_ahead", self.read_ahead, 1) > _MOST_READ_AHEAD:
+            raise ConfigError(f"read_ahead={self.read_ahead} is above the limit of {_MOST_READ_AHEAD}. Lower it.")
         if self.reload and not is_function(self.source):
             raise ConfigError(
                 f"reload=True needs a function to call again, but the source is a {type(self.source).__name__}. "
@@ -40,11 +49,18 @@ def is_function(source: object) -> bool:
     return isinstance(source, type) or (callable(source) and not isinstance(source, Iterable))
 
 
+def _is_loader(item: object) -> bool:
+    return isinstance(item, (DataLoader, IterableDataset, Data, Iterator)) or is_function(item)
+
+
 def check_batches(name: str, source: object) -> None:
     """Refuse what can be iterated, or nearly, but is surely not batches."""
     kind = type(source).__name__
     if isinstance(source, Dataset) and not isinstance(source, (IterableDataset, Iterable)):
         raise ConfigError(f"The {name} data is a {kind}, which holds samples, not batches. Wrap it in a DataLoader.")
+    members = list(source.values()) if isinstance(source, Mapping) else source
+    if isinstance(members, (list, tuple)) and any(map(_is_loader, members)):
+        raise ConfigError(f"The {name} data is a {kind} of loaders, but it must be one source of batches. {_SEVERAL}")
     iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
     if not iterable or isinstance(source, (str, bytes, os.PathLike, Mapping, Tensor)):
         raise ConfigError(
@@ -65,7 +81,7 @@ def by_name(stage: str, given: Any) -> dict[str | None, Data]:
     if given is None:
         return {}
     if isinstance(given, (list, tuple)) and given:
-        are_loaders = [isinstance(item, (DataLoader, Data)) or is_function(item) for item in given]
+        are_loaders = list(map(_is_loader, given))
         if all(are_loaders):
             given = dict(enumerate(given)) if len(given) > 1 else given[0]
         elif any(are_loaders):

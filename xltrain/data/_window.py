@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from xltrain._batches import signature, size_of
 from xltrain._console import counted
-from xltrain.data._reader import Reader
+from xltrain._digests import signature
+from xltrain._sizes import size_of
+from xltrain.data.readers._base import Reader
 from xltrain.errors import DataError, PeerError
 
 

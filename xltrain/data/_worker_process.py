@@ -1,4 +1,7 @@
-"""The life of a DataLoader's worker process: it survives what the trainer must save from, and never outlives it."""
+"""The life of a DataLoader's worker process: it survives what the trainer must save from, and never outlives it.
+
+This file uses private names of `torch.utils.data`.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import fcntl
 import math
 import mmap
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import stat
@@ -29,8 +33,12 @@ _runs: list[mmap.mmap] = []
 
 
 @contextlib.contextmanager
-def starting() -> Iterator[None]:
-    """Workers that start in here hold stop signals back until they are ready for them."""
+def starting(loader: Any) -> Iterator[None]:
+    """The loader's workers that start in here hold stop signals back until they are ready for them."""
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+    if method == "forkserver":
+        # A server that started in here would pass the mask on to every later process, the user's too.
+        multiprocessing.forkserver.ensure_running()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _stop_signals.ALL)
     try:
         yield
@@ -93,14 +101,15 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def own_file_offsets() -> None:
+def own_file_offsets(writable_too: bool = False) -> None:
     """In a worker: reopen the files that came with the fork, as parent and siblings share one position in each."""
+    modes = {os.O_RDONLY: "rb", os.O_RDWR: "r+b"} if writable_too else {os.O_RDONLY: "rb"}
     with contextlib.suppress(FileNotFoundError):
         for number in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
-                read_only = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-                if number > 2 and read_only and stat.S_ISREG(os.fstat(number).st_mode):
-                    with open(f"/proc/self/fd/{number}", "rb", buffering=0) as own:
+                mode = modes.get(fcntl.fcntl(number, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND))
+                if number > 2 and mode and stat.S_ISREG(os.fstat(number).st_mode):
+                    with open(f"/proc/self/fd/{number}", mode, buffering=0) as own:
                         own.seek(os.lseek(number, 0, os.SEEK_CUR))
                         os.dup2(own.fileno(), number, os.get_inheritable(number))
 

@@ -1,18 +1,23 @@
-"""What the readers of map-style data and of streams have in common."""
+"""What all readers have in common."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader
 
 from xltrain import _randomness
 from xltrain._peers import Peers
 from xltrain.data._context import Context
+from xltrain.data._epochs import listeners, set_epoch
+from xltrain.data._loaders import index_sampler, makes_new_batches
+from xltrain.data._refills import Refills
 from xltrain.data._share import Share
+from xltrain.data._source import Data
+from xltrain.data.division._overlap import RankOverlap
+from xltrain.data.division._verdict import Verdict
 from xltrain.errors import DataError
 
 
@@ -21,14 +26,16 @@ class Reader:
 
     map_style = False
     slack = 0
-    """By how many batches a true length can be off, because each worker ends on a short batch."""
+    """How many batches more than a true length a pass can have, because each worker ends on a short one."""
+    workers_drop = False
+    """Whether each of several workers drops a short last batch, which a length doesn't allow for."""
     check = 0
     """A fingerprint of all that was read, if it must be the same on every process."""
 
-    def __init__(self, source: Any, name: str, shard: str, context: Context) -> None:
+    def __init__(self, source: Any, name: str, data: Data, context: Context) -> None:
         self.source = source
         self.name = name
-        self.shard = shard
+        self.shard = data.shard
         self.context = context
         self.by_engine = True
         """Whether all processes share one sequence of batches, of which each gets every n-th."""
@@ -36,19 +43,23 @@ class Reader:
         """Why `length` gave None."""
         self.upcoming: list[Any] = []
         """The batch at which the latest `take` began, if there was one."""
+        self._read_ahead = data.read_ahead
         self._index = 0
         self._announced = False
+        self._overlap: RankOverlap | None = None
+        self._watched_pass: int | None = None
 
-    def announce(self, index: int) -> None:
+    def announce(self, index: int, again: bool = False) -> None:
         """Tell the source which pass comes next, as its length may depend on that."""
-        if not self._announced or index != self._index:
+        if again or not self._announced or index != self._index:
+            self._refresh_workers()
             self._index, self._announced = index, True
             set_epoch(self.source, index)
 
     def repeat_announcement(self, others: list[Reader]) -> None:
         """Tell the pass again to the parts of the source that `others` have since told theirs."""
-        shared = {id(member) for other in others for member in _listeners(other.source)}
-        for member in _listeners(self.source):
+        shared = {id(member) for other in others for member in listeners(other.source)}
+        for member in listeners(self.source):
             if id(member) in shared:
                 member.set_epoch(self._index)
 
@@ -58,20 +69,13 @@ class Reader:
         asked = copy.copy(self.source) if isinstance(self.source, DataLoader) else self.source
         try:
             return len(asked)
-        except (TypeError, NotImplementedError) as error:
-            inner = self.source
-            if isinstance(inner, DataLoader):
-                inner = (
-                    inner.dataset
-                    if not self.map_style
-                    else getattr(inner._index_sampler, "sampler", inner._index_sampler)
-                )
-            kind = type(inner).__name__
-            if hasattr(inner, "__len__"):
-                self.no_length = f"{kind}.__len__ raised {type(error).__name__}" + (f": {error}" if str(error) else "")
-            else:
-                self.no_length = f"{kind} has no __len__"
+        except Exception as error:  # A plain loop never asks, so no answer is a fault.
+            self.no_length = self._why_no_length(error)
             return None
+
+    def foresee_division(self, mark: dict[str, Any] | None) -> bool:
+        """Set `by_engine` as `begin` would, on all processes together, if that can be told without beginning."""
+        raise NotImplementedError
 
     def begin(self, index: int, mark: dict[str, Any] | None) -> None:
         """Prepare pass `index` and settle `by_engine`, on all processes together.
@@ -81,6 +85,7 @@ class Reader:
         self.announce(index)
         self._announced = False
         self.upcoming = []
+        self._overlap = None
 
     def start(self, skip: int, stop: int | None, expected: int | None) -> None:
         """Read from batch `skip` up to batch `stop`. `expected` is the first one's digest, if known."""
@@ -125,12 +130,59 @@ class Reader:
 
     def audit(self) -> None:
         """Look, on all processes together, for signs that the division is wrong."""
+        if self._overlap is not None and self._overlap.shows_copies():
+            self._overlap = None
+            self._doubt("it begins differently on each, yet equal samples reached more than one")
 
     def end(self) -> None:
         """Let go of the pass."""
 
     def close(self, abruptly: bool = False) -> None:
         """Let go of everything, persistent workers too."""
+
+    def _refresh_workers(self) -> None:
+        """Let persistent workers see what has been changed in the dataset since the last pass."""
+
+    def _why_no_length(self, error: Exception) -> str:
+        inner = self.source
+        if isinstance(inner, DataLoader) and self.map_style:
+            inner = getattr(index_sampler(inner), "sampler", index_sampler(inner))
+        elif isinstance(inner, DataLoader):
+            inner = inner.dataset
+        kind = type(inner).__name__
+        if not hasattr(inner, "__len__"):
+            return f"{kind} has no __len__"
+        return f"{kind}.__len__ raised {type(error).__name__}" + (f": {error}" if str(error) else "")
+
+    def _place_in_turns(self, skip: int) -> tuple[int, int]:
+        """This process's first batch after `skip`, and the stride to its next."""
+        peers = self.context.peers
+        return (skip + peers.rank, peers.world_size) if self.by_engine else (skip, 1)
+
+    def _refills(self) -> Refills | None:
+        if makes_new_batches(self.source):
+            return None
+        return Refills(lambda text: self._warn("refills", f"The {self.name} data {text}"))
+
+    def _adopt(self, verdict: Verdict) -> None:
+        self.by_engine = verdict.by_engine
+        if verdict.doubt:
+            self._doubt(verdict.doubt)
+        elif verdict.finding:
+            self._say(verdict.finding)
+
+    def _watch(self, fingerprints_of: Callable[[Any], list[int]]) -> None:
+        """Watch this pass for samples that reach several processes, unless an earlier one has been."""
+        if self._watched_pass in (None, self._index):
+            self._watched_pass, self._overlap = self._index, RankOverlap(self.context.peers, fingerprints_of)
+
+    def _doubt(self, reason: str) -> None:
+        self._warn(
+            "ranks",
+            f"It is unclear whether the {self.name} data divides itself among the processes: {reason}. Each process "
+            'keeps all that it reads, so samples may repeat. Set shard="self" if it does divide itself. If not, make '
+            'it the same on all processes, or set shard="split".',
+        )
 
     def _seed(self, purpose: str) -> int:
         return _randomness.derive(self.context.seed, self.name, self._index, purpose)
@@ -146,32 +198,9 @@ class Reader:
         self.context.console.warn(f"{self.name} {cause}", text)
 
 
-def _is_part(value: object) -> bool:
-    return isinstance(value, (Dataset, Sampler, DataLoader)) or hasattr(type(value), "set_epoch")
-
-
-def _family(source: Any, seen: set[int]) -> Iterator[Any]:
-    """`source` and the datasets, samplers and loaders inside it, innermost first."""
-    seen.add(id(source))
-    for name, value in list(getattr(source, "__dict__", {}).items()):
-        # A list is looked through only if it begins like a list of datasets, for it may hold millions of samples.
-        several = isinstance(value, (list, tuple)) and bool(value) and (name == "pipeline" or _is_part(value[0]))
-        for member in value if several else [value]:
-            if id(member) not in seen and (_is_part(member) or name in ("dataset", "sampler", "batch_sampler")):
-                yield from _family(member, seen)
-    yield source
-
-
-def _listeners(source: Any) -> list[Any]:
-    found = []
-    for member in _family(source, set()):
-        with contextlib.suppress(KeyError):  # Some datasets look attributes up in a dict.
-            if callable(getattr(member, "set_epoch", None)):
-                found.append(member)
-    return found
-
-
-def set_epoch(source: Any, index: int) -> None:
-    """Tell the pass to everything in `source` that listens. A wrapper has the last word."""
-    for member in _listeners(source):
-        member.set_epoch(index)
+def differs(name: str) -> str:
+    return (
+        f"The {name} data differs from what the run read before it stopped, so the rest of this pass may repeat or "
+        "miss samples. For an exact resume, keep the data as it is, and shuffle it with the global generators or "
+        "with a seed made from set_epoch."
+    )

@@ -15,11 +15,11 @@ from torch.utils.data import (
 )
 
 from xltrain import _randomness
+from xltrain.data._epochs import set_epoch
 from xltrain.data._loaders import Proxy, StandIn, stray_stop
-from xltrain.data._reader import set_epoch
 
 
-class Ticket(list[Any]):
+class SeededBatch(list[Any]):
     """The indices of one batch, with its pass and the seed that its samples are loaded under."""
 
     pass_index: int
@@ -29,21 +29,21 @@ class Ticket(list[Any]):
 class SeededDataset(StandIn):
     """Makes a batch's random transforms depend on its place in the pass, not on who loads it."""
 
-    _pass_index: int | None = None
+    _pass_in_worker: int | None = None
 
     def _load(self, indices: Any) -> Any:
         dataset = self._wrapped
-        if isinstance(indices, Ticket):
-            if indices.pass_index != self._pass_index and get_worker_info() is not None:
-                if self._pass_index is not None:
+        if isinstance(indices, SeededBatch):
+            if indices.pass_index != self._pass_in_worker and get_worker_info() is not None:
+                if self._pass_in_worker is not None:
                     set_epoch(dataset, indices.pass_index)
-                self._pass_index = indices.pass_index
+                self._pass_in_worker = indices.pass_index
             _randomness.seed(indices.seed)
         return dataset
 
     def __getitem__(self, index: Any) -> Any:
         try:
-            return self._load(index)[index[0] if isinstance(index, Ticket) else index]
+            return self._load(index)[index[0] if isinstance(index, SeededBatch) else index]
         except StopIteration as error:
             raise stray_stop(f"{type(self._wrapped).__name__}.__getitem__") from error
 
@@ -57,15 +57,15 @@ class SeededDataset(StandIn):
             raise stray_stop(f"{type(dataset).__name__}.__getitem__") from error
 
 
-class Tickets(Proxy):
+class BatchSupply(Proxy):
     """The sampler of the loader's copy. It outlives passes, as persistent workers hold on to it."""
 
-    _tickets: Iterator[Ticket] = iter(())
-    _used = False
+    _coming: Iterator[SeededBatch] = iter(())
+    _was_read = False
 
-    def __iter__(self) -> Iterator[Ticket]:
-        self._used = True
-        return self._tickets
+    def __iter__(self) -> Iterator[SeededBatch]:
+        self._was_read = True
+        return self._coming
 
     def __len__(self) -> int:
         return len(self._wrapped)

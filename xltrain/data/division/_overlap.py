@@ -1,4 +1,4 @@
-"""Watches the first pass of a stream that seemed to divide itself, for samples that reach several readers after all.
+"""Watches the first pass of data that seemed to divide itself, for samples that reach several readers after all.
 
 Data may hold equal samples of its own. Those also meet within one reader, as copies of a stream do not.
 """
@@ -11,10 +11,10 @@ from multiprocessing.sharedctypes import RawArray
 from time import perf_counter
 from typing import Any
 
-from xltrain._batches import sample_digests
 from xltrain._peers import Peers
 
 _SLOTS = 1024
+SKETCH_CELLS = 2 * _SLOTS
 _FIRST_SAMPLES = 8192
 _MOST_SECONDS = 10
 _MOST_LISTINGS = 3
@@ -29,27 +29,28 @@ class Sketch:
     readers is then kept by every reader that met it, at whatever point of its pass.
     """
 
-    def __init__(self) -> None:
-        self._smallest: Any = RawArray(ctypes.c_int64, _SLOTS)
-        self._times: Any = RawArray(ctypes.c_int64, _SLOTS)
+    def __init__(self, cells: Any = None) -> None:
+        self._cells = RawArray(ctypes.c_int64, SKETCH_CELLS) if cells is None else cells
         self._seconds = 0.0
 
     def note(self, item: Any, fingerprints_of: Callable[[Any], list[int]]) -> list[int]:
         """Add the item's fingerprints and give them; or none, once the watch has cost enough."""
         if self._seconds > _MOST_SECONDS:
             return []
-        began, smallest, times = perf_counter(), self._smallest, self._times
-        for fingerprint in (fingerprints := fingerprints_of(item)):
-            slot = fingerprint % _SLOTS
-            if not times[slot] or fingerprint < smallest[slot]:
-                smallest[slot], times[slot] = fingerprint, 1
-            elif fingerprint == smallest[slot]:
-                times[slot] += 1
+        began, cells = perf_counter(), self._cells
+        fingerprints = fingerprints_of(item)
+        for fingerprint in fingerprints:
+            smallest = fingerprint % _SLOTS
+            times = smallest + _SLOTS
+            if not cells[times] or fingerprint < cells[smallest]:
+                cells[smallest], cells[times] = fingerprint, 1
+            elif fingerprint == cells[smallest]:
+                cells[times] += 1
         self._seconds += perf_counter() - began
         return fingerprints
 
     def slots(self) -> Slots:
-        return list(zip(self._smallest[:], self._times[:], strict=True))
+        return list(zip(self._cells[:_SLOTS], self._cells[_SLOTS:], strict=True))
 
 
 def show_copies(sketches: list[Slots]) -> bool:
@@ -69,15 +70,16 @@ def show_copies(sketches: list[Slots]) -> bool:
 class RankOverlap:
     """A sketch of this process's samples, and all of its first ones, which show an unseeded shuffle much sooner."""
 
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Peers, fingerprints_of: Callable[[Any], list[int]]) -> None:
         self._peers = peers
+        self._fingerprints_of = fingerprints_of
         self._sketch = Sketch()
         self._first: list[int] = []
         self._room = _FIRST_SAMPLES
 
     def note(self, batches: list[Any]) -> None:
         for batch in batches:
-            fingerprints = self._sketch.note(batch, sample_digests)
+            fingerprints = self._sketch.note(batch, self._fingerprints_of)
             if len(self._first) < self._room:
                 self._first += fingerprints
 

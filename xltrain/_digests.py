@@ -1,0 +1,91 @@
+"""Fingerprints of batches and of their samples. They are the same in every process, and fit an int64.
+
+Checkpoints hold `digest`s of batches, so its values must not change.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from xltrain._batches import ATOMS, columns, is_dense
+from xltrain._sizes import rows_of, size_of
+
+_DIGEST_ELEMENTS = 16384
+_PAD_VALUES = (0, -1, -100)
+
+
+def hashed(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest(), "little")
+
+
+def digest(item: Any) -> int:
+    """A fingerprint of the item's content."""
+    return hashed(b"|".join(map(_bytes, columns(item))))
+
+
+def signature(batch: Any) -> int:
+    """Equal for batches that differ in nothing but the values inside their tensors."""
+    parts = [(part.shape, str(part.dtype)) if isinstance(part, Tensor) else _bytes(part) for part in columns(batch)]
+    return hashed(repr(parts).encode())
+
+
+def sample_digests(batch: Any) -> list[int]:
+    """One for each sample, whatever its batch is padded to; one in all if the batch cannot be taken apart."""
+    size = size_of(batch)
+    parts = [part for part in columns(batch) if rows_of(part) is not None]
+    # A batch that states its size may have filler rows after its samples.
+    rows = rows_of(parts[0]) if parts and hasattr(batch, "num_samples") else size
+    parts = [_unpadded(part) for part in parts if rows_of(part) in (size, rows)]
+    if not size or not parts or size > (rows or 0):
+        return [digest(batch)]
+    return [hashed(b"|".join([_bytes(part[row]) for part in parts])) for row in range(size)]
+
+
+def mostly_distinct(fingerprints: list[int]) -> bool:
+    """Whether equal fingerprints elsewhere would mean the same samples, rather than repetitive data."""
+    return len(set(fingerprints)) * 2 > len(fingerprints)
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """The values of a tensor of any layout and type."""
+    if tensor.is_nested:
+        return np.concatenate([as_array(part).reshape(-1) for part in tensor.unbind()])
+    if not is_dense(tensor):
+        tensor = tensor.detach().cpu().to_sparse().coalesce().values()
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:  # NumPy lacks bfloat16, the 8-bit floats and quantised types.
+        return tensor.dequantize().float().numpy(force=True)
+
+
+def _bytes(part: Any) -> bytes:
+    if isinstance(part, Tensor):
+        if part.is_nested:
+            return b"".join(map(_bytes, part.unbind()))
+        part = as_array(part)
+    if isinstance(part, np.ndarray):
+        # An even sample of a large array tells arrays apart at a bounded cost.
+        sample = part.reshape(-1)[:: part.size // _DIGEST_ELEMENTS * 2 + 1]
+        content = repr(sample.tolist()).encode() if part.dtype.hasobject else sample.tobytes()
+        return repr(part.shape).encode() + content
+    return repr(part if isinstance(part, (list, tuple, *ATOMS)) else type(part)).encode(errors="replace")
+
+
+def _unpadded(part: Any) -> Any:
+    """The rows of a column, without the usual padding values at their ends."""
+    if isinstance(part, Tensor) and is_dense(part):
+        part = as_array(part)
+    if not isinstance(part, np.ndarray) or part.ndim < 2 or not part.size or part.dtype.kind not in "bif":
+        return part
+    steps = part.reshape(len(part), part.shape[1], -1)
+    used = [value for value in _PAD_VALUES if (steps[:, -1] == value).all(1).any()]
+    if not used:
+        return steps
+    padding = np.stack([(steps == value).all(2) for value in used])
+    # A row is padded with one value, so the longest run of any of them is the padding.
+    trailing = np.minimum.accumulate(padding[:, :, ::-1], axis=2).sum(2).max(0)
+    return [row[: len(row) - cut] for row, cut in zip(steps, trailing, strict=True)]

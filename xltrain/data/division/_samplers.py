@@ -1,0 +1,147 @@
+"""Whether a sampler gives every process the same indices, judged by a bounded number of them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from xltrain._digests import digest, mostly_distinct
+from xltrain._peers import Peers
+from xltrain.data._makeup import fingerprint
+from xltrain.data.division._verdict import DEALT, Verdict, doubtful
+
+_WHOLE_INDICES = 65_536
+"""A sampler of this many indices is compared in full. Of a longer one, only the beginning is."""
+_FIRST_BATCHES = 256
+_FIRST_INDICES = 8192
+_MOST_LISTED = 10_000_000
+_CHECKED_EVERY = 256
+
+DEALT_FROM_RANK_0 = Verdict(True, "its order differs between processes, so the engine deals rank 0's batches")
+_DIVIDES = "its sampler divides it among the processes"
+
+
+def own_generator(sampler: Any) -> torch.Generator | None:
+    """The user's torch generator, if the sampler or one inside it draws from one."""
+    attributes = getattr(sampler, "__dict__", {})
+    if isinstance(attributes.get("generator"), torch.Generator):
+        return attributes["generator"]  # type: ignore[no-any-return]
+    return own_generator(attributes["sampler"]) if "sampler" in attributes else None
+
+
+def with_seed(sampler: Any, seed: int) -> Any:
+    """`sampler`, or a copy of it under that seed if it would draw from a generator that belongs to the user."""
+    if own_generator(sampler) is None:
+        return sampler
+    sampler = copy.copy(sampler)
+    if isinstance(vars(sampler).get("generator"), torch.Generator):
+        vars(sampler)["generator"] = torch.Generator().manual_seed(seed)
+    else:
+        vars(sampler)["sampler"] = with_seed(sampler.sampler, seed)
+    return sampler
+
+
+def is_seeded_by_rank(sampler: Any, peers: Peers) -> bool:
+    generator = own_generator(sampler)
+    return len(set(peers.gather(generator and digest(generator.get_state())))) > 1
+
+
+def keys_of(batch: list[Any]) -> list[int]:
+    """Fingerprints by what the keys hold, as keys that differ may print alike."""
+    return list(map(fingerprint, batch))
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The first batches of a sampler on one process. Each is a list of keys."""
+
+    batches: list[list[Any]]
+    complete: bool
+    total: float | None
+    """About how many keys the whole pass has."""
+
+    @classmethod
+    def of(cls, sampled: Iterator[list[Any]], length: int | None) -> Draws:
+        batches: list[list[Any]] = []
+        count, total = 0, None
+        for batch in sampled:
+            batches.append(batch)
+            count += len(batch)
+            total = None if length is None else length * count / len(batches)
+            # Keys that are objects, such as a speech corpus's cuts, may be large.
+            in_full = total is not None and max(total, count) <= _WHOLE_INDICES and _are_plain(batch)
+            if not in_full and (len(batches) >= _FIRST_BATCHES or count >= _FIRST_INDICES):
+                return cls(batches, False, total)
+        return cls(batches, True, count)
+
+    @property
+    def keys(self) -> list[Any]:
+        return [key for batch in self.batches for key in batch]
+
+
+def _are_plain(batch: list[Any]) -> bool:
+    return not batch or isinstance(batch[0], (int, str, tuple)) or hasattr(batch[0], "__index__")
+
+
+def judge(
+    draws: Draws, peers: Peers, dataset_size: int | None, split: bool, seeded_by_rank: bool, padding: int
+) -> Verdict:
+    """What the samplers alone suggest, beyond repeats that are known as `padding`. All processes must call this."""
+    same_order = len(set(peers.gather((hash(tuple(map(fingerprint, draws.batches))), draws.complete)))) == 1
+    if same_order and padding <= 0 and not seeded_by_rank and all(map(_are_plain, draws.batches[:1])):
+        return DEALT
+    keys = keys_of(draws.keys)
+    # A sampler that has each index of the dataset once is meant for all processes, however it is seeded.
+    permutes = len(set(keys)) == len(keys) and abs((draws.total or 0) - (dataset_size or -1)) <= (draws.total or 0) / 10
+    listable = draws.total is not None and draws.total <= _MOST_LISTED
+    parts, completes, permuting, listables = zip(*peers.gather((keys, draws.complete, permutes, listable)), strict=True)
+    if same_order and padding <= 0:
+        if keys and not all(map(_are_plain, draws.batches[:1])) and not mostly_distinct(keys) and not split:
+            return doubtful("its sampler's keys are too much alike to tell")
+        if seeded_by_rank and not (split or all(permuting)):
+            return doubtful("its sampler draws at random, from a generator that is seeded differently on each")
+        return DEALT
+    same_keys = all(completes) and all(sorted(part) == sorted(parts[0]) for part in parts)
+    if padding <= 0 and (same_keys or (all(listables) and (split or all(permuting)))):
+        return DEALT_FROM_RANK_0
+    if sum(len(set(part)) for part in parts) > len(set().union(*parts)) + max(padding, 0):
+        return doubtful("its sampler gives them different but overlapping samples")
+    return Verdict(False, _DIVIDES, watch=not all(completes))
+
+
+def with_dataset(order: Verdict, dataset: Verdict) -> Verdict:
+    """The verdict on a loader, from those on its sampler and its dataset."""
+    if dataset.by_engine:
+        return order
+    if order.finding == _DIVIDES and not dataset.doubt:
+        return doubtful("both its sampler and its dataset differ between them, so it may be divided twice")
+    return dataset
+
+
+class RunningCheck:
+    """Compares the rest of a sampler that began alike on all processes, as the pass draws it."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._marks: dict[int, int] = {}
+
+    def noting(self, batches: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        running = 0
+        for number, batch in enumerate(batches, 1):
+            running = hash((running, fingerprint(batch)))
+            if number % _CHECKED_EVERY == 0:
+                self._marks[number] = running
+            yield batch
+        self._marks[-1] = running
+
+    def shows_difference(self) -> bool:
+        """All processes must ask together, and get the same answer."""
+        views = self._peers.gather(self._marks)
+        reached_by_all = set(views[0]).intersection(*views)
+        found = any(len({view[number] for view in views}) > 1 for number in reached_by_all)
+        self._marks = {number: mark for number, mark in self._marks.items() if number not in reached_by_all}
+        return found

@@ -1,0 +1,166 @@
+"""A stream as its workers run it: under the orders on the board, and reporting what it asks and yields."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from xltrain import _randomness
+from xltrain._digests import digest
+from xltrain.data._epochs import set_epoch
+from xltrain.data._loaders import StandIn, WorkerView
+from xltrain.data._scope import lazily
+from xltrain.data.division._board import (
+    ALL,
+    ALONE,
+    COMPARE,
+    COMPARED_ITEMS,
+    COUNT,
+    ID,
+    OTHERS,
+    QUESTIONS,
+    UNKNOWN,
+    Board,
+)
+
+_HEAD_START_SECONDS = 3.0
+
+
+class WatchedStream(StandIn, IterableDataset[Any]):
+    """Worker 0 gets a head start. If it makes an item without asking which worker it is, no other needs to read."""
+
+    _board: Any = None
+    _worker_view: Any = None
+    _has_init = False
+    _pass_in_worker = 0
+    _salts: Any = None
+    _borrowing = False
+    """Whether this worker has the generators of worker 0."""
+
+    def __init__(self, dataset: Any, board: Board) -> None:
+        super().__init__(dataset)
+        self._board = board
+
+    def _enter_worker(self, info: WorkerView, init: Callable[[int], None] | None) -> None:
+        self._worker_view, self._has_init = info, init is not None
+        self._pass_in_worker = self._board.orders.pass_index
+        # In worker_init_fn, the id is an argument anyway.
+        info.on_read = lambda name: self._note_question("" if name == "id" else name)
+        super()._enter_worker(info, init)
+        info.on_read = self._note_question
+        # Whether worker_init_fn made the workers' generators alike or different stays so in every pass.
+        self._salts = list(_randomness.draw())
+
+    def _note_question(self, name: str) -> None:
+        board, worker, question = self._board, self._worker_view.real.id, QUESTIONS.get(name, 0)
+        board.reports[worker].asked |= question
+        if question & (ID | COUNT):
+            if worker == 0 and board.orders.role == UNKNOWN:
+                board.orders.role = COMPARE  # At once, for the workers of some libraries wait for each other.
+            if self._borrowing and not board.items(worker):
+                self._stop_borrowing()
+
+    def _reseed(self, salts: list[int]) -> None:
+        _randomness.seed(*(_randomness.derive(self._board.orders.seed, salt) for salt in salts))
+
+    def __iter__(self) -> Iterator[Any]:
+        orders, view = self._board.orders, self._worker_view
+        worker = view.real.id
+        if orders.pass_index != self._pass_in_worker:
+            self._pass_in_worker = orders.pass_index
+            set_epoch(self._wrapped, orders.pass_index)
+        view.answers["seed"] = orders.seed + worker
+        self._stop_borrowing()
+        if orders.role == ALONE:
+            view.answers["num_workers"] = 1
+        try:
+            if worker == 0 and orders.role in (UNKNOWN, COMPARE):
+                yield from self._lead()
+            elif worker == 0 and orders.role != OTHERS:
+                yield from self._wrapped
+            elif worker > 0:
+                yield from self._follow(worker)
+        finally:
+            self._board.reports[worker].ended = 1
+
+    def _lead(self) -> Iterator[Any]:
+        board, items = self._board, lazily(lambda: self._wrapped)
+        board.orders.first_salts[:] = self._salts
+        board.orders.lead_has_begun = 1
+        try:
+            head = list(itertools.islice(items, 1))
+            for item in head:
+                board.note_item(0, 0, digest(item))
+        finally:
+            if board.orders.role == UNKNOWN and self._has_init:
+                board.orders.role = COMPARE
+            elif board.orders.role == UNKNOWN:
+                # Should the stream ask later, it learns that all of the data is this worker's.
+                self._worker_view.answers["num_workers"] = 1
+                board.orders.role = ALONE
+        items = itertools.chain(head, items)
+        yield from self._noted(0, items) if board.orders.role == COMPARE else items
+
+    def _follow(self, worker: int) -> Iterator[Any]:
+        orders = self._board.orders
+        while orders.role == UNKNOWN and not orders.lead_has_begun:
+            time.sleep(0.001)
+        # Worker 0 may be waiting for this one. Starting early only makes the workers compare their items instead.
+        deadline = time.monotonic() + _HEAD_START_SECONDS
+        while orders.role == UNKNOWN:
+            time.sleep(0.001)
+            if time.monotonic() > deadline and orders.role == UNKNOWN:
+                orders.role = COMPARE
+        if orders.role in (ALL, OTHERS):
+            yield from self._wrapped
+        elif orders.role == COMPARE:
+            yield from self._compared(worker)
+
+    def _compared(self, worker: int) -> Iterator[Any]:
+        board = self._board
+        # Seeds of their own would make copies of a shuffled stream look different.
+        self._borrowing = not board.reports[0].asked
+        if self._borrowing:
+            self._worker_view.answers["seed"] = board.orders.seed
+            self._reseed(list(board.orders.first_salts))
+        for item in self._noted(worker, lazily(lambda: self._wrapped)):
+            if self._borrowing and board.items(0)[:1] not in ([], board.items(worker)[:1]):
+                self._stop_borrowing()
+            yield item
+
+    def _stop_borrowing(self) -> None:
+        self._borrowing = False
+        self._reseed(self._salts)
+
+    def _noted(self, worker: int, items: Iterator[Any]) -> Iterator[Any]:
+        board = self._board
+        sketch = board.sketches[worker]
+        for number, item in enumerate(items):
+            if number < COMPARED_ITEMS:
+                board.note_item(worker, number, digest(item))
+            if board.orders.pass_index == 0:
+                sketch.note(item, lambda sample: [digest(sample)])
+            yield item
+
+
+class StatefulWatchedStream(WatchedStream):
+    """Gives torchdata's loader the stream's state, together with that of the worker's generators."""
+
+    _generators: _randomness.State | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"stream": self._wrapped.state_dict(), "generators": _randomness.capture()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._wrapped.load_state_dict(state["stream"])
+        self._generators = state["generators"]
+
+    def _reseed(self, salts: list[int]) -> None:
+        super()._reseed(salts)
+        if self._generators is not None:
+            _randomness.restore(self._generators)
+            self._generators = None

@@ -1,0 +1,1 @@
+"""One reader for each kind of source: lists of batches, map-style loaders and streams."""

@@ -1,0 +1,53 @@
+"""Reads lists of ready batches."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from xltrain._digests import sample_digests
+from xltrain.data._makeup import fingerprint
+from xltrain.data.division._verdict import DEALT, LIKELY_PARTS, Verdict
+from xltrain.data.readers._base import Reader
+
+
+class ListReader(Reader):
+    """A list or tuple of ready batches."""
+
+    map_style = True
+    _compared: list[int] | None = None
+    """The identities of the batches that `_verdict` is about."""
+
+    def foresee_division(self, mark: dict[str, Any] | None) -> bool:
+        self.by_engine = self._divide().by_engine
+        return True
+
+    def begin(self, index: int, mark: dict[str, Any] | None) -> None:
+        super().begin(index, mark)
+        verdict = self._divide()
+        self._adopt(verdict)
+        if verdict.watch:
+            self._watch(sample_digests)
+
+    def start(self, skip: int, stop: int | None, expected: int | None) -> None:
+        self._at, self._stride = self._place_in_turns(skip)
+        self._stop = sys.maxsize if stop is None else stop
+
+    def take(self, count: int) -> list[Any]:
+        at = self._at
+        self._at = at + count * self._stride
+        self.upcoming = batches = self.source[at : min(self._at, self._stop) : self._stride]
+        if self._overlap is not None:
+            self._overlap.note(batches)
+        return batches  # type: ignore[no-any-return]
+
+    def _divide(self) -> Verdict:
+        peers = self.context.peers
+        if peers.world_size == 1 or self.shard != "auto":
+            return Verdict(by_engine=peers.world_size == 1 or self.shard == "split")
+        identities = list(map(id, self.source))
+        if any(peers.gather(identities != self._compared)):
+            contents = peers.gather(hash(tuple(map(fingerprint, self.source))))
+            self._verdict = DEALT if len(set(contents)) == 1 else LIKELY_PARTS
+            self._compared, self._watched_pass = identities, None
+        return self._verdict

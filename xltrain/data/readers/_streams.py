@@ -1,0 +1,317 @@
+"""Reads streams: divides them among processes, and finds a saved place in them again."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from time import monotonic, thread_time
+from types import GeneratorType
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from xltrain import _portable, _randomness
+from xltrain._console import counted
+from xltrain._digests import digest, sample_digests
+from xltrain.data._buffer import Buffer
+from xltrain.data._context import Context
+from xltrain.data._loaders import has_own_iteration
+from xltrain.data._scope import Scope
+from xltrain.data._source import Data
+from xltrain.data.division import _ranks
+from xltrain.data.division._board import ALL, ALONE, ONE, UNKNOWN
+from xltrain.data.division._hidden import HiddenWorkers
+from xltrain.data.division._verdict import Verdict
+from xltrain.data.division._workers import Workers
+from xltrain.data.readers._base import Reader, differs
+from xltrain.data.readers._passes import Passes
+from xltrain.errors import Interrupted
+
+_COSTLY_SNAPSHOT_SECONDS = 0.005
+_PROGRESS_SECONDS = 5
+
+Snapshot = dict[str, Any]
+"""The source's `state` and the data's `generators`, `at` a batch of a `pass`."""
+
+
+class StreamReader(Reader):
+    """Any iterable that is not map-style, with or without a DataLoader around it."""
+
+    def __init__(self, source: Any, name: str, data: Data, context: Context, hidden: HiddenWorkers) -> None:
+        super().__init__(source, name, data, context)
+        stream = source.dataset if isinstance(source, DataLoader) else source
+        self._own_stages = self.shard != "split" and getattr(stream, "_divides_itself", False)
+        self._dealing = self.shard == "split" and context.peers.world_size > 1
+        self._workers = self._make_workers() if isinstance(source, DataLoader) and source.num_workers else None
+        self._passes = Passes(source, self._workers, self._share())
+        self._hidden = None if self._workers or self.shard == "self" else hidden
+        held = [stream, *getattr(stream, "__dict__", {}).values()]
+        self._generators = [each for each in held if isinstance(each, GeneratorType)]
+        self._decided = False
+        self._buffer: Buffer | None = None
+        self._first: int | None = None
+        """The digest of the pass's first batch."""
+        self._snapshot: Snapshot | None = None
+        self._carried: Snapshot | None = None
+        """The snapshot at the end of the last pass: what the source carries from one to the next."""
+
+    def foresee_division(self, mark: dict[str, Any] | None) -> bool:
+        if mark is not None and mark.get("decided"):
+            self.by_engine = mark["by_engine"]
+        elif self._own_stages or self.shard != "auto":
+            self.by_engine = self._dealing
+        else:
+            return self._decided
+        return True
+
+    def begin(self, index: int, mark: dict[str, Any] | None) -> None:
+        super().begin(index, mark)
+        self._saved = mark or {}
+        self.check, self._first, self._snapshot, self._next_snapshot = 0, None, None, 0.0
+        if self._workers is not None:
+            self._workers.role = self._role = self._saved.get("workers", self._workers.role)
+        self._open()
+        if self._saved.get("decided"):
+            self.by_engine, self._decided = self._saved["by_engine"], True
+            if self._saved.get("watching"):
+                self._watch(sample_digests)
+        if self.context.peers.world_size > 1 and not self._decided:
+            self._divide()
+
+    def start(self, skip: int, stop: int | None, expected: int | None) -> None:
+        self._stop = sys.maxsize if stop is None else stop
+        self._seek: tuple[int, int | None] | None = skip, expected
+        self._picking = self.by_engine and self.context.peers.world_size > 1
+
+    def take(self, count: int) -> list[Any]:
+        self.upcoming = []
+        if self._picking:
+            return self._deal(count) if self._dealing else self._pick(count)
+        self.upcoming = batches = self._ready_buffer().take(count, kept=True)
+        if self._overlap is not None:
+            self._overlap.note(batches)
+        return batches
+
+    def mark(self) -> dict[str, Any]:
+        mark = {**super().mark(), "decided": self._decided, "first": self._first, "watching": self._overlap is not None}
+        # A state that a checkpoint cannot hold leaves the stream to be replayed.
+        for name, snapshot in (("snapshot", self._snapshot), ("carried", self._carried)):
+            mark[name] = snapshot if _portable.is_portable(snapshot) else None
+        if self._workers is not None:
+            # A replay must look as this pass did, so it gets the role that this pass began with.
+            mark["workers"] = self._role
+            # A loader with a single worker has not shown what it would do with more.
+            tried = self.source.num_workers > 1 or self.shard == "split"
+            mark["one_worker"] = tried and self._workers.role in (ALONE, ONE)
+        return mark
+
+    def is_spent(self, cut: bool) -> bool:
+        if self._workers is not None:
+            return bool(self._generators) and self.source.persistent_workers
+        if isinstance(self.source, (zip, map, filter)) or type(self.source).__module__ == "itertools":
+            return True
+        return any(cut or generator.gi_frame is None for generator in self._generators)
+
+    def speed_advice(self) -> str:
+        if self._workers is None or self._workers.role == ALL or self.source.num_workers == 1:
+            return super().speed_advice()
+        return (
+            "One worker reads it all, whatever num_workers is, because the stream does not divide itself. "
+            "Start it with xltrain.data.source(...), or divide it by get_worker_info()."
+        )
+
+    def audit(self) -> None:
+        super().audit()
+        if self._workers is not None:
+            self._workers.audit()
+        self._audit_hidden_workers()
+
+    def end(self) -> None:
+        self._overlap = None
+        if self._buffer is not None:
+            self._carried = self._capture() if self._passes.carries_state and self._buffer.exhausted else None
+            self._hidden = None if self._buffer.exhausted else self._hidden
+            self._first = self._snapshot = None
+            self._buffer.close()
+            self._buffer = None
+        if self._workers is not None:
+            self._role = self._workers.role
+            if self._workers.copy is not None:
+                self._workers.copy.end_pass()
+
+    def close(self, abruptly: bool = False) -> None:
+        self._passes.close(abruptly)
+        if self._buffer is not None:
+            self._buffer.close()
+
+    def _make_workers(self) -> Workers:
+        loader = self.source
+        if loader.batch_size and loader.num_workers > 1:
+            self.workers_drop = loader.drop_last
+            self.slack = 0 if loader.drop_last else loader.num_workers - 1
+        role = ALL if self._own_stages else {"self": ALL, "split": ONE, "auto": UNKNOWN}[self.shard]
+        return Workers(loader, self.name, role, self._share(), self.context.console)
+
+    def _refresh_workers(self) -> None:
+        if self._workers is not None and self._workers.copy is not None:
+            self._workers.copy.refresh_workers()
+
+    def _open(self, snapshot: Snapshot | None = None) -> Buffer:
+        """Make the buffer. Nothing is read until it is asked."""
+        self._scope = Scope(self._seed("stream"), self._share())
+        in_workers = self._workers is not None and not has_own_iteration(self.source)
+        # Where the source can tell its place, reading ahead would blur it.
+        burst = self._read_ahead if self._workers is None and not self._passes.is_stateful else 1
+        at = 0
+        if snapshot is not None and snapshot["pass"] == self._index:
+            self._scope.state, at = snapshot["generators"], snapshot["at"]
+        batches = self._batches(snapshot and snapshot["state"])
+        self._buffer = Buffer(batches, self.context, None if in_workers else self._scope, burst, self._refills(), at)
+        return self._buffer
+
+    def _batches(self, state: Any) -> Iterator[Any]:
+        first_seed = _randomness.derive(self.context.seed, self.name, "workers")
+        batches = self._passes.open(self._index, self._seed("workers"), first_seed, state)
+        if self._hidden is None:
+            yield from batches
+        else:
+            yield from self._hidden.watching(batches, self._audit_hidden_workers)
+
+    def _audit_hidden_workers(self) -> None:
+        reason = "" if self._hidden is None else self._hidden.doubt()
+        if reason:
+            self._warn(
+                "workers",
+                f"The {self.name} data wraps a DataLoader whose workers may each read all of its stream: {reason}. "
+                "Samples may then come once for each worker. Pass that DataLoader itself, give it one worker, or set "
+                'shard="self" if the stream does divide itself.',
+            )
+
+    def _ready_buffer(self) -> Buffer:
+        """The buffer, at the batch that is due."""
+        if self._seek is not None:
+            (skip, expected), self._seek = self._seek, None
+            self._go_to(skip, expected)
+        assert self._buffer is not None
+        if self._passes.is_stateful:
+            self._take_snapshot(self._buffer)
+        return self._buffer
+
+    def _pick(self, count: int) -> list[Any]:
+        """Read the batches of all processes one by one, and keep this one's."""
+        rank, world = self.context.peers.rank, self.context.peers.world_size
+        buffer, own, due = self._ready_buffer(), [], []
+        for at in range(count * world):
+            for batch in buffer.take(1):
+                self.check = hash((self.check, digest(batch)))
+                due = due or [batch]
+                if at % world == rank:
+                    own.append(batch)
+        self.upcoming = due
+        return own
+
+    def _deal(self, count: int) -> list[Any]:
+        peers = self.context.peers
+        if peers.rank:
+            return peers.deal(None)  # type: ignore[no-any-return]
+        batches: list[Any] = []
+        try:
+            batches = self._ready_buffer().take(count * peers.world_size)
+        finally:
+            # Even if reading failed, the others are waiting for their hands.
+            peers.deal([[], *(batches[rank :: peers.world_size] for rank in range(1, peers.world_size))])
+        self.upcoming = batches[:1]
+        return batches[:: peers.world_size]
+
+    def _divide(self) -> None:
+        if self._own_stages or self._dealing:
+            finding = "rank 0 reads it and deals the batches" if self._dealing else "divides itself among the processes"
+            self._decided = True
+            self._adopt(Verdict(self._dealing, finding))
+            return
+        assert self._buffer is not None
+        self.by_engine = False
+        samples = 0 if self.shard == "self" else _ranks.COMPARED_SAMPLES
+        beginnings = self.context.peers.gather(_ranks.Beginning.of(self._buffer, samples))
+        if any(each.failed for each in beginnings):
+            self._buffer.fail_now()  # A beginning that was cut short proves nothing, so no step may go by it.
+            return
+        self._decided = True
+        if self.shard == "auto":
+            verdict = _ranks.judge(beginnings)
+            self._adopt(verdict)
+            if verdict.watch and (self._index == 0 or self._saved):
+                self._watch(sample_digests)
+        elif _ranks.are_identical(beginnings) and beginnings[0].distinct and beginnings[0].batches:
+            self._warn(
+                "ranks",
+                f'The {self.name} data has shard="self", but begins with the same samples on every process, whose '
+                'global generators are seeded alike. Divide or seed it by rank, or use shard="auto".',
+            )
+
+    def _capture(self) -> Snapshot:
+        assert self._buffer is not None
+        state = self._passes.state_dict()
+        return {"pass": self._index, "at": self._buffer.read, "state": state, "generators": self._scope.state}
+
+    def _take_snapshot(self, buffer: Buffer) -> None:
+        """Note the source's state, unless it has been read ahead. If that is slow, a resume replays a little more."""
+        ahead = buffer.read > buffer.taken or buffer.exhausted or (self._workers is not None and self._workers.holding)
+        if buffer.read and not ahead and monotonic() >= self._next_snapshot:
+            began = thread_time()
+            self._snapshot = self._capture()
+            cost = thread_time() - began
+            if cost > _COSTLY_SNAPSHOT_SECONDS:
+                self._next_snapshot = monotonic() + 20 * cost
+
+    def _go_to(self, skip: int, expected: int | None) -> None:
+        assert self._buffer is not None
+        snapshot, carried = self._saved.get("snapshot"), self._saved.get("carried")
+        if snapshot is not None and snapshot["pass"] != self._index:  # As the first release saved it.
+            snapshot, carried = None, snapshot
+        untouched = not self._buffer.read
+        if self._passes.is_stateful and untouched and self._saved:
+            self._carried = carried
+            if snapshot is not None and expected is not None and self._load(snapshot, skip, expected):
+                self._first, self._snapshot, self._buffer.stop = self._saved["first"], snapshot, self._stop
+                return
+            if carried is not None and not self._open(carried).peek(1):
+                self._open()  # That was the empty rest of the pass before.
+        elif self._passes.keeps_state_to_itself and untouched and self._saved:
+            for _ in range(self._index):
+                self._buffer.peek(1)
+                self.close()
+                self._open()
+        self._replay(self._buffer, skip)
+
+    def _load(self, snapshot: Snapshot, skip: int, expected: int) -> bool:
+        """Go by the source's own state, and stay there only if the batch that is due comes next."""
+        before = self._passes.stream_state()
+        buffer = self._open(snapshot)
+        while buffer.taken < skip and buffer.take(1):
+            pass
+        if list(map(digest, buffer.peek(1))) == [expected]:
+            self._say(f"resumed at batch {skip:,} through its state_dict")
+            return True
+        buffer.close()
+        self._passes.start_over(before)
+        if self._workers is not None:
+            self._workers.role = self._role
+        self._open()
+        return False
+
+    def _replay(self, buffer: Buffer, skip: int) -> None:
+        buffer.stop = self._stop
+        self._first = next(map(digest, buffer.peek(1)), None)
+        if not skip:
+            return
+        if self._saved.get("first") not in (None, self._first):
+            self._warn("differs", differs(self.name))
+        self._say(f"replaying {counted(skip, 'batch')} to find its place")
+        shown = monotonic()
+        while buffer.taken < skip and buffer.take(1):
+            if self.context.requests.signal:
+                raise Interrupted(self.context.requests.signal)
+            if monotonic() - shown > _PROGRESS_SECONDS:
+                shown = monotonic()
+                self._say(f"replayed {buffer.taken:,} of {counted(skip, 'batch')}")

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from xltrain.api import Engine as Engine
     from xltrain.data import Data as Data
-    from xltrain.engine import Result as Result
     from xltrain.epochs import Exhaust as Exhaust
     from xltrain.epochs import Length as Length
     from xltrain.epochs import Steps as Steps
@@ -25,9 +24,13 @@ if TYPE_CHECKING:
     from xltrain.errors import XltrainError as XltrainError
     from xltrain.errors import XltrainWarning as XltrainWarning
     from xltrain.hooks import Callback as Callback
+    from xltrain.hooks import EpochProgress as EpochProgress
     from xltrain.hooks import Run as Run
+    from xltrain.hooks import Snapshot as Snapshot
+    from xltrain.hooks import Tracker as Tracker
     from xltrain.metrics import Mean as Mean
     from xltrain.metrics import Sum as Sum
+    from xltrain.run_folder import Result as Result
     from xltrain.task import Out as Out
     from xltrain.task import Phase as Phase
     from xltrain.task import Schedule as Schedule
@@ -38,16 +41,16 @@ __version__ = "0.1.0"
 _NAMES = {
     "api": "Engine",
     "data": "Data",
-    "engine": "Result",
     "epochs": "Exhaust Length Steps",
     "errors": "CheckpointError ConfigError DataError Interrupted NonFiniteError PeerError StallError "
     "XltrainError XltrainWarning",
-    "hooks": "Callback Run",
+    "hooks": "Callback EpochProgress Run Snapshot Tracker",
     "metrics": "Mean Sum",
+    "run_folder": "Result",
     "task": "Out Phase Schedule Task",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
-_MODULES = ("accel", "callbacks", "data", "schedules")
+_MODULES = ("accel", "callbacks", "checkpoint", "data", "schedules", "trackers")
 
 __all__ = sorted(_HOMES)
 

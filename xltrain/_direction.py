@@ -20,3 +20,18 @@ def lower_is_better(name: str) -> bool:
 
 def higher_is_better(name: str) -> bool:
     return _has(_HIGHER, name) and not lower_is_better(name)
+
+
+def doubt_about_mode(name: str, mode: str, user: str) -> str | None:
+    """A warning, if the metric's name suggests that `user` would take its worst value for the best."""
+    last_part = name.rpartition("/")[2]
+    if mode == "min" and higher_is_better(last_part):
+        extreme, other = "lowest", "max"
+    elif mode == "max" and lower_is_better(last_part):
+        extreme, other = "highest", "min"
+    else:
+        return None
+    return (
+        f"{user} has mode={mode}, so it takes the {extreme} {name} for the best. If that isn't meant, give it "
+        f"mode={other}."
+    )

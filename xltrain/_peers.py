@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from xltrain.errors import XltrainError
 
 T = TypeVar("T")
 
@@ -34,6 +36,19 @@ class Peers:
         """The item that rank `source` passes."""
         return item
 
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
+        """Do something on rank 0 alone. All processes get its result, or its refusal."""
+        outcome: Any = None
+        if self.rank == 0:
+            try:
+                outcome = action()
+            except XltrainError as error:
+                outcome = error
+        outcome = self.broadcast(outcome)
+        if isinstance(outcome, XltrainError):
+            raise outcome
+        return outcome
+
     def deal(self, items: Sequence[T] | None) -> T:
         """This process's item among those that rank 0 passes."""
         assert items is not None
@@ -61,7 +76,8 @@ class Requests:
         self._peers = peers
         self._alone = peers.world_size == 1
         self._asked = 0
-        self._received = 0
+        self.received = 0
+        """The signal that this process has had, whether or not the others know yet."""
         self.granted = 0
         self.signal = 0
 
@@ -83,13 +99,13 @@ class Requests:
 
     def receive_signal(self, number: int) -> None:
         # A handler can run between any two bytecodes, so it shares no variable with the flags.
-        self._received = number
+        self.received = number
         if self._alone:
             self.signal = number
 
     def outgoing(self) -> list[int]:
         asked, self._asked = self._asked, 0
-        return [asked, self._received]
+        return [asked, self.received]
 
     def incoming(self, rows: Sequence[Sequence[int]]) -> None:
         for row in rows:

@@ -1,4 +1,7 @@
-"""Turns state into what `torch.load(weights_only=True)` opens on any machine, and back."""
+"""Turns state into what `torch.load(weights_only=True)` opens on any machine, and back.
+
+torch's pytrees don't serve here: they take sets and most mappings for leaves, and drop a `state_dict`'s `_metadata`.
+"""
 
 from __future__ import annotations
 
@@ -36,15 +39,14 @@ def _convert(value: Any, tensor: Callable[[Tensor], Any], path: str) -> Any:
         return tensor(value)
     if isinstance(value, Mapping):
         items = {_convert(key, tensor, path): _convert(each, tensor, f"{path}[{key!r}]") for key, each in value.items()}
-        kind = value.default_factory if isinstance(value, defaultdict) else None
-        if kind is not None and kind in _FACTORIES.values():
-            return {_TAG: "defaultdict", "items": items, "factory": kind.__name__}
+        if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
+            return {_TAG: "defaultdict", "items": items, "factory": value.default_factory.__name__}
         return _rebuilt(value, items)
     if isinstance(value, (list, tuple, set, deque)):
         parts = [each if type(each) in _PLAIN else _convert(each, tensor, path) for each in value]
         if isinstance(value, deque):
             return {_TAG: "deque", "items": parts, "maxlen": value.maxlen}
-        return parts if isinstance(value, list) else set(parts) if isinstance(value, set) else tuple(parts)
+        return next(kind for kind in (list, set, tuple) if isinstance(value, kind))(parts)
     if isinstance(value, np.generic):
         return _convert(value.item(), tensor, path)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -88,7 +90,7 @@ def is_portable(state: Any) -> bool:
 def unpack(value: Any) -> Any:
     """Restore the arrays, bytes, deques, defaultdicts and paths in what `pack` made."""
     if type(value) in (list, tuple):
-        return type(value)(each if type(each) in _PLAIN else unpack(each) for each in value)
+        return type(value)(map(unpack, value))
     if not isinstance(value, dict):
         return value
     kind = value.get(_TAG)

@@ -54,16 +54,25 @@ def _limit(name: str, value: Any) -> Limit:
     if value is None:
         return None
     amount = _amount(name, value, "batches")
-    return None if amount == sys.maxsize or (isinstance(amount, float) and amount == 1) else amount
+    if amount == sys.maxsize or (isinstance(amount, float) and amount == 1):
+        return None
+    return amount
 
 
 def _interval(name: str, value: Any) -> int | float | str:
     if isinstance(value, str):
         _durations.parse(name, value)
         return value
-    if amount := _amount(name, value, "steps"):
+    amount = _amount(name, value, "steps")
+    if amount:
         return amount
     raise ConfigError(f"{name}={value!r} must be above 0. To turn validation off, use limit_val_batches=0.")
+
+
+def _unless_off(limit: Limit, replacement: Limit) -> Limit:
+    if limit == 0:
+        return 0
+    return replacement
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +92,7 @@ class Settings:
     overfit_batches: int | float = 0
     fast_dev_run: bool | int = False
     precision: str = "fp32"
+    matmul_precision: str | None = None
     compile: bool | str = False
     seed: int = 0
     log_every_n_steps: int = 50
@@ -108,6 +118,8 @@ class Settings:
             _durations.parse("max_time", self.max_time)
         _durations.parse("timeout", self.timeout)
         one_of("precision", self.precision, ("fp32", "bf16", "fp16"))
+        if self.matmul_precision is not None:
+            one_of("matmul_precision", self.matmul_precision, ("highest", "high", "medium"))
         one_of("nonfinite", self.nonfinite, ("stop", "skip"))
         if not isinstance(self.compile, bool):
             one_of("compile", self.compile, _COMPILE_MODES)
@@ -122,19 +134,20 @@ class Settings:
 
     def with_debugging_applied(self) -> Settings:
         """These settings, with `fast_dev_run` and `overfit_batches` spelled out as limits."""
-        if batches := int(self.fast_dev_run):
+        batches = int(self.fast_dev_run)
+        if batches:
             return replace(
                 self,
                 max_epochs=1,
                 max_steps=None,
                 max_time=None,
                 limit_train_batches=batches,
-                limit_val_batches=0 if self.limit_val_batches == 0 else batches,
-                limit_test_batches=0 if self.limit_test_batches == 0 else batches,
+                limit_val_batches=_unless_off(self.limit_val_batches, batches),
+                limit_test_batches=_unless_off(self.limit_test_batches, batches),
                 val_check_interval=1.0,
                 num_sanity_val_steps=0,
             )
-        if amount := self.overfit_batches:
-            val_limit = 0 if self.limit_val_batches == 0 else amount
-            return replace(self, limit_train_batches=amount, limit_val_batches=val_limit)
+        if self.overfit_batches:
+            val_limit = _unless_off(self.limit_val_batches, self.overfit_batches)
+            return replace(self, limit_train_batches=self.overfit_batches, limit_val_batches=val_limit)
         return self

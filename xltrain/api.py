@@ -1,11 +1,11 @@
-"""`Engine`: checks the settings, adds the default callbacks, and starts the loop."""
+"""`Engine`: checks the settings, adds the default callbacks and tracker, and starts the loop."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +13,104 @@ import torch
 from torch.optim import Optimizer
 
 from xltrain import _durations
+from xltrain import callbacks as built_in
 from xltrain._settings import Settings
-from xltrain.accel import Accelerator, choose
-from xltrain.accel._processes import Launch
-from xltrain.callbacks import Checkpoint, Progress, TensorBoard
+from xltrain.accel import Accelerator, ProcessInfo, choose
 from xltrain.data._source import as_data, by_name
-from xltrain.engine import Result, _inference
-from xltrain.engine._fit import Fit, Recipe
-from xltrain.engine._session import Session, Setup
-from xltrain.engine._update import as_schedule
+from xltrain.engine import _fit, _inference
+from xltrain.engine._setup import Setup
+from xltrain.engine.step._optimizers import as_schedule
 from xltrain.epochs import Exhaust, Length, Steps
 from xltrain.errors import ConfigError
-from xltrain.hooks import Callback
+from xltrain.hooks import Callback, Tracker
+from xltrain.parallel import Launch
+from xltrain.run_folder import Result
 from xltrain.task import Schedule, Task
+from xltrain.trackers import TensorBoard
 
 __all__ = ["Engine"]
 
 
 def _expect(name: str, value: object, valid: bool, rule: str) -> None:
-    if not valid:
-        shown = repr(value) if isinstance(value, (str, int, float, type)) else f"a {type(value).__name__}"
-        raise ConfigError(f"{name} is {shown}, but it must be {rule}.")
+    if valid:
+        return
+    shown = repr(value) if isinstance(value, (str, int, float, type)) else f"a {type(value).__name__}"
+    raise ConfigError(f"{name} is {shown}, but it must be {rule}.")
+
+
+def _instances(name: str, given: Any, kind: type) -> list[Any]:
+    _expect(f"{name}s", given, isinstance(given, Iterable), f"a list. Pass {name}s=[...]")
+    listed = list(given)
+    for each in listed:
+        _expect(f"A {name}", each, isinstance(each, kind), f"an instance of a subclass of xltrain.{kind.__name__}")
+    return listed
+
+
+def _check_task(task: object) -> None:
+    _expect("The task", task, isinstance(task, Task), "an xltrain.Task. Subclass that, and define step(self, batch)")
 
 
 def _with_defaults(callbacks: list[Callback], settings: Settings, has_folder: bool) -> list[Callback]:
-    for callback in callbacks:
-        _expect("A callback", callback, isinstance(callback, Callback), "an instance of a subclass of xltrain.Callback")
-    if sum(isinstance(callback, Checkpoint) for callback in callbacks) > 1:
+    if sum(isinstance(callback, built_in.Checkpoint) for callback in callbacks) > 1:
         raise ConfigError("There are several Checkpoint callbacks, which would write the same files. Keep one.")
-    wanted = {Checkpoint: has_folder, TensorBoard: has_folder, Progress: settings.progress}
+    wanted = {built_in.Checkpoint: has_folder, built_in.Progress: settings.progress}
     callbacks += [kind() for kind in wanted if wanted[kind] and not any(isinstance(each, kind) for each in callbacks)]
-    return [each for each in callbacks if not (settings.fast_dev_run and isinstance(each, Checkpoint))]
+    return [each for each in callbacks if not (settings.fast_dev_run and isinstance(each, built_in.Checkpoint))]
+
+
+def _tensorboard(trackers: list[Tracker], callbacks: list[Callback]) -> TensorBoard:
+    listed = [each for each in trackers if isinstance(each, TensorBoard)]
+    if len(listed) > 1:
+        raise ConfigError("There are several TensorBoard trackers, which would write each curve twice. Keep one.")
+    tensorboard = next(iter(listed), TensorBoard())
+    if any(isinstance(each, built_in.TensorBoard) for each in callbacks):
+        tensorboard.metrics = False
+    return tensorboard
 
 
 class Engine:
-    """Trains, evaluates and predicts with a `Task`. The manual's config page explains each keyword."""
+    """Trains, evaluates and predicts with a `Task`.
+
+    A fit needs one of `max_epochs`, `max_steps` and `max_time`, and ends at the first that it reaches. A step is one
+    update of the weights. A duration is written `"90s"`, `"20m"` or `"1h30m"`.
+
+    Args:
+        accel: Where to compute: `"cpu"`, `"gpu"`, `"tpu"`, `"xla_cpu"`, or an `xltrain.accel.Accelerator`. `"auto"` is
+            a TPU if there is one, else a GPU, else the CPU.
+        epoch: What an epoch is: `Length()`, `Steps(n)` or `Exhaust()`. None is `Length()` for map-style data, and
+            `Exhaust()` for a stream.
+        callbacks: `Callback`s, in the order in which their hooks run. `Checkpoint` and `Progress` are added if they
+            are missing, and `run_dir` and `progress` allow.
+        trackers: `Tracker`s, which get all that TensorBoard gets. With a `run_dir`, TensorBoard's is added.
+        optimizer: A function of the parameters, such as `functools.partial(torch.optim.SGD, lr=0.1)`. None is AdamW
+            with a rate of 1e-3.
+        scheduler: A function of the optimizer, whose scheduler advances every step; or a `Schedule`.
+        max_epochs: The budget of epochs.
+        max_steps: The budget of steps.
+        max_time: The budget of time, as a duration. Resumed parts count together.
+        accumulate_grad_batches: How many batches each process puts into one step.
+        gradient_clip_val: The largest norm that the whole gradient may have, or None for no clipping.
+        limit_train_batches: The most batches of each process in a pass (an int), or a fraction of the data's length (a
+            float). 0 turns the stage off.
+        limit_val_batches: The same, for each validation loader.
+        limit_test_batches: The same, for each test loader.
+        val_check_interval: How often to validate: in steps (an int), as a fraction of an epoch (a float), or as a
+            duration.
+        num_sanity_val_steps: How many validation batches to try before training. -1 is all.
+        overfit_batches: For debugging, train on the same so many batches, or that fraction, again and again.
+        fast_dev_run: For debugging, run one batch of each stage, or so many, and save no checkpoint.
+        precision: `"fp32"`, or autocast to `"bf16"` or `"fp16"`.
+        matmul_precision: How exactly fp32 matrices are multiplied on a TPU or GPU: `"highest"`, `"high"` or
+            `"medium"`. None leaves it as the device has it.
+        compile: Whether to `torch.compile` the task's steps, or the mode to do so in, such as `"reduce-overhead"`.
+        seed: Seeds the data's order, its workers, and all that steps draw, such as dropout.
+        log_every_n_steps: How often training metrics are logged. Each epoch's end logs too.
+        progress: Whether to show a progress bar, or lines where there is no terminal.
+        nonfinite: What a NaN or infinite loss or gradient does: `"stop"` the run, or `"skip"` that step.
+        timeout: The longest wait for a batch or for another process, as a duration.
+        run_dir: The folder for checkpoints, metrics and the summary. With None, no file is written.
+        config: Settings of your own, as plain data. They are `run.config`, and go to the trackers.
+    """
 
     def __init__(
         self,
@@ -55,6 +118,7 @@ class Engine:
         accel: str | Accelerator = "auto",
         epoch: Length | Steps | Exhaust | None = None,
         callbacks: Iterable[Callback] = (),
+        trackers: Iterable[Tracker] = (),
         optimizer: Callable[..., Optimizer] | None = None,
         scheduler: Callable[..., Any] | Schedule | None = None,
         max_epochs: int | None = None,
@@ -70,6 +134,7 @@ class Engine:
         overfit_batches: int | float = 0,
         fast_dev_run: bool | int = False,
         precision: str = "fp32",
+        matmul_precision: str | None = None,
         compile: bool | str = False,
         seed: int = 0,
         log_every_n_steps: int = 50,
@@ -77,6 +142,7 @@ class Engine:
         nonfinite: str = "stop",
         timeout: str = "30m",
         run_dir: str | os.PathLike[str] | None = None,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
         given = locals()
         settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__}).with_debugging_applied()
@@ -86,16 +152,38 @@ class Engine:
         )
         is_factory = optimizer is None or callable(optimizer)
         _expect("optimizer", optimizer, is_factory, "a function of the parameters. Pass functools.partial(SGD, lr=0.1)")
-        _expect("callbacks", callbacks, isinstance(callbacks, Iterable), "a list. Pass callbacks=[...]")
-        self._recipe = Recipe(epoch, optimizer or functools.partial(torch.optim.AdamW, lr=1e-3), as_schedule(scheduler))
-        listed = _with_defaults(list(callbacks), settings, has_folder=run_dir is not None)
-        device = accel if isinstance(accel, Accelerator) else choose(accel)
-        if precision not in device._precisions:
-            raise ConfigError(f"precision={precision} is not available on {device.kind}. Use precision=bf16.")
+        _expect("config", config, config is None or isinstance(config, Mapping), "a dict. Pass, say, vars(arguments)")
+        schedule = as_schedule(scheduler)
+        callbacks = _with_defaults(_instances("callback", callbacks, Callback), settings, run_dir is not None)
+        trackers = _instances("tracker", trackers, Tracker)
+        tensorboard, folder = _tensorboard(trackers, callbacks), None
+        if run_dir is not None:
+            folder = Path(run_dir).expanduser().absolute()
+        if tensorboard not in trackers and (folder or trackers):  # Without a folder, it only serves `run.writer`.
+            trackers.insert(0, tensorboard)
+        if not isinstance(accel, Accelerator):
+            accel = choose(accel)
+        if precision not in accel.precisions:
+            raise ConfigError(
+                f"precision={precision} is not available on {accel.kind}. Use precision={accel.precisions[-1]}."
+            )
         launch = Launch.detect(_durations.parse("timeout", timeout))
-        device._start(launch)
-        folder = None if run_dir is None else Path(run_dir).expanduser().absolute()
-        self._setup = Setup(device, launch, settings, listed, folder)
+        accel.start(ProcessInfo(launch.world_size, launch.local_rank, launch.local_size))
+        launch.join(accel.backend)
+        self._setup = Setup(
+            accel=accel,
+            launch=launch,
+            settings=settings,
+            policy=epoch,
+            optimizer=optimizer or functools.partial(torch.optim.AdamW, lr=1e-3),
+            schedule=schedule,
+            callbacks=callbacks,
+            trackers=trackers,
+            open_writer=tensorboard.writer,
+            writers_tracker=tensorboard,
+            run_dir=folder,
+            config=None if config is None else dict(config),
+        )
 
     @property
     def rank(self) -> int:
@@ -115,10 +203,15 @@ class Engine:
         resume: str | os.PathLike[str] | None = None,
         init: str | os.PathLike[str] | None = None,
     ) -> Result:
-        """Train `task`, which ends with its last weights.
+        """Train, and return the run's summary.
 
-        `resume` is a run folder, a checkpoint, or `"auto"` for this run folder's newest checkpoint
-        if it has one. `init` takes only the weights of a run or checkpoint, and yields to `resume`.
+        Args:
+            task: What to train. It ends with its last weights.
+            train: The batches: any iterable, a function that returns one, or a `Data`.
+            val: The same for validation, or a dict or list of several, or None.
+            resume: A run folder or a checkpoint to carry on from; or `"auto"` for this run folder's newest
+                checkpoint, if it has one.
+            init: A run folder, a checkpoint or a saved `state_dict` to take only the weights from. `resume` wins.
         """
         settings = self._setup.settings
         if settings.max_epochs is settings.max_steps is settings.max_time is None:
@@ -127,36 +220,40 @@ class Engine:
                 "max_epochs=10."
             )
         data, loaders = as_data("train", train), by_name("val", val)
-        return Fit(self._session(task, "train"), self._recipe, data, loaders).run(resume, init)
+        _check_task(task)
+        return _fit.fit(self._setup, task, data, loaders, resume, init)
 
     def evaluate(self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
-        """The `test/` metrics of `task` on `data`, over all processes.
+        """The `test/` metrics over all processes. They are added to the run folder too.
 
-        `checkpoint` is `"best"`, `"last"` or a path. The task has its own weights back afterwards.
+        Args:
+            task: What to evaluate. It has its own weights back afterwards.
+            data: The batches, as for `fit`; or a dict or list of several.
+            checkpoint: The weights to use: `"best"`, `"last"` or a path; or None for the task's own.
         """
         loaders = by_name("test", data)
         _expect("The test data", data, bool(loaders), "a loader, or a dict or list of them")
-        return _inference.evaluate(self._session(task, "test"), loaders, checkpoint)
+        _check_task(task)
+        return _inference.evaluate(self._setup, task, loaders, checkpoint)
 
     def predict(
         self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None, with_indices: bool = False
     ) -> Iterator[Any]:
         """Yield `predict_step`'s output for each of this process's batches, on the CPU.
 
-        `with_indices` yields `(index, output)`: the batch's place in the pass, or among this
-        process's batches if the data divides itself.
+        Args:
+            task: What to predict with.
+            data: The batches, as for `fit`.
+            checkpoint: As for `evaluate`.
+            with_indices: Whether to yield `(index, output)`. The index is the batch's place in the pass, or among
+                this process's batches if the data divides itself.
         """
         source = as_data("predict", data)
 
         def outputs() -> Iterator[Any]:
-            with contextlib.closing(_inference.predict(self._session(task, "predict"), source, checkpoint)) as pairs:
+            _check_task(task)
+            with contextlib.closing(_inference.predict(self._setup, task, source, checkpoint)) as pairs:
                 for pair in pairs:
                     yield pair if with_indices else pair[1]
 
         return outputs()
-
-    def _session(self, task: Task, stage: str) -> Session:
-        _expect(
-            "The task", task, isinstance(task, Task), "an xltrain.Task. Subclass that, and define step(self, batch)"
-        )
-        return Session(self._setup, task, stage)

@@ -34,7 +34,11 @@ class CheckpointError(XltrainError):
 
 
 class Interrupted(SystemExit):
-    """SIGTERM, Ctrl-C or SIGHUP ended the run. Left uncaught, it exits with status 143, 130 or 129."""
+    """SIGTERM, Ctrl-C or SIGHUP ended the run. Left uncaught, it exits with status 143, 130 or 129.
+
+    Args:
+        signal_number: The signal, which is kept as `signal`.
+    """
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(128 + signal_number)

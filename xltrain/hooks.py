@@ -2,60 +2,173 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from xltrain._services import EpochProgress, Services
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     import torch
 
-    from xltrain.engine._session import Session
     from xltrain.metrics import Mean, Sum
+
+__all__ = ["Callback", "EpochProgress", "Run", "Snapshot", "Tracker"]
+
+T = TypeVar("T")
 
 
 class Run:
-    """The run in progress. The engine makes it; tasks and callbacks read it and make requests of it."""
+    """The run in progress. The engine makes it; tasks, callbacks and trackers read it and make requests of it.
 
-    def __init__(self, session: Session, task: Any, device: torch.device, rank: int, world_size: int) -> None:
-        self._session = session
+    Attributes:
+        task: The task.
+        optimizers: The task's optimizers, in a fit.
+        accel: The `xltrain.accel.Accelerator` that the run computes on.
+        device: Its `torch.device`.
+        rank: This process's number, from 0.
+        world_size: How many processes the run has.
+        run_dir: The run folder, or None.
+        config: The resolved config as plain data. From Python, it is what `Engine(config=...)` was given, or None.
+        resumed_from: The checkpoint that this fit carries on from, or None.
+        step: How many steps are done.
+        epoch: How many epochs are done.
+        total_steps: The steps of the whole run, or None if that is unknown.
+        max_epochs: The budget of epochs, or None.
+        stage: `train`, `val`, `test` or `predict`.
+        loader: The name of the loader being evaluated, if it has one.
+        validates: Whether this is a fit with validation data.
+        default_monitor: The name of the first validation loader's loss.
+        metrics: The latest value of each metric that has been logged.
+    """
+
+    _services: Services
+
+    def __init__(self, task: Any, accel: Any, rank: int, world_size: int) -> None:
         self.task = task
-        self.device = device
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.accel = accel
+        self.device: torch.device = accel.device
         self.rank = rank
         self.world_size = world_size
         self.run_dir: Path | None = None
-        self.optimizers: list[torch.optim.Optimizer] = []
+        self.config: dict[str, Any] | None = None
+        self.resumed_from: Path | None = None
         self.step = 0
-        """How many steps are done."""
         self.epoch = 0
-        """How many epochs are done."""
         self.total_steps: int | None = None
+        self.max_epochs: int | None = None
         self.stage = "train"
-        """`train`, `val`, `test` or `predict`."""
         self.loader: str | None = None
-        """The name of the loader being evaluated, if it has one."""
+        self.validates = False
+        self.default_monitor = "val/loss"
+        self.metrics: Mapping[str, float] = {}
 
     @property
     def writer(self) -> Any:
-        """TensorBoard's `SummaryWriter`. It does nothing off rank 0 or without a run folder."""
-        return self._session.journal.writer
+        """TensorBoard's `SummaryWriter`, whose scalars, text and images also go to the other trackers.
+
+        It does nothing off rank 0, or with neither a run folder nor a tracker.
+        """
+        return self._services.writer()
 
     def log(self, name: str, value: torch.Tensor | float | Mean | Sum) -> None:
-        """Record a figure. Values given between two logs are averaged, over all processes."""
-        self._session.note(name, value)
+        """Record a figure. Values given between two logs are averaged, over all processes.
+
+        Args:
+            name: The metric's name. In `eval_step`, one without `/` gets the loader's prefix.
+            value: A number, a tensor with one element, a `Mean` or a `Sum`.
+        """
+        self._services.log(name, value)
+
+    def read_metric(self, name: str, reader: str = "A callback") -> float:
+        """A metric's latest value, after logging what is pending. All processes must call it together.
+
+        Args:
+            name: The metric's full name. If the run has no such metric, that is a `ConfigError`.
+            reader: Who asks, for that error's message.
+        """
+        return self._services.read_metric(name, reader)
+
+    def epoch_progress(self) -> EpochProgress:
+        """How far the present epoch has come; between two epochs, the one that has just ended."""
+        return self._services.epoch_progress()
+
+    def after_hooks(self, action: Callable[[], object]) -> None:
+        """Put something off until every callback has had the present hook, and has logged what it would.
+
+        Args:
+            action: A function without arguments.
+        """
+        self._services.after_hooks(action)
 
     def request_stop(self, reason: str = "requested") -> None:
-        """End the run on all processes, within a step. `reason` goes into the summary."""
-        self._session.request_stop(reason)
+        """End the run on all processes, within a step.
 
-    def request_checkpoint(self) -> None:
-        """Save a checkpoint, within a step."""
-        self._session.request_checkpoint()
+        Args:
+            reason: What the summary gives as the reason.
+        """
+        self._services.request_stop(reason)
+
+    def request_checkpoint(self, agreed: bool = False) -> None:
+        """Save a checkpoint, within a step.
+
+        Args:
+            agreed: Whether all processes make this call at this same point. The save is then of this very step.
+        """
+        self._services.request_checkpoint(agreed)
+
+    def broadcast(self, item: T) -> T:
+        """What rank 0 passes. All processes must call it together.
+
+        Args:
+            item: Anything that can be pickled.
+        """
+        return self._services.broadcast(item)
+
+    def say(self, line: str) -> None:
+        """Print a line on rank 0, and put it in the log, unless the run has done so before.
+
+        Args:
+            line: The text.
+        """
+        self._services.say(line)
+
+    def warn(self, text: str, cause: str | None = None) -> None:
+        """Give an `XltrainWarning`, which the summary keeps.
+
+        Args:
+            text: What is wrong, and the remedy.
+            cause: A run warns once for each cause. By default, each text is one.
+        """
+        self._services.warn(cause or text, text)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A run's state at one step, copied to the host.
+
+    Attributes:
+        state: What a checkpoint file holds, for `torch.save`. It is whole on rank 0, and may be empty elsewhere.
+        resumable: False if the state has seen the closing validation of a stopped run. Its weights may be kept as the
+            best, but it must not take the place of the last checkpoint.
+    """
+
+    state: dict[str, Any]
+    resumable: bool = True
 
 
 class Callback:
-    """Hooks run on every process, in list order. Saving follows all of them."""
+    """Hooks run on every process, in list order. Saving follows all of them. Each gets the `Run` as `run`."""
 
     def on_start(self, run: Run) -> None:
         """The task is on its device. A resumed run loads `state_dict` after this."""
+
+    def on_resume(self, run: Run) -> None:
+        """The run carries on from `run.resumed_from`, and every callback has had its `load_state_dict`."""
 
     def on_epoch_start(self, run: Run) -> None:
         """An epoch begins. A run resumed in mid-epoch does not call this for that epoch again."""
@@ -63,27 +176,99 @@ class Callback:
     def on_before_update(self, run: Run) -> None:
         """The gradients are final: combined, weighted and clipped. Called once for each phase."""
 
+    def on_update(self, run: Run) -> None:
+        """The weights have been updated. For tensor work only, which on XLA is part of the step's graph."""
+
     def on_step_end(self, run: Run) -> None:
         """The weights have been updated, and `run.step` counts this step."""
 
     def on_log(self, run: Run, metrics: dict[str, float]) -> None:
-        """Training metrics since the last log, and whatever `run.log` was given."""
+        """`metrics` has the training metrics since the last log, and whatever `run.log` was given."""
 
     def on_eval_start(self, run: Run) -> None:
         """A validation or a test begins."""
 
     def on_eval_end(self, run: Run, metrics: dict[str, float]) -> None:
-        """A validation or a test has finished, on all of its loaders."""
+        """A validation or a test has finished, with these `metrics` for all of its loaders."""
 
     def on_epoch_end(self, run: Run, ended_by: str) -> None:
-        """An epoch and its validation are over: by `length`, `steps`, `exhausted` or `stopped`."""
+        """An epoch and its validation are over. `ended_by` is `length`, `steps`, `exhausted` or `stopped`."""
+
+    def on_save(self, run: Run, snapshot: Snapshot) -> Future[Any] | None:
+        """A checkpoint is due, in a run that has a folder, and `snapshot` holds it.
+
+        To write in the background, return the `Future`: the engine takes no further snapshot until that is done.
+        """
 
     def on_end(self, run: Run, error: BaseException | None) -> None:
-        """The run is over, however it ended."""
+        """The run is over. `error` is what ended it, or None if it ended well."""
+
+    def evaluation_weights(self) -> Mapping[str, torch.Tensor]:
+        """Weights that stand in for the task's in validation and in `best.pt`, by their names in its `state_dict`."""
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         """What checkpoints keep of this callback: tensors, arrays, numbers, strings and containers of them."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
+        """Take back the `state` that `state_dict` gave."""
+
+
+class Tracker:
+    """Takes a run's record somewhere: it gets all that TensorBoard gets. It is called on rank 0 only.
+
+    Each fit and each test is a `start`, some logs and a `finish`. An error in any of them is a warning.
+    """
+
+    def start(self, run: Run, run_id: str | None) -> str | None:
+        """Open the record, and return its id, which the run folder keeps.
+
+        Args:
+            run: The run. Its `stage` is `train` or `test`.
+            run_id: The id returned before, if this is a resume or a test of that run. None for a new run.
+        """
+        return run_id
+
+    def log_config(self, config: dict[str, Any]) -> None:
+        """Keep the settings. It is called at each start of a fit that has a config.
+
+        Args:
+            config: `run.config`.
+        """
+
+    def log_scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Keep some figures. After a crash, the steps since the last checkpoint come again.
+
+        Args:
+            scalars: Metrics, timings (`perf/*`) or an epoch's size (`epoch/*`), by name.
+            step: How many steps were done. Several calls may have the same.
+        """
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        """Keep a text.
+
+        Args:
+            name: Its title.
+            text: Markdown.
+            step: How many steps were done.
+        """
+
+    def log_image(self, name: str, image: bytes, step: int) -> None:
+        """Keep an image.
+
+        Args:
+            name: Its title.
+            image: The content of a PNG file, or of a GIF for a video.
+            step: How many steps were done.
+        """
+
+    def flush(self) -> None:
+        """Send what is held back. It is called before each checkpoint."""
+
+    def finish(self, status: str) -> None:
+        """Close the record.
+
+        Args:
+            status: `completed`, `interrupted` or `failed`.
+        """

@@ -11,7 +11,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Mean:
-    """A mean over `weight` items, for a metric whose items are not the loss's."""
+    """A mean with a weight of its own, for a metric whose items are not the loss's.
+
+    Args:
+        value: The mean in this batch.
+        weight: How many items it is over.
+    """
 
     value: Tensor | float
     weight: Tensor | float = 1
@@ -19,6 +24,10 @@ class Mean:
 
 @dataclass(frozen=True)
 class Sum:
-    """A figure that is added up."""
+    """A figure that is added up, over batches and processes.
+
+    Args:
+        value: This batch's share.
+    """
 
     value: Tensor | float

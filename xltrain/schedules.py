@@ -18,22 +18,46 @@ __all__ = ["constant", "cosine", "inverse_sqrt", "linear"]
 
 
 def constant(optimizer: Optimizer, warmup_steps: int = 0) -> LambdaLR:
-    """Warm up, then hold the rate."""
+    """Warm up, then hold the rate.
+
+    Args:
+        optimizer: Its own rate is the peak.
+        warmup_steps: How many steps the rate takes to rise to the peak.
+    """
     return _after_warmup(optimizer, warmup_steps, lambda step: 1.0)
 
 
 def cosine(optimizer: Optimizer, total_steps: int, warmup_steps: int = 0, final_ratio: float = 0.0) -> LambdaLR:
-    """Warm up, then fall along half a cosine to `final_ratio` of the rate at `total_steps`."""
+    """Warm up, then fall along half a cosine to `final_ratio` of the rate at `total_steps`.
+
+    Args:
+        optimizer: Its own rate is the peak.
+        total_steps: The steps of the whole run, which the engine fills in.
+        warmup_steps: How many steps the rate takes to rise to the peak.
+        final_ratio: The last rate over the peak, from 0 to 1.
+    """
     return _decay(optimizer, total_steps, warmup_steps, final_ratio, lambda done: (1 + math.cos(math.pi * done)) / 2)
 
 
 def linear(optimizer: Optimizer, total_steps: int, warmup_steps: int = 0, final_ratio: float = 0.0) -> LambdaLR:
-    """Warm up, then fall in a straight line to `final_ratio` of the rate at `total_steps`."""
+    """Warm up, then fall in a straight line to `final_ratio` of the rate at `total_steps`.
+
+    Args:
+        optimizer: Its own rate is the peak.
+        total_steps: The steps of the whole run, which the engine fills in.
+        warmup_steps: How many steps the rate takes to rise to the peak.
+        final_ratio: The last rate over the peak, from 0 to 1.
+    """
     return _decay(optimizer, total_steps, warmup_steps, final_ratio, lambda done: 1 - done)
 
 
 def inverse_sqrt(optimizer: Optimizer, warmup_steps: int = 1000) -> LambdaLR:
-    """Warm up, then fall with the inverse square root of the step. Needs no total."""
+    """Warm up, then fall with the inverse square root of the step. Needs no total.
+
+    Args:
+        optimizer: Its own rate is the peak.
+        warmup_steps: How many steps the rate takes to rise to the peak.
+    """
     return _after_warmup(optimizer, warmup_steps, lambda step: math.sqrt(max(warmup_steps, 1) / (step + 1)))
 
 

@@ -16,7 +16,13 @@ from xltrain.hooks import Run
 
 @dataclass(slots=True)
 class Out:
-    """A step's result. `loss` is a mean over `weight` items: by default, the batch's size."""
+    """A step's result.
+
+    Args:
+        loss: A tensor with one element: the mean over `weight` items. In evaluation it may be None.
+        weight: How many items that is, such as samples or tokens; by default, the batch's size.
+        metrics: More figures, by name: numbers, tensors with one element, `Mean`s, `Sum`s or torchmetrics' metrics.
+    """
 
     loss: Tensor | None
     weight: Tensor | float | None = None
@@ -25,9 +31,12 @@ class Out:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A scheduler factory, and whether it advances every `"step"`, `"epoch"` or `"eval"`.
+    """A scheduler, and when it advances.
 
-    `monitor` is the metric that a plateau scheduler gets: by default, the first validation loss.
+    Args:
+        factory: A function of the optimizer that gives its scheduler. If it takes `total_steps`, it is given those.
+        interval: After every `"step"`, `"epoch"` or validation (`"eval"`).
+        monitor: The metric that a plateau scheduler gets; by default, the first validation loader's loss.
     """
 
     factory: Callable[..., Any]
@@ -47,7 +56,15 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Phase:
-    """One optimizer's part of a step. It runs on steps `every`, 2 * `every` and so on."""
+    """One optimizer's part of a step.
+
+    Args:
+        name: Its metrics are logged under `train/<name>/`.
+        optimizer: Only its parameters get gradients.
+        step: Takes the batch, and returns a loss or an `Out`.
+        every: It runs on steps `every`, 2 * `every` and so on.
+        scheduler: A function of the optimizer, or a `Schedule`; by default, the engine's.
+    """
 
     name: str
     optimizer: Optimizer
@@ -86,7 +103,7 @@ class Task(nn.Module):
         return self(batch)
 
     def finalize(self, metrics: dict[str, float]) -> Mapping[str, Any]:
-        """More figures, from one loader's finished evaluation. Names have no prefix: `metrics["loss"]`."""
+        """More figures, from one loader's finished `metrics`. Names have no prefix, as in `metrics["loss"]`."""
         return {}
 
     def optimizers(self, make: Callable[..., Optimizer]) -> Optimizer | Sequence[Phase]:

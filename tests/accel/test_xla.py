@@ -9,8 +9,8 @@ import xltrain as xt
 from tests.engine.test_processes import POLICIES, UNEQUAL, own_batches, train
 from tests.ranks import Ranks, on_ranks
 from tests.support import SGD, At, Claims, Net, assert_same, batches, engine, place, saved, summary, told
-from xltrain.accel._processes import Launch
-from xltrain.accel._xla_hosts import share
+from xltrain.parallel import Launch
+from xltrain.parallel._spmd import share
 
 xla = pytest.mark.xla
 

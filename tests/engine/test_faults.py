@@ -4,9 +4,11 @@ import errno
 import functools
 import math
 import os
+import re
 import resource
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -69,11 +71,17 @@ class PauseInValidation(xt.Callback):
         run.task.net[0].bias.data.copy_(self.kept)
 
 
+def has_pending_signal(process):
+    """Whether the kernel still holds a signal for the process. Without /proc, it is taken to have arrived."""
+    status = Path(f"/proc/{process.pid}/status")
+    return status.exists() and any(int(mask, 16) for mask in re.findall(r"(?:Shd|Sig)Pnd:\s*(\w+)", status.read_text()))
+
+
 def signalled(world, gate, send, *args, **kwargs):
     ranks = Ranks(world, job, *args, **kwargs)
     wait_for(lambda: len(list(gate.parent.glob(f"{gate.name}-*"))) == world, 120)
     send(ranks.processes)
-    time.sleep(0.2)
+    wait_for(lambda: not any(map(has_pending_signal, ranks.processes)))
     gate.touch()
     ranks.outcomes()
     assert ranks.left_nothing()
@@ -116,7 +124,9 @@ def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path):
 
 
 @on_each_setup
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGHUP, 129)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, 143), pytest.param(signal.SIGHUP, 129, marks=pytest.mark.slow)]
+)
 def test_a_signal_in_mid_validation_leaves_it_to_the_resumed_run(device, world, number, status, tmp_path):
     whole = on_ranks(world, job, tmp_path / "whole", device, PauseInValidation(None))[0]
     folder, gate = tmp_path / "run", tmp_path / "gate"
@@ -154,6 +164,7 @@ def starving(workers, *args):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 @on_each_setup
 def test_a_blocked_loader_ends_all_after_a_save(device, world, workers, tmp_path):
     ranks = Ranks(world, job, tmp_path, device, data=starving(workers), timeout="3s")
@@ -166,6 +177,7 @@ def test_a_blocked_loader_ends_all_after_a_save(device, world, workers, tmp_path
     assert (saved(tmp_path)["step"], summary(tmp_path)["status"]) == (3, "failed")
 
 
+@pytest.mark.slow
 @on_each_setup
 def test_a_signal_gets_through_to_a_starved_run(device, world, tmp_path):
     ranks = Ranks(world, job, tmp_path / "run", device, data=starving(1, "block", tmp_path / "blocked"))
@@ -192,7 +204,9 @@ def freeze(gate, run):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("xla_cpu", marks=pytest.mark.xla)])
-@pytest.mark.parametrize(("fault", "kind"), [(die, "PeerError"), (freeze, "StallError")])
+@pytest.mark.parametrize(
+    ("fault", "kind"), [(die, "PeerError"), pytest.param(freeze, "StallError", marks=pytest.mark.slow)]
+)
 def test_a_dead_or_stuck_rank_ends_the_other(device, fault, kind, tmp_path):
     gate = tmp_path / "gate"
     ranks = Ranks(2, job, tmp_path / "run", device, At(5, functools.partial(fault, gate), rank=1), timeout="5s")

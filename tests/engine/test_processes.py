@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader
 
 import xltrain as xt
@@ -113,10 +112,14 @@ def exchanges():
     calls = []
 
     def count(run):
-        ddp = run._session.training.updater._parts[0].gradients._ddp
-        ddp.register_comm_hook(
-            ddp.process_group, lambda group, bucket: calls.append(run.step) or allreduce_hook(group, bucket)
-        )
+        allreduce = torch.distributed.ProcessGroup.allreduce
+
+        def counting(group, tensors, *args):
+            if tensors[0].is_floating_point():
+                calls.append(run.step)
+            return allreduce(group, tensors, *args)
+
+        torch.distributed.ProcessGroup.allreduce = counting
 
     engine(max_epochs=1, accumulate_grad_batches=3, callbacks=[At(1, count)]).fit(Net(), batches(range(24)))
     return calls

@@ -189,6 +189,7 @@ def test_half_precision_trains_close_to_full(accel, precision):
     assert (weights(task)["net.3.bias"] - weights(Net())["net.3.bias"]).abs() > 5e-3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 def test_a_compiled_step_equals_the_plain_loop():
     class Tells(Net):

@@ -17,12 +17,11 @@ from torch.optim import Optimizer
 
 from xltrain._batches import map_tensors
 from xltrain.accel import _adam, _shortcuts
-from xltrain.accel._adapters import Adapters, Loaded  # noqa: F401
 from xltrain.accel._generators import Generator, generator_of
 from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 
 
-class Accelerator(Adapters):
+class Accelerator:
     """A device, and nothing else: the base of `Cpu`, `Gpu`, `Tpu` and `XlaCpu`, and of a device of your own.
 
     The defaults serve any device that torch drives eagerly, so a subclass may need to set only `device`:

@@ -6,12 +6,17 @@ from typing import Any
 
 from xltrain._settings import whole
 from xltrain.callbacks._watcher import Watcher
-from xltrain.engine._session import session_of
 from xltrain.hooks import Run
 
 
 class EarlyStopping(Watcher):
-    """Ends the run after `patience` validations in a row without a new best `monitor`."""
+    """Ends the run after `patience` validations in a row without a new best `monitor`.
+
+    Args:
+        monitor: The metric to follow; by default, the first validation loader's loss.
+        patience: How many validations may fail to improve on it.
+        mode: `"min"` if its lowest value is the best, `"max"` if its highest.
+    """
 
     def __init__(self, monitor: str | None = None, patience: int = 3, mode: str = "min") -> None:
         super().__init__(monitor, mode)
@@ -24,10 +29,10 @@ class EarlyStopping(Watcher):
         if run.stage == "train":
             self._run, self._best, self._misses = run, None, 0
             if self._is_blind(run):
-                session_of(run).console.warn(
-                    "early stopping",
+                run.warn(
                     "EarlyStopping watches a validation metric, and this run has no validation, so it never stops it. "
                     'Pass validation data, or monitor="train/loss".',
+                    "early stopping",
                 )
 
     def on_end(self, run: Run, error: BaseException | None) -> None:
@@ -35,7 +40,9 @@ class EarlyStopping(Watcher):
             self._run = None
 
     def _look(self, run: Run) -> None:
-        self._misses = 0 if self._improves(run) else self._misses + 1
+        self._misses += 1
+        if self._improves(run):
+            self._misses = 0
         self._stop_if_due()
 
     def _stop_if_due(self) -> None:

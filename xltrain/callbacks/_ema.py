@@ -2,60 +2,102 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from xltrain import _lazy
-from xltrain.engine._session import Builtin, session_of
+from xltrain.checkpoint import match_names
 from xltrain.errors import ConfigError
-from xltrain.hooks import Run
+from xltrain.hooks import Callback, Run
+
+_averaging = functools.lru_cache(maxsize=8)(get_ema_multi_avg_fn)
+
+_Readers = dict[int, Callable[[], Tensor]]
+"""By the id of a weight, a function that gives its present value."""
 
 
-class EMA(Builtin):
+def _parameter_readers(run: Run) -> _Readers:
+    params = [param for each in run.optimizers for group in each.param_groups for param in group["params"]]
+    return {id(param): param.detach for param in params}
+
+
+def _buffer_readers(task: nn.Module) -> _Readers:
+    # A module may assign its buffer anew at each step. And a mask's infinities have no average.
+    return {
+        id(buffer): functools.partial(getattr, module, name)
+        for module in task.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.layout == torch.strided and buffer.is_floating_point() and buffer.cpu().isfinite().all()
+    }
+
+
+class EMA(Callback):
     """After each step, `average = decay * average + (1 - decay) * weights`, starting from the first weights.
 
     Validation and `best.pt` use the averages. The task, and `last.pt`, keep the trained weights.
+
+    Args:
+        decay: From 0 to below 1. The average covers about the last `1 / (1 - decay)` steps.
+        buffers: Whether to average floating-point buffers too. Set it for a model with BatchNorm, whose latest
+            statistics don't fit the averaged parameters.
     """
 
-    def __init__(self, decay: float) -> None:
+    def __init__(self, decay: float, buffers: bool = False) -> None:
         if isinstance(decay, bool) or not isinstance(decay, (int, float)) or not 0 <= decay < 1:
             raise ConfigError(f"decay={decay!r} must be at least 0 and below 1. Try decay=0.999.")
+        if not isinstance(buffers, bool):
+            raise ConfigError(f"buffers={buffers!r} must be true or false. Try buffers=true.")
         self.decay = decay
-        self._weights: dict[str, Tensor] = {}
+        self._with_buffers = buffers
+        self._readers: dict[str, Callable[[], Tensor]] = {}
         self._averages: dict[str, Tensor] = {}
+        self._parameters: set[str] = set()
         self._aliases: dict[str, str] = {}
+        """For each name of a weight, which may be tied to others, the first."""
 
     def on_start(self, run: Run) -> None:
         if run.stage != "train":
             return
         _lazy.refuse(run.task, "EMA needs")
-        trained = {id(param) for each in run.optimizers for group in each.param_groups for param in group["params"]}
+        readers = _parameter_readers(run)
+        if self._with_buffers:
+            readers |= _buffer_readers(run.task)
         entries = run.task.state_dict(keep_vars=True).items()
-        params = {name: each for name, each in entries if id(each) in trained and each.is_floating_point()}
-        first_names = {id(param): name for name, param in reversed(params.items())}
-        self._aliases = {name: first_names[id(param)] for name, param in params.items()}
-        self._weights = {name: params[name] for name in self._aliases.values()}
+        weights = {name: each for name, each in entries if id(each) in readers and each.is_floating_point()}
+        first_names = {id(weight): name for name, weight in reversed(weights.items())}
+        self._aliases = {name: first_names[id(weight)] for name, weight in weights.items()}
+        self._readers = {name: readers[id(weights[name])] for name in self._aliases.values()}
+        self._parameters = {name for name in self._readers if isinstance(weights[name], nn.Parameter)}
         # In half precision, a small step of the average would round to nothing.
         self._averages = {
-            name: param.detach().to(torch.promote_types(param.dtype, torch.float32), copy=True)
-            for name, param in self._weights.items()
+            name: weights[name].detach().to(torch.promote_types(weights[name].dtype, torch.float32), copy=True)
+            for name in self._readers
         }
-        session_of(run).accel._flush()
+        run.accel.flush()
 
-    @torch.no_grad()
-    def _on_update(self, run: Run) -> None:
+    def on_update(self, run: Run) -> None:
         averages = list(self._averages.values())
-        weights = [weight.to(average.dtype) for weight, average in zip(self._weights.values(), averages, strict=True)]
-        torch._foreach_lerp_(averages, weights, 1 - self.decay)
+        weights = [read().to(average.dtype) for read, average in zip(self._readers.values(), averages, strict=True)]
+        if averages:
+            _averaging(self.decay)(averages, weights, None)
 
-    def _evaluation_weights(self) -> dict[str, Tensor]:
+    def evaluation_weights(self) -> dict[str, Tensor]:
         return {alias: self._averages[name] for alias, name in self._aliases.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"averages": self._averages}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self._averages.keys() & state["averages"].keys():
-            self._averages[name] = state["averages"][name].to(self._averages[name].device)
+        saved = match_names(state["averages"], self._averages)
+        for name in self._averages.keys() & saved.keys():
+            self._averages[name] = saved[name].to(self._averages[name].device)
+        # A parameter that joined an optimizer in mid-run has no average in the unbroken run either.
+        for name in self._parameters - saved.keys():
+            del self._averages[name], self._readers[name]
+        self._parameters &= saved.keys()
+        self._aliases = {alias: name for alias, name in self._aliases.items() if name in self._averages}

@@ -7,16 +7,21 @@ from typing import Any
 import torch
 
 from xltrain._settings import whole
-from xltrain.engine._session import Builtin, session_of
 from xltrain.errors import ConfigError
-from xltrain.hooks import Run
+from xltrain.hooks import Callback, Run
+from xltrain.run_folder import RunFolder
 
 
-class Profiler(Builtin):
-    """Lets `wait` steps go by, warms up for `warmup`, and traces the next `active`.
+class Profiler(Callback):
+    """Traces a few steps.
 
     Each process writes a Chrome trace to `tensorboard/profile/`. Rank 0 also puts the costliest
     operators under TensorBoard's Text tab.
+
+    Args:
+        wait: How many steps go by first.
+        warmup: How many steps the profiler then runs for, and drops.
+        active: How many steps it then traces.
     """
 
     def __init__(self, wait: int = 5, warmup: int = 2, active: int = 5) -> None:
@@ -33,18 +38,18 @@ class Profiler(Builtin):
             raise ConfigError(
                 "Profiler writes its traces into the run folder, but the engine has none. Give it a run_dir."
             )
-        folder = run.run_dir / "tensorboard" / "profile"
+        folder = RunFolder(run.run_dir).profile
 
         def write(profile: Any) -> None:
             self._traced = True
             torch.profiler.tensorboard_trace_handler(str(folder), f"rank{run.rank}")(profile)
             table = profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=20)
             run.writer.add_text("profile", f"```\n{table}\n```", run.step)
-            session_of(run).console.say(f"profile: the trace is in {folder}; Perfetto and chrome://tracing open it")
+            run.say(f"profile: the trace is in {folder}; Perfetto and chrome://tracing open it")
 
         self._traced = False
         self._profile = torch.profiler.profile(
-            activities=session_of(run).accel._profiler_activities(),
+            activities=run.accel.profiler_activities,
             schedule=torch.profiler.schedule(wait=self.wait, warmup=self.warmup, active=self.active, repeat=1),
             on_trace_ready=write,
             record_shapes=True,
@@ -60,8 +65,8 @@ class Profiler(Builtin):
             profile, self._profile = self._profile, None
             profile.stop()
             if not self._traced and error is None:
-                session_of(run).console.warn(
-                    "profiler",
+                run.warn(
                     f"The run ended before step {self.wait + self.warmup + 1}, where Profiler starts its trace. "
                     "Train for longer, or lower its wait.",
+                    "profiler",
                 )

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 
+from xltrain._direction import doubt_about_mode
 from xltrain._settings import one_of
-from xltrain.engine import _monitor
-from xltrain.engine._session import Builtin, session_of
-from xltrain.hooks import Run
+from xltrain.hooks import Callback, Run
 
 
-class Watcher(Builtin):
-    """Judges its metric after each validation; in a run without any, a training metric after each epoch."""
+class Watcher(Callback):
+    """Judges its metric after each validation; in a run without any, a training metric after each epoch.
+
+    It does so after the other callbacks' hooks, any of which may log the metric.
+    """
 
     def __init__(self, monitor: str | None, mode: str) -> None:
         one_of("mode", mode, ("min", "max"))
@@ -20,26 +22,31 @@ class Watcher(Builtin):
         self._best: float | None = None
 
     def on_start(self, run: Run) -> None:
-        if run.stage == "train":
-            _monitor.check_mode(session_of(run), self.monitor, self.mode, type(self).__name__)
+        if run.stage != "train":
+            return
+        doubt = doubt_about_mode(self._monitored(run), self.mode, type(self).__name__)
+        if doubt is not None:
+            run.warn(doubt, f"{type(self).__name__} mode")
 
     def on_eval_end(self, run: Run, metrics: dict[str, float]) -> None:
         if run.stage == "val":
-            self._look(run)
+            run.after_hooks(lambda: self._look(run))
 
     def on_epoch_end(self, run: Run, ended_by: str) -> None:
-        if not session_of(run).training.validation.enabled and not self._is_blind(run):
-            self._look(run)
+        if not run.validates and not self._is_blind(run):
+            run.after_hooks(lambda: self._look(run))
+
+    def _monitored(self, run: Run) -> str:
+        return self.monitor or run.default_monitor
 
     def _is_blind(self, run: Run) -> bool:
         """Whether the metric is one of validation, in a run that has none."""
-        session = session_of(run)
-        return not session.training.validation.enabled and _monitor.name_of(session, self.monitor).startswith("val/")
+        return not run.validates and self._monitored(run).startswith("val/")
 
     def _improves(self, run: Run) -> bool:
         """Whether the metric is the best yet, which it then becomes."""
-        value = _monitor.read(session_of(run), self.monitor, type(self).__name__)
-        sign = 1 if self.mode == "min" else -1
+        value = run.read_metric(self._monitored(run), type(self).__name__)
+        sign = {"min": 1, "max": -1}[self.mode]
         if math.isnan(value) or (self._best is not None and sign * value >= sign * self._best):
             return False
         self._best = value

@@ -32,6 +32,8 @@ class Guard:
     ) -> None:
         self.deferring = False
         """Whether a signal waits for the end of the step. Otherwise there is nothing to save, and it acts at once."""
+        self.before_exit: Callable[[BaseException], object] | None = None
+        """Called after `give_up`, when a wait cannot be broken off and the process must exit."""
         self._requests = requests
         self._watch = watch
         self._rank = rank
@@ -86,14 +88,16 @@ class Guard:
         return None
 
     def _on_nudge(self, number: int, frame: object) -> None:
-        if error := self._overdue():
+        error = self._overdue()
+        if error is not None:
             raise error
 
     def _patrol(self, done: threading.Event) -> None:
         nudged: tuple[float | None, float] = None, 0.0
         while not done.wait(min(self._timeout / 4, 0.25)):
             since = self._watch.since
-            if (error := self._overdue()) is None:
+            error = self._overdue()
+            if error is None:
                 continue
             if nudged[0] != since:
                 nudged = since, monotonic()
@@ -103,6 +107,8 @@ class Guard:
             # The loader is stuck in native code, or swallows every exception. Only leaving ends the wait.
             try:
                 self._give_up(error)
+                if self.before_exit is not None:
+                    self.before_exit(error)
                 faulthandler.dump_traceback(sys.__stderr__ or 2)
             finally:
                 os._exit(int(error.code or 1) if isinstance(error, Interrupted) else 1)

@@ -1,207 +1,412 @@
-"""`Engine.fit`: puts a training run together, runs it, and sums it up however it ends."""
+"""`Engine.fit`: builds the parts of a training run, starts them, and sums the run up however it ends.
+
+Each part registers its state as it is built, and in a run that resumes, gets it back then and there.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
 import os
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from typing import Any
 
-from torch.optim import Optimizer
+from torch import Tensor
 
-from xltrain import _folder
+from xltrain import _randomness, run_folder
 from xltrain._console import counted
+from xltrain.checkpoint._state import RunState
 from xltrain.data._feed import closing
 from xltrain.data._source import Data
-from xltrain.engine import _misnamed, _plan, _state, _store, _weights
-from xltrain.engine._session import Session
-from xltrain.engine._training import Training
-from xltrain.engine._update import Updater
-from xltrain.engine._validation import Validation
-from xltrain.epochs._policies import Length, Policy
+from xltrain.engine import _misnamed, _plan
+from xltrain.engine._budget import Budget
+from xltrain.engine._loop import Loop
+from xltrain.engine._opening import Basics, opened, status_after
+from xltrain.engine._saving import Saver
+from xltrain.engine._setup import Setup
+from xltrain.engine._toggles import Toggles
+from xltrain.engine._validation_timing import ValidationTiming
+from xltrain.engine._views import Views
+from xltrain.engine.metrics._throughput import Throughput
+from xltrain.engine.step._building import build_updates
+from xltrain.engine.step._finite import FiniteGuard
+from xltrain.engine.step._optimizers import Modes, Schedules, phases_of
+from xltrain.engine.step._stepper import Stepper
+from xltrain.epochs._controller import Controller
+from xltrain.epochs._policies import Length
 from xltrain.errors import Interrupted
-from xltrain.run_folder import Result
-from xltrain.task import Schedule
+from xltrain.hooks import EpochProgress
+from xltrain.parallel import LossScaling
+from xltrain.run_folder import Result, RunFolder
+from xltrain.task import Task
 
-PathLike = str | os.PathLike[str]
+Source = str | os.PathLike[str] | None
+
+_COMPARED_SETTINGS = (
+    "seed",
+    "accumulate_grad_batches",
+    "precision",
+    "matmul_precision",
+    "gradient_clip_val",
+    "limit_train_batches",
+)
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How to train."""
-
-    policy: Policy | None
-    optimizer: Callable[..., Optimizer]
-    schedule: Schedule | None
+def fit(setup: Setup, task: Task, train: Data, val: dict[str | None, Data], resume: Source, init: Source) -> Result:
+    with opened(setup, task, "train", writes=True) as basics:
+        return _Fit(setup, basics, train, val).run(resume, init)
 
 
-class Fit:
+class _Fit:
     """One call of `Engine.fit`."""
 
-    def __init__(self, session: Session, recipe: Recipe, train: Data, val: dict[str | None, Data]) -> None:
-        self._session = session
-        self._recipe = recipe
-        self._training = Training(session, _plan.training_feed(session, train), Validation(session, val))
+    def __init__(self, setup: Setup, basics: Basics, train: Data, val: dict[str | None, Data]) -> None:
+        settings, run = setup.settings, basics.run
+        self._setup, self._basics, self._settings, self._run = setup, basics, settings, run
+        self._feed = _plan.training_feed(train, settings, basics.context)
+        self._evaluator = basics.evaluator("val", val, settings.limit_val_batches)
+        self._controller = Controller(self._feed)
+        self._budget = Budget(settings, self._controller, run.rank, basics.requests)
+        run.validates = bool(self._evaluator.feeds)
+        run.default_monitor = next((f"{feed.name}/loss" for feed in self._evaluator.feeds.values()), "val/loss")
+        self._timing = ValidationTiming(settings.val_check_interval, run.validates, run.rank, basics.requests)
+        skipping, scaled = settings.nonfinite == "skip", settings.precision == "fp16"
+        self._finite = FiniteGuard(skipping, scaled, basics.accel, basics.console.warn)
         self._started = False
         self._reason = ""
-        self._earlier: dict[str, Any] = {}
-        session.training, session.on_giving_up = self._training, self._sum_up
+        self._earlier_summary: dict[str, Any] = {}
+        self._earlier_warnings: dict[str, str] = {}
 
-    def run(self, resume: PathLike | None, init: PathLike | None) -> Result:
-        session = self._session
-        with session.opened(writes=True):
-            try:
-                with session.ending():
-                    self._run(resume, init)
-            except BaseException as error:
-                self._sum_up(error)
-                raise
-            finally:
-                # The task keeps its `run`, which must not keep the optimizers' state and the data alive.
-                del session.training
-                session.on_giving_up = None
-            return self._sum_up(None)
+    def run(self, resume: Source, init: Source) -> Result:
+        basics = self._basics
+        basics.guard.before_exit, basics.services.epoch_progress = self._sum_up, self._epoch_progress
+        try:
+            with basics.ending(), closing(self._evaluator), closing(self._feed):
+                self._train(resume, init)
+        except BaseException as error:
+            self._sum_up(error)
+            raise
+        finally:
+            # The task keeps its `run`, which must not keep the data alive.
+            basics.guard.before_exit, basics.services.epoch_progress = None, EpochProgress
+        return self._sum_up(None)
 
-    def _run(self, resume: PathLike | None, init: PathLike | None) -> None:
-        session, training = self._session, self._training
-        with contextlib.ExitStack() as stack:
-            for reader in (training.validation.evaluator, training.feed):
-                stack.enter_context(closing(reader))
-            saved = self._prepare(resume, init)
-            stack.callback(training.updater.close)
-            self._start(saved, expected=resume is not None)
-            session.activity, session.guard.deferring = "training", True
-            training.run()
-            self._finish()
+    def _train(self, resume: Source, init: Source) -> None:
+        basics, run = self._basics, self._run
+        processes = counted(run.world_size, "process")
+        run.say(f"device: {basics.accel.describe()}; {processes}; {self._settings.precision}")
+        _misnamed.check(run.task, self._setup.callbacks, basics.console)
+        # All that can refuse the run comes first, and leaves its folder as it is.
+        toggles = Toggles(run.task)
+        state = self._place_weights(resume, init)
+        self._find_position(state)
+        self._make_plan(state)
+        loop = self._build_loop(state, toggles)
+        with contextlib.closing(loop.stepper):
+            self._look_over(loop)
+            self._open_record(expected_to_resume=resume is not None)
+            basics.record.log_training = loop.log
+            self._start_callbacks(state)
+            if run.resumed_from is None:
+                self._check_before_training()
+            basics.activity.doing, basics.guard.deferring = "training", True
+            loop.train()
+            self._finish(loop.first_step)
 
-    def _prepare(self, resume: PathLike | None, init: PathLike | None) -> _store.Saved | None:
-        """All that can refuse the run. The run folder is not touched yet."""
-        session, training, settings = self._session, self._training, self._session.settings
-        session.say_device()
-        _misnamed.check(session.task, session.callbacks, session.console)
-        saved = None if resume is None else _store.fetch(session, "resume", resume)
-        session.accel._place(session.task)
-        if saved is not None:
-            _state.restore_position(training, saved)
-        elif init is not None and (initial := _store.fetch(session, "init", init)):
-            _weights.load(session, initial.state["model"], initial.path)
+    def _place_weights(self, resume: Source, init: Source) -> RunState:
+        parallel, resumed = self._basics.parallel, self._basics.fetch("resume", resume)
+        state = RunState(self._basics.peers, resumed)
+        parallel.place()
+        source = resumed or self._basics.fetch("init", init)
+        if source is None:
+            parallel.take_rank_zeros_weights()
         else:
-            _weights.take_rank_zeros(session)
-        controller = training.controller
-        controller.max_epochs, controller.max_steps = settings.max_epochs, settings.max_steps
+            parallel.weights.load(source.state["model"], source.path)
+        if resumed is not None:
+            self._run.resumed_from = resumed.path
+            parallel.weights.assign(state.earlier("trained_weights") or {})
+            parallel.weights.assign(state.earlier_own("buffers") or {})
+            parallel.batches_trained = state.earlier_own("batches_trained") or 0
+        state.register_per_process("buffers", parallel.own_buffers)
+        state.register_per_process("batches_trained", lambda: parallel.batches_trained)
+        return state
+
+    def _find_position(self, state: RunState) -> None:
+        feed, latest = self._feed, self._basics.record.latest
+        state.register("position", self._controller)
+        state.register_attribute("step", self._run, "step")
+        state.register_attribute("epoch", self._run, "epoch")
+        state.register_value("seconds", self._budget.seconds, self._budget.add_earlier)
+        state.register_value("metrics", lambda: latest, latest.update)
+        state.register_per_process(
+            "data", feed.state_dict, lambda places: feed.load_state_dict(state.earlier_own("data") or places[0])
+        )
+        state.register_attribute("validated_at", self._timing, "done_at")
+        state.register("validation", self._evaluator)
+
+    def _make_plan(self, state: RunState) -> None:
+        run, settings, controller = self._run, self._settings, self._controller
         if settings.limit_train_batches == 0:
-            session.run.total_steps = 0
-        else:
-            plan = _plan.make(session, training.feed, self._recipe.policy, saved.state["plan"] if saved else None)
-            controller.policy, training.plan = plan.policy, plan
-            plan.total_steps = plan.total_steps or controller.total_steps(plan.epoch_steps)
-            session.run.total_steps = plan.total_steps
-            training.validation.plan(plan.stated_steps, plan.no_length)
-        training.updater = Updater(session, training.finite, self._recipe.optimizer, self._recipe.schedule)
-        if saved is not None:
-            _state.restore_updater(training, saved.state)
-        self._look_over()
-        return saved
+            run.total_steps = 0
+            state.register_value("plan", lambda: None)
+            return
+        console, earlier = self._basics.console, state.earlier("plan")
+        plan = _plan.make(self._feed, self._setup.policy, settings, run.world_size, console, earlier)
+        controller.policy = plan.policy
+        run.total_steps = plan.total_steps = plan.total_steps or controller.total_steps(plan.epoch_steps)
+        state.register_value("plan", plan.state_dict)
+        self._timing.plan(run.total_steps, plan.stated_steps, plan.no_length)
+        if isinstance(settings.limit_val_batches, float):
+            for feed in self._evaluator.feeds.values():
+                feed.measure()
 
-    def _look_over(self) -> None:
-        session, training = self._session, self._training
-        training.finite.exempt_present()
-        trained = [
-            each for each in session.task.modules() if any(p.requires_grad for p in each.parameters(recurse=False))
+    def _build_loop(self, state: RunState, toggles: Toggles) -> Loop:
+        basics, run = self._basics, self._run
+        stepper, schedules, modes = self._build_step(state, toggles)
+        views = Views(basics.parallel, modes, basics.hooks.evaluation_weights)
+        state.register_value("model", views.model)
+        state.register_value("trained_weights", views.trained_weights)
+        state.register_value("evaluation_weights", views.evaluation_weights)
+        state.register("optimizers", schedules)
+        state.register_value("settings", self._compared_settings, self._warn_of_changes)
+        saver = Saver(
+            functools.partial(self._copy_state, state),
+            basics.trackers.flush,
+            run=run,
+            hooks=basics.hooks,
+            peers=basics.peers,
+            requests=basics.requests,
+            activity=basics.activity,
+        )
+        return Loop(
+            run=run,
+            first_step=run.step,
+            log_every=self._settings.log_every_n_steps,
+            feed=self._feed,
+            controller=self._controller,
+            budget=self._budget,
+            stepper=stepper,
+            schedules=schedules,
+            finite=self._finite,
+            evaluator=self._evaluator,
+            timing=self._timing,
+            views=views,
+            saver=saver,
+            hooks=basics.hooks,
+            record=basics.record,
+            tracker=basics.trackers,
+            throughput=Throughput(self._feed, basics.console.warn),
+            requests=basics.requests,
+            activity=basics.activity,
+        )
+
+    def _build_step(self, state: RunState, toggles: Toggles) -> tuple[Stepper, Schedules, Modes]:
+        basics, run, parallel = self._basics, self._run, self._basics.parallel
+        phases = phases_of(run.task, self._setup.optimizer)
+        run.optimizers.extend(dict.fromkeys(phase.optimizer for phase in phases))
+        figures, scaling = basics.record.new_figures(), None
+        if self._settings.precision == "fp16":
+            scaling = LossScaling(run.device, basics.peers)
+            state.register("scaling", scaling)
+        updates = build_updates(
+            run.task,
+            phases,
+            settings=self._settings,
+            accel=basics.accel,
+            parallel=parallel,
+            figures=figures,
+            scaling=scaling,
+            before_update=basics.hooks.caller("on_before_update"),
+        )
+        schedules = Schedules(phases, self._setup.schedule, run)
+        modes = Modes(run.optimizers, basics.accel.flush)
+        modes.train()  # Before their state is loaded, so that the switch moves no weight.
+        stepper = Stepper(
+            updates,
+            figures=figures,
+            names=basics.record.names,
+            schedules=schedules,
+            modes=modes,
+            finite=self._finite,
+            after_update=basics.hooks.caller("on_update"),
+            parallel=parallel,
+            accel=basics.accel,
+        )
+        state.register("toggled", toggles)
+        state.register_attribute("skipped_steps", self._finite, "skipped")
+        state.register_value("one_program", lambda: basics.accel.one_program)
+        # Under one program, every process holds the figures of all.
+        distinct = slice(1) if state.earlier("one_program") else slice(None)
+        tally, notes = stepper.tally, basics.record.notes
+        state.register_per_process(
+            "tally", tally.state_dict, lambda states: tally.load_share(states[distinct], parallel.step_peers)
+        )
+        state.register_per_process("notes", notes.state_dict, lambda states: notes.load_share(states, basics.peers))
+        return stepper, schedules, modes
+
+    def _compared_settings(self) -> dict[str, Any]:
+        settings = {name: getattr(self._settings, name) for name in _COMPARED_SETTINGS}
+        return {**settings, "epoch": repr(self._controller.policy)}
+
+    def _warn_of_changes(self, before: dict[str, Any]) -> None:
+        now = self._compared_settings()
+        changes = [
+            f"{name} was {before.get(name)} and is now {now[name]}" for name in now if now[name] != before.get(name)
         ]
+        if changes:
+            self._run.warn(f"The resumed run will differ from an unbroken one: {'; '.join(changes)}.", "settings")
+
+    def _look_over(self, loop: Loop) -> None:
+        run = self._run
+        self._finite.exempt(self._basics.parallel.weights.state_dict())
+        trained = [each for each in run.task.modules() if any(p.requires_grad for p in each.parameters(recurse=False))]
         if trained and not any(module.training for module in trained):
-            session.console.warn(
-                "eval mode",
-                f"All of {type(session.task).__name__} is in eval() mode, and stays so: dropout is off and BatchNorm "
+            run.warn(
+                f"All of {type(run.task).__name__} is in eval() mode, and stays so: dropout is off and BatchNorm "
                 "is frozen. Pretrained models often load that way. If that isn't meant, call .train() on it before "
                 "fit.",
+                "eval mode",
             )
-        if training.updater.scheduled("eval") and not training.validation.enabled:
-            session.console.warn(
-                "plateau", "The schedule advances after validations, and this run has none. Pass validation data."
+        if loop.schedules.at("eval") and not run.validates:
+            run.warn("The schedule advances after validations, and this run has none. Pass validation data.", "plateau")
+
+    def _open_record(self, expected_to_resume: bool) -> None:
+        """Carry the folder's record on, or move an earlier run's out of the way."""
+        basics, run, folder = self._basics, self._run, self._basics.folder
+        earlier = None
+        if run.resumed_from is not None:
+            run.say(f"resume: {run.resumed_from}, at step {run.step:,}")
+            if folder is None:
+                earlier = RunFolder.around(run.resumed_from)
+            elif folder.checkpoints.holds(run.resumed_from):
+                earlier = folder
+        if folder is not None:
+            if earlier is folder:
+                self._earlier_summary = run_folder.read_summary(folder.path) or {}
+                basics.record.rewind(run.step)
+            else:
+                self._archive(folder, quietly=expected_to_resume and run.resumed_from is None)
+            # If this run is killed, an earlier summary must not speak for it.
+            folder.summary.unlink(missing_ok=True)
+        self._started = True
+        basics.trackers.start_all(earlier, folder)
+        if run.config is not None:
+            basics.trackers.log_config(run.config)
+
+    def _archive(self, folder: RunFolder, quietly: bool) -> None:
+        archive = folder.archive_results()
+        if archive is not None and not quietly:
+            self._run.warn(
+                f"{folder.path} held an earlier run, whose results are now in {archive}. To carry a run on instead, "
+                'use resume="auto".',
+                "folder",
             )
 
-    def _start(self, saved: _store.Saved | None, expected: bool) -> None:
-        session, training, folder = self._session, self._training, self._session.journal.folder
-        session.resumed_from = saved.path if saved else None
-        if saved is not None:
-            training.earlier_seconds = saved.state["seconds"]
-            session.console.say(f"resume: {saved.path}, at step {session.run.step:,}")
-        if saved is not None and folder is not None and saved.is_in(folder):
-            self._earlier = _folder.read_summary(folder) or {}
-            session.journal.rewind(session.run.step)
-        else:
-            session.journal.start_afresh(expected and saved is None)
-        if folder is not None:
-            # If this run is killed, an earlier summary must not speak for it.
-            (folder / "summary.json").unlink(missing_ok=True)
-        self._started = True
-        session.seed()
-        session.call("on_start")
-        if saved is not None:
-            _state.restore_callbacks(session, saved.state)
-            session.earlier_warnings = saved.state["warnings"]
-        _state.adopt(session)
-        if saved is None:
-            self._check_before_training()
+    def _start_callbacks(self, state: RunState) -> None:
+        basics, run, hooks = self._basics, self._run, self._basics.hooks
+        basics.generators.seed()
+        hooks.call("on_start")
+        own = state.earlier_own("callbacks") or {}
+        state.register_value("callbacks", hooks.state_dict, lambda shared: hooks.load_state_dict(shared | own))
+        state.register_per_process("callbacks", lambda: hooks.states_unlike_rank_zeros(basics.peers))
+        state.register_value("warnings", self._warnings, self._earlier_warnings.update)
+        state.register_per_process("generators", _randomness.capture)
+        state.register_per_process("device_generators", basics.generators.device_state)
+        if run.resumed_from is not None:
+            hooks.call("on_resume")
+            self._restore_generators(state)
+        state.finish_loading()
+        states = [value for each in run.optimizers for entry in each.state.values() for value in entry.values()]
+        held = [*run.task.parameters(), *run.task.buffers(), *states, *hooks.evaluation_weights().values()]
+        basics.accel.flush(adopt=[value for value in held if isinstance(value, Tensor)])
+
+    def _restore_generators(self, state: RunState) -> None:
+        """Nothing may draw from them between this and the step."""
+        generators, host = self._basics.generators, state.earlier_own("generators")
+        generators.seed("resumed", self._run.step)
+        # XLA's hosts must draw alike, and other processes must not.
+        same_kind = state.earlier("one_program") == self._basics.accel.one_program
+        if host is not None and (self._run.world_size == 1 or same_kind):
+            generators.restore(host, state.earlier_own("device_generators"))
 
     def _check_before_training(self) -> None:
-        session, training = self._session, self._training
-        _state.check_portable(training)
-        session.requests.agree()
-        if session.settings.num_sanity_val_steps and training.validation.enabled and not training.reason_to_stop():
-            with training.validation.evaluator.evaluating():
-                training.validation.evaluator.try_out(session.settings.num_sanity_val_steps)
+        basics, batches = self._basics, self._settings.num_sanity_val_steps
+        if basics.hooks.named("on_save"):
+            basics.hooks.check_portable()
+        basics.requests.agree()
+        if batches and self._run.validates and not self._budget.reason_to_stop():
+            with self._evaluator.evaluating():
+                self._evaluator.try_out(batches)
 
-    def _finish(self) -> None:
-        session, training = self._session, self._training
-        training.close()
-        training.feed.audit()
-        if isinstance(training.controller.policy, Length):
-            training.feed.length.warn_if_longer(training.feed.batches)
-        self._reason = training.reason_to_stop() or ""
+    def _copy_state(self, state: RunState) -> dict[str, Any]:
+        accel = self._basics.accel
+        self._finite.check()
+        # All of XLA's hosts take part in fetching a tensor.
+        copy = state.collect(accel.to_host, everywhere=accel.one_program)
+        self._basics.peers.on_rank_zero(lambda: self._finite.check_weights(self._run.step, copy["model"]))
+        return copy
+
+    def _epoch_progress(self) -> EpochProgress:
+        epoch, expected = self._controller.latest, self._controller.expected_steps(self._feed.length.last_pass)
+        return EpochProgress(epoch.steps, epoch.samples, expected, epoch.ended_by)
+
+    def _warnings(self) -> dict[str, str]:
+        return self._earlier_warnings | self._basics.console.warnings
+
+    def _finish(self, first_step: int) -> None:
+        basics, run, feed = self._basics, self._run, self._feed
+        feed.audit()
+        if isinstance(self._controller.policy, Length):
+            feed.length.warn_if_longer(feed.batches)
+        self._reason = self._budget.reason_to_stop() or ""
         if self._reason == "requested":
-            self._reason = next(filter(None, session.peers.gather(session.stop_reason)), self._reason)
-        if session.resumed_from is not None and session.run.step == training.first_step:
-            session.console.say(f"resume: the run had ended ({self._reason}) after {counted(session.run.step, 'step')}")
-            if self._earlier.get("steps") == session.run.step:
-                session.metrics.update(self._earlier.get("metrics", {}))
-        report = session.accel._report().get("compile_report")
-        if report is not None:
-            fallbacks = ", ".join(report["cpu_fallbacks"]) or "none"
-            compiles = counted(session.accel._compiles() or 0, "graph")
-            session.console.say(f"xla: compiled {compiles}; operators that fell back to the CPU: {fallbacks}")
-        session.share_warnings()
+            self._reason = next(filter(None, basics.peers.gather(basics.services.stop_reason)), self._reason)
+        if run.resumed_from is not None and run.step == first_step:
+            run.say(f"resume: the run had ended ({self._reason}) after {counted(run.step, 'step')}")
+            if self._earlier_summary.get("steps") == run.step:
+                basics.record.latest.update(self._earlier_summary.get("metrics", {}))
+        report = basics.accel.report()
+        if report.line is not None:
+            run.say(report.line)
+        if report.compile_report is not None:
+            text = json.dumps({"compiles": report.compiles, "compile_report": report.compile_report}, indent=1)
+            basics.trackers.log_text("compile_report", f"```\n{text}\n```", run.step)
+        basics.share_warnings()
 
     def _sum_up(self, error: BaseException | None) -> Result:
-        session, training = self._session, self._training
-        status, reason = "completed", self._reason
-        if isinstance(error, (Interrupted, KeyboardInterrupt)):
-            status, reason = "interrupted", error.signal.name if isinstance(error, Interrupted) else "SIGINT"
-        elif error is not None:
-            status, reason = "failed", type(error).__name__
-        accel, world = session.accel, session.run.world_size
+        basics, folder, status = self._basics, self._basics.folder, status_after(error)
+        report = basics.accel.report()
         result = Result(
             status=status,
-            reason=reason,
-            steps=session.run.step,
-            seconds=round(training.seconds(), 3),
-            epochs=training.controller.history(),
-            metrics=dict(session.metrics),
-            accel={"kind": accel.kind, "processes": world, "devices": accel._devices(world)},
-            warnings=list((session.earlier_warnings | session.console.warnings).values()),
-            skipped_steps=training.finite.skipped,
+            reason=_reason_for(error) or self._reason,
+            steps=self._run.step,
+            seconds=round(self._budget.seconds(), 3),
+            epochs=self._controller.history(),
+            metrics=dict(basics.record.latest),
+            accel={"kind": basics.accel.kind, "processes": self._run.world_size, "devices": basics.parallel.devices},
+            compiles=report.compiles or 0,
+            warnings=list(self._warnings().values()),
+            skipped_steps=self._finite.skipped,
+            compile_report=report.compile_report or {},
             error=str(error) if status == "failed" else None,
-            **accel._report(),
         )
-        folder = session.journal.folder
         # A request that was refused must not replace the summary of the run that it was about.
-        if folder is not None and (self._started or not (folder / "summary.json").exists()):
-            with session.journal.surviving():
-                _folder.write_summary(folder, asdict(result))
-        if status == "interrupted" and folder is not None and (folder / "checkpoints" / _store.LAST).exists():
-            session.console.say(
-                f"{reason} stopped the run at step {result.steps:,}; resume={str(folder)!r} carries it on"
+        if folder is not None and (self._started or not folder.summary.exists()):
+            with basics.record.surviving():
+                run_folder.write_summary(folder.path, result)
+        if status == "interrupted" and folder is not None and folder.checkpoints.last.exists():
+            self._run.say(
+                f"{result.reason} stopped the run at step {result.steps:,}; resume={str(folder.path)!r} carries it on"
             )
+        basics.trackers.finish(status)
         return result
+
+
+def _reason_for(error: BaseException | None) -> str | None:
+    if error is None:
+        return None
+    if isinstance(error, Interrupted):
+        return error.signal.name
+    if isinstance(error, KeyboardInterrupt):
+        return "SIGINT"
+    return type(error).__name__

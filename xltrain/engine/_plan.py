@@ -10,10 +10,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from xltrain._console import counted
+from xltrain._console import Console, counted
+from xltrain._settings import Settings
+from xltrain.data._context import Context
 from xltrain.data._feed import Feed
 from xltrain.data._source import Data
-from xltrain.engine._session import Session
 from xltrain.epochs import _policies
 from xltrain.epochs._policies import Exhaust, Length, Policy, Steps
 from xltrain.errors import ConfigError
@@ -37,30 +38,37 @@ class Plan:
         return {name: value for name, value in vars(self).items() if name not in ("policy", "no_length")}
 
 
-def training_feed(session: Session, data: Data) -> Feed:
-    settings = session.settings
+def training_feed(data: Data, settings: Settings, context: Context) -> Feed:
     if settings.overfit_batches and isinstance(data.source, Iterator):
         # A generator gives the same batches again only from a recording.
         (recording,) = itertools.tee(data.source, 1)
         data = replace(data, source=lambda: copy.copy(recording), reload=True)
     limit_name = "overfit_batches" if settings.overfit_batches else "limit_train_batches"
-    feed = Feed(
-        data, "train", session.context, settings.accumulate_grad_batches, settings.limit_train_batches, limit_name
-    )
+    feed = Feed(data, "train", context, settings.accumulate_grad_batches, settings.limit_train_batches, limit_name)
     feed.frozen = bool(settings.overfit_batches)
     return feed
 
 
-def make(session: Session, feed: Feed, policy: Policy | None, earlier: dict[str, Any] | None) -> Plan:
+def make(
+    feed: Feed,
+    policy: Policy | None,
+    settings: Settings,
+    world_size: int,
+    console: Console,
+    earlier: dict[str, Any] | None,
+) -> Plan:
     """`earlier` is the plan of a run that is being resumed."""
-    settings = session.settings
+    if settings.fast_dev_run:
+        policy = Exhaust()
     extent, reader = feed.measure(), feed.reader
-    no_length = "" if extent else reader.no_length or "another process's data has no length"
-    policy, line = _policies.choose(Exhaust() if settings.fast_dev_run else policy, reader.map_style, no_length)
-    session.console.say(_describe(session, feed))
-    session.console.say(line)
+    no_length, stated = reader.no_length or "another process's data has no length", None
+    if extent:
+        no_length, stated = "", extent.steps
+    policy, line = _policies.choose(policy, reader.map_style, no_length)
+    console.say(_describe(feed, world_size, settings.accumulate_grad_batches))
+    console.say(line)
     if settings.limit_train_batches and not (reader.map_style or settings.overfit_batches or settings.fast_dev_run):
-        session.console.warn(
+        console.warn(
             "cut stream",
             f"limit_train_batches={settings.limit_train_batches} cuts every pass short, and a stream starts over each "
             "time, so its later batches may never be trained on. For short epochs that carry on through the data, use "
@@ -69,23 +77,24 @@ def make(session: Session, feed: Feed, policy: Policy | None, earlier: dict[str,
     if isinstance(policy, Exhaust) and (policy.count or settings.max_steps is settings.max_time is None):
         feed.length.endless_advice = _ENDLESS_ADVICE
     budgets = settings.max_epochs, settings.max_steps, settings.limit_train_batches
-    plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, session.run.world_size)))
+    plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, world_size)))
     if earlier is not None and earlier["basis"] == plan.basis:
         return replace(plan, **earlier)  # Passes may differ in length, so measuring again could give another plan.
-    stated = extent.steps if extent else None
     if isinstance(policy, Steps):
         plan.epoch_steps = policy.steps
     elif isinstance(policy, Length) or (reader.map_style and extent):
         plan.epoch_steps = stated
     elif settings.fast_dev_run:
         plan.epoch_steps = -(-int(settings.fast_dev_run) // settings.accumulate_grad_batches)
+    elif policy.count and earlier is not None:
+        plan.epoch_steps = earlier["epoch_steps"]
     elif policy.count:
-        plan.epoch_steps = _count(session, feed) if earlier is None else earlier["epoch_steps"]
+        plan.epoch_steps = _count(feed, console)
     plan.stated_steps = plan.epoch_steps or stated
     return plan
 
 
-def _count(session: Session, feed: Feed) -> int:
+def _count(feed: Feed, console: Console) -> int:
     if feed.is_one_shot():
         raise ConfigError(
             "epoch.count=true reads the data once beforehand, which would use up its generator. "
@@ -94,18 +103,20 @@ def _count(session: Session, feed: Feed) -> int:
     steps = sum(1 for _ in feed.one_pass())
     feed.rewind(0)
     feed.waited = 0.0
-    session.console.say(f"epoch: counted {counted(steps, 'step')} in a pass")
+    console.say(f"epoch: counted {counted(steps, 'step')} in a pass")
     return steps
 
 
-def _describe(session: Session, feed: Feed) -> str:
-    source, world = feed.reader.source, session.run.world_size
-    window = session.settings.accumulate_grad_batches
-    parts = [type(source).__name__, f"{counted(feed.extent.batches, 'batch')} a pass" if feed.extent else "no length"]
+def _describe(feed: Feed, world: int, window: int) -> str:
+    source = feed.reader.source
+    parts = [type(source).__name__, "no length"]
+    if feed.extent:
+        parts[1] = f"{counted(feed.extent.batches, 'batch')} a pass"
     if isinstance(source, DataLoader):
         parts[0] = type(source.dataset).__name__
         parts.append(counted(source.num_workers, "worker"))
-    if size := getattr(getattr(source, "batch_sampler", None), "batch_size", None):
+    size = getattr(getattr(source, "batch_sampler", None), "batch_size", None)
+    if size:
         parts.append(f"batch {size}, global batch {size * world * window}")
     else:
         parts.append(f"{counted(world * window, 'batch')} a step")

@@ -1,61 +1,95 @@
-"""Hands a run's state to the callback that writes checkpoints."""
+"""Takes snapshots of a run, and hands them to the callbacks that save."""
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
-from xltrain._peers import SAVE
-from xltrain.engine import _state
-from xltrain.engine._session import Session
+from xltrain._peers import SAVE, Peers, Requests
+from xltrain.engine._activity import Activity
+from xltrain.engine._hooks import Hooks
 from xltrain.errors import XltrainError
+from xltrain.hooks import Run, Snapshot
 
 State = dict[str, Any]
 
 
 class Saver:
-    """All processes must call each method together."""
+    """All processes must call each method together. `collect` copies the run's state, and `flush` sends its record."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._stores = session.hooks("_store") if session.run.run_dir is not None else []
+    def __init__(
+        self,
+        collect: Callable[[], State],
+        flush: Callable[[], None],
+        *,
+        run: Run,
+        hooks: Hooks,
+        peers: Peers,
+        requests: Requests,
+        activity: Activity,
+    ) -> None:
+        self._collect = collect
+        self._flush = flush
+        self._run = run
+        self._hooks = hooks
+        self._peers = peers
+        self._requests = requests
+        self._activity = activity
+        self._wanted = self._evaluation_alters = False
         self._saved_at: int | None = None
-        self._evaluation_alters = False
+        self._writes: list[concurrent.futures.Future[Any]] = []
 
     def begin(self) -> None:
         """The present step needs no saving: it is the first, or the one that the run resumes from."""
-        session = self._session
-        self._saved_at = session.run.step
-        self._evaluation_alters = any(session.peers.gather(bool(session.hooks("on_eval_start"))))
+        self._saved_at = self._run.step
+        savers = self._hooks.named("on_save")
+        if self._run.run_dir is None:
+            for hook in savers:
+                name = type(hook.__self__).__name__  # type: ignore[attr-defined]
+                self._run.warn(f"{name} saves nothing, as the engine has no folder. Give it a run_dir.", "no folder")
+            savers = []
+        views = self._peers.gather((bool(savers), bool(self._hooks.named("on_eval_start"))))
+        self._wanted, self._evaluation_alters = map(any, zip(*views, strict=True))
 
     def is_behind(self) -> bool:
-        return self._saved_at != self._session.run.step
+        return self._saved_at != self._run.step
 
-    def save(self, state: State | None = None, closing: bool = False) -> None:
-        session = self._session
-        session.requests.take(SAVE)
-        self._saved_at = session.run.step
-        if not self._stores:
+    def save(self, state: State | None = None, resumable: bool = True) -> None:
+        self._requests.take(SAVE)
+        self._saved_at = self._run.step
+        if not self._wanted:
             return
-        activity, session.activity = session.activity, "saving a checkpoint"
-        state = _state.collect(session.training) if state is None else state
-        session.journal.flush()
-        for store in self._stores:
-            store(session.run, state, closing)
-        session.activity = activity
+        doing, self._activity.doing = self._activity.doing, "saving a checkpoint"
+        if state is None:
+            state = self._copy_state()
+        self._flush()
+        for hook in self._hooks.named("on_save"):
+            write = hook(self._run, Snapshot(state, resumable))
+            if isinstance(write, concurrent.futures.Future):
+                self._writes.append(write)
+        self._activity.doing = doing
 
     def save_best(self) -> None:
         """Keep the weights if the run's closing validation found them the best, but not as a place to resume from."""
-        if self._session.requests.take(SAVE):
-            self.save(closing=True)
+        if self._requests.take(SAVE):
+            self.save(resumable=False)
 
     def before_validation(self) -> State | None:
         """The state to `rescue` from a broken-off validation, if an `on_eval_start` may have changed it by then."""
-        needed = self._evaluation_alters and self._stores and self.is_behind()
-        return _state.collect(self._session.training) if needed else None
+        if self._evaluation_alters and self._wanted and self.is_behind():
+            return self._copy_state()
+        return None
 
     def rescue(self, state: State | None = None) -> None:
         """Save the steps made so far, on the way out of a failure that left the state whole."""
         if self.is_behind():
             with contextlib.suppress(XltrainError):
                 self.save(state)
+
+    def _copy_state(self) -> State:
+        # A write in the background holds the copy before this one.
+        concurrent.futures.wait(self._writes)
+        self._writes.clear()
+        return self._collect()

@@ -52,13 +52,15 @@ class Controller:
     @property
     def latest(self) -> Epoch:
         """The epoch in progress, or else the one that has just ended."""
-        return self.current or self.done[-1]
+        return self.current or next(reversed(self.done), Epoch())
 
     def spent_budget(self) -> str | None:
         """The name of the budget that allows no further step, if any."""
         if self.max_epochs is not None and len(self.done) >= self.max_epochs:
             return "max_epochs"
-        return "max_steps" if self.max_steps is not None and self.step >= self.max_steps else None
+        if self.max_steps is not None and self.step >= self.max_steps:
+            return "max_steps"
+        return None
 
     def total_steps(self, epoch_steps: int | None) -> int | None:
         """The steps of the whole run, if the budgets and the length of an epoch tell."""
@@ -67,6 +69,15 @@ class Controller:
             by_epochs = sum(epoch.steps for epoch in self.done) + max(self.max_epochs - len(self.done), 0) * epoch_steps
         return min((total for total in (by_epochs, self.max_steps) if total is not None), default=None)
 
+    def expected_steps(self, last_pass: Any) -> int | None:
+        """The steps that the present epoch is likely to have, given the extent of the latest whole pass, if any."""
+        if isinstance(self.policy, Steps):
+            return self.policy.steps
+        extent = self._supply.extent
+        if isinstance(self.policy, Exhaust):
+            extent = last_pass or extent
+        return extent and extent.steps
+
     def open_epoch(self) -> Epoch:
         self.current = Epoch()
         return self.current
@@ -74,7 +85,8 @@ class Controller:
     def windows(self, epoch: Epoch) -> Iterator[Any]:
         """The epoch's windows, as far as `max_steps` allows. Each must be passed to `complete`."""
         while epoch.ended_by is None and (self.max_steps is None or self.step < self.max_steps):
-            if (window := self._supply.next()).count:
+            window = self._supply.next()
+            if window.count:
                 yield window
             elif isinstance(self.policy, Exhaust) and epoch.steps:
                 epoch.ended_by = "exhausted"
@@ -102,7 +114,9 @@ class Controller:
 
     def history(self) -> list[dict[str, Any]]:
         """Every epoch that made a step, as the summary lists them."""
-        epochs = [*self.done, self.current] if self.current is not None and self.current.steps else self.done
+        epochs = list(self.done)
+        if self.current is not None and self.current.steps:
+            epochs.append(self.current)
         return [{**asdict(epoch), "ended_by": epoch.ended_by or "stopped"} for epoch in epochs]
 
     def state_dict(self) -> dict[str, Any]:

@@ -16,7 +16,11 @@ class Length:
 
 @dataclass(frozen=True)
 class Steps:
-    """An epoch is `steps` steps. The data carries on across epochs, and starts over when it ends."""
+    """An epoch is `steps` steps. The data carries on across epochs, and starts over when it ends.
+
+    Args:
+        steps: The steps of each epoch, 1 or more.
+    """
 
     steps: int
 
@@ -26,7 +30,11 @@ class Steps:
 
 @dataclass(frozen=True)
 class Exhaust:
-    """An epoch is one pass, however long. With `count`, the data is read once beforehand to learn its length."""
+    """An epoch is one pass, however long.
+
+    Args:
+        count: Whether to read the data once beforehand to learn its length, which a schedule may need.
+    """
 
     count: bool = False
 
@@ -37,9 +45,12 @@ Policy = Length | Steps | Exhaust
 def choose(policy: Policy | None, map_style: bool, no_length: str | None) -> tuple[Policy, str]:
     """The policy to follow and a line that explains it. `no_length` is why the data has none."""
     why = ""
-    if policy is None:
-        policy = Length() if map_style and not no_length else Exhaust()
-        why = f" (auto: {'the data is a stream' if not map_style else no_length or 'the data is map-style'})"
+    if policy is None and not map_style:
+        policy, why = Exhaust(), " (auto: the data is a stream)"
+    elif policy is None and no_length:
+        policy, why = Exhaust(), f" (auto: {no_length})"
+    elif policy is None:
+        policy, why = Length(), " (auto: the data is map-style)"
     if isinstance(policy, Steps):
         return policy, f"epoch: steps, {counted(policy.steps, 'step')} each; the data carries on from one to the next"
     if isinstance(policy, Exhaust):

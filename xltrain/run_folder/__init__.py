@@ -7,7 +7,7 @@ from xltrain.run_folder._lock import adopt, held, lock, make_unused, occupy
 from xltrain.run_folder._metrics import MetricsFile
 from xltrain.run_folder._names import CheckpointFolder, RunFolder
 from xltrain.run_folder._summary import Result, read_summary, update_summary, write_summary
-from xltrain.run_folder._writing import GrowingFile, read_json, replacing, to_json, write_json
+from xltrain.run_folder._writing import GrowingFile, disk_warning, read_json, replacing, to_json, write_json
 
 __all__ = [
     "CheckpointFolder",
@@ -16,6 +16,7 @@ __all__ = [
     "Result",
     "RunFolder",
     "adopt",
+    "disk_warning",
     "held",
     "lock",
     "make_unused",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import typing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,9 +46,25 @@ class Result:
     error: str | None = None
 
 
+def _fits(value: Any, kind: Any) -> bool:
+    """Whether a value from JSON is of the annotated `kind`."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is list:
+        return isinstance(value, list) and all(_fits(each, arguments[0]) for each in value)
+    if origin is dict:
+        return isinstance(value, dict) and all(_fits(each, arguments[1]) for each in value.values())
+    if kind is float:
+        return value is None or isinstance(value, (int, float))  # A number that is not finite is stored as null.
+    return kind is Any or isinstance(value, kind)
+
+
 def read_summary(folder: Path) -> dict[str, Any] | None:
-    """The folder's summary as it is stored, or None if it has no readable one."""
-    return read_json(RunFolder(folder).summary)
+    """The folder's summary, less any field that damage has given another type; None if it has no readable one."""
+    summary = read_json(RunFolder(folder).summary)
+    if summary is None:
+        return None
+    kinds = typing.get_type_hints(Result)
+    return {name: value for name, value in summary.items() if _fits(value, kinds.get(name, Any))}
 
 
 def write_summary(folder: Path, result: Result) -> None:

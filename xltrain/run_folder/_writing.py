@@ -84,3 +84,11 @@ def read_json(path: Path) -> dict[str, Any] | None:
 def write_json(path: Path, content: dict[str, Any]) -> None:
     with replacing(path) as file:
         file.write((to_json(content, indent=1) + "\n").encode())
+
+
+def disk_warning(folder: Path | None, error: OSError) -> str:
+    """What to tell the user when a run's record cannot be written."""
+    return (
+        f"Metrics could not be written to {folder}: {error.strerror or error}. The run goes on, with gaps in its "
+        "record. Free some space there."
+    )

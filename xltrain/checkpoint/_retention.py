@@ -1,0 +1,158 @@
+"""Writes a run's checkpoints so that, whenever it is killed, the newest whole one is still there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xltrain.checkpoint._single_file import SingleFile
+from xltrain.checkpoint._store import Store
+from xltrain.errors import CheckpointError
+from xltrain.hooks import Run
+from xltrain.run_folder import CheckpointFolder, RunFolder
+
+State = dict[str, Any]
+
+# A smaller model is written at once: that is quick, and the file is there when the next hook runs.
+_BACKGROUND_BYTES = 16 << 20
+
+
+def _model_bytes(state: State) -> int:
+    tensors = [value for value in state["model"].values() if isinstance(value, torch.Tensor)]
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Retention:
+    """Keeps the last, the best and some recent checkpoints in a run's folder. Make it on rank 0, in `on_start`.
+
+    Args:
+        run: A fit that has a folder. If it resumes, its folder is made that of a run which carries on from there.
+        keep: How many recent checkpoints stay.
+    """
+
+    def __init__(self, run: Run, keep: int) -> None:
+        assert run.run_dir is not None
+        self._run = run
+        self._run_folder = RunFolder(run.run_dir)
+        self._folder = self._run_folder.checkpoints
+        self._keep = keep
+        self._store: Store = SingleFile()
+        self._pool = ThreadPoolExecutor(1, "xltrain-save")
+        self._writing: Future[None] | None = None
+        self._last: State | None = None
+        self._best: State | None = None
+        """It stays until it is written: a failed best, unlike a failed last, has no successor."""
+        self._failure: str | None = None
+        if run.resumed_from is not None:
+            self._take_over(run.resumed_from, run.step)
+
+    def best_record(self) -> dict[str, Any] | None:
+        """The entry `"best"` of the best checkpoint, if there is one."""
+        return self._store.peek(self._folder.best, "best")
+
+    def put(self, last: State | None, best: State | None) -> Future[None] | None:
+        """Write checkpoints. A failure is a warning, since the next save may work.
+
+        Args:
+            last: The state to keep as the newest, or None. It must not be changed afterwards.
+            best: The state to keep as the best, which may be the same object, or None.
+
+        Returns:
+            The write, if the model is large enough for it to go on in the background. Return it from `on_save`.
+        """
+        self._wait()
+        self._last, self._best = last, best or self._best
+        state = self._last or self._best
+        if state is None:
+            return None
+        if _model_bytes(state) >= _BACKGROUND_BYTES:
+            self._writing = self._pool.submit(self._try_to_write)
+            return self._writing
+        self._try_to_write()
+        self._wait()
+        return None
+
+    def close(self, strict: bool) -> None:
+        """Finish writing.
+
+        Args:
+            strict: Whether it is a `CheckpointError` that the newest state is not on disk.
+        """
+        try:
+            self._wait()
+        finally:
+            self._pool.shutdown()
+        if strict and self._failure is not None:
+            raise CheckpointError(f"{self._failure} The task holds the final weights. Free some space, and resume.")
+
+    def _take_over(self, resumed_from: Path, step: int) -> None:
+        if not self._folder.holds(resumed_from):
+            self._folder.path.mkdir(parents=True, exist_ok=True)
+            self._store.copy(resumed_from, self._folder.last)
+            best = CheckpointFolder(resumed_from.parent).best
+            if best.exists():
+                self._store.copy(best, self._folder.best)
+            return
+        later = [path for at, path in self._folder.numbered().items() if at > step]
+        if later:
+            # They would outrank, and so push out, the checkpoints that are about to be written.
+            archive = self._run_folder.next_archive()
+            for path in later:
+                path.rename(archive / path.name)
+            self._store.link(resumed_from, self._folder.last)
+            self._run.say(f"resume: checkpoints after step {step:,} are now in {archive}")
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+        if self._failure is not None:
+            self._run.warn(f"{self._failure} Earlier checkpoints are untouched. Free some space there.", "checkpoint")
+
+    def _try_to_write(self) -> None:
+        # The states are attributes, not arguments, so that nothing holds them once the future is done.
+        self._failure = None
+        try:
+            self._write()
+        except (OSError, RuntimeError) as error:
+            cause: BaseException = error
+            if not isinstance(error, OSError):  # torch wraps the file's own error.
+                cause = error.__context__ or error
+            reason = getattr(cause, "strerror", None) or cause
+            self._failure = f"A checkpoint could not be written to {self._folder.path}: {reason}."
+        finally:
+            self._last = None
+
+    def _write(self) -> None:
+        folder, store = self._folder, self._store
+        folder.path.mkdir(parents=True, exist_ok=True)
+        # The best goes first: a run that resumes from the last would not come by that step again.
+        if self._best is not None and self._best is not self._last:
+            store.write(self._best, folder.best)
+            self._best = None
+        if self._last is None:
+            return
+        store.write(self._last, folder.last)
+        store.link(folder.last, folder.at_step(self._last["step"]))
+        if self._best is self._last:
+            store.link(folder.last, folder.best)
+            self._best = None
+        surplus = list(folder.numbered().values())[self._keep :]
+        if surplus:
+            _sync(folder.path)  # The new names must be on disk before the old files leave it.
+        for path in surplus:
+            store.remove(path)

@@ -1,0 +1,46 @@
+"""The random generators that steps draw from: the host's three, and the device's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from xltrain import _randomness
+from xltrain.accel import Accelerator
+
+
+class Generators:
+    """`rank` is this process's number among those that must draw differently."""
+
+    def __init__(self, seed: int, rank: int, accel: Accelerator) -> None:
+        self._seed = seed
+        self._rank = rank
+        self._kind = accel.kind
+        self._device = accel.generator
+
+    def seed(self, *purpose: object) -> None:
+        """Rank 0 starts training where `torch.manual_seed` would."""
+        seed = self._seed
+        if purpose or self._rank:
+            seed = _randomness.derive(seed, self._rank, *purpose)
+        _randomness.seed(seed)
+        self._device.manual_seed(seed)
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        host, device = _randomness.capture(), self._device.get_state()
+        try:
+            yield
+        finally:
+            _randomness.restore(host)
+            self._device.set_state(device)
+
+    def device_state(self) -> dict[str, Any]:
+        """By kind, since another device could not use it."""
+        return {self._kind: self._device.get_state()}
+
+    def restore(self, host: _randomness.State, devices: dict[str, Any]) -> None:
+        _randomness.restore(host)
+        if devices.get(self._kind) is not None:
+            self._device.set_state(devices[self._kind])

@@ -1,0 +1,135 @@
+"""Calls the callbacks, and keeps their state."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from xltrain import _portable
+from xltrain._batches import digest
+from xltrain._peers import Peers
+from xltrain.engine import _misnamed
+from xltrain.engine._class_names import by_class
+from xltrain.hooks import Callback, Run
+
+Hook = Callable[..., Any]
+
+
+class Hooks:
+    """A run's callbacks."""
+
+    def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
+        self._callbacks = callbacks
+        self._run = run
+        self._later = {
+            name: [_misnamed.later_hook(callback, name) for callback in callbacks] for name in _misnamed.LATER_HOOKS
+        }
+        self._put_off: list[Callable[[], object]] | None = None
+
+    def named(self, name: str) -> list[Hook]:
+        """The callbacks' methods of that name, less those that do nothing."""
+        methods = self._later.get(name) or [getattr(callback, name) for callback in self._callbacks]
+        return [method for method in methods if getattr(method, "__func__", None) is not getattr(Callback, name)]
+
+    def call(self, name: str, *args: Any) -> None:
+        self.call_each(self.named(name), *args)
+
+    def caller(self, name: str) -> Callable[[], None] | None:
+        """A function that calls that hook, or None if no callback has it."""
+        hooks = self.named(name)
+        if not hooks:
+            return None
+        return functools.partial(self.call_each, hooks)
+
+    def call_each(self, hooks: list[Hook], *args: Any) -> None:
+        """Call `hooks`, and then what they have put off."""
+        outer = self._put_off
+        self._put_off = put_off = []
+        try:
+            for hook in hooks:
+                hook(self._run, *args)
+        finally:
+            self._put_off = outer
+        for action in put_off:
+            action()
+
+    def after_hooks(self, action: Callable[[], object]) -> None:
+        if self._put_off is None:
+            action()
+        else:
+            self._put_off.append(action)
+
+    @contextlib.contextmanager
+    def ending(self) -> Iterator[None]:
+        """Call every `on_end`, whatever happens before it or in it."""
+        error: BaseException | None = None
+
+        def end(callback: Callback) -> None:
+            callback.on_end(self._run, error)
+
+        with contextlib.ExitStack() as stack:
+            for callback in reversed(self._callbacks):
+                stack.callback(end, callback)
+            try:
+                yield
+            except GeneratorExit:
+                raise
+            except BaseException as raised:
+                error = raised
+                raise
+
+    def evaluation_weights(self) -> dict[str, Tensor]:
+        weights: dict[str, Tensor] = {}
+        for hook in self.named("evaluation_weights"):
+            given = hook()
+            if self._are_weights(given):
+                weights.update(given)
+            else:
+                method = f"{type(hook.__self__).__name__}.evaluation_weights"  # type: ignore[attr-defined]
+                self._run.warn(
+                    f"{method} is passed over, as it gives no tensors by their names in the task's state_dict. If it "
+                    "is a helper of your own, rename it.",
+                    method,
+                )
+        return weights
+
+    def _are_weights(self, given: object) -> bool:
+        if not isinstance(given, Mapping):
+            return False
+        own = self._run.task.state_dict(keep_vars=True)
+        return all(name in own and isinstance(value, Tensor) for name, value in given.items())
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: callback.state_dict() for name, callback in by_class(self._callbacks).items()}
+        return {name: state for name, state in states.items() if state}
+
+    def states_unlike_rank_zeros(self, peers: Peers) -> dict[str, Any]:
+        """What this process must save for itself. All processes must call this."""
+        if peers.world_size == 1:
+            return {}
+        states = self.state_dict()
+        digests = {name: digest(_portable.pack(state, list)) for name, state in states.items()}
+        first = peers.broadcast(digests)
+        return {name: state for name, state in states.items() if digests[name] != first.get(name)}
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        named = by_class(self._callbacks)
+        for name, callback in named.items():
+            if name in states:
+                callback.load_state_dict(states[name])
+        dropped = ", ".join(name for name in states if name not in named)
+        if dropped:
+            self._run.warn(
+                f"The checkpoint has state for {dropped}, which this run lacks. Add it back to keep that state.",
+                "callbacks",
+            )
+
+    def check_portable(self) -> None:
+        """Find out now, rather than at the first save, whether the state is of a kind that can be saved."""
+        for name, callback in by_class(self._callbacks).items():
+            with contextlib.suppress(AttributeError):  # Some of the state may not exist before the first step.
+                _portable.check({"callbacks": {name: callback.state_dict()}})

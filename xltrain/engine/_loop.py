@@ -1,0 +1,206 @@
+"""The training loop, the one for every device and every epoch policy."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xltrain._peers import SAVE, STOP, Requests
+from xltrain.data._feed import Feed
+from xltrain.engine._activity import Activity
+from xltrain.engine._budget import Budget
+from xltrain.engine._evaluate import Evaluator
+from xltrain.engine._hooks import Hooks
+from xltrain.engine._saving import Saver
+from xltrain.engine._validation_timing import ValidationTiming
+from xltrain.engine._views import Views
+from xltrain.engine.metrics._names import EPOCH_SIZES
+from xltrain.engine.metrics._record import Record
+from xltrain.engine.metrics._throughput import Throughput
+from xltrain.engine.step._finite import FiniteGuard
+from xltrain.engine.step._optimizers import Schedules
+from xltrain.engine.step._stepper import Stepper
+from xltrain.epochs._controller import Controller, Epoch
+from xltrain.errors import Interrupted
+from xltrain.hooks import Run, Tracker
+
+
+@dataclass(kw_only=True)
+class Loop:
+    """Decides what comes when. `_fit` builds the parts, and none of them knows the loop."""
+
+    run: Run
+    first_step: int
+    log_every: int
+    feed: Feed
+    controller: Controller
+    budget: Budget
+    stepper: Stepper
+    schedules: Schedules
+    finite: FiniteGuard
+    evaluator: Evaluator
+    timing: ValidationTiming
+    views: Views
+    saver: Saver
+    hooks: Hooks
+    record: Record
+    tracker: Tracker
+    throughput: Throughput
+    requests: Requests
+    activity: Activity
+
+    def train(self) -> None:
+        run, controller, requests = self.run, self.controller, self.requests
+        on_step_end = self.hooks.named("on_step_end")
+        self.saver.begin()
+        with self._saving_if_data_fails():
+            self._catch_up()
+            while epoch := self._next_epoch():
+                for window in controller.windows(epoch):
+                    self.stepper.step(window, controller.step + 1)
+                    controller.complete(epoch, window)
+                    run.step = controller.step
+                    if on_step_end:
+                        self.hooks.call_each(on_step_end)
+                    if run.step % self.log_every == 0 or epoch.ended_by:
+                        self.log()
+                    if self.timing.is_due(run.step, epoch):
+                        self._validate()
+                    if (requests.granted or requests.signal or self.budget.max_seconds) and self._must_stop(epoch):
+                        break
+                self._end(epoch)
+        self._close()
+
+    def log(self) -> None:
+        self.record.log(self.stepper.collect())
+        if self.throughput.timings_are_due():
+            self._track_timings()
+        self.throughput.warn_if_starved(self.run.step - self.first_step)
+
+    def _track_timings(self) -> None:
+        self.tracker.log_scalars(self.throughput.timings(self.run.step, self.run.accel), self.run.step)
+
+    def _catch_up(self) -> None:
+        """Do what a signal kept the resumed run's last step from doing."""
+        epoch = self.controller.current
+        if epoch is not None and epoch.steps and self.timing.is_due(self.run.step, epoch):
+            self._validate()
+            self.requests.grant(SAVE)
+            self._must_stop(epoch)
+
+    def _next_epoch(self) -> Epoch | None:
+        """The epoch to work on: the one that a resumed run was in, or a new one, or None at the end."""
+        self._agree()
+        epoch = self.controller.current
+        if epoch is None or epoch.ended_by is None:
+            if self.budget.reason_to_stop():
+                return None
+            if epoch is None:
+                epoch = self.controller.open_epoch()
+                self.hooks.call("on_epoch_start")
+        self.throughput.start()
+        return epoch
+
+    def _agree(self) -> None:
+        """Share requests at once, where a round trip costs nothing; and act on a signal."""
+        self.budget.read_clock()
+        self.requests.agree()
+        if self.requests.signal:
+            if self.saver.is_behind():
+                self.saver.save()
+            raise Interrupted(self.requests.signal)
+
+    def _must_stop(self, epoch: Epoch) -> bool:
+        """Serve the requests that have been granted. An epoch's end saves anyway."""
+        self.budget.read_clock()
+        stopping = self.requests.signal or self.budget.reason_to_stop()
+        if not (stopping or epoch.ended_by) and self.requests.granted & SAVE:
+            self.saver.save()
+        return bool(stopping)
+
+    def _end(self, epoch: Epoch) -> None:
+        self.throughput.stop()
+        if epoch.ended_by is None:
+            self._end_early()
+            return
+        if self.run.step == self.first_step:  # The resumed epoch had no step left to log or validate after.
+            self.log()
+            self._catch_up()
+        self.controller.close_epoch(epoch)
+        self.run.epoch = len(self.controller.done)
+        self.schedules.advance("epoch")
+        self.hooks.call("on_epoch_end", epoch.ended_by)
+        self._track_timings()
+        sizes = epoch.steps, epoch.samples, self.run.epoch
+        self.tracker.log_scalars(dict(zip(EPOCH_SIZES, sizes, strict=True)), self.run.step)
+        self.record.log()
+        self.requests.agree()
+        self.saver.save()
+
+    def _end_early(self) -> None:
+        """Save first: what follows would not have happened in an unbroken run, so a resumed one must not see it."""
+        self.saver.save()
+        if self.requests.signal:
+            raise Interrupted(self.requests.signal)
+        self.log()
+        self._validate_if_owed()
+        self.hooks.call("on_epoch_end", "stopped")
+        self._track_timings()
+        self.record.log()
+        self.saver.save_best()
+
+    def _close(self) -> None:
+        """Validate a run whose interval never came round, and give all processes the same model."""
+        if self.run.step > self.first_step and self.controller.current is None and self._validate_if_owed():
+            self.saver.save_best()
+        self.finite.check()
+        self.views.settle()
+
+    def _validate_if_owed(self) -> bool:
+        owed = not self.requests.granted & STOP and self.timing.is_owed(self.run.step)
+        if owed:
+            self._validate()
+        return owed
+
+    def _validate(self) -> None:
+        self._agree()
+        self.finite.check()
+        self.throughput.stop()
+        training_metrics = self.stepper.tally.objects.values()
+        with self._saving_if_validation_fails(), self.evaluator.evaluating(training_metrics), self.views.validating():
+            self.hooks.call("on_eval_start")
+            metrics = self.evaluator.run()
+            self.timing.mark_done(self.run.step)
+            self.record.publish("on_eval_end", metrics)
+        self.feed.reclaim(self.evaluator.feeds.values())
+        self.schedules.advance("eval")
+        self.record.log()
+        self.requests.agree()
+        self.throughput.start()
+
+    @contextlib.contextmanager
+    def _saving_if_validation_fails(self) -> Iterator[None]:
+        before = self.saver.before_validation()
+        try:
+            yield
+        except BaseException:
+            # Saving takes every process, so all must know of the failure.
+            known = self.run.world_size == 1 or self.requests.signal or self.evaluator.failed_together()
+            if known and self.timing.done_at != self.run.step:
+                self.saver.rescue(before)
+                if self.requests.signal:
+                    raise Interrupted(self.requests.signal) from None
+            raise
+
+    @contextlib.contextmanager
+    def _saving_if_data_fails(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self.feed.failed_together:
+                self.activity.doing = "reading the train data"
+                self.saver.rescue()
+                if self.requests.signal:  # The signal broke off a wait for data, or killed the loader's helpers.
+                    raise Interrupted(self.requests.signal) from error
+            raise

@@ -1,0 +1,191 @@
+"""Builds the parts that a fit, a test and a prediction all need, and holds their resources.
+
+Only `_fit` and `_inference` see the bundle. They take it apart, and hand each further part what it uses.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xltrain import parallel, run_folder
+from xltrain._console import Console, logger
+from xltrain._peers import Peers, Requests, Watch
+from xltrain._settings import Limit, Settings
+from xltrain.accel import Accelerator, RunOptions
+from xltrain.checkpoint._finding import Saved, fetch
+from xltrain.data._context import Context
+from xltrain.data._source import Data
+from xltrain.data._worker_process import sparing_hidden_workers
+from xltrain.engine._activity import Activity
+from xltrain.engine._evaluate import Evaluator, open_feeds
+from xltrain.engine._faults import Guard
+from xltrain.engine._generators import Generators
+from xltrain.engine._hooks import Hooks
+from xltrain.engine._services import RunServices
+from xltrain.engine._setup import Setup
+from xltrain.engine.metrics._record import Record
+from xltrain.engine.metrics._trackers import Trackers
+from xltrain.errors import ConfigError, Interrupted, XltrainError
+from xltrain.hooks import Run
+from xltrain.run_folder import RunFolder
+from xltrain.task import Task
+
+_open_runs: weakref.WeakSet[Run] = weakref.WeakSet()
+
+
+def is_running(task: Task) -> bool:
+    """Whether the task is in the middle of a run, as it is when a callback evaluates it."""
+    run = vars(task).get("run")
+    return isinstance(run, Run) and run in _open_runs
+
+
+def status_after(error: BaseException | None) -> str:
+    if error is None:
+        return "completed"
+    if isinstance(error, (Interrupted, KeyboardInterrupt)):
+        return "interrupted"
+    return "failed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Basics:
+    """The parts of one call of the engine on this process."""
+
+    settings: Settings
+    run: Run
+    accel: Accelerator
+    parallel: parallel.Parallel
+    peers: Peers
+    requests: Requests
+    console: Console
+    activity: Activity
+    context: Context
+    guard: Guard
+    generators: Generators
+    hooks: Hooks
+    record: Record
+    trackers: Trackers
+    services: RunServices
+    folder: RunFolder | None
+    """The run folder, if this process is to write the record there."""
+
+    def fetch(self, argument: str, value: str | os.PathLike[str] | None) -> Saved | None:
+        if value is None:
+            return None
+        return fetch(argument, value, self.run.run_dir, self.peers, self.console.warn)
+
+    def evaluator(self, stage: str, loaders: dict[str | None, Data], limit: Limit) -> Evaluator:
+        requests = self.requests
+        return Evaluator(
+            stage,
+            open_feeds(stage, loaders, limit, self.context),
+            self.parallel.wrap(self.run.task.eval_step, self.settings.precision, self.settings.compile),
+            run=self.run,
+            parallel=self.parallel,
+            record=self.record,
+            generators=self.generators,
+            activity=self.activity,
+            signal=lambda: requests.signal,
+            warn=self.console.warn,
+        )
+
+    def share_warnings(self) -> None:
+        """Give every process the warnings of all, for the summary."""
+        for view in self.peers.gather(self.console.warnings):
+            for cause, text in list(view.items()):
+                self.console.warn(cause, text)
+
+    @contextlib.contextmanager
+    def ending(self) -> Iterator[None]:
+        """Say where an error that does not explain itself came from, and call every `on_end`."""
+        explained = XltrainError if self.run.world_size == 1 else ConfigError
+        with self.hooks.ending():
+            try:
+                yield
+            except Exception as error:
+                if not isinstance(error, explained):
+                    logger.error(
+                        f"Rank {self.run.rank} failed while {self.activity.describe()}: {type(error).__name__}"
+                    )
+                raise
+
+
+@contextlib.contextmanager
+def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basics]:
+    """Hold the device and the line to the other processes; if the call `writes`, also the folder and the signals."""
+    settings, launch, console = setup.settings, setup.launch, Console(setup.launch.rank)
+    with contextlib.ExitStack() as stack:
+        options = RunOptions(console.say, console.warn, settings.matmul_precision)
+        accel = stack.enter_context(setup.accel.running(options))
+        run = Run(task, accel, launch.rank, launch.world_size)
+        run.run_dir, run.config, run.stage, run.max_epochs = setup.run_dir, setup.config, stage, settings.max_epochs
+        activity = Activity(run)
+        peers = launch.peers(activity.describe)
+        stack.push(lambda kind, *_: peers.close(abruptly=kind not in (None, GeneratorExit)))
+        requests, watch = Requests(peers), Watch()
+        guard = Guard(requests, watch, launch.rank, launch.timeout, give_up=functools.partial(_say_stuck, launch.rank))
+        stack.enter_context(guard.guarding(stop_signals=writes))
+        stack.enter_context(sparing_hidden_workers())
+        records = writes and _claim_folder(stack, setup, peers)
+        folder = None
+        if records and setup.run_dir is not None:
+            folder = RunFolder(setup.run_dir)
+        hooks = Hooks(setup.callbacks, run)
+        trackers = Trackers(run, setup.trackers if records else (), setup.open_writer, setup.writers_tracker)
+        stack.push(lambda kind, error, traceback: trackers.finish(status_after(error)))
+        record = Record(run, folder, trackers, hooks.call, peers, console)
+        stack.callback(record.close)
+        run._services = services = RunServices(record, trackers, hooks, peers, requests, console)
+        stack.enter_context(_lent(task, run))
+        sharing = parallel.choose(task, accel, peers)
+        yield Basics(
+            settings=settings,
+            run=run,
+            accel=accel,
+            parallel=sharing,
+            peers=peers,
+            requests=requests,
+            console=console,
+            activity=activity,
+            context=Context(settings.seed, peers, requests, console, watch, accel.one_program),
+            guard=guard,
+            generators=Generators(settings.seed, sharing.step_peers.rank, accel),
+            hooks=hooks,
+            record=record,
+            trackers=trackers,
+            services=services,
+            folder=folder,
+        )
+
+
+def _say_stuck(rank: int, error: BaseException) -> None:
+    logger.error(f"{error} It cannot be interrupted, so rank {rank} exits.")
+
+
+def _claim_folder(stack: contextlib.ExitStack, setup: Setup, peers: Peers) -> bool:
+    """Lock the run folder, if there is one, and tell whether this process keeps the run's record."""
+    path = setup.run_dir
+    if path is not None:
+        peers.on_rank_zero(lambda: stack.enter_context(run_folder.occupy(path)))
+    if peers.rank:
+        return False
+    # A quick try-out must leave the record of a real run as it is.
+    return not (path is not None and setup.settings.fast_dev_run and RunFolder(path).checkpoints.path.exists())
+
+
+@contextlib.contextmanager
+def _lent(task: Task, run: Run) -> Iterator[None]:
+    """Give the task its `run`. It keeps that afterwards, unless it was in the middle of another."""
+    outer = task.run if is_running(task) else run
+    task.run = run
+    _open_runs.add(run)
+    try:
+        yield
+    finally:
+        _open_runs.discard(run)
+        task.run = outer

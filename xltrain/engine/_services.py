@@ -1,0 +1,46 @@
+"""Takes each request that a `Run` gets to the part that serves it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from xltrain._console import Console
+from xltrain._peers import SAVE, STOP, Peers, Requests
+from xltrain.engine._hooks import Hooks
+from xltrain.engine.metrics._record import Record
+from xltrain.engine.metrics._trackers import Trackers
+from xltrain.hooks import EpochProgress
+
+T = TypeVar("T")
+
+
+class RunServices:
+    """The `Services` of one run."""
+
+    def __init__(
+        self, record: Record, trackers: Trackers, hooks: Hooks, peers: Peers, requests: Requests, console: Console
+    ) -> None:
+        self.stop_reason = ""
+        self.epoch_progress: Callable[[], EpochProgress] = EpochProgress
+        self.writer = trackers.writer
+        self.log = record.note
+        self.read_metric = record.read
+        self.after_hooks = hooks.after_hooks
+        self.say = console.say
+        self.warn = console.warn
+        self._peers = peers
+        self._requests = requests
+
+    def request_stop(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
+        self._requests.ask(STOP)
+
+    def request_checkpoint(self, agreed: bool) -> None:
+        if agreed:
+            self._requests.grant(SAVE)
+        else:
+            self._requests.ask(SAVE)
+
+    def broadcast(self, item: T) -> T:
+        return self._peers.broadcast(item)

@@ -1,0 +1,119 @@
+"""Where every metric ends up: among the latest values, in `metrics.jsonl`, with the callbacks and the trackers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import MappingProxyType
+from typing import Any
+
+from xltrain._console import Console
+from xltrain._nearest import nearest
+from xltrain._peers import Peers
+from xltrain.engine.metrics import _names
+from xltrain.engine.metrics._figures import Figures
+from xltrain.engine.metrics._tally import Tally
+from xltrain.errors import ConfigError
+from xltrain.hooks import Run, Tracker
+from xltrain.run_folder import MetricsFile, RunFolder, disk_warning
+
+
+class Record:
+    """It writes into `folder`, or nowhere if that is None. A full disk costs the record, not the run."""
+
+    def __init__(
+        self,
+        run: Run,
+        folder: RunFolder | None,
+        tracker: Tracker,
+        call_hooks: Callable[[str, dict[str, float]], None],
+        peers: Peers,
+        console: Console,
+    ) -> None:
+        self.latest: dict[str, float] = {}
+        self.names = _names.Names(console.warn)
+        self.notes = Tally(run.accel)
+        """What `run.log` has been given since the last log."""
+        self.log_training: Callable[[], None] | None = None
+        """In a fit, logs the training metrics that are pending."""
+        self._run = run
+        self._accel = run.accel
+        self._file = folder and MetricsFile(folder.metrics)
+        self._tracker = tracker
+        self._call_hooks = call_hooks
+        self._peers = peers
+        self._warn = console.warn
+        self._noted = self.new_figures()
+        self._note_prefix = ""
+        run.metrics = MappingProxyType(self.latest)
+
+    def new_figures(self) -> Figures:
+        return Figures(self._accel.keep, self.names, self._warn)
+
+    def note(self, name: str, value: Any) -> None:
+        _names.check(name)
+        if "/" not in name:
+            name = self._note_prefix + name
+        self._noted.add_metric(name, value, 1)
+        self.notes.take(self._noted)
+
+    @contextlib.contextmanager
+    def noting_under(self, prefix: str) -> Iterator[None]:
+        """Keep the notes of one evaluation loader apart from the others."""
+        outer, self.notes, self._note_prefix = self.notes, Tally(self._accel), prefix
+        try:
+            yield
+        finally:
+            self.notes, self._note_prefix = outer, ""
+
+    def collect_notes(self) -> dict[str, float]:
+        """All processes must call this, and each method below."""
+        return {self.names.free(name): value for name, value in self.notes.collect(self._peers).items()}
+
+    def log(self, metrics: dict[str, float] | None = None) -> None:
+        """Log `metrics`, together with what `run.log` has been given."""
+        metrics = (metrics or {}) | self.collect_notes()
+        if metrics:
+            self.publish("on_log", metrics)
+
+    def publish(self, hook: str, metrics: dict[str, float]) -> None:
+        self.latest.update(metrics)
+        if self._file is not None:
+            with self.surviving():
+                self._file.write(self._run.step, self._run.epoch, metrics)
+        self._call_hooks(hook, metrics)
+        self._tracker.log_scalars(metrics, self._run.step)
+
+    def read(self, name: str, reader: str) -> float:
+        """The latest value of a metric that `reader` monitors."""
+        self.log()
+        if name not in self.latest and not name.startswith("val/") and self.log_training is not None:
+            self.log_training()
+        if name in self.latest:
+            return self.latest[name]
+        known = sorted(self.latest)
+        remedy = "Return a loss or a metric from eval_step."
+        if known:
+            remedy = f"Try monitor={nearest(name, known, 0)!r}."
+        raise ConfigError(
+            f"{reader} monitors {name!r}, but the run's metrics are: {', '.join(known) or 'none'}. {remedy}"
+        )
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after `step`, which is about to be trained again."""
+        if self._file is not None:
+            with self.surviving():
+                self._file.rewind(step)
+
+    def close(self) -> None:
+        file, self._file, self.log_training = self._file, None, None
+        if file is not None:
+            with self.surviving():
+                file.close()
+
+    @contextlib.contextmanager
+    def surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._warn("journal", disk_warning(self._run.run_dir, error))

@@ -1,0 +1,172 @@
+"""The tensor work of one phase of a step: forward, backward, the mean, clipping and the optimizer.
+
+Nothing here counts, logs or reads a device. What it finds, it leaves in `Figures` and in its `Outcome`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xltrain.accel import Scalar, Stepper
+from xltrain.engine.metrics._figures import Figures
+from xltrain.engine.step._finite import must_leave_out
+from xltrain.engine.step._optimizers import params_of
+from xltrain.errors import ConfigError
+from xltrain.parallel import Batches, LossScaling, Parallel
+from xltrain.task import Phase
+
+Outcome = tuple[Scalar, Scalar]
+"""A number that is finite if the losses were, and the gradient's norm before clipping."""
+
+
+def _in_place(name: str) -> Callable[[list[Tensor], Scalar], object]:
+    """An operator on each of a list of tensors: by torch's private name for that, or one by one if it has gone."""
+
+    def one_by_one(tensors: list[Tensor], other: Scalar) -> None:
+        for tensor in tensors:
+            getattr(tensor, name)(other)
+
+    return getattr(torch, f"_foreach_{name}", one_by_one)
+
+
+_divide, _multiply = _in_place("div_"), _in_place("mul_")
+
+
+def _reason_to_hold(total: Scalar, bad: bool | Tensor) -> Tensor | None:
+    """A flag on the device that cancels the update, or None if the host knows that it goes ahead."""
+    if isinstance(total, Tensor):
+        return (total == 0) | bad
+    if isinstance(bad, Tensor):
+        return bad
+    return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """What holds for the updates of all phases."""
+
+    clip: float | None
+    skipping: bool
+    sparse: bool
+    scaling: LossScaling | None
+    before_update: Callable[[], None] | None
+    untrained: list[Tensor]
+    """Parameters that get gradients, but belong to no optimizer."""
+
+
+class Update:
+    """One phase at work. `step` is its function, ready for the device, and `optimizer_step` its optimizer's."""
+
+    def __init__(
+        self,
+        phase: Phase,
+        step: Callable[[Any], Any],
+        optimizer_step: Stepper,
+        rules: Rules,
+        parallel: Parallel,
+        figures: Figures,
+    ) -> None:
+        self.phase = phase
+        self.prefix = f"train/{phase.name}/" if phase.name else "train/"
+        self._step = step
+        self._optimizer_step = optimizer_step
+        self._rules = rules
+        self._parallel = parallel
+        self._figures = figures
+        self._gradients = parallel.gradients(self._forward, bool(phase.name), rules.scaling)
+
+    def apply(self, batches: Batches) -> Outcome | None:
+        """Update the weights from `batches`. None says that the host knows that there was nothing to learn from."""
+        rules, params = self._rules, params_of(self.phase.optimizer)
+        buffers = []
+        if rules.skipping:  # A skipped step's forward pass has spoiled BatchNorm's statistics too.
+            buffers = [(each.detach(), each.detach().clone()) for each in self._parallel.weights.buffers().values()]
+        outcome, total, bad = self._final_gradients(batches, params)
+        if outcome is not None:
+            self._step_optimizer(total, bad)
+            if bad is not False:
+                for buffer, before in buffers:
+                    buffer.copy_(before if bad is True else torch.where(bad, before, buffer))
+        self._clear(params)
+        return outcome
+
+    def close(self) -> None:
+        self._gradients.close()
+
+    def _forward(self, batch: Any, size: int | None) -> tuple[Tensor, Scalar, Scalar]:
+        out = self._step(batch)
+        loss, value, weight = self._figures.add_step(self.prefix, out, size)
+        if not isinstance(loss, Tensor) and (out is None or isinstance(weight, Tensor) or weight):
+            raise ConfigError(
+                f"The step's loss is {loss!r}, but training needs a tensor to differentiate. Return the loss "
+                "tensor, or Out(None, weight=0) to pass over a batch."
+            )
+        return loss, value, weight
+
+    def _final_gradients(self, batches: Batches, params: list[Tensor]) -> tuple[Outcome | None, Scalar, bool | Tensor]:
+        """Leave the clipped, weighted mean in each `grad`. Also gives the total weight, and whether it is spoiled."""
+        rules = self._rules
+        total, losses = self._gradients.compute(batches, params)
+        grads = _dense_gradients(params, rules.sparse)
+        if not grads or not (isinstance(total, Tensor) or total):
+            return None, total, False
+        self._average(grads, total, losses)
+        norm = self._parallel.norm(grads)
+        bad = must_leave_out(losses, norm, rules.skipping, rules.scaling is not None)
+        if bad is not True:
+            if rules.clip:
+                _clip(grads, rules.clip / (norm + 1e-6))
+            if rules.before_update is not None:
+                rules.before_update()
+        return (losses, norm), total, bad
+
+    def _average(self, grads: list[Tensor], total: Scalar, losses: Scalar) -> None:
+        scaling = self._rules.scaling
+        if scaling is not None:
+            total = total + 0 * losses  # The scaler skips a step only if it sees the gradients spoiled.
+        if isinstance(total, Tensor):
+            _divide(grads, torch.where(total == 0, 1.0, total))
+        elif total != 1:
+            _divide(grads, total)
+        if scaling is not None:
+            scaling.scaler.unscale_(self.phase.optimizer)
+
+    def _step_optimizer(self, total: Scalar, bad: bool | Tensor) -> None:
+        scaling = self._rules.scaling
+        if scaling is not None:
+            scaling.scaler.step(self.phase.optimizer)
+            scaling.scaler.update()
+        elif bad is not True:
+            self._optimizer_step(_reason_to_hold(total, bad))
+
+    def _clear(self, params: list[Tensor]) -> None:
+        for param in params:
+            param.grad = None
+        for param in self._rules.untrained:
+            param.grad = None
+
+
+def _dense_gradients(params: list[Tensor], sparse: bool) -> list[Tensor]:
+    """Dense tensors through which the gradients, which may be `sparse`, can be measured and scaled."""
+    grads = []
+    for param in params:
+        grad = param.grad
+        if grad is None:
+            continue
+        if sparse and grad.is_sparse:
+            param.grad = grad = grad.coalesce()
+            grad = grad.values()
+        grads.append(grad)
+    return grads
+
+
+def _clip(grads: list[Tensor], factor: Scalar) -> None:
+    if isinstance(factor, Tensor):
+        _multiply(grads, factor.clamp(max=1.0))
+    elif factor < 1:
+        _multiply(grads, factor)

@@ -1,0 +1,80 @@
+"""All that the engine asks about a model that may be spread over processes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from xltrain import _lazy, _portable
+from xltrain._batches import digest
+from xltrain._peers import Peers
+from xltrain.accel import Accelerator, Scalar
+from xltrain.parallel._gradients import Batches, Forward, Gradients, LossScaling
+from xltrain.parallel._weights import Weights
+
+
+class Parallel:
+    """One process, with the whole model. Subclasses override what sharing it changes.
+
+    All processes must call each method together. The engine touches the task's weights through `weights` alone.
+    """
+
+    def __init__(self, task: nn.Module, accel: Accelerator, peers: Peers) -> None:
+        self.weights = Weights(task, accel)
+        self.step_peers = peers
+        """The processes whose steps see different batches, so that their metrics must be combined."""
+        self.devices = peers.world_size
+        self.batches_trained = 0
+        """How many batches this process has read and trained on."""
+        self._task = task
+        self._accel = accel
+        self._peers = peers
+
+    def place(self) -> None:
+        """Put this process's share of the model on its device."""
+        self._accel.place(self._task)
+
+    def take_rank_zeros_weights(self) -> None:
+        """Start all processes from the same weights, however each seeded its model."""
+        if self._peers.world_size == 1:
+            return
+        _lazy.refuse(self._task, "Several processes need")
+        weights = self.weights.on_host()
+        if len(set(self._peers.gather(digest(weights)))) > 1:
+            self.weights.load(_portable.unpack(self._peers.broadcast(weights)), "Rank 0's task")
+
+    def wrap(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
+        """The function to call in place of one of the task's steps."""
+        return self._accel.prepare(step, precision, compile)
+
+    def send(self, batches: list[Any], sizes: list[int | None], same_shapes: bool) -> Batches:
+        """What this process computes on in a step, given the batches that it has read, which may be none.
+
+        A process that cannot idle may be given batches of the others.
+        """
+        return list(zip(self._accel.send(batches), sizes, strict=True))
+
+    def own_outputs(self, outputs: list[Any]) -> list[Any]:
+        """Of the outputs for what `send` last gave, those that belong to this process's own batches."""
+        return outputs
+
+    def gradients(self, forward: Forward, only_own: bool, scaling: LossScaling | None) -> Gradients:
+        """What runs one phase's backward passes. With `only_own`, other parameters than the phase's get nothing."""
+        return Gradients(forward, only_own, scaling)
+
+    def norm(self, grads: list[Tensor]) -> Scalar:
+        """The norm of the whole gradient, of which this process holds `grads`."""
+        return self._accel.norm(grads)
+
+    def agreed_buffers(self, stand_ins: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """The buffers that this process must take for all to evaluate and save the same model.
+
+        Where `stand_ins` has a buffer's name, that value counts as the buffer.
+        """
+        return {}
+
+    def own_buffers(self) -> dict[str, Tensor]:
+        """The buffers that may differ from the agreed ones, and that a resumed process needs back."""
+        return {}

@@ -1,0 +1,94 @@
+"""Sums weighted gradients over a window's batches.
+
+It uses one of torch's private names, as a shortcut around the Python wrapper of `backward`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xltrain._peers import Peers
+from xltrain.accel import Scalar
+from xltrain.accel._shortcuts import private
+
+Batches = list[tuple[Any, int | None]]
+"""Batches on the device, each with its size."""
+
+Forward = Callable[[Any, int | None], tuple[Tensor, Scalar, Scalar]]
+"""From a batch and its size to the loss, the loss's value and its weight."""
+
+
+class LossScaling:
+    """fp16's loss scaler. Weights count in units of the first one, or a sum over many tokens would overflow."""
+
+    def __init__(self, device: torch.device, peers: Peers) -> None:
+        self.scaler = torch.amp.GradScaler(device.type)
+        # The scale is made on first use, and a process that idles from the start needs it too.
+        self.scaler.scale(torch.zeros((), device=device))
+        self._unit: float | None = None
+        self._peers = peers
+
+    def relative(self, weight: Scalar) -> Scalar:
+        if self._unit is None:
+            self._unit = max(self._peers.gather(float(weight))) or 1.0
+        return weight / self._unit
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self.scaler.state_dict(), "unit": self._unit}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scaler.load_state_dict(state["scaler"])
+        self._unit = state["unit"]
+
+
+class Gradients:
+    """Gradients of one process's batches. On XLA, those are every host's."""
+
+    def __init__(self, forward: Forward, only_own: bool, scaling: LossScaling | None) -> None:
+        self._forward = forward
+        self._only_own = only_own
+        self._scaling = scaling
+        self._run_backward = private("torch.autograd.graph:_engine_run_backward")
+
+    def compute(self, batches: Batches, params: list[Tensor]) -> tuple[Scalar, Scalar]:
+        """Fill the gradients. Gives what to divide them by, and a number that is finite if the losses were."""
+        total: Scalar = 0
+        losses: Scalar = 0.0
+        for batch, size in batches:
+            loss, value, weight = self._forward(batch, size)
+            if len(batches) == 1 and self._scaling is None and not isinstance(weight, Tensor) and weight:
+                self._backward(loss, params)
+                return 1, value
+            objective, weight = self._weighted(loss, weight)
+            if objective is not None:
+                self._backward(objective, params)
+                total, losses = total + weight, losses + value
+        return total, losses
+
+    def close(self) -> None:
+        """Leave the task as it can be trained again."""
+
+    def _weighted(self, loss: Tensor | None, weight: Scalar) -> tuple[Tensor | None, Scalar]:
+        """The loss as a sum over its items, and their weight; or None, if it is known to add nothing."""
+        if self._scaling is not None:
+            weight = self._scaling.relative(weight)
+        if loss is None or not (isinstance(weight, Tensor) or weight):
+            return None, 0
+        if loss.dtype != torch.float64:
+            loss = loss.float()
+        if self._scaling is not None:
+            return self._scaling.scaler.scale(loss * weight), weight
+        return loss * weight, weight
+
+    def _backward(self, loss: Tensor, params: list[Tensor]) -> None:
+        if self._only_own:
+            loss.backward(inputs=[param for param in params if param.requires_grad])
+        elif self._run_backward and type(loss) is Tensor and loss.requires_grad and loss.is_floating_point():
+            seed = torch.ones_like(loss)
+            self._run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+        else:
+            loss.backward()

@@ -1,0 +1,5 @@
+"""The trackers that ship with xltrain."""
+
+from xltrain.trackers._tensorboard import TensorBoard
+
+__all__ = ["TensorBoard"]

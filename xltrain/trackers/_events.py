@@ -1,0 +1,65 @@
+"""An event file for TensorBoard. The library's own writer is a thread that a full disk ends for good."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from xltrain.run_folder import GrowingFile
+
+
+class EventFile:
+    """Writes each event at once, whole or not at all; without a `folder`, nowhere."""
+
+    def __init__(self, folder: Path | None, on_failure: Callable[[OSError], None]) -> None:
+        self.folder = folder
+        self._on_failure = on_failure
+        self._file: GrowingFile | None = None
+        self._heading: list[Event] = []
+        """The events that must precede all others in the file, until they are written."""
+        self.restart(None)
+
+    def restart(self, purge_from: int | None) -> None:
+        """Go on in a new file, which hides what earlier ones have for the steps from `purge_from` on."""
+        self.close()
+        self._heading = [Event(wall_time=time.time(), file_version="brain.Event:2")]
+        if purge_from is not None:
+            start = SessionLog(status=SessionLog.START)
+            self._heading.append(Event(wall_time=time.time(), step=purge_from, session_log=start))
+
+    def add_summary(self, summary: Summary, step: int) -> None:
+        self.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+
+    def add_scalars(self, scalars: dict[str, float], step: int) -> None:
+        # One event for all, as each event costs far more than each value in it.
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
+        if values:
+            self.add_summary(Summary(value=values), step)
+
+    def add_event(self, event: Event) -> None:
+        if self.folder is None:
+            return
+        if self._file is None:
+            # TensorBoard reads a folder's files in the order of their names.
+            seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+            name = f"events.out.tfevents.{seconds:010}.{nanoseconds:09}.{socket.gethostname()}"
+            self._file = GrowingFile(self.folder / name)
+        records = RecordWriter(self._file)
+        try:
+            while self._heading:
+                records.write(self._heading[0].SerializeToString())
+                del self._heading[0]
+            records.write(event.SerializeToString())
+        except OSError as error:
+            self._on_failure(error)
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()

@@ -1,0 +1,91 @@
+"""The tracker that every run with a folder has. TensorBoard's modules load on first use, as they are slow to."""
+
+from __future__ import annotations
+
+import functools
+import io
+from typing import TYPE_CHECKING, Any
+
+from xltrain.hooks import Run, Tracker
+from xltrain.run_folder import RunFolder, disk_warning
+
+if TYPE_CHECKING:
+    from xltrain.trackers._events import EventFile
+
+_TIMINGS = ("perf/", "epoch/")
+
+
+def _warn(run: Run, error: OSError) -> None:
+    run.warn(disk_warning(run.run_dir, error), "journal")
+
+
+class TensorBoard(Tracker):
+    """Writes everything into the run folder's `tensorboard/`, on one axis of steps.
+
+    It leaves `run.config` out, whose resolved values may be secrets. The command line gives it the config as text.
+
+    Args:
+        metrics: Whether to write the metrics. If not, it writes all else, `perf/*` and `epoch/*` included.
+    """
+
+    def __init__(self, metrics: bool = True) -> None:
+        self.metrics = metrics
+        self._run: Run | None = None
+        self._events: EventFile
+
+    def writer(self, run: Run, copy_to: Tracker) -> Any:
+        """The `SummaryWriter` behind `run.writer`.
+
+        Args:
+            run: The run, which need not have started.
+            copy_to: Gets the scalars, texts and images that the writer is given.
+        """
+        from xltrain.trackers._writer import Writer
+
+        self._open(run)
+        return Writer(self._events, copy_to)
+
+    def start(self, run: Run, run_id: str | None) -> None:
+        """Begin a new event file for `run`, which hides the steps that it will train again. `run_id` is not used."""
+        self._open(run)
+        if run.stage == "train" and run.resumed_from is not None:
+            self._events.restart(run.step + 1)
+        elif run.stage == "train":
+            self._events.restart(0)
+
+    def log_scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Add a point at `step` to the curve of each of `scalars`."""
+        if not self.metrics:
+            scalars = {name: value for name, value in scalars.items() if name.startswith(_TIMINGS)}
+        self._events.add_scalars(scalars, step)
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        """Put `text` under `name` in the Text tab, at `step`."""
+        from torch.utils.tensorboard import summary
+
+        self._events.add_summary(summary.text(name, text), step)
+
+    def log_image(self, name: str, image: bytes, step: int) -> None:
+        """Put `image` under `name` in the Images tab, at `step`."""
+        from PIL import Image
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        width, height = Image.open(io.BytesIO(image)).size
+        content = Summary.Image(width=width, height=height, encoded_image_string=image)
+        self._events.add_summary(Summary(value=[Summary.Value(tag=name, image=content)]), step)
+
+    def finish(self, status: str) -> None:
+        """Close the event file. The `status` is in the summary beside it."""
+        self._run = None
+        self._events.close()
+        self._events.folder = None  # Someone may have kept the writer, and the folder is no longer this run's.
+
+    def _open(self, run: Run) -> None:
+        from xltrain.trackers._events import EventFile
+
+        if run is self._run:
+            return
+        folder = None
+        if run.run_dir is not None:
+            folder = RunFolder(run.run_dir).tensorboard
+        self._run, self._events = run, EventFile(folder, functools.partial(_warn, run))

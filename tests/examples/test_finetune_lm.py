@@ -31,7 +31,7 @@ def save_tiny_model(folder):
     return model
 
 
-def test_it_learns_and_its_perplexity_counts_every_token_once(tmp_path, monkeypatch):
+def test_it_learns_and_its_perplexity_counts_every_token_once(accel, tmp_path, monkeypatch):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("outputs"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -40,7 +40,7 @@ def test_it_learns_and_its_perplexity_counts_every_token_once(tmp_path, monkeypa
     model = save_tiny_model("tiny")
     Path("train.txt").write_text("one two three four five\n" * 60)
     Path("val.txt").write_bytes(b"\xef\xbb\xbf" + b"one two three four five\r\n\r\n" * 7)
-    data = ["dataset.train.path=train.txt", "dataset.val.path=val.txt", "dataset.block=8"]
+    data = ["dataset.train.path=train.txt", "dataset.val.path=val.txt", "dataset.block=8", f"accel={accel}"]
     assert main(["experiment=finetune_lm", "model.name=tiny", *data, "optim.lr=0.02", "hydra.run.dir=run"]) == 0
 
     weights = torch.load("run/checkpoints/last.pt")["model"]

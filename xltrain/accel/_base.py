@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from xltrain._batches import map_tensors
-from xltrain.accel import _adam, _shortcuts
+from xltrain.accel import _adam, _placement, _shortcuts
 from xltrain.accel._generators import Generator, generator_of
 from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 
@@ -48,6 +48,8 @@ class Accelerator:
         local_devices: How many devices this process drives.
         generator: The device's own random generator, with `manual_seed`, `get_state` and `set_state` as on a
             `torch.Generator`. By default it is the one that torch keeps for `device`.
+        identity: What tells this process's device from all others, if no two processes may share one; else None.
+        options: Inside `running`, what the run has told the device.
         profiler_activities: What `callbacks.Profiler` records.
     """
 
@@ -59,6 +61,8 @@ class Accelerator:
     one_program: bool = False
     hosts: int = 1
     local_devices: int = 1
+    identity: str | None = None
+    options: RunOptions = RunOptions()
     profiler_activities: tuple[torch.profiler.ProfilerActivity, ...] = (torch.profiler.ProfilerActivity.CPU,)
 
     @functools.cached_property
@@ -88,19 +92,25 @@ class Accelerator:
         Args:
             options: The run's settings for the device, and its voice.
         """
-        yield copy.copy(self)
+        own = copy.copy(self)
+        own.options = options
+        with contextlib.ExitStack() as stack:
+            if options.matmul_precision is not None:
+                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision(options.matmul_precision)
+            yield own
 
     def describe(self) -> str:
         """The device in a few words, for the first line of a run."""
         return self.kind
 
     def place(self, task: nn.Module) -> None:
-        """Move weights to the device. Those that are tied stay tied.
+        """Move weights to the device. Those that are tied stay tied, and each parameter stays the same object.
 
         Args:
             task: The module to move, in place.
         """
-        task.to(self.device)
+        _placement.move(task, self.device, self.options.warn)
 
     def prepare(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         """The function to call in place of `step`: under autocast, and compiled, as asked.
@@ -134,6 +144,7 @@ class Accelerator:
             must_hold: Whether to obey `hold` even where that makes the host wait, or costs a copy of the weights.
             fuse: Whether an Adam whose owner named no implementation may be switched to a fused one.
         """
+        _placement.move_state(optimizer)
         kernel = None
         if fuse and self.device.type == "cpu":
             kernel = _adam.fuse(optimizer)

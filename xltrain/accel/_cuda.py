@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +15,10 @@ from torch.profiler import ProfilerActivity
 from xltrain._batches import map_tensors
 from xltrain._console import counted
 from xltrain._settings import whole
-from xltrain.accel import _adam, _shortcuts
+from xltrain.accel import _adam, _placement, _shortcuts
 from xltrain.accel._base import Accelerator
 from xltrain.accel._presence import devices_present
-from xltrain.accel._types import ProcessInfo, Report, Stepper
+from xltrain.accel._types import ProcessInfo, Report, RunOptions, Stepper
 from xltrain.errors import ConfigError
 
 
@@ -37,6 +39,11 @@ def _check_count(wanted: int, setting: str) -> None:
         )
 
 
+def _sees_only_its_own(world_size: int) -> bool:
+    """Some schedulers show each process one GPU. Whether those differ shows in `identity`, once they have joined."""
+    return world_size > 1 and torch.cuda.device_count() == 1
+
+
 class Gpu(Accelerator):
     """GPUs of this host, with a process for each. Gradients travel over NCCL.
 
@@ -55,13 +62,13 @@ class Gpu(Accelerator):
         self.processes = torch.cuda.device_count()
         if processes is not None:
             self._asked = self.processes = whole("accel.processes", processes, 1)
-        _check_count(self._asked, f"accel.processes={processes}")
+        if not _sees_only_its_own(int(os.environ.get("WORLD_SIZE", 1))):
+            _check_count(self._asked, f"accel.processes={processes}")
         self._uses_graphs = False
 
     def start(self, process: ProcessInfo) -> None:
         process.check_launched(self._asked)
-        # Some schedulers show each process only its own GPU.
-        if process.world_size == 1 or (torch.cuda.device_count() == 1 and process.local_size == 1):
+        if process.world_size == 1 or _sees_only_its_own(process.world_size):
             index = torch.cuda.current_device()
         else:
             _check_count(process.local_rank + 1, f"Running {process.local_size} processes on a host")
@@ -69,15 +76,28 @@ class Gpu(Accelerator):
         self.device = torch.device("cuda", index)
         torch.cuda.set_device(self.device)
         self._copy_stream = torch.cuda.Stream(self.device)
+        self.identity = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
+
+    @contextlib.contextmanager
+    def running(self, options: RunOptions) -> Iterator[Accelerator]:
+        with contextlib.ExitStack() as stack:
+            if options.matmul_precision is not None:  # Convolutions have a switch of their own, which starts at TF32.
+                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+                torch.backends.cudnn.allow_tf32 = options.matmul_precision != "highest"
+            yield stack.enter_context(super().running(options))
 
     def describe(self) -> str:
-        return f"cuda, {torch.cuda.get_device_name(self.device)}"
+        name = f"cuda, {torch.cuda.get_device_name(self.device)}"
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            return f"{name}, multiplying fp32 in TF32"
+        return name
 
     def prepare(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         self._uses_graphs = compile in ("reduce-overhead", "max-autotune")
         return super().prepare(step, precision, compile)
 
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
+        _placement.move_state(optimizer)
         kernel = None
         if fuse:
             kernel = _adam.fuse(optimizer)

@@ -17,9 +17,10 @@ from xltrain._batches import map_tensors, shapes_of
 from xltrain._console import counted
 from xltrain.accel._base import Accelerator
 from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
-from xltrain.accel.xla import _optimizers
+from xltrain.accel.xla import _batch_norm, _compiler, _layers, _optimizers
 from xltrain.accel.xla._compiles import CompileWatch
 from xltrain.accel.xla._startup import start_runtime
+from xltrain.accel.xla._uneven import UnevenBatches
 from xltrain.errors import ConfigError
 
 
@@ -30,11 +31,15 @@ class Xla(Accelerator):
     one_program = True
     precisions = ("fp32", "bf16")
 
-    _options: RunOptions
     _watch: CompileWatch
+    _uneven: UnevenBatches
+    _device_type: str
+    """`CPU` or `TPU`."""
 
     def start(self, process: ProcessInfo) -> None:
-        self._runtime = runtime = start_runtime()
+        self._runtime = runtime = start_runtime(self._device_type)
+        _layers.restore_gru()
+        _batch_norm.register()
         self.device, self.generator = runtime.device, runtime.generator
         self.hosts, self.local_devices = runtime.hosts, runtime.device_count // runtime.hosts
         if self.hosts > 1 and self.hosts != process.world_size:
@@ -45,32 +50,25 @@ class Xla(Accelerator):
 
     @contextlib.contextmanager
     def running(self, options: RunOptions) -> Iterator[Accelerator]:
+        _compiler.configure(self._runtime, options)
         own = copy.copy(self)
-        own._options = options
+        own.options = options
         own._watch = CompileWatch(self._runtime.metrics, options.warn)
-        yield own
+        own._uneven = UnevenBatches(self._runtime.device_count, options.warn)
+        with contextlib.closing(own._watch):
+            yield own
 
     def describe(self) -> str:
         return f"xla, {counted(self._runtime.device_count, self._runtime.device_type + ' device')}"
 
     def place(self, task: nn.Module) -> None:
         _lazy.refuse(task, "XLA needs")
-        # Module.to would give each user of a shared tensor a copy of its own.
-        places = [
-            (table, name, tensor)
-            for module in task.modules()
-            for table in (module._parameters, module._buffers)
-            for name, tensor in table.items()
-            if tensor is not None
-        ]
-        task.to(self.device)
-        first: dict[int, Any] = {}
-        for table, name, before in places:
-            table[name] = first.setdefault(id(before), table[name])
+        _layers.drop_hub_kernels(task)
+        super().place(task)
 
     def prepare(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         if compile:
-            self._options.say("compile: XLA compiles every step as it is, so the setting changes nothing")
+            self.options.say("compile: XLA compiles every step as it is, so the setting changes nothing")
         return super().prepare(step, precision, False)
 
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
@@ -78,13 +76,17 @@ class Xla(Accelerator):
 
     def send(self, batches: list[Any], joined: bool = False) -> list[Any]:
         runtime = self._runtime
-        self._watch.begin_step(shapes_of(batches))
+        self._shapes, self._joined = shapes_of(batches), joined
+        self._watch.begin_step(self._shapes)
 
         # The previous step is still running on the devices, so this transfer overlaps it.
         def send_tensor(tensor: Tensor) -> Tensor:
             if not tensor.is_cpu:
                 return tensor.to(self.device)
             if runtime.device_count == 1 or not tensor.dim() or not tensor.numel():
+                return runtime.send_whole(tensor)
+            # XLA would pad the parts, and its compiler aborts the process if those index another tensor.
+            if not joined and len(tensor) % runtime.device_count:
                 return runtime.send_whole(tensor)
             return runtime.send_split(tensor, joined)
 
@@ -102,6 +104,8 @@ class Xla(Accelerator):
     def finish_step(self, training: bool) -> None:
         self._runtime.sync()
         self._watch.end_step(training)
+        if training and not self._joined:
+            self._uneven.note_step(self._shapes)
 
     def flush(self, adopt: Sequence[Tensor] = ()) -> None:
         state = self.generator.get_state()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from xltrain._console import counted
+from xltrain.accel.xla._reads import ReadFinder
 
 _MANY = 10
 _GRAPHS = "UncachedCompile"
@@ -26,6 +28,8 @@ class CompileWatch:
         self._reading_steps = 0
         self._shapes: dict[bool, dict[Any, None]] = {True: {}, False: {}}
         self._latest: Any = None
+        self._finder = ReadFinder(lambda: self._counter(_READ))
+        self._finding = contextlib.ExitStack()
 
     def _counter(self, name: str) -> int:
         return (self._metrics.counter_value(name) or 0) - self._before.get(name, 0)
@@ -42,8 +46,12 @@ class CompileWatch:
     def begin_step(self, shapes: Any) -> None:
         self._latest = shapes
         self._graphs, self._compiles, self._reads = self._counter(_GRAPHS), self.count, self._counter(_READ)
+        # Looking at every call is slow, so it begins only once a step has read, and ends with the warning.
+        if self._reading_steps and self._finder.place is None and not self._has_warned:
+            self._finding.enter_context(self._finder)
 
     def end_step(self, training: bool) -> None:
+        self._finding.close()
         if training and self._counter(_READ) > self._reads:
             self._reading_steps += 1
         # A copy to the host compiles a little too, but whoever asks for one means it; a fallback is unasked for.
@@ -53,6 +61,10 @@ class CompileWatch:
         if max(self._compiling_steps[training], self._reading_steps) >= _MANY and not self._has_warned:
             self._has_warned = True
             self._warn("recompiles", f"XLA has compiled {counted(self.count, 'graph')}{self._cause(training)}")
+
+    def close(self) -> None:
+        """Stop looking, also if the step has raised."""
+        self._finding.close()
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -66,6 +78,14 @@ class CompileWatch:
         names = [name for name in self._metrics.counter_names() if name.startswith("aten::") and name != _READ]
         return {name: count for name in names if (count := self._counter(name))}
 
+    def _describe_reads(self) -> str:
+        where, remedy = "", "Leave values as tensors; Out and run.log take them as they are."
+        if self._finder.place is not None:
+            where = f" at {self._finder.place}"
+        if "transformers" in where and "mask" in where:
+            remedy = "A Hugging Face model does that to an attention_mask. Leave it out where there is no padding."
+        return f"the step reads a value from the device{where}: .item(), float() or an if on a tensor. {remedy}"
+
     def _cause(self, training: bool) -> str:
         shapes = list(self._shapes[training])
         if len(shapes) >= _MANY // 2 and self._compiling_steps[training] >= _MANY:
@@ -75,10 +95,7 @@ class CompileWatch:
                 "shapes, with the buckets of xltrain.data's batch and pad stages or in collate_fn."
             )
         if self._reading_steps >= _MANY // 2:
-            return (
-                ", and runs each step in pieces, because the step reads a value from the device: .item(), float() or "
-                "an if on a tensor. Leave values as tensors; Out and run.log take them as they are."
-            )
+            return f", and runs each step in pieces, because {self._describe_reads()}"
         if fallbacks := self._fallbacks():
             return (
                 f" and goes on compiling, because each use of {', '.join(fallbacks)} gathers its inputs and falls back "

@@ -8,11 +8,9 @@ from xltrain._settings import whole
 from xltrain.accel._presence import devices_present, has_xla, tpu_chips
 from xltrain.accel._types import ProcessInfo
 from xltrain.accel.xla._accelerator import Xla
+from xltrain.accel.xla._compiler import describe_products
+from xltrain.accel.xla._startup import check_tpu_host, how_to_install
 from xltrain.errors import ConfigError
-
-
-def _install(extra: str) -> str:
-    return f'pip install ".[{extra}]" in a clone of xltrain'
 
 
 class XlaCpu(Xla):
@@ -22,16 +20,18 @@ class XlaCpu(Xla):
         devices: How many devices each batch is split over. A process cannot change that once XLA has started.
     """
 
+    _device_type = "CPU"
+
     def __init__(self, devices: int = 8) -> None:
         self.devices = whole("accel.devices", devices, 1)
         if not has_xla():
             raise ConfigError(
                 f"accel=xla_cpu needs torch_xla, which is not installed. Present here: {devices_present()}. "
-                f"Run {_install('xla')}, or use accel=cpu."
+                f"Run {how_to_install('xla')}, or use accel=cpu."
             )
 
     def start(self, process: ProcessInfo) -> None:
-        os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(self.devices))
+        os.environ["CPU_NUM_DEVICES"] = str(self.devices)
         super().start(process)
         if self.local_devices != self.devices:
             raise ConfigError(
@@ -48,23 +48,26 @@ class Tpu(Xla):
         if not (self._on_cpu or tpu_chips()):
             raise ConfigError(
                 f"accel=tpu needs a TPU, and this machine has none. Present here: {devices_present()}. "
-                f"accel=xla_cpu runs the same code on the CPU; it needs {_install('xla')}. "
-                f"On a TPU VM, run {_install('tpu')}."
+                f"accel=xla_cpu runs the same code on the CPU; it needs {how_to_install('xla')}. "
+                f"On a TPU VM, run {how_to_install('tpu')}."
             )
         if not has_xla():
             raise ConfigError(
-                f"accel=tpu needs torch_xla, which is not installed. Run {_install('tpu')}; "
-                f"for accel=xla_cpu on a machine without a TPU, {_install('xla')}."
+                f"accel=tpu needs torch_xla, which is not installed. Run {how_to_install('tpu')}; "
+                f"for accel=xla_cpu on a machine without a TPU, {how_to_install('xla')}."
             )
 
     def start(self, process: ProcessInfo) -> None:
         if self._on_cpu:
             os.environ.setdefault("CPU_NUM_DEVICES", "8")
+            self._device_type = "CPU"
         else:
-            os.environ["PJRT_DEVICE"] = "TPU"
+            check_tpu_host(process)
+            self._device_type = "TPU"
         super().start(process)
 
     def describe(self) -> str:
+        devices, products = super().describe(), describe_products(self._runtime)
         if self._on_cpu:
-            return f"{super().describe()} (not a TPU, because PJRT_DEVICE=CPU is set)"
-        return super().describe()
+            return f"{devices} (not a TPU, because PJRT_DEVICE=CPU is set; one would multiply {products})"
+        return f"{devices}, multiplying {products} (see engine.matmul_precision)"

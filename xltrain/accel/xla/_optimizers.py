@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from xltrain.accel import _shortcuts
+from xltrain.accel import _placement, _shortcuts
 from xltrain.accel._adam import is_open_to_choice, is_simple, params_of
 from xltrain.accel._types import Kernel, Stepper
 from xltrain.accel.xla._runtime import Runtime
+from xltrain.errors import ConfigError
 
 
 def stepper(runtime: Runtime, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
     """See `Accelerator.stepper`."""
+    _check_on_device(optimizer)
+    _placement.move_state(optimizer)
     for group in optimizer.param_groups:
         # A step can be undone on the device only if the optimizer counts its steps there.
         if must_hold and "capturable" in group and not optimizer.state:
@@ -29,6 +32,16 @@ def stepper(runtime: Runtime, optimizer: Optimizer, must_hold: bool, fuse: bool)
             optimizer.step()
 
     return _shortcuts.stepper(optimizer, kernel, step_unless)
+
+
+def _check_on_device(optimizer: Optimizer) -> None:
+    for param in params_of(optimizer):
+        if param.requires_grad and param.device.type != "xla":
+            raise ConfigError(
+                f"{type(optimizer).__name__} has a parameter of shape {list(param.shape)} that is not one of the "
+                f"task's on the XLA device, but on {param.device}, so it would not be trained. Make it an attribute of "
+                "the task, and make the optimizer inside optimizers(), from the task's parameters."
+            )
 
 
 def _changing(optimizer: Optimizer) -> list[Tensor]:

@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+
+_CACHE_VARIABLE = "XLA_PERSISTENT_CACHE_PATH"
+
+
+def is_started(xla: Any) -> bool:
+    """Whether the torch_xla module `xla` has claimed its devices."""
+    return xla._XLAC._xla_runtime_is_initialized()
+
+
+def is_bound_to_one_device(xla: Any) -> bool:
+    """Whether a device was handed out before SPMD mode was on. Turning it on after that crashes the process."""
+    if not xla._XLAC._xla_get_spmd_config_is_locked():
+        return False
+    return xla._XLAC._xla_real_devices([str(xla.device())]) != ["SPMD:0"]
 
 
 class XlaGenerator:
@@ -45,6 +61,28 @@ class Runtime:
     def sync(self) -> None:
         """Run all that has been traced. It moves the generator on."""
         self._xla.sync()
+
+    def matmul_precision(self) -> str:
+        """XLA's name for the precision of fp32 products: `default`, `high` or `highest`."""
+        return self._bindings._xla_get_mat_mul_precision()
+
+    def set_matmul_precision(self, name: str) -> None:
+        """Set that precision. The public function does the same, but always logs a warning."""
+        self._bindings._xla_set_mat_mul_precision(name)
+
+    def is_cache_open(self) -> bool:
+        """Whether the cache of compiled graphs is in use, so that it is too late to give it a folder."""
+        return self._bindings._xla_computation_cache_is_initialized()
+
+    def open_cache(self, folder: Path | None) -> None:
+        """Keep compiled graphs in `folder`, or in memory alone. Child processes do not inherit the choice."""
+        before = os.environ.get(_CACHE_VARIABLE)
+        os.environ[_CACHE_VARIABLE] = str(folder or "")
+        self._xla.runtime.get_num_cached_compilation_graph()  # The first use of the cache reads the variable.
+        if before is None:
+            del os.environ[_CACHE_VARIABLE]
+        else:
+            os.environ[_CACHE_VARIABLE] = before
 
     def send_whole(self, tensor: Tensor) -> Tensor:
         """A host tensor on every device. Unlike with `to`, a lone number is data, and no constant of the graph."""

@@ -1,0 +1,122 @@
+"""Moves a task to a device, so that all that points at its weights still does. It uses torch's private names."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from xltrain.errors import ConfigError
+
+
+def move(task: nn.Module, device: torch.device, warn: Callable[[str, str], None]) -> None:
+    """`task.to(device)`, but tied weights stay tied, and each parameter stays the object that it was.
+
+    `to` alone gives every user of a buffer a copy of its own. To and from XLA it does that to parameters too, so an
+    optimizer that was made earlier would go on training the old ones.
+    """
+    _check_shared_memory(task, device, warn)
+    slots: list[tuple[dict[str, Any], str, Tensor]] = [
+        (table, name, tensor)
+        for module in task.modules()
+        for table in (module._parameters, module._buffers)
+        for name, tensor in table.items()
+        if tensor is not None
+    ]
+    task.to(device)
+    moved: dict[int, Tensor] = {}
+    for table, name, old in slots:
+        new = table[name]
+        if id(old) not in moved:
+            moved[id(old)] = new
+            if isinstance(old, nn.Parameter) and new is not old and _take_over(old, new):
+                moved[id(old)] = old
+        table[name] = moved[id(old)]
+
+
+def _take_over(old: nn.Parameter, new: Tensor) -> bool:
+    """Give `old` the content of `new`. That fails if a graph, a view or a weak reference holds on to it."""
+    spare = nn.Parameter(new.detach(), old.requires_grad)
+    try:
+        torch.utils.swap_tensors(old, spare)
+    except RuntimeError:
+        _register_hooks(old, new)
+        return False
+    old.__class__, old.__dict__, old.grad = spare.__class__, spare.__dict__, new.grad
+    _register_hooks(old, old)
+    return True
+
+
+def _register_hooks(source: Tensor, target: Tensor) -> None:
+    """Autograd knows a parameter's gradient hooks by its content, which is new. Assigning them registers them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        hooks = getattr(source, name, None)
+        if hooks:
+            setattr(target, name, hooks)
+
+
+def _check_shared_memory(task: nn.Module, device: torch.device, warn: Callable[[str, str], None]) -> None:
+    """Tensors that are tied only through their memory cannot stay tied."""
+    leaving = {
+        name: tensor
+        for name, tensor in (*task.named_parameters(), *task.named_buffers())
+        if tensor.device.type != device.type
+    }
+    for first, second in _sharing_memory(leaving):
+        problem = (
+            f"{first} and {second} are two tensors in the same memory, and on {device.type} each gets a copy of its "
+            "own. To tie them, use one tensor in both places: b.weight = a.weight, or a.weight.t() inside the step."
+        )
+        if leaving[first].requires_grad or leaving[second].requires_grad:
+            raise ConfigError(problem)
+        warn("shared memory", f"{problem} If neither ever changes, nothing is wrong.")
+
+
+def _sharing_memory(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str]]:
+    """The pairs that have an element in common. Separate pieces of one flat buffer have none."""
+    by_device: dict[torch.device, list[str]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+        if is_plain and (tensor.is_cpu or tensor.is_cuda) and tensor.numel():
+            by_device[tensor.device].append(name)
+    for names in by_device.values():
+        names.sort(key=lambda name: tensors[name].data_ptr())
+        for at, first in enumerate(names):
+            end = _end_address(tensors[first])
+            for second in itertools.islice(names, at + 1, None):
+                if tensors[second].data_ptr() >= end:
+                    break
+                if _overlap(tensors[first], tensors[second]):
+                    yield first, second
+
+
+def _end_address(tensor: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether `second`, which begins within the span of `first`, meets it, unlike other columns of one matrix."""
+    if first.element_size() != second.element_size():
+        return True
+    start, width = first.data_ptr(), first.element_size()
+    taken = torch.zeros((max(_end_address(first), _end_address(second)) - start) // width, dtype=torch.bool)
+    taken.as_strided(first.shape, first.stride()).fill_(True)
+    return bool(taken.as_strided(second.shape, second.stride(), (second.data_ptr() - start) // width).any())
+
+
+def move_state(optimizer: Optimizer) -> None:
+    """Bring along the state that an optimizer made before its parameters were moved, as Adagrad does."""
+    is_left_behind = any(
+        isinstance(value, Tensor) and name != "step" and value.device != param.device
+        for param, state in optimizer.state.items()
+        if isinstance(param, Tensor)
+        for name, value in state.items()
+    )
+    if is_left_behind:
+        optimizer.load_state_dict(optimizer.state_dict())

@@ -1,0 +1,49 @@
+"""Finds the line that reads a device's value on the host."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_XLTRAIN = str(Path(__file__).parents[2]) + os.sep
+
+
+class ReadFinder(TorchFunctionMode):
+    """While it is entered, notes the first torch call during which `count_reads()` goes up."""
+
+    def __init__(self, count_reads: Callable[[], int]) -> None:
+        super().__init__()
+        self._count_reads = count_reads
+        self.place: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = self._count_reads()
+        result = func(*args, **(kwargs or {}))
+        if self.place is None and self._count_reads() > before:
+            self.place = _describe(traceback.extract_stack()[:-1])
+        return result
+
+
+def _describe(stack: list[traceback.FrameSummary]) -> str:
+    """The innermost line outside torch; if that is in a library, also the user's line that led there."""
+    frames = [frame for frame in reversed(stack) if not frame.filename.startswith(_TORCH)]
+    place = f"{frames[0].filename}:{frames[0].lineno}"
+    for frame in frames:
+        if frame.filename.startswith(_XLTRAIN):
+            break
+        if not _is_installed(frame.filename):
+            if frame is not frames[0]:
+                place += f", called from {frame.filename}:{frame.lineno}"
+            break
+    return place
+
+
+def _is_installed(filename: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)

@@ -1,0 +1,36 @@
+"""Warns when the usual batch does not divide among the devices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+
+class UnevenBatches:
+    """Such a batch goes whole to every device. That is right, and costs little only if it is rare."""
+
+    def __init__(self, devices: int, warn: Callable[[str, str], None]) -> None:
+        self._devices = devices
+        self._warn = warn
+        self._steps = 0
+        self._repeats = 0
+        self._uneven_sizes: set[int] = set()
+
+    def note_step(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        """Count a training step whose batches have tensors of these shapes. The largest speaks for them."""
+        largest = max(filter(None, shapes), key=math.prod, default=None)
+        if largest is None:
+            return
+        self._steps += 1
+        rows = largest[0]
+        if rows % self._devices == 0:
+            return
+        self._repeats += rows in self._uneven_sizes
+        self._uneven_sizes.add(rows)
+        if 2 * self._repeats > self._steps:
+            self._warn(
+                "uneven batches",
+                f"Most batches do not divide among the {self._devices} devices: this one has {rows} rows. Every device "
+                f"computes all of such a batch, which is right, but up to {self._devices} times slower. Make the batch "
+                f"size a multiple of {self._devices}.",
+            )

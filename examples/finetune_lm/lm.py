@@ -21,7 +21,8 @@ class LanguageModel(xt.Task):
         self.model = AutoModelForCausalLM.from_pretrained(name).train()
 
     def step(self, batch: Mapping[str, torch.Tensor]) -> xt.Out:
-        logits = self.model(input_ids=batch["inputs"], use_cache=False).logits
+        # Without a cache, the model reads its positions on the host, which makes a GPU or TPU wait in every step.
+        logits = self.model(input_ids=batch["inputs"], use_cache=True).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), ignore_index=IGNORED)
         # Weighted by tokens, so that the result is the same however the blocks fall into batches.
         return xt.Out(loss, weight=(batch["targets"] != IGNORED).sum())

@@ -31,6 +31,7 @@ def save_tiny_model(folder):
     return model
 
 
+@pytest.mark.slow
 def test_it_learns_and_its_perplexity_counts_every_token_once(accel, tmp_path, monkeypatch):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("outputs"))
     monkeypatch.chdir(tmp_path)
@@ -52,3 +53,4 @@ def test_it_learns_and_its_perplexity_counts_every_token_once(accel, tmp_path, m
         expected, 1e-4
     )
     assert expected < 2
+    assert not any("reads a value" in text for text in json.loads(Path("run/summary.json").read_text())["warnings"])

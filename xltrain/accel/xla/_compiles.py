@@ -83,7 +83,10 @@ class CompileWatch:
         if self._finder.place is not None:
             where = f" at {self._finder.place}"
         if "transformers" in where and "mask" in where:
-            remedy = "A Hugging Face model does that to an attention_mask. Leave it out where there is no padding."
+            remedy = (
+                "A Hugging Face model does that to an attention_mask, so leave that out where there is no padding; "
+                "and a causal one to its positions, unless it has use_cache=True."
+            )
         return f"the step reads a value from the device{where}: .item(), float() or an if on a tensor. {remedy}"
 
     def _cause(self, training: bool) -> str:

@@ -5,6 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from xltrain._console import counted
+
+_TRY_OUT_ROWS = 32
+"""A run that has had no more rows than this is too small for its speed to matter."""
+
 
 class UnevenBatches:
     """Such a batch goes whole to every device. That is right, and costs little only if it is rare."""
@@ -13,6 +18,7 @@ class UnevenBatches:
         self._devices = devices
         self._warn = warn
         self._steps = 0
+        self._rows = 0
         self._repeats = 0
         self._uneven_sizes: set[int] = set()
 
@@ -21,16 +27,17 @@ class UnevenBatches:
         largest = max(filter(None, shapes), key=math.prod, default=None)
         if largest is None:
             return
-        self._steps += 1
         rows = largest[0]
+        self._steps += 1
+        self._rows += rows
         if rows % self._devices == 0:
             return
         self._repeats += rows in self._uneven_sizes
         self._uneven_sizes.add(rows)
-        if 2 * self._repeats > self._steps:
+        if 2 * self._repeats > self._steps and self._rows > _TRY_OUT_ROWS:
             self._warn(
                 "uneven batches",
-                f"Most batches do not divide among the {self._devices} devices: this one has {rows} rows. Every device "
-                f"computes all of such a batch, which is right, but up to {self._devices} times slower. Make the batch "
-                f"size a multiple of {self._devices}.",
+                f"Most batches do not divide among the {self._devices} devices: this one has {counted(rows, 'row')}. "
+                f"Every device computes all of such a batch, which is right, but up to {self._devices} times slower. "
+                f"Make the batch size a multiple of {self._devices}.",
             )

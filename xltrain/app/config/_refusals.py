@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import Container, Node, OmegaConf
+from omegaconf import Container, Node, OmegaConf, base, grammar_parser
 from omegaconf.errors import (
     InterpolationResolutionError,
     MissingMandatoryValue,
@@ -82,31 +83,37 @@ class _Interpolations:
 
     def __init__(self) -> None:
         self.refusal: ConfigError | None = None
-        self.latest: Node | None = None
+        self.asked_for: Node | None = None
+        """The latest node that was read, as opposed to those that it refers to."""
+        self._level = 0
         self._count = 0
         self._size = _limits.Size("the config")
 
     def resolve(self, parent: Container, parse_tree: Any, node: Node, **options: Any) -> Any:
-        self.latest = node
+        if self._level == 0:
+            self.asked_for = node
         self._count += 1
-        if self._count > _limits.INTERPOLATIONS:
-            self._refuse(node, _TOO_MANY)
-        if self.refusal:
-            raise InterpolationResolutionError(str(self.refusal))
-        result = _RESOLVE(parent, parse_tree, node, **options)
+        if self.refusal or self._count > _limits.INTERPOLATIONS:
+            self._refuse(_TOO_MANY)
+        self._level += 1
+        try:
+            result = _RESOLVE(parent, parse_tree, node, **options)
+        finally:
+            self._level -= 1
         try:
             self._size.add_tree(_plain(result))
         except ConfigError as error:
-            self._refuse(node, str(error))
+            self._refuse(str(error))
         return result
 
-    def _refuse(self, node: Node, reason: str) -> None:
-        self.refusal = self.refusal or ConfigError(f"{_key(node)} cannot be resolved: {reason}")
+    @property
+    def key(self) -> str:
+        assert self.asked_for is not None
+        return self.asked_for._get_full_key(None)
+
+    def _refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or ConfigError(f"{self.key} cannot be resolved: {reason}")
         raise InterpolationResolutionError(reason)
-
-
-def _key(node: Node) -> str:
-    return node._get_full_key(None)
 
 
 def _plain(result: Any) -> Any:
@@ -121,8 +128,10 @@ def _plain(result: Any) -> Any:
 def _bounded() -> Iterator[None]:
     """OmegaConf has no limit of its own, and no hook: every `${...}` passes through the method replaced here."""
     counter = _Interpolations()
-    before = Container.resolve_parse_tree
+    before = Container.resolve_parse_tree, base.parse
     Container.resolve_parse_tree = lambda *args, **options: counter.resolve(*args, **options)  # type: ignore[method-assign]
+    # Parsing the same text again and again is most of the time that a blow-up takes to reach the limit.
+    base.parse = functools.cache(grammar_parser.parse)
     try:
         yield
     except ConfigError:
@@ -133,18 +142,18 @@ def _bounded() -> Iterator[None]:
         # OmegaConf and Hydra wrap what they catch, and keep only its text.
         if not isinstance(error, RecursionError) and "maximum recursion depth" not in f"{error} {error.__cause__}":
             raise
-        raise ConfigError(_endless(counter.latest)) from None
+        raise ConfigError(_endless(counter)) from None
     finally:
-        Container.resolve_parse_tree = before  # type: ignore[method-assign]
+        Container.resolve_parse_tree, base.parse = before  # type: ignore[method-assign]
     # `oc.select` takes a failure for an absent key, and goes on with its default.
     if counter.refusal:
         raise counter.refusal
 
 
-def _endless(latest: Node | None) -> str:
-    if latest is None:
+def _endless(counter: _Interpolations) -> str:
+    if counter.asked_for is None:
         return f"The config nests deeper than the limit of {_limits.LEVELS} levels. Flatten it."
     return (
-        f"{_key(latest)} cannot be resolved: its ${{...}} loops back to itself, or is one of too long a chain. "
+        f"{counter.key} cannot be resolved: its ${{...}} loops back to itself, or is one of too long a chain. "
         "Give one of the keys a plain value."
     )

@@ -37,6 +37,7 @@ engine:
   overfit_batches: 0
   fast_dev_run: false
   precision: fp32
+  matmul_precision: null
   compile: false
   seed: 0
   log_every_n_steps: 50

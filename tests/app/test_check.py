@@ -2,7 +2,7 @@
 
 import itertools
 import random
-import time
+import threading
 
 import pytest
 import torch
@@ -158,7 +158,7 @@ def test_samples_are_recognised_under_any_padding(checked, buckets):
 
 
 def test_a_blocked_loader_is_a_fault_after_the_timeout(checked):
-    rows = checked(lambda: (time.sleep(60) for _ in range(2)), timeout="1s")
+    rows = checked(lambda: (threading.Event().wait(60) for _ in range(2)), timeout="1s")
     assert rows["status"] == 1
     assert "timeout=1s" in rows["FAULT"]
 

@@ -150,7 +150,7 @@ def test_keys_that_the_schema_knows_need_no_plus(toy_project):
         "vars.width=8",
         "model.width=${vars.width}",
         "callbacks.ema.decay=0.9",
-        "callbacks.slow._target_=toy.Slow",
+        "callbacks.slow._target_=toy.Announce",
     ).config
     assert made.model["width"] == 8
     assert [made.loader[split]["batch_size"] for split in ("train", "val", "test")] == [4, 1000, 4]

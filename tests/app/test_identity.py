@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from xltrain.app.config import _hydra, _identity
-from xltrain.app.config._tree import as_written
+from xltrain.app.config._keys import as_written
 
 STORED_SWEEP = Path(__file__).parents[1] / "released/stored/sweep.tar.xz"
 

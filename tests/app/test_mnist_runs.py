@@ -9,6 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
+@pytest.mark.slow
 def test_mnist_iter_reads_its_whole_stream_and_learns(toy_project):
     out = toy_project.run("experiment=mnist_iter accel=cpu hydra.run.dir=run").out
     summary = toy_project.json("run/summary.json")
@@ -28,6 +29,7 @@ def test_mnist_with_the_cnn(toy_project):
     assert summary["metrics"]["test/accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_mnist_gan_trains_both_phases_and_logs_a_grid_each_epoch(toy_project):
     small = "model.hidden=32 epoch=steps epoch.steps=5 engine.max_epochs=2"
     assert "objective" not in toy_project.run(f"experiment=mnist_gan {small} hydra.run.dir=run").err

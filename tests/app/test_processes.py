@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import shlex
 import signal
 import socket
@@ -17,7 +18,7 @@ import torch
 from xltrain.app.launch import _ranks
 
 TWO = "experiment=toy accel=cpu accel.processes=2 hydra.run.dir=run"
-SLOW = "callbacks.slow._target_=toy.Slow engine.max_epochs=10000"
+ENDLESS = "callbacks.announce._target_=toy.Announce engine.max_epochs=1000000"
 
 
 @contextlib.contextmanager
@@ -63,8 +64,9 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_a_killed_launcher_leaves_no_process(toy_project):
-    with started(f"xltrain {TWO} {SLOW} loader.num_workers=1 loader.val.num_workers=0") as launcher:
+    with started(f"xltrain {TWO} {ENDLESS} loader.num_workers=1 loader.val.num_workers=0") as launcher:
         wait_until_training(launcher)
         assert f"in use by process {launcher.pid}" in toy_project.refusal("resume=run")
         os.killpg(launcher.pid, signal.SIGINT)
@@ -80,6 +82,7 @@ def test_ctrl_c_saves_and_a_killed_launcher_leaves_no_process(toy_project):
         finish(launcher, -signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_refusal_in_the_ranks_is_said_once(toy_project):
     with started(f"xltrain {TWO} dataset.train._target_=toy.stream epoch=length") as launcher:
         output = finish(launcher, 2)
@@ -96,7 +99,7 @@ while not (os.path.exists("ready0") and os.path.exists("ready1")):
     time.sleep(0.01)
 if rank == "1":
     {}
-time.sleep(100)
+signal.pause()
 """
 
 
@@ -115,13 +118,12 @@ def test_the_launcher_ends_every_rank_and_its_workers(toy_project, monkeypatch, 
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
         job = SimpleNamespace(folder=toy_project.root, config=SimpleNamespace(mode="fit"))
         assert _ranks.launch(job, [sys.executable, str(toy_project.root / "rank.py")], 2) == status
-        deadline = time.monotonic() + 10
-        while pipe.read() is None:
-            assert time.monotonic() < deadline, "a worker still holds the pipe"
+        assert select.select([pipe], [], [], 30)[0] and pipe.read() == b"", "a worker still holds the pipe"
     if error:
         assert toy_project.json("summary.json")["error"] == error
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_rank_and_the_run_carries_on(toy_project):
     run = "experiment=toy loader.shuffle=false optim=sgd engine.max_epochs=3"
     kill = "'callbacks.kill={_target_:toy.Signal,name:SIGKILL,step:5,rank:1,once:killed}'"
@@ -134,6 +136,7 @@ def test_torchrun_restarts_a_killed_rank_and_the_run_carries_on(toy_project):
     torch.testing.assert_close(toy_project.weights("run"), toy_project.weights("alone"), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_two_hosts_finish_mnist_iter_with_one_result(toy_project):
     torchrun = f"torch.distributed.run --nnodes=2 --master-addr=127.0.0.1 --master-port={free_port()}"
     # With microseconds in it, each host would name another folder.

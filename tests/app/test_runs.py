@@ -86,6 +86,7 @@ def test_every_epoch_has_every_sample_once(toy_project, data):
     assert sorted(ids[:24]) == sorted(ids[24:]) == list(range(24))
 
 
+@pytest.mark.slow
 def test_spawned_workers_find_the_users_collate_function(toy_project):
     workers = "loader.val.num_workers=1 loader.multiprocessing_context=spawn engine.max_epochs=1"
     toy_project.run(
@@ -127,6 +128,7 @@ def test_the_users_own_error_passes_through_and_fails_the_run(toy_project):
     assert "the user's own" in summary["error"]
 
 
+@pytest.mark.slow
 def test_debug_presets(toy_project):
     toy_project.run("experiment=toy debug=fast hydra.run.dir=fast")
     assert [len(toy_project.seen(stage)) for stage in ("train", "val", "test")] == [1, 1, 1]

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import torch
@@ -72,10 +71,9 @@ class Signal(xt.Callback):
             os.kill(os.getpid(), getattr(signal, self.name))
 
 
-class Slow(xt.Callback):
-    """Says where each rank is, in `pid<rank>`, and gives a test time to send its signal."""
+class Announce(xt.Callback):
+    """Says where each rank is, in `pid<rank>`, once it is training."""
 
     def on_step_end(self, run):
         Path(f"pid{run.rank}.new").write_text(str(os.getpid()))
         Path(f"pid{run.rank}.new").replace(f"pid{run.rank}")
-        time.sleep(0.02)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 MODULE = """
-import json, os, pathlib, signal, time
+import json, os, pathlib, select, signal
 import torch
 import xltrain as xt
 
@@ -27,19 +27,23 @@ class Line(xt.Task):
             if self.fault == "exit":
                 os._exit(7)
             if self.fault == "wait":
-                wait_for(signal.SIGINT, pathlib.Path("waiting").touch)
+                wait_for_a_signal(pathlib.Path("waiting").touch)
+            if self.fault == "hold" and not (self.run.run_dir / "held").exists():
+                wait_for_a_signal((self.run.run_dir / "held").touch)
             if self.fault == "preempted" and not os.path.exists("preempted"):
                 pathlib.Path("preempted").touch()
-                wait_for(signal.SIGTERM, lambda: os.kill(os.getppid(), signal.SIGUSR2))
+                wait_for_a_signal(lambda: os.kill(os.getppid(), signal.SIGUSR2))
         return torch.nn.functional.mse_loss(self.layers(batch[0]), batch[1])
 
-def wait_for(number, cause):
-    seen, engines = [], signal.getsignal(number)
-    signal.signal(number, lambda *args: seen.append(engines(*args)))
+def wait_for_a_signal(cause):
+    # Python writes to the pipe for each signal that it has a handler for, and then runs that handler.
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    before = signal.set_wakeup_fd(writing)
     cause()
-    for _ in range(1200):
-        if not seen:
-            time.sleep(0.05)
+    while select.select([reading], [], [], 240)[0] and os.read(reading, 1)[0] in (signal.SIGCHLD, signal.SIGURG):
+        pass
+    signal.set_wakeup_fd(before)
 
 def points():
     x = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))

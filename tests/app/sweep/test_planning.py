@@ -19,18 +19,21 @@ from xltrain import run_folder
 from xltrain._direction import higher_is_better
 from xltrain.app import main
 from xltrain.app.launch import _start
+from xltrain.app.sweep import _devices
 
 TELL = 'printf %s "$2" > "$1/summary.json"'
+# Goes on only once $3 jobs have come this far.
+MEET = 'touch "here$$"; n=0; until [ $(ls here* | wc -l) -ge $3 ]; do [ $((n+=1)) = 3000 ] && exit 1; sleep 0.02; done'
 SCRIPTS = {
     "none": TELL,
     "segv": "kill -SEGV $$",
     "quiet_exit": "exit 0",
     "dies_in_test": f"{TELL}; kill -KILL $$",
-    "stops_the_sweep": "trap 'exit 143' TERM; kill -TERM $PPID; for n in $(seq 600); do sleep 0.1; done",
+    "stops_the_sweep": "trap 'exit 143' TERM; sleep 60 & kill -TERM $PPID; wait",
     # Fails if another job holds the same GPU.
-    "holds_gpu": f'mkdir "gpu$CUDA_VISIBLE_DEVICES" && sleep 0.3 && rmdir "gpu$CUDA_VISIBLE_DEVICES" && {TELL}',
-    # Ends only if two jobs run at once.
-    "meets": f'touch "here$$"; for n in $(seq 600); do [ $(ls here* | wc -l) = 2 ] && {TELL} && exit; sleep 0.1; done',
+    "holds_gpu": f'mkdir "gpu$CUDA_VISIBLE_DEVICES" || exit 1; {MEET}; rmdir "gpu$CUDA_VISIBLE_DEVICES"; {TELL}',
+    "notes_gpu": f'printf %s "$CUDA_VISIBLE_DEVICES" > "$1/gpu"; {MEET}; {TELL}',
+    "meets": f"{MEET}; {TELL}",
 }
 
 
@@ -46,7 +49,8 @@ def project(tmp_path, monkeypatch):
         lr = job.values["optim"]["lr"]
         summary = {"status": "completed", "metrics": {"val/loss": abs(lr - 0.3), "val/accuracy": lr}}
         fault = "none" if (tmp_path / "mended").exists() else job.values["model"]["fault"]
-        yield ["sh", "-c", SCRIPTS[fault], "sh", str(job.folder), json.dumps(summary)]
+        together = str(job.values["vars"].get("together", 2))
+        yield ["sh", "-c", SCRIPTS[fault], "sh", str(job.folder), json.dumps(summary), together]
 
     monkeypatch.setattr(_start, "command", command)
     monkeypatch.chdir(tmp_path)
@@ -126,6 +130,7 @@ def test_sigterm_starts_no_more_jobs(project, launcher):
     assert signal.getsignal(signal.SIGTERM) is before
 
 
+@pytest.mark.slow
 @settings(max_examples=3, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.lists(st.sampled_from([0.1, 0.2, 0.4]), min_size=1, unique=True), min_size=2, max_size=2))
 def test_a_job_runs_once_however_the_grid_changes(project, grids):
@@ -162,6 +167,26 @@ def test_a_job_waits_for_a_free_gpu(project, monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "14,15")
     assert project.run("model.fault=holds_gpu", "engine.seed=range(4)", "hydra.launcher.n_jobs=4") == 0
     assert "#1 starts on GPU 15" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("n_jobs", "seen"), [(4, ["0", "1", "0", "1"]), (1, ["0,1"] * 4)])
+def test_gpus_that_are_named_twice_reach_cuda_once(project, monkeypatch, n_jobs, seen):
+    def choose(*_):
+        """CUDA sees no device at all in a list with repeats."""
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1"
+
+    monkeypatch.setattr(_devices, "_choose", choose)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,0,1")
+    jobs = "accel=gpu", f"hydra.launcher.n_jobs={n_jobs}", "engine.seed=range(4)", "model.fault=notes_gpu"
+    assert project.run(*jobs, f"+vars.together={n_jobs}") == 0
+    assert [(job.folder / "gpu").read_text() for job in project.ran] == seen
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1,0,1"
+
+
+def test_a_gpu_that_is_named_twice_is_still_one(project, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,0")
+    assert project.run("accel.processes=2", "hydra.launcher.n_jobs=2") == 2
+    assert "but 1 are visible" in capsys.readouterr().err
 
 
 def test_text_stays_text_in_the_file(project):
@@ -207,12 +232,14 @@ def test_a_second_search_finds_its_trials_done_and_goes_on(project):
     assert best == max(job.values["optim"]["lr"] for job in project.ran)
 
 
+@pytest.mark.slow
 def test_a_stored_study_goes_on_with_new_trials(project):
     study = (*SEARCH, "hydra.sweeper.n_trials=2", "hydra.sweeper.storage=sqlite:///s.db", "hydra.sweeper.study_name=s")
     assert project.run(*study) == project.run(*study) == 0
     assert len(set(column(project, "optim.lr"))) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["null", "sqlite:///s.db"])
 def test_a_search_in_which_all_trials_fail_says_so(project, capsys, storage):
     assert project.run(*SEARCH, "hydra.sweeper.n_trials=3", "model.fault=segv", f"hydra.sweeper.storage={storage}") == 1
@@ -220,6 +247,7 @@ def test_a_search_in_which_all_trials_fail_says_so(project, capsys, storage):
     assert "Traceback" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_bad_mix_of_good_values_is_one_failed_trial(project):
     mix = ("engine.max_epochs=null", "engine.max_time=1m,null", "engine.fast_dev_run=true,false")
     assert project.run("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", *mix) == 1

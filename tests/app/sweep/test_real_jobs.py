@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from tests.app.sweep.dashboard import eventually, hparams_rows, serving
 from tests.app.sweep.project import Project
 
+pytestmark = pytest.mark.slow
 GRID = "+variant=slow,crash,fast,middle"
 VARIANTS = {"slow": (0.001, "none"), "crash": (0.03, "exit"), "fast": (0.1, "none"), "middle": (0.01, "none")}
 one_sweep = pytest.mark.xdist_group("crashed sweep")

@@ -8,7 +8,7 @@ from typing import Any
 
 from xltrain._settings import Settings
 from xltrain.app.config import _schema
-from xltrain.app.config._tree import flatten
+from xltrain.app.config._keys import flatten
 
 # These change how a job is shown, watched, stored or sped up, and not what it trains.
 _INCIDENTAL = (

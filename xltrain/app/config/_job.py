@@ -14,12 +14,13 @@ from typing import Any, cast
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from xltrain._tree import branches, with_branches
 from xltrain.app._startup import program
+from xltrain.app.config._keys import as_written
 from xltrain.app.config._limits import Size
 from xltrain.app.config._quoting import literal
 from xltrain.app.config._refusals import resolving
 from xltrain.app.config._schema import Config
-from xltrain.app.config._tree import as_written, map_leaves
 from xltrain.app.config._validate import validate
 
 # These would resolve differently, or not at all, when the run is resumed.
@@ -52,7 +53,7 @@ class Job:
                 folder=Path(os.path.abspath(folder or hydra.runtime.output_dir)),
                 config=_with_absolute_paths(validate(values), Path(hydra.runtime.cwd)),
                 values=values,
-                written=map_leaves(_pinned, as_written(cfg), values),
+                written=_pinned(as_written(cfg), values),
                 choices={key: value for key, value in _plain(choices).items() if not key.startswith("hydra/")},
                 overrides=cast(list[str], OmegaConf.to_container(hydra.overrides.task)),
                 project=Path(hydra.runtime.cwd),
@@ -98,6 +99,9 @@ def _plain(node: Any) -> Any:
 
 
 def _pinned(written: Any, value: Any) -> Any:
+    children = branches(written)
+    if children is not None:
+        return with_branches(written, {key: _pinned(child, value[key]) for key, child in children.items()})
     if isinstance(written, str) and _PASSING.search(written):
         return value
     return written

@@ -6,11 +6,11 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from xltrain.app.config._keys import as_written
 from xltrain.app.config._loader import ProjectLoader
 from xltrain.app.config._overrides import parse
 from xltrain.app.config._record import Record
 from xltrain.app.config._refusals import composing
-from xltrain.app.config._tree import as_written
 from xltrain.errors import ConfigError
 
 

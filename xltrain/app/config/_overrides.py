@@ -15,10 +15,10 @@ from omegaconf.errors import OmegaConfBaseException
 from xltrain._nearest import nearest
 from xltrain.app.config import _limits
 from xltrain.app.config._folders import GROUPS
+from xltrain.app.config._keys import walk
 from xltrain.app.config._quoting import quoted
 from xltrain.app.config._remedy import SYNONYMS, remedy
 from xltrain.app.config._schema import KEYS, SPLITS
-from xltrain.app.config._tree import walk
 from xltrain.errors import ConfigError
 
 ALL_GROUPS = (*GROUPS, "experiment")

@@ -29,7 +29,7 @@ REQUEST_KEYS = ("mode", "resume", "init", "checkpoint")
 class Record:
     config: str
     """YAML, since JSON would turn a mapping's numeric keys into text."""
-    choices: dict[str, str | list[str] | None]
+    choices: dict[str, Any]
     overrides: list[str]
     starts: list[dict[str, Any]]
 

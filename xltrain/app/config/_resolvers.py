@@ -9,9 +9,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from xltrain.app._startup import importing
+from xltrain.app.config._keys import walk
 from xltrain.app.config._locate import locate
 from xltrain.app.config._refusals import resolving
-from xltrain.app.config._tree import walk
 from xltrain.errors import ConfigError
 
 # A name may itself be interpolated, as in `${${vars.kind}:3}`, and then only the colon shows.

@@ -11,13 +11,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from xltrain._nearest import nearest
 from xltrain.app.config import _identity, _record
+from xltrain.app.config._keys import as_written, flatten
 from xltrain.app.config._loader import ProjectLoader
 from xltrain.app.config._overlay import on_top
 from xltrain.app.config._overrides import parse
 from xltrain.app.config._quoting import literal
 from xltrain.app.config._record import Record
 from xltrain.app.config._refusals import resolving
-from xltrain.app.config._tree import as_written, flatten
 from xltrain.errors import ConfigError
 from xltrain.run_folder import RunFolder
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import types
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -43,9 +42,6 @@ def _shaped(hint: Any, value: Any, name: str) -> Any:
     if hint is Any:
         _limits.Size(name).add_tree(value)
         return value
-    if origin is types.UnionType:
-        fitting = [part for part in parts if isinstance(value, get_origin(part) or part)]
-        return _shaped([*fitting, *parts][0], value, name)
     if dataclasses.is_dataclass(hint) and isinstance(hint, type):
         _require(dict, value, name)
         prefix = f"{name}.".removeprefix("it.")

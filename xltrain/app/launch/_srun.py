@@ -94,6 +94,17 @@ def joined(task: Task, fingerprint: str | None) -> Iterator[None]:
         yield
 
 
+def warn_of_idle_devices(processes: int) -> None:
+    """`processes` is how many the device would have launched on this host. The tasks of `srun` launch none."""
+    tasks_here = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+    by_srun = "SLURM_STEP_NUM_TASKS" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    if by_srun and tasks_here < processes:
+        complain(
+            f"Warning: each of Slurm's tasks drives one device, so the run uses {tasks_here} of this node's "
+            f"{processes}. Give srun --ntasks-per-node={processes}."
+        )
+
+
 def _decide(task: Task, own: dict[str, Any], store_port: int) -> dict[str, Any] | None:
     """Hear every task, and answer them all alike: where the ranks meet, or None if each runs by itself."""
     with contextlib.ExitStack() as stack:

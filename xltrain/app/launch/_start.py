@@ -17,7 +17,7 @@ from xltrain.app._exit import complain, exit_status
 from xltrain.app._startup import importing
 from xltrain.app.config._job import Job
 from xltrain.app.config._weights import with_checkpoint_chosen
-from xltrain.app.launch import _place
+from xltrain.app.launch import _place, _srun
 from xltrain.app.run._summary import mark_failed
 from xltrain.errors import Interrupted
 
@@ -63,6 +63,8 @@ def _run(job: Job) -> int:
             from xltrain.app.launch._ranks import launch
 
             return launch(job, stack.enter_context(command(job)), accel.processes)
+        if _place.rank() == 0:
+            _srun.warn_of_idle_devices(accel.processes)
         _modes.execute(job, accel, _place.rank())
         return 0
 

@@ -26,6 +26,7 @@ def accelerator(config: Accel | OwnAccel) -> Accelerator:
 def engine_keywords(config: Config) -> dict[str, Any]:
     """`Engine`'s keywords, but for `accel`, `config` and `run_dir`."""
     keywords = {**config.engine, "epoch": epoch(config.epoch), "callbacks": _callbacks(config.callbacks)}
+    keywords["trackers"] = [_instance(node, key, xt.Tracker, "xltrain.Tracker") for key, node in config.tracker.items()]
     if config.optim:
         keywords["optimizer"] = _optimizer(config.optim)
     if config.schedule:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from xltrain.app.config._job import Job
-from xltrain.app.config._tree import flatten
+from xltrain.app.config._keys import flatten
 from xltrain.app.run import _summary
 from xltrain.run_folder import Result, RunFolder, replacing
 

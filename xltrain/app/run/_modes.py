@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib
 import signal
 import warnings
@@ -32,7 +33,7 @@ def execute(job: Job, accel: Accelerator, rank: int) -> None:
         keywords = _build.engine_keywords(job.config)
         recorder = Recorder(job)
         keywords["callbacks"].append(recorder)
-        engine = xt.Engine(accel=accel, run_dir=job.folder, **keywords)
+        engine = xt.Engine(accel=accel, run_dir=job.folder, config=copy.deepcopy(job.values), **keywords)
         try:
             mode(job, engine)
         finally:

@@ -10,11 +10,11 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
+from xltrain.app.config._keys import walk
 from xltrain.app.config._locate import locate
 from xltrain.app.config._quoting import escaped
 from xltrain.app.config._remedy import remedy
 from xltrain.app.config._schema import Node
-from xltrain.app.config._tree import walk
 from xltrain.errors import ConfigError
 
 _SPECIAL = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")

@@ -14,9 +14,9 @@ from omegaconf import DictConfig, read_write
 
 from xltrain.app.config import _identity
 from xltrain.app.config._job import Job
+from xltrain.app.config._keys import as_written
 from xltrain.app.config._quoting import literal
 from xltrain.app.config._refusals import resolving
-from xltrain.app.config._tree import as_written
 from xltrain.errors import ConfigError
 
 

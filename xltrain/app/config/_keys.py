@@ -1,11 +1,13 @@
-"""Walks a config's plain values. torch's pytrees would serve, but a config is checked before torch is imported."""
+"""A config's plain values by the dotted keys that the command line uses."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
+
+from xltrain._tree import branches
 
 
 def as_written(cfg: DictConfig) -> dict[str, Any]:
@@ -28,18 +30,6 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 def walk(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """All that lies under `node`, each with its dotted key, a parent before its children."""
-    if isinstance(node, list):
-        node = dict(enumerate(node))
-    if isinstance(node, dict):
-        for key, child in node.items():
-            yield f"{prefix}{key}", child
-            yield from walk(child, f"{prefix}{key}.")
-
-
-def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """`tree`, with each leaf replaced by `function` of it and of what `others` hold in its place."""
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, child, *(each[key] for each in others)) for key, child in tree.items()}
-    if isinstance(tree, list):
-        return [map_leaves(function, *children) for children in zip(tree, *others, strict=True)]
-    return function(tree, *others)
+    for key, child in (branches(node) or {}).items():
+        yield f"{prefix}{key}", child
+        yield from walk(child, f"{prefix}{key}.")

@@ -1,0 +1,105 @@
+"""Ranks that another launcher started: on hosts that share no disk, and as Slurm's tasks."""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from xltrain.app.launch import _srun
+
+RUN = "experiment=toy accel=cpu loader.shuffle=false optim=sgd"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def hosts(toy_project, tmp_path):
+    """Runs a command as two ranks, each in a folder of its own. Returns their exit statuses and outputs."""
+    folders = [toy_project.root, shutil.copytree(toy_project.root, tmp_path / "second host")]
+
+    def run(*commands):
+        place = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
+        with contextlib.ExitStack() as stack:
+            ranks = []
+            for rank, folder in enumerate(folders):
+                command = [sys.executable, "-m", "xltrain", *shlex.split(commands[rank % len(commands)])]
+                pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+                env = os.environ | place | {"RANK": str(rank)}
+                ranks.append(stack.enter_context(subprocess.Popen(command, cwd=folder, env=env, **pipes)))
+                stack.callback(ranks[-1].kill)
+            outputs = [rank.communicate(timeout=200)[0] for rank in ranks]
+        print(*outputs)
+        return [rank.returncode for rank in ranks], outputs
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("again", ["resume=run", f"{RUN} resume=auto hydra.run.dir=run"])
+def test_rank_0_alone_has_the_run_and_its_config(toy_project, hosts, again):
+    saved_only = "+model.dropout=0.0 model.width=6 optim.lr=0.02"
+    assert hosts(f"{RUN} {saved_only} engine.max_epochs=1 hydra.run.dir=run")[0] == [0, 0]
+    assert hosts(f"{again} engine.max_epochs=3")[0] == [0, 0]
+    toy_project.run(f"{RUN} {saved_only} engine.max_epochs=3 engine.accumulate_grad_batches=2 hydra.run.dir=alone")
+    torch.testing.assert_close(toy_project.weights("run"), toy_project.weights("alone"), rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_rank_0_alone_has_the_weights_to_test(toy_project, hosts):
+    toy_project.run(f"{RUN} hydra.run.dir=run")
+    assert hosts("resume=run mode=test hydra.run.dir=again")[0] == [0, 0]
+    first, again = (toy_project.json(f"{name}/summary.json")["metrics"]["test/loss"] for name in ("run", "again"))
+    assert again == pytest.approx(first)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("commands", "cause"), [(["resume=nowhere"], "does not exist"), ([RUN, f"{RUN} optim.lr=fast"], "optim.lr=fast")]
+)
+def test_one_ranks_refusal_is_everyones(hosts, commands, cause):
+    statuses, outputs = hosts(*commands)
+    assert statuses == [2, 2]
+    assert all(cause in output and "Traceback" not in output for output in outputs)
+
+
+def verdicts(configs, nodes):
+    """What each of Slurm's tasks is told, where the first of them has the first of `configs`."""
+    step = f"{os.getpid()}.0"
+    tasks = [_srun.Task(number, len(nodes), node, 1, step) for number, node in enumerate(nodes)]
+    cards = [{"step": step, "task": n, "node": nodes[n], "config": config} for n, config in enumerate(configs)]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        others = [pool.submit(_srun._ask, task, card) for task, card in zip(tasks[1:], cards[1:], strict=False)]
+        return tasks, [_srun._decide(tasks[0], cards[0], store_port=1), *(other.result() for other in others)]
+
+
+def test_tasks_are_told_their_place_on_their_node():
+    tasks, told = verdicts(["same"] * 3, nodes=[0, 1, 0])
+    places = [_srun._environment(task, verdict) for task, verdict in zip(tasks, told, strict=True)]
+    local = [(place["RANK"], place["LOCAL_RANK"], place["LOCAL_WORLD_SIZE"]) for place in places]
+    assert local == [("0", "0", "2"), ("1", "0", "1"), ("2", "1", "2")]
+
+
+@pytest.mark.parametrize("configs", [["a", "a", "b"], ["a", None, "a"], [None] * 3])
+def test_one_task_that_differs_keeps_all_apart(configs):
+    assert verdicts(configs, nodes=[0] * 3)[1] == [None] * 3
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_task_whose_fellow_never_comes_warns_and_runs_by_itself(toy_project, monkeypatch, number):
+    monkeypatch.setattr(_srun, "_WAIT_SECONDS", 0.05)
+    for name, value in {"STEP_NUM_TASKS": 2, "PROCID": number, "JOB_ID": os.getpid(), "STEP_ID": 1}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert f"task {number} runs by itself" in toy_project.run("experiment=toy debug=fast hydra.run.dir=run").err
+    assert json.loads((toy_project.root / "run/summary.json").read_text())["accel"]["processes"] == 1

@@ -119,12 +119,3 @@ def _bytes_in_column(column: Any) -> int:
     if isinstance(column, (list, tuple)):
         return sum(len(item) if isinstance(item, (str, bytes)) else 8 for item in column)
     return len(column) if isinstance(column, (str, bytes)) else 8
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    import importlib
-
-    homes = {"digest": "_digests", "signature": "_digests", "size_of": "_sizes", "Doubtful": "_sizes"}
-    if name not in homes:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"xltrain.{homes[name]}"), name)

@@ -170,7 +170,7 @@ def test_hosts_join_batches_that_fit_and_exchange_the_others():
 
 
 def test_only_batches_of_tensors_with_the_same_trimmings_are_joined():
-    from xltrain._batches import signature
+    from xltrain._digests import signature
     from xltrain._peers import Peers
 
     first, other_values, other_number = ({"x": torch.full((8,), x), "tokens": n} for x, n in ((0, 3), (1, 3), (0, 4)))

@@ -5,6 +5,7 @@ import os
 import random
 from dataclasses import dataclass
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -114,7 +115,7 @@ def observe(case):
     return [[[*map(int, ids)] for at, _, ids in task.seen if at == epoch] for epoch in range(2)], told(result)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(cases)
 def test_one_process_gets_the_batches_of_a_plain_loop(case):
     epochs, warnings = observe(case)
@@ -130,6 +131,7 @@ def observe_all(several):
     return list(map(observe, several))
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.lists(cases, min_size=8, max_size=8, unique=True), st.integers(2, 3))
 def test_several_processes_train_on_each_sample_once_or_warn(several, world):

@@ -5,7 +5,7 @@ import torch
 
 import xltrain as xt
 from tests.support import SGD, At, Net, batches, curves, engine, logged, told
-from xltrain._batches import Doubtful
+from xltrain._sizes import Doubtful
 from xltrain.engine.metrics import _throughput
 
 DATA = batches(range(8), 2)

@@ -107,7 +107,7 @@ class Buffer:
         measuring, size = burst > 1 or refills is not None, 0
         while self.read < self.stop:
             # A run that is stopping trains on nothing that a burst would add.
-            if len(ready) >= count and (self.read % burst == 0 or size > SMALL_BYTES or requests.signal):
+            if len(ready) >= count and (self.read % burst == 0 or size > SMALL_BYTES or requests.received):
                 return
             watch.since = monotonic()
             item = next(items)

@@ -158,7 +158,7 @@ class _Fit:
         self._timing.plan(run.total_steps, plan.stated_steps, plan.no_length)
         if isinstance(settings.limit_val_batches, float):
             for feed in self._evaluator.feeds.values():
-                feed.measure()
+                feed.measure(exactly=False)
 
     def _build_loop(self, state: RunState, toggles: Toggles) -> Loop:
         basics, run = self._basics, self._run

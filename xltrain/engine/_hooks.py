@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from xltrain import _portable
-from xltrain._batches import digest
+from xltrain._digests import digest
 from xltrain._peers import Peers
 from xltrain.engine import _misnamed
 from xltrain.engine._class_names import by_class

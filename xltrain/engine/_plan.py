@@ -60,7 +60,11 @@ def make(
     """`earlier` is the plan of a run that is being resumed."""
     if settings.fast_dev_run:
         policy = Exhaust()
-    extent, reader = feed.measure(), feed.reader
+    fractions = [
+        each for each in (settings.val_check_interval, settings.limit_train_batches) if isinstance(each, float)
+    ]
+    needs_length = isinstance(policy, Length) or any(fraction < 1 for fraction in fractions)
+    extent, reader = feed.measure(exactly=needs_length), feed.reader
     no_length, stated = reader.no_length or "another process's data has no length", None
     if extent:
         no_length, stated = "", extent.steps

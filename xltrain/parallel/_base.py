@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from xltrain import _lazy, _portable
-from xltrain._batches import digest
+from xltrain._digests import digest
 from xltrain._peers import Peers
 from xltrain.accel import Accelerator, Scalar
 from xltrain.parallel._gradients import Batches, Forward, Gradients, LossScaling

@@ -23,7 +23,7 @@ class Replicated(Parallel):
     def __init__(self, task: nn.Module, accel: Accelerator, peers: Peers) -> None:
         super().__init__(task, accel, peers)
         self._group: Any = None
-        identities = [each for each in peers.gather(getattr(accel, "identity", None)) if each is not None]
+        identities = [each for each in peers.gather(accel.identity) if each is not None]
         if len(set(identities)) < len(identities):
             raise ConfigError(
                 "Several processes were given the same GPU, but each needs its own. Start fewer, or check "

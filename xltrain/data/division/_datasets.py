@@ -71,6 +71,7 @@ class DatasetComparison:
         self._loader = loader
         self._peers = peers
         self._scratch: set[str] = set()
+        self._verdict = DEALT
         self._judged: tuple[bool, set[str]] | None = None
 
     def judge(self, keys: list[Any] | None, scope: Callable[[], Scope]) -> Verdict:

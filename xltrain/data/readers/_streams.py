@@ -200,7 +200,8 @@ class StreamReader(Reader):
     def _pick(self, count: int) -> list[Any]:
         """Read the batches of all processes one by one, and keep this one's."""
         rank, world = self.context.peers.rank, self.context.peers.world_size
-        buffer, own, due = self._ready_buffer(), [], []
+        buffer, own = self._ready_buffer(), []
+        due: list[Any] = []
         for at in range(count * world):
             for batch in buffer.take(1):
                 self.check = hash((self.check, digest(batch)))

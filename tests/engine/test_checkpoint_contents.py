@@ -126,3 +126,13 @@ def resumed_large(folder):
 
 def test_large_tensors_reach_every_process(tmp_path):
     assert on_ranks(2, resumed_large, tmp_path) == [[1.0]] * 2
+
+
+def test_a_large_task_that_was_dropped_is_freed_before_the_next_run():
+    task = Net()
+    task.large = nn.Parameter(torch.zeros(5_000_000), requires_grad=False)
+    engine(max_steps=1).fit(task, DATA)
+    earlier, alive = weakref.ref(task), []
+    del task
+    engine(max_steps=1, callbacks=[At(1, lambda run: alive.append(earlier()))]).fit(Net(), DATA)
+    assert alive == [None]

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+from torch.nn.parameter import is_lazy
 
 from xltrain import parallel, run_folder
 from xltrain._console import Console, logger
@@ -36,12 +39,21 @@ from xltrain.run_folder import RunFolder
 from xltrain.task import Task
 
 _open_runs: weakref.WeakSet[Run] = weakref.WeakSet()
+_large_ended_runs: weakref.WeakSet[Run] = weakref.WeakSet()
+_LARGE_ELEMENTS = 1 << 22
 
 
 def is_running(task: Task) -> bool:
     """Whether the task is in the middle of a run, as it is when a callback evaluates it."""
     run = vars(task).get("run")
     return isinstance(run, Run) and run in _open_runs
+
+
+def _free_dropped_tasks(task: Task) -> None:
+    """A task and its run refer to each other, so one that was dropped keeps its memory until a full collection."""
+    if any(run.task is not task for run in _large_ended_runs):
+        _large_ended_runs.clear()
+        gc.collect()
 
 
 def status_after(error: BaseException | None) -> str:
@@ -119,6 +131,7 @@ class Basics:
 def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basics]:
     """Hold the device and the line to the other processes; if the call `writes`, also the folder and the signals."""
     settings, launch, console = setup.settings, setup.launch, Console(setup.launch.rank)
+    _free_dropped_tasks(task)
     with contextlib.ExitStack() as stack:
         options = RunOptions(console.say, console.warn, settings.matmul_precision)
         accel = stack.enter_context(setup.accel.running(options))
@@ -189,3 +202,5 @@ def _lent(task: Task, run: Run) -> Iterator[None]:
     finally:
         _open_runs.discard(run)
         task.run = outer
+        if sum(param.numel() for param in task.parameters() if not is_lazy(param)) >= _LARGE_ELEMENTS:
+            _large_ended_runs.add(run)

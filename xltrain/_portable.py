@@ -39,8 +39,10 @@ def _convert(value: Any, tensor: Callable[[Tensor], Any], path: str) -> Any:
         return tensor(value)
     if isinstance(value, Mapping):
         items = {_convert(key, tensor, path): _convert(each, tensor, f"{path}[{key!r}]") for key, each in value.items()}
-        if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
-            return {_TAG: "defaultdict", "items": items, "factory": value.default_factory.__name__}
+        if isinstance(value, defaultdict):
+            for name, factory in _FACTORIES.items():
+                if value.default_factory is factory:
+                    return {_TAG: "defaultdict", "items": items, "factory": name}
         return _rebuilt(value, items)
     if isinstance(value, (list, tuple, set, deque)):
         parts = [each if type(each) in _PLAIN else _convert(each, tensor, path) for each in value]

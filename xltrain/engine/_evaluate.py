@@ -119,7 +119,7 @@ class Evaluator:
         metrics: dict[str, float] = {}
         for name, feed in self.feeds.items():
             with self._on_loader(name):
-                tally = self._measure(name, self._begun.pop(name, None) or feed.one_pass())
+                tally = self._measure(name, self._begun.pop(name, ()) or feed.one_pass())
                 metrics |= self._finalized(feed.name + "/", tally)
                 metrics |= self._record.collect_notes()
             self._throughputs[name].warn_if_starved(self._steps[name])

@@ -47,8 +47,8 @@ class Hooks:
 
     def call_each(self, hooks: list[Hook], *args: Any) -> None:
         """Call `hooks`, and then what they have put off."""
-        outer = self._put_off
-        self._put_off = put_off = []
+        put_off: list[Callable[[], object]] = []
+        outer, self._put_off = self._put_off, put_off
         try:
             for hook in hooks:
                 hook(self._run, *args)

@@ -38,7 +38,9 @@ class Record:
         """In a fit, logs the training metrics that are pending."""
         self._run = run
         self._accel = run.accel
-        self._file = folder and MetricsFile(folder.metrics)
+        self._file: MetricsFile | None = None
+        if folder is not None:
+            self._file = MetricsFile(folder.metrics)
         self._tracker = tracker
         self._call_hooks = call_hooks
         self._peers = peers

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
+import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -20,6 +22,9 @@ T = TypeVar("T")
 
 
 _LARGE_ELEMENTS = 1 << 18
+
+# A forked worker must not collect an ended run's group, whose destructor waits for threads that only the parent has.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _patience(timeout: float) -> timedelta:

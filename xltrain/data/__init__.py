@@ -1,7 +1,9 @@
 """Data for the engine: `Data` says how to read it, and the stream stages build it."""
 
 from xltrain.data._source import Data
+from xltrain.data.stages._beginnings import mix, records, source, stream
+from xltrain.data.stages._packing import Packed
 from xltrain.data.stages._padding import Padded
-from xltrain.data.stages._stream import Stream, source, stream
+from xltrain.data.stages._stream import SeekingStream, Stream
 
-__all__ = ["Data", "Padded", "Stream", "source", "stream"]
+__all__ = ["Data", "Packed", "Padded", "SeekingStream", "Stream", "mix", "records", "source", "stream"]

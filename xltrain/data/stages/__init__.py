@@ -1,1 +1,1 @@
-"""The stream stages. `_stream.py` chains them; each of the others holds plain generators."""
+"""The stream stages. `_stream.py` chains them, and `_stage.py` says how a chain finds its place again."""

@@ -26,6 +26,36 @@ class Bucketed(list[Any]):
         self.shape = shape
 
 
+@dataclass(frozen=True)
+class Grouping:
+    """`batch`'s settings. With `shapes` it fills buckets, else with a `budget` it fills that, else it counts."""
+
+    size: int | None
+    budget: float | None
+    shapes: list[Shape] | None
+    length: Callable[[Any], Any]
+    drop_last: bool
+
+    @property
+    def only_counts(self) -> bool:
+        return self.budget is None and self.shapes is None
+
+    def __call__(self, samples: Iterator[Any]) -> Iterator[list[Any]]:
+        return self.group(samples, self.length)
+
+    def group(self, samples: Iterator[Any], length: Callable[[Any], Any]) -> Iterator[list[Any]]:
+        if self.shapes is not None:
+            return by_bucket(samples, self.shapes, length, self.drop_last)
+        if self.budget is not None:
+            return by_budget(samples, self.budget, self.size, length)
+        assert self.size is not None
+        return by_count(samples, self.size, self.drop_last)
+
+    def rows_of(self, width: int) -> int:
+        """How many samples of that length make a whole batch."""
+        return bucket_shapes([width], self.size, self.budget, 1)[0].rows
+
+
 def by_count(samples: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
     batch: list[Any] = []
     for sample in samples:

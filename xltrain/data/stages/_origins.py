@@ -1,4 +1,4 @@
-"""Where a chain of stages gets its items: a sequence that it divides, or the user's own iterable."""
+"""Where a chain that is replayed gets its items: a sequence that it divides, or the user's own iterable."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from xltrain.data._share import Share
+from xltrain.data.stages._seeding import permutation
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Reading:
     share: Share
     seed: int
     pass_index: int | None
+    rounds: int = 0
+    """How many rounds of a `repeat` have gone before. With each, the readers move on to the next part."""
 
     def common_seed(self) -> int:
         """The same for all readers of this pass."""
@@ -40,14 +43,11 @@ class Divided:
     divides_itself = True
 
     def set_epoch(self, pass_index: int) -> None:
-        _forward_epoch(self.items, pass_index)
+        forward_epoch(self.items, pass_index)
 
     def reader(self, reading: Reading) -> tuple[int, int]:
-        """This reader's number, and how many there are. Ranks alternate first, so that few items spread over them."""
-        worker = get_worker_info()
-        index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
-        share = reading.share
-        return share.rank + index * share.world_size, workers * share.world_size
+        reader, readers = this_reader(reading.share)
+        return (reader + reading.rounds) % readers, readers
 
     def read(self, reading: Reading) -> Iterator[Any]:
         for position in self._positions(reading):
@@ -58,10 +58,10 @@ class Divided:
         if not self.shuffle:
             yield from range(reader, len(self.items), readers)
             return
-        mine = _permutation(len(self.items), reading.common_seed())[reader::readers]
+        mine = permutation(len(self.items), reading.common_seed())[reader::readers]
         if reading.pass_index is None:
             # Readers that can't agree on the pass keep their parts, and each reorders its own.
-            mine = mine[_permutation(len(mine), reading.own_seed(reader))]
+            mine = mine[permutation(len(mine), reading.own_seed(reader))]
         for start in range(0, len(mine), 1024):
             yield from mine[start : start + 1024].tolist()
 
@@ -77,7 +77,7 @@ class Borrowed:
         return bool(getattr(self.items, "_divides_itself", False))
 
     def set_epoch(self, pass_index: int) -> None:
-        _forward_epoch(self.items, pass_index)
+        forward_epoch(self.items, pass_index)
 
     def reader(self, reading: Reading) -> None:
         """Unknown on purpose: copies that shuffled by worker or rank would pass for parts of a divided stream."""
@@ -87,17 +87,20 @@ class Borrowed:
         if not isinstance(items, Iterable) and callable(items):
             items = items()
             if reading.pass_index is not None:
-                _forward_epoch(items, reading.pass_index)
+                forward_epoch(items, reading.pass_index)
         # Not `yield from`, which would close the user's generator when a pass is left early.
         for item in items:  # noqa: UP028
             yield item
 
 
-def _permutation(size: int, seed: int) -> torch.Tensor:
-    return torch.randperm(size, generator=torch.Generator().manual_seed(seed), device="cpu")
+def this_reader(share: Share) -> tuple[int, int]:
+    """This reader's number, and how many there are. Ranks alternate first, so that few items spread over them."""
+    worker = get_worker_info()
+    index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
+    return share.rank + index * share.world_size, workers * share.world_size
 
 
-def _forward_epoch(items: object, pass_index: int) -> None:
+def forward_epoch(items: object, pass_index: int) -> None:
     set_epoch = getattr(items, "set_epoch", None)
     if callable(set_epoch) and not isinstance(items, type):
         set_epoch(pass_index)

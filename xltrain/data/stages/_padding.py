@@ -39,14 +39,17 @@ class Padder:
 
     def __call__(self, batches: Iterator[Any]) -> Iterator[Padded]:
         for number, batch in enumerate(batches):
-            if not isinstance(batch, list) or not batch:
-                raise DataError(f"pad() needs lists of samples, but got {batch!r:.60}. Put batch() before it.")
-            if number == 0:
-                self._check_names(batch[0])
-            shape = batch.shape if isinstance(batch, Bucketed) else None
-            rows, width = (shape.rows, shape.width) if shape else (len(batch), None)
-            data, lengths = self._join(None, batch, rows, width)
-            yield Padded(data, lengths, torch.arange(rows) < len(batch), len(batch))
+            yield self.pad(batch, check_names=number == 0)
+
+    def pad(self, batch: Any, check_names: bool = True) -> Padded:
+        if not isinstance(batch, list) or not batch:
+            raise DataError(f"pad() needs lists of samples, but got {batch!r:.60}. Put batch() before it.")
+        if check_names:
+            self._check_names(batch[0])
+        shape = batch.shape if isinstance(batch, Bucketed) else None
+        rows, width = (shape.rows, shape.width) if shape else (len(batch), None)
+        data, lengths = self._join(None, batch, rows, width)
+        return Padded(data, lengths, torch.arange(rows) < len(batch), len(batch))
 
     def _check_names(self, sample: Any) -> None:
         known = _names(sample)
@@ -75,9 +78,12 @@ class Padder:
         return padded, torch.tensor(lengths + [0] * (rows - len(lengths)))
 
     def _width(self, name: Field | None, longest: int, bucket: int | None) -> int:
-        natural = longest if bucket is None else bucket
+        width = longest if bucket is None else bucket
         rule = self.to.get(name) if isinstance(self.to, Mapping) else self.to
-        width = natural if rule is None else rule(natural) if callable(rule) else rule
+        if callable(rule):
+            width = rule(width)
+        elif rule is not None:
+            width = rule
         if longest > width:
             example = str(longest) if name is None else f"{{{name!r}: {longest}}}"
             raise DataError(

@@ -1,91 +1,79 @@
-"""`Stream`, which chains the stages, and the two ways to begin one."""
+"""`Stream`, which chains the stages, and `SeekingStream`, which also knows its position."""
 
 from __future__ import annotations
 
+import mmap
+import multiprocessing.context
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from numbers import Integral, Real
+from operator import itemgetter
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from xltrain.data import _share
-from xltrain.data._share import Share, current_share
+from xltrain.data._share import Share, current_share, is_reading
 from xltrain.data.stages import _batching, _items
-from xltrain.data.stages._origins import Borrowed, Divided, Reading
+from xltrain.data.stages._buffers import Batch, Shuffle, Sort
+from xltrain.data.stages._functions import Filter, FlatMap, Map
+from xltrain.data.stages._mixing import Repeat
+from xltrain.data.stages._origins import this_reader
+from xltrain.data.stages._packing import Pack
 from xltrain.data.stages._padding import Padder, Width
+from xltrain.data.stages._position import Cursor, Position, own_position, signature
+from xltrain.data.stages._replayed import Replayed, Step
 from xltrain.data.stages._samples import Length, measure
+from xltrain.data.stages._seeding import Seeder
+from xltrain.data.stages._stage import Stage
 from xltrain.errors import ConfigError
 
 
-def source(sequence: Any, *, shuffle: bool = False, seed: int = 0) -> Stream:
-    """Begin a stream with a list of samples or files, or anything else that has a length and takes an index.
-
-    Each worker of each process reads its own part, and nothing is repeated to even the parts out. `shuffle` deals
-    the items anew in each pass. `seed` is mixed with the engine's, for this and all later stages.
-    """
-    if isinstance(sequence, (str, bytes, os.PathLike)):
-        raise ConfigError(f"source() needs a list, but got the one path {sequence!r}. Use source(sorted(glob(...))).")
-    indexed = hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")
-    if not indexed or isinstance(sequence, (Mapping, IterableDataset)):
-        raise ConfigError(
-            f"source() needs a sequence, which is in the same order on all processes, but got a "
-            f"{type(sequence).__name__}. Use source(sorted(...)), or stream(...) for what can only be iterated."
-        )
-    return Stream(Divided(sequence, shuffle), seed)
-
-
-def stream(iterable: Iterable[Any] | Callable[[], Iterable[Any]], *, seed: int = 0) -> Stream:
-    """Begin a stream with your own iterable, or with a function that makes one for each pass. It is not divided."""
-    if isinstance(iterable, (str, bytes)) or not (isinstance(iterable, Iterable) or callable(iterable)):
-        raise ConfigError(
-            f"stream() needs an iterable or a function that returns one, but got {iterable!r:.60}. "
-            "For a list of files or a map-style dataset, use source(...)."
-        )
-    return Stream(Borrowed(iterable), seed)
-
-
-@dataclass(frozen=True)
-class _Stage:
-    run: Callable[..., Iterator[Any]]
-    seeded: bool = False
-
-
 class Stream(IterableDataset[Any]):
-    """A chain of stages, begun by `source` or `stream`. Each method returns a longer chain and leaves this one as is.
+    """A chain of stages, begun by `records`, `source`, `stream` or `mix`.
 
-    Nothing is read until the stream is iterated, and it can be iterated any number of times.
+    Each method returns a longer chain and leaves this one as it is. Nothing is read until the stream is iterated,
+    and it can be iterated any number of times.
     """
 
-    def __init__(self, origin: Divided | Borrowed, seed: int, stages: tuple[_Stage, ...] = ()) -> None:
-        self._origin = origin
-        self._seed = seed
-        self._stages = stages
+    def __init__(self, last: Stage) -> None:
+        self._last = last
         self._pass_index: int | None = None
+        self._passes_begun = 0
         self._parent_share = Share()
 
-    def map(self, function: Callable[[Any], Any]) -> Stream:
-        """Replace each item by `function(item)`."""
-        return self._then(partial(_items.mapped, function=_function("map", function)))
+    def map(self, function: Callable[[Any], Any], *, random: bool = True, stateful: bool = False) -> Stream:
+        """Replace each item by `function(item)`.
 
-    def flat_map(self, function: Callable[[Any], Iterable[Any]]) -> Stream:
-        """Replace each item by all that `function(item)` yields, such as a file by its records."""
-        return self._then(partial(_items.flattened, function=_function("flat_map", function)))
+        In a chain that resumes by position, the global generators are seeded for each call. `random=False` promises
+        that the function draws nothing from them, and saves that time. `stateful=True` says that its result depends
+        on earlier items, so that a resume must replay the pass.
+        """
+        stage = Map(self._last, _function("map", function), random, stateful)
+        return self._then(stage, Step(partial(_items.mapped, function=function)))
 
-    def filter(self, keep: Callable[[Any], object]) -> Stream:
-        """Keep the items for which `keep(item)` is true."""
-        return self._then(partial(_items.filtered, keep=_function("filter", keep)))
+    def flat_map(
+        self, function: Callable[[Any], Iterable[Any]], *, random: bool = True, stateful: bool = False
+    ) -> Stream:
+        """Replace each item by all that `function(item)` yields. `random` and `stateful` are as in `map`."""
+        stage = FlatMap(self._last, _function("flat_map", function), random, stateful)
+        return self._then(stage, Step(partial(_items.flattened, function=function)))
+
+    def filter(self, keep: Callable[[Any], object], *, random: bool = True, stateful: bool = False) -> Stream:
+        """Keep the items for which `keep(item)` is true. `random` and `stateful` are as in `map`."""
+        stage = Filter(self._last, _function("filter", keep), random, stateful)
+        return self._then(stage, Step(partial(_items.filtered, keep=keep)))
 
     def shuffle(self, buffer: int) -> Stream:
-        """Draw at random from a buffer of that many items, differently in each pass."""
-        return self._then(partial(_items.shuffled, buffer=_count("shuffle(buffer)", buffer)), seeded=True)
+        """Draw at random from a `buffer` of that many items, differently in each pass."""
+        buffer = _count("shuffle(buffer)", buffer)
+        return self._then(Shuffle(self._last, buffer), Step(partial(_items.shuffled, buffer=buffer), seeded=True))
 
     def sort(self, window: int, key: Length = None) -> Stream:
         """Sort each `window` items, shortest first. `key` is a field or a function; by default the longest sequence."""
-        window = _count("sort(window)", window)
-        return self._then(partial(_items.sorted_in_windows, window=window, key=partial(measure, key)))
+        window, length = _count("sort(window)", window), partial(measure, key)
+        stage = Sort(self._last, window, length, random=callable(key))
+        return self._then(stage, Step(partial(_items.sorted_in_windows, window=window, key=length)))
 
     def batch(
         self,
@@ -101,26 +89,14 @@ class Stream(IterableDataset[Any]):
 
         With `buckets`, a list of lengths, a sample joins the shortest bucket that holds it, and `pad` gives all
         batches of a bucket one shape. Its rows are rounded down to a `multiple_of`, if there are that many.
-        `length` measures a sample, as `key` does in `sort`.
+        `length` measures a sample, as `key` does in `sort`. `drop_last` leaves out batches that are not full.
+        Rows from `pack` become a `Packed` instead of a list, and the last one is filled up with padding.
         """
-        if size is None and budget is None:
-            raise ConfigError("batch() needs a size or a budget, as in batch(32) or batch(budget=4000).")
-        if size is not None:
-            size = _count("batch(size)", size)
-        if budget is not None and not (isinstance(budget, Real) and 0 < float(budget) < float("inf")):
-            raise ConfigError(f"batch(budget={budget!r}) must be a number above 0, such as 4000.")
-        measured = partial(measure, length)
-        if buckets is not None:
-            shapes = _batching.bucket_shapes(_widths(buckets), size, budget, _count("batch(multiple_of)", multiple_of))
-            return self._then(partial(_batching.by_bucket, shapes=shapes, length=measured, drop_last=drop_last))
-        if multiple_of != 1:
-            raise ConfigError(f"batch(multiple_of={multiple_of!r}) rounds the rows of buckets. Give buckets too.")
-        if budget is None:
-            assert size is not None
-            return self._then(partial(_batching.by_count, size=size, drop_last=drop_last))
-        if drop_last:
-            raise ConfigError("batch(drop_last=True) needs batches of a known size. Give buckets, or no budget.")
-        return self._then(partial(_batching.by_budget, budget=budget, size=size, length=measured))
+        grouping = _grouping(size, budget, buckets, partial(measure, length), multiple_of, drop_last)
+        last = self._last
+        if isinstance(last, Pack) and last.rows is None and grouping.only_counts and not drop_last:
+            return chain_of(Pack(last.input, last.length, last.separator, rows=grouping.size))
+        return self._then(Batch(last, grouping), Step(grouping))
 
     def pad(self, value: float | Mapping[Any, float] = 0, *, to: Width | Mapping[Any, Width] | None = None) -> Stream:
         """Turn each list of samples into a `Padded`. Sequences are padded along their first axis with `value`.
@@ -128,25 +104,39 @@ class Stream(IterableDataset[Any]):
         They grow to the bucket's length, or without buckets to the batch's longest. `to` replaces that length by a
         number, or by a function of it. `value` and `to` may be dicts, by field.
         """
-        for rule in to.values() if isinstance(to, Mapping) else () if to is None else (to,):
-            if not callable(rule):
+        for rule in to.values() if isinstance(to, Mapping) else [to]:
+            if rule is not None and not callable(rule):
                 _count("pad(to)", rule)
-        return self._then(Padder(value, to))
+        padder = Padder(value, to)
+        return self._then(Map(self._last, padder.pad, random=False), Step(padder))
+
+    def pack(self, length: int, separator: int | None = None) -> Stream:
+        """Join sequences of token ids, each followed by any `separator`, and cut them into rows of `length`.
+
+        No token is dropped: the last row is padded. Follow it with `batch` to get `Packed` batches.
+        """
+        if separator is not None and (isinstance(separator, bool) or not isinstance(separator, Integral)):
+            raise ConfigError(f"pack(separator={separator!r}) must be one token's id, such as the end-of-text token's.")
+        return chain_of(Pack(self._last, _count("pack(length)", length), separator and int(separator)))
+
+    def repeat(self, times: int | None = None) -> Stream:
+        """Read the chain so far that many `times`, or for ever. Whatever it shuffles, it shuffles anew each round."""
+        if times is not None:
+            times = _count("repeat(times)", times)
+        return chain_of(Repeat(self._last, times))
 
     def set_epoch(self, pass_index: int) -> None:
-        """Choose the order of the next pass. The engine calls this."""
+        """Choose the order of the next pass by its number, `pass_index`. The engine calls this."""
         self._pass_index = pass_index
-        self._origin.set_epoch(pass_index)
+        self._last.set_epoch(pass_index)
 
     def __iter__(self) -> Iterator[Any]:
-        reading = self._begin()
-        flow = self._origin.read(reading)
-        for position, stage in enumerate(self._stages):
-            if stage.seeded:
-                flow = stage.run(flow, seed=reading.own_seed(position, self._origin.reader(reading)))
-            else:
-                flow = stage.run(flow)
-        return flow
+        share = self._share()
+        start = self._start(share)
+        self._count_pass(start)
+        if isinstance(self._last, Replayed):
+            return self._last.items(start.lane(share, Seeder(borrows=False)))
+        return map(itemgetter(1), Cursor(self._last, start, share, borrows_generators=True).entries())
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask for its rank.
@@ -154,20 +144,150 @@ class Stream(IterableDataset[Any]):
 
     @property
     def _divides_itself(self) -> bool:
-        return self._origin.divides_itself
+        return self._last.divides_itself
 
-    def _begin(self) -> Reading:
-        share, pass_index = current_share(), self._pass_index
-        if get_worker_info() is not None and _share._current is None:  # A worker of a plain PyTorch loop.
-            if share == Share():
-                share = self._parent_share
-            if pass_index is not None:
-                # The loop's `set_epoch` doesn't reach persistent workers, so they count on by themselves.
-                self._pass_index = pass_index + 1
-        return Reading(share, self._seed, pass_index)
+    def _then(self, stage: Stage, step: Step) -> Stream:
+        """A chain that is replayed takes the `step`, and any other the `stage`."""
+        if isinstance(self._last, Replayed):
+            return Stream(self._last.then(step))
+        return chain_of(stage)
 
-    def _then(self, run: Callable[..., Iterator[Any]], seeded: bool = False) -> Stream:
-        return Stream(self._origin, self._seed, (*self._stages, _Stage(run, seeded)))
+    def _share(self) -> Share:
+        share = current_share()
+        if _in_plain_worker() and share == Share():
+            return self._parent_share
+        return share
+
+    def _start(self, share: Share) -> Position:
+        """The beginning of the next pass."""
+        # Copies of a chain that nothing divides must stay alike, so that the engine can tell that they are copies.
+        divided = any(stage.divides_itself for stage in self._last.walk())
+        reader, readers = this_reader(share) if divided and not isinstance(self._last, Replayed) else (0, 1)
+        salt = 0
+        if self._pass_index is None:
+            worker = get_worker_info()
+            # Workers that are started for each pass can't count the passes, but torch gives them a new seed.
+            salt = self._passes_begun + (0 if worker is None else worker.seed)
+        return Position(signature(self._last), reader, readers, share.seed, self._pass_index, salt)
+
+    def _count_pass(self, start: Position) -> None:
+        self._passes_begun += 1
+        if _in_plain_worker() and start.pass_index is not None:
+            # The loop's `set_epoch` doesn't reach persistent workers, so they count on by themselves.
+            self._pass_index = start.pass_index + 1
+
+
+class SeekingStream(Stream):
+    """A chain whose data all comes from `records` or from `source(seek=True)`. It resumes by position."""
+
+    def __init__(self, last: Stage) -> None:
+        super().__init__(last)
+        self._position: Position | None = None
+        """Where the latest pass stood when it was last asked, or where a loaded state says that the next begins."""
+        self._cursor: Cursor | None = None
+        self._loaded_by: int | None = None
+        """The process that has loaded a state, until a pass begins from it."""
+        self._read_by_workers = mmap.mmap(-1, 1)
+        """A byte that forked workers share with this process."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """This reader's position after the last item that it gave: a few numbers and strings, and none of the data."""
+        if self._read_by_workers[0] and get_worker_info() is None:
+            raise ConfigError(_WORKERS_HAVE_COPIES)
+        if self._position is None:
+            return self._start(self._share()).to_dict()
+        if self._cursor is not None:
+            self._position.advance(self._cursor.take_changes())
+        return self._position.to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next iteration give the rest of the saved pass, unless `set_epoch` chooses another.
+
+        `state` is what `state_dict` gave on this process. With another number of processes, it is the list of what
+        it gave on all of them, and what they had left is dealt anew.
+        """
+        self._position = own_position(self._last, state, *this_reader(self._share()))
+        self._cursor, self._loaded_by = None, os.getpid()
+        if self._pass_index is None:
+            self._pass_index = self._position.pass_index
+
+    def set_epoch(self, pass_index: int) -> None:
+        """Choose the order of the next pass by its number, `pass_index`. The engine calls this."""
+        super().set_epoch(pass_index)
+        if self._position is not None and (self._position.pass_index or 0) != pass_index:
+            self._position, self._cursor, self._loaded_by = None, None, None
+
+    def __iter__(self) -> Iterator[Any]:
+        share = self._share()
+        if self._loaded_by not in (None, os.getpid()):
+            raise ConfigError(_WORKERS_HAVE_COPIES)
+        if self._position is None or self._loaded_by is None:
+            if self._position is not None and self._pass_index not in (None, self._position.pass_index):
+                self._last.set_epoch(self._pass_index or 0)  # A loaded state has told the data of another pass.
+            self._position = self._start(share)
+        elif self._position.pass_index is not None:
+            self._last.set_epoch(self._position.pass_index)
+        elif get_worker_info() is None:
+            self._passes_begun = self._position.salt
+        self._count_pass(self._position)
+        self._read_by_workers[0] = get_worker_info() is not None
+        self._cursor, self._loaded_by = Cursor(self._last, self._position, share, borrows_generators=True), None
+        return map(itemgetter(1), self._cursor.entries())
+
+    def __getstate__(self) -> dict[str, Any]:
+        if multiprocessing.context.get_spawning_popen() is not None:
+            self._read_by_workers[0] = True
+        state = {**super().__getstate__(), "_cursor": None, "_read_by_workers": None}
+        if self._loaded_by is None:
+            state["_position"] = None
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _read_by_workers=mmap.mmap(-1, 1))
+
+
+_WORKERS_HAVE_COPIES = (
+    "A DataLoader's workers read copies of the stream, so its own state_dict() and load_state_dict() don't reach "
+    "them. Train with xltrain's Engine, use torchdata's StatefulDataLoader and its state_dict(), or set num_workers=0."
+)
+
+
+def chain_of(last: Stage) -> Stream:
+    if last.positioned:
+        return SeekingStream(last)
+    return Stream(last)
+
+
+def last_stage(data: Any) -> Stage | None:
+    """The end of the chain, if `data` is one or is a DataLoader over one."""
+    if isinstance(data, DataLoader):
+        data = data.dataset
+    if isinstance(data, Stream):
+        return data._last
+    return None
+
+
+def _in_plain_worker() -> bool:
+    return get_worker_info() is not None and not is_reading()
+
+
+def _grouping(
+    size: Any, budget: float | None, buckets: Any, length: Callable[[Any], Any], multiple_of: Any, drop_last: bool
+) -> _batching.Grouping:
+    if size is None and budget is None:
+        raise ConfigError("batch() needs a size or a budget, as in batch(32) or batch(budget=4000).")
+    if size is not None:
+        size = _count("batch(size)", size)
+    if budget is not None and not (isinstance(budget, Real) and 0 < float(budget) < float("inf")):
+        raise ConfigError(f"batch(budget={budget!r}) must be a number above 0, such as 4000.")
+    shapes = None
+    if buckets is not None:
+        shapes = _batching.bucket_shapes(_widths(buckets), size, budget, _count("batch(multiple_of)", multiple_of))
+    elif multiple_of != 1:
+        raise ConfigError(f"batch(multiple_of={multiple_of!r}) rounds the rows of buckets. Give buckets too.")
+    elif budget is not None and drop_last:
+        raise ConfigError("batch(drop_last=True) needs batches of a known size. Give buckets, or no budget.")
+    return _batching.Grouping(size, budget, shapes, length, drop_last)
 
 
 def _count(name: str, value: Any) -> int:

@@ -1,0 +1,115 @@
+"""The four ways to begin a stream: `records`, `source`, `stream` and `mix`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from numbers import Real
+from operator import getitem
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from xltrain.data.stages import _files
+from xltrain.data.stages._functions import Lookup
+from xltrain.data.stages._mixing import Mix
+from xltrain.data.stages._origins import Borrowed, Divided
+from xltrain.data.stages._replayed import Replayed
+from xltrain.data.stages._seekable import Indices, Records
+from xltrain.data.stages._stream import Stream, chain_of
+from xltrain.errors import ConfigError
+
+
+def records(
+    pattern_or_list: _files.Patterns, shuffle: bool = False, seed: int = 0, *, format: str | None = None
+) -> Stream:
+    """Begin a stream with the records of files: dicts from JSON Lines and Parquet, and lines from text.
+
+    `pattern_or_list` is a path, a URL that fsspec knows, a pattern such as `corpus/*.jsonl.gz`, or a list of those.
+    A file's name gives its compression and, unless `format` is "jsonl", "text" or "parquet", its format. Each worker
+    of each process reads its own files, and files are split by record if there are too few. `shuffle` deals the
+    files anew in each pass. `seed` is mixed with the engine's, for this and all later stages.
+    """
+    if format is not None and format not in _files.FORMATS:
+        raise ConfigError(f"records(format={format!r}) must be one of {', '.join(_files.FORMATS)}, or None.")
+    return chain_of(Records(_files.find(pattern_or_list, format), bool(shuffle), seed))
+
+
+def source(sequence: Any, *, shuffle: bool = False, seed: int = 0, seek: bool = False) -> Stream:
+    """Begin a stream with a `sequence` of samples or files: a list, or anything that has a length and takes an index.
+
+    Each worker of each process reads its own part, and nothing is repeated to even the parts out. `shuffle` deals
+    the items anew in each pass. `seed` is mixed with the engine's, for this and all later stages. With `seek`, the
+    chain resumes by position instead of by a replay, so its functions must keep no state.
+    """
+    if isinstance(sequence, (str, bytes, os.PathLike)):
+        raise ConfigError(
+            f"source() needs a list, but got the one path {sequence!r}. "
+            "Use source(sorted(glob(...))) for the files, or records(...) for what is in them."
+        )
+    indexed = hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")
+    if not indexed or isinstance(sequence, (Mapping, IterableDataset)):
+        raise ConfigError(
+            f"source() needs a sequence, which is in the same order on all processes, but got a "
+            f"{type(sequence).__name__}. Use source(sorted(...)), or stream(...) for what can only be iterated."
+        )
+    if not seek:
+        return Stream(Replayed(Divided(sequence, shuffle), seed))
+    may_augment = type(sequence) not in (list, tuple, range)
+    return chain_of(Lookup(Indices(sequence, bool(shuffle), seed), partial(getitem, sequence), random=may_augment))
+
+
+def stream(iterable: Iterable[Any] | Callable[[], Iterable[Any]], *, seed: int = 0) -> Stream:
+    """Begin a stream with your own `iterable`, or with a function that makes one for each pass. It is not divided.
+
+    `seed` is mixed with the engine's, for all later stages.
+    """
+    if isinstance(iterable, (str, bytes)) or not (isinstance(iterable, Iterable) or callable(iterable)):
+        raise ConfigError(
+            f"stream() needs an iterable or a function that returns one, but got {iterable!r:.60}. "
+            "For a list of files or a map-style dataset, use source(...)."
+        )
+    return Stream(Replayed(Borrowed(iterable), seed))
+
+
+def mix(
+    streams: Sequence[Stream] | Mapping[str, Stream],
+    weights: Sequence[float] | Mapping[str, float] | None = None,
+    seed: int = 0,
+) -> Stream:
+    """Draw each item from one of `streams` at random, until all of them that can end have ended.
+
+    `streams` is a list, or a dict whose keys name the corpora in logs. `weights` is laid out likewise, and by default
+    equal. They weigh items, not tokens; a stream of weight 0 is not read. `seed` is mixed with those of the streams.
+    """
+    parts = _by_name(streams)
+    if not parts or not all(isinstance(part, Stream) for part in parts.values()):
+        raise ConfigError(
+            f"mix() needs a list or a dict of streams, but got {streams!r:.80}. "
+            "Begin each with records(...), source(...) or stream(...)."
+        )
+    return chain_of(Mix({name: part._last for name, part in parts.items()}, _weights(list(parts), weights), seed))
+
+
+def _by_name(given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        return {str(name): each for name, each in given.items()}
+    if isinstance(given, Iterable) and not isinstance(given, (Stream, str, set, frozenset)):
+        return {str(number): each for number, each in enumerate(given)}
+    return {}
+
+
+def _weights(names: list[str], given: Any) -> list[float]:
+    if given is None:
+        return [1.0] * len(names)
+    weights = _by_name(given)
+    if not isinstance(given, Mapping) and len(weights) == len(names):
+        weights = dict(zip(names, weights.values(), strict=True))
+    if weights.keys() != set(names):
+        raise ConfigError(f"mix(weights={given!r}) must have one weight for each of the streams {names}.")
+    numbers = [weights[name] for name in names]
+    if not all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in numbers) or not any(numbers):
+        raise ConfigError(f"mix(weights={given!r}) must be numbers of at least 0, and one of them above 0.")
+    return [float(each) for each in numbers]

@@ -1,0 +1,130 @@
+"""The stages that call a user's function on each item: `map`, `filter` and `flat_map`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count, islice
+from typing import Any
+
+from xltrain.data.stages._notes import Notes
+from xltrain.data.stages._stage import Entry, Holder, Key, Lane, Link, Stage, changed_item, rebuilt_once
+
+
+class Calling(Link):
+    """If the function is `random`, the global generators are seeded by item and stage before each call."""
+
+    method = ""
+    remedy_for_state = "Give that stage stateful=True."
+
+    def __init__(self, before: Stage, function: Callable[[Any], Any], random: bool, stateful: bool = False) -> None:
+        super().__init__(before)
+        self.function = function
+        # Items without keys have nothing to be seeded by, and are replayed anyway.
+        self.random = random and before.positioned
+        self.stateful = stateful
+
+    @property
+    def label(self) -> str:
+        """The stage as the user wrote it, such as `map(tokenize)`."""
+        function = getattr(self.function, "func", self.function)
+        return f"{self.method}({getattr(function, '__name__', type(function).__name__)})"
+
+    def results(self, lane: Lane, entries: Iterator[Entry]) -> Iterator[Entry]:
+        """What the function gives for each item. As this is a generator, a stray `StopIteration` is an error."""
+        function = self.function
+        if not self.random:
+            for key, item in entries:
+                yield key, function(item)
+            return
+        seed, identify, reseed = lane.common_seed(self), self.input.identify, lane.seeder.seed
+        for key, item in entries:
+            reseed(seed, identify(key))
+            yield key, function(item)
+
+
+class Map(Calling):
+    method = "map"
+
+    def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
+        return self.results(lane, self.input.read(lane, notes))
+
+    def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
+        items = self.input.rebuild(lane, keys)
+        return [result for _, result in self.results(lane, zip(keys, items, strict=True))]
+
+
+class Lookup(Map):
+    """From an index to the item of a `source`, which a dataset may augment at random."""
+
+    label = "The dataset in source()"
+    remedy_for_state = "Remove seek=True."
+
+
+class Filter(Calling):
+    method = "filter"
+
+    def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
+        keep, seed = self.function, lane.common_seed(self)
+        for entry in self.input.read(lane, notes):
+            if self.random:
+                lane.seeder.seed(seed, self.input.identify(entry[0]))
+            if keep(entry[1]):
+                yield entry
+
+
+class FlatMap(Calling, Holder):
+    """An output's key is its item's, and its number among that item's outputs."""
+
+    method = "flat_map"
+    capacity = 1
+
+    def __init__(self, before: Stage, function: Callable[[Any], Any], random: bool, stateful: bool) -> None:
+        super().__init__(before, function, random, stateful)
+        self.tokens = None
+
+    def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
+        written, begun, seed = notes.written, self._begun(notes), lane.common_seed(self)
+        for key, item in self._take_in(lane, notes):
+            given = begun.pop(key, 0)
+            outputs = self.outputs(lane, seed, key, item)
+            if sum(1 for _ in islice(outputs, given)) < given:
+                raise changed_item(self.method)
+            for number, output in enumerate(outputs, given):
+                written["held"] = ((key, number + 1),)
+                yield (key, number), output
+            written["held"] = ()
+
+    def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
+        wanted: dict[Key, set[int]] = {}
+        for key, number in keys:
+            wanted.setdefault(key, set()).add(number)
+        found, seed = {}, lane.common_seed(self)
+        for key, item in rebuilt_once(self.input, lane, list(wanted)).items():
+            outputs = islice(self.outputs(lane, seed, key, item), max(wanted[key]) + 1)
+            found.update({(key, number): output for number, output in enumerate(outputs) if number in wanted[key]})
+        if len(found) < len(set(keys)):
+            raise changed_item(self.method)
+        return [found[key] for key in keys]
+
+    def identify(self, key: Key) -> object:
+        return self.input.identify(key[0]), key[1]
+
+    def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
+        self.input.count_corpora(key[0], corpus, amount, counts)
+
+    def outputs(self, lane: Lane, seed: int, key: Key, item: Any) -> Iterator[Any]:
+        if not self.random:
+            yield from self.function(item)
+            return
+        identity = self.input.identify(key)
+        lane.seeder.seed(seed, identity)
+        outputs = iter(self.function(item))
+        # Other stages use the generators between two outputs, so each output is seeded anew.
+        for number in count(1):
+            try:
+                output = next(outputs)
+            except StopIteration:
+                return
+            yield output
+            lane.seeder.seed(seed, (identity, number))

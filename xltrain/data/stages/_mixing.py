@@ -1,0 +1,152 @@
+"""The stages that run other chains: `mix` draws from several, and `repeat` reads one again and again."""
+
+from __future__ import annotations
+
+import warnings
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+from xltrain._randomness import derive
+from xltrain.data.stages._notes import Notes, State
+from xltrain.data.stages._seeding import uniforms
+from xltrain.data.stages._stage import Entry, Key, Lane, Link, Stage, states_of
+from xltrain.errors import XltrainWarning
+
+_SPARE_ROUNDS = 32
+"""Empty rounds that a random filter may cause by chance, beyond one for each reader's part of the data."""
+
+
+class Mix(Stage):
+    """An item's key is its part's number, and its key there. The notes count draws, and list the ended parts."""
+
+    def __init__(self, parts: dict[str, Stage], weights: Sequence[float], seed: int) -> None:
+        self.inputs = tuple(parts.values())
+        self.names = list(parts)
+        self.seed = derive(seed, [part.seed for part in self.inputs])
+        self.divides_itself = all(part.divides_itself for part in self.inputs)
+        self.positioned = all(part.positioned for part in self.inputs)
+        if len({part.tokens for part in self.inputs}) == 1:
+            self.tokens = self.inputs[0].tokens
+        self._weights = weights
+        self._drawn_parts = [number for number, weight in enumerate(weights) if weight]
+        self._finite = {number for number in self._drawn_parts if not self.inputs[number].endless}
+        self.endless = not self._finite
+
+    def describe(self) -> str:
+        return f"Mix({self.names}, seed {self.seed:08x})"
+
+    def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
+        written, drawn, ended = notes.written, notes.saved.get("drawn", 0), set(notes.saved.get("ended", ()))
+        draws = uniforms(lane.own_seed(self), drawn)
+        flows = [part.read(lane.in_part(number), notes.of_input(number)) for number, part in enumerate(self.inputs)]
+        while not ended >= (self._finite or set(self._drawn_parts)):
+            going = [number for number in self._drawn_parts if number not in ended]
+            *bounds, total = accumulate(self._weights[number] for number in going)
+            for draw in draws:
+                part = going[bisect_right(bounds, draw * total)]
+                drawn += 1
+                written["drawn"] = drawn
+                entry = next(flows[part], None)
+                if entry is None:
+                    ended.add(part)
+                    written["ended"] = sorted(ended)
+                    break
+                yield (part, entry[0]), entry[1]
+
+    def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
+        return _by_group(keys, lambda part, own: self.inputs[part].rebuild(lane.in_part(part), own))
+
+    def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
+        parts = [
+            part.deal(lane.in_part(number), states_of(number, states), readers)
+            for number, part in enumerate(self.inputs)
+        ]
+        return [dict(enumerate(own)) for own in zip(*parts, strict=True)]
+
+    def identify(self, key: Key) -> object:
+        return key[0], self.inputs[key[0]].identify(key[1])
+
+    def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
+        part, inner = key
+        name = f"{corpus}/{self.names[part]}" if corpus else self.names[part]
+        self.inputs[part].count_corpora(inner, name, amount, counts)
+
+
+class Repeat(Link):
+    """An item's key is its round, and its key in that round.
+
+    Readers move through the rounds at their own pace. So when they are dealt anew, all rounds that one of them has
+    begun are dealt, and each new reader keeps its states for those under "later".
+    """
+
+    def __init__(self, before: Stage, times: int | None) -> None:
+        super().__init__(before)
+        self.endless = before.endless or times is None
+        self._times = times
+
+    def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
+        number, later = notes.saved.get("round", 0), dict(notes.saved.get("later", ()))
+        inner, empty_rounds = notes.of_input(), 0
+        while self._times is None or number < self._times:
+            # A round that was begun before may have nothing left, which says nothing of the data.
+            empty_rounds += not inner.saved
+            for key, item in self.input.read(lane.in_round(number), inner):
+                empty_rounds = 0
+                yield (number, key), item
+            if self._times is None and empty_rounds > lane.readers + _SPARE_ROUNDS:
+                text = "The data before repeat() gives nothing, so it ends. Check its files and filters."
+                warnings.warn(text, XltrainWarning, stacklevel=2)
+                return
+            number += 1
+            inner = notes.of_restarted_input(later.pop(number, {}))
+            notes.written.update(round=number, later=list(later.items()))
+
+    def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
+        return _by_group(keys, lambda number, own: self.input.rebuild(lane.in_round(number), own))
+
+    def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
+        begun = [_begun_rounds(state) for state in states]
+        first = min(min(rounds) for rounds in begun if rounds)
+        last = max(max(rounds) for rounds in begun if rounds)
+        if self._times is not None and (last >= self._times or None in states):
+            last = self._times - 1
+        dealt = [
+            self.input.deal(lane.in_round(number), [_state_in(number, rounds) for rounds in begun], readers)
+            for number in range(first, last + 1)
+        ]
+        if not dealt:
+            return [{"round": first} for _ in range(readers)]
+        return [
+            {"round": first, "input": own[0], "later": list(enumerate(own[1:], first + 1))}
+            for own in zip(*dealt, strict=True)
+        ]
+
+    def identify(self, key: Key) -> object:
+        return key[0], self.input.identify(key[1])
+
+    def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
+        self.input.count_corpora(key[1], corpus, amount, counts)
+
+
+def _begun_rounds(state: State | None) -> dict[int, State]:
+    if state is None:
+        return {}
+    return {state.get("round", 0): state.get("input", {}), **dict(state.get("later", ()))}
+
+
+def _state_in(number: int, begun: dict[int, State]) -> State | None:
+    if not begun or number < min(begun):
+        return None
+    return begun.get(number, {})
+
+
+def _by_group(keys: Sequence[Key], rebuild: Callable[[int, list[Key]], list[Any]]) -> list[Any]:
+    """Rebuild the keys that begin with the same number together, and keep their order."""
+    groups: dict[int, list[Key]] = {}
+    for number, key in keys:
+        groups.setdefault(number, []).append(key)
+    items = {number: iter(rebuild(number, own)) for number, own in groups.items()}
+    return [next(items[number]) for number, _ in keys]

@@ -1,0 +1,160 @@
+"""Joins token sequences and cuts them into rows of one length."""
+
+from __future__ import annotations
+
+import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from xltrain.data.stages._notes import Notes
+from xltrain.data.stages._stage import Entry, Holder, Key, Lane, Stage, changed_item, rebuilt_once
+from xltrain.errors import DataError
+
+_Piece = tuple[Key, int, int]
+"""A document's key, and where a stretch of its tokens starts and stops. The separator is its last token."""
+
+
+class Packed(NamedTuple):
+    """A batch from `pack(length).batch(rows)`, with three int64 tensors of rows by length; or one row of it.
+
+    `segments` numbers the documents of each row from 1, and is 0 where `tokens` is padding. `positions` counts from 0
+    in each segment, so a document that runs over into the next row starts again there. `num_samples` is the number
+    of rows that hold tokens, and `num_tokens` the number of tokens without the padding.
+    """
+
+    tokens: torch.Tensor
+    segments: torch.Tensor
+    positions: torch.Tensor
+    num_samples: int
+    num_tokens: int
+
+
+def stack(rows: Sequence[Packed], count: int = 0, **_: Any) -> Packed:
+    """The rows as one batch, with rows of padding if there are fewer than `count`."""
+    fields = []
+    for field in list(zip(*rows, strict=True))[:3]:
+        filler = [torch.zeros_like(field[0])] * (count - len(rows))
+        fields.append(torch.stack([*field, *filler]))
+    return Packed(fields[0], fields[1], fields[2], len(rows), sum(row.num_tokens for row in rows))
+
+
+# torch documents this table as the way to teach a DataLoader's default collate_fn a type.
+default_collate_fn_map[Packed] = stack
+
+
+class Pack(Holder):
+    """Gives single rows or, with `rows`, whole batches, which is quicker. An output's key is its pieces."""
+
+    def __init__(self, before: Stage, length: int, separator: int | None, rows: int | None = None) -> None:
+        super().__init__(before)
+        self.length = length
+        self.separator = separator
+        self.rows = rows
+        self.tokens = self._room = length * (rows or 1)
+        self._ending = np.array([] if separator is None else [separator], np.int64)
+        self._counting = np.arange(length, dtype=np.int64)
+
+    def describe(self) -> str:
+        return f"Pack({self.length}, separator={self.separator}, batched={self.rows is not None})"
+
+    def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
+        written, begun, room, extra = notes.written, self._begun(notes), self._room, len(self._ending)
+        pieces: list[_Piece] = []
+        documents: list[np.ndarray] = []
+        for key, sequence in self._take_in(lane, notes):
+            tokens = _as_array(sequence)
+            start, size = 0, len(tokens) + extra
+            if begun:
+                start = begun.pop(key, 0)
+                if start and start >= size:
+                    raise changed_item("pack")
+            while size - start >= room:
+                pieces.append((key, start, start + room))
+                documents.append(tokens)
+                start += room
+                written["held"] = ((key, start),) if start < size else ()
+                yield tuple(pieces), self._lay_out(pieces, documents)
+                pieces, documents, room = [], [], self._room
+            if start < size:
+                pieces.append((key, start, size))
+                documents.append(tokens)
+                room -= size - start
+        written["held"] = ()
+        if pieces:
+            yield tuple(pieces), self._lay_out(pieces, documents)
+
+    def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
+        pieces = [piece for key in keys for piece in key]
+        found = rebuilt_once(self.input, lane, [key for key, _, _ in pieces])
+        documents = {key: _as_array(sequence) for key, sequence in found.items()}
+        if any(len(documents[key]) + len(self._ending) < stop for key, _, stop in pieces):
+            raise changed_item("pack")
+        return [self._lay_out(key, [documents[piece[0]] for piece in key]) for key in keys]
+
+    def identify(self, key: Key) -> object:
+        return self.input.identify(key[0][0]), key[0][1]
+
+    def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
+        for document, start, stop in key:
+            self.input.count_corpora(document, corpus, stop - start, counts)
+
+    def _lay_out(self, pieces: Sequence[_Piece], documents: list[np.ndarray]) -> Packed:
+        """Each field is made by one call to NumPy, since a call for each segment would take several times as long."""
+        length, counting = self.length, self._counting
+        tokens, positions, segments, sizes = [], [], [], []
+        column = segment = 0
+        for (_, start, stop), document in zip(pieces, documents, strict=True):
+            tokens.append(document[start:stop])
+            if stop > len(document):
+                tokens.append(self._ending)
+            left = stop - start
+            while left:
+                size = left if column + left < length else length - column
+                segment = segment + 1 if column else 1
+                segments.append(segment)
+                sizes.append(size)
+                positions.append(counting[:size])
+                column, left = (column + size) % length, left - size
+        count = sum(sizes)
+        used = -(-count // length)
+        # A batch that was saved in a buffer may be from a run with larger batches.
+        rows = max(used, self.rows or 1)
+        if count < rows * length:
+            padding = np.zeros(rows * length - count, np.int64)
+            tokens.append(padding)
+            positions.append(padding)
+            segments.append(0)
+            sizes.append(len(padding))
+        # Three arrays that are freed together make the C library shrink the heap, and fault it in again each batch.
+        fields: np.ndarray = np.empty((3, rows * length), np.int64)
+        np.concatenate(tokens, out=fields[0], casting="unsafe")
+        fields[1] = np.array(segments).repeat(sizes)
+        np.concatenate(positions, out=fields[2])
+        if self.rows is not None:
+            fields = fields.reshape(3, rows, length)
+        as_tensor = torch.from_numpy
+        return Packed(as_tensor(fields[0]), as_tensor(fields[1]), as_tensor(fields[2]), used, count)
+
+
+def _as_array(sequence: Any) -> np.ndarray:
+    if type(sequence) is np.ndarray and sequence.ndim == 1 and sequence.dtype.kind in "iu":
+        return sequence
+    if isinstance(sequence, (bytes, bytearray)):
+        return np.frombuffer(sequence, np.uint8)
+    try:
+        if isinstance(sequence, (list, tuple, range)):
+            return np.frombuffer(array.array("q", sequence), np.int64)
+        tokens = np.asarray(sequence)
+    except (TypeError, ValueError, OverflowError):
+        tokens = np.asarray(None)
+    if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and len(tokens)):
+        raise DataError(
+            f"pack() needs sequences of whole numbers (a list, bytes, or an array or tensor of one axis), but got "
+            f"{sequence!r:.80}. Put a map() before it that gives each record's token ids."
+        )
+    return tokens

@@ -1,0 +1,134 @@
+"""A reader's position in a pass: how it is followed, saved, and dealt to other readers."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from xltrain.data._share import Share
+from xltrain.data.stages import _notes
+from xltrain.data.stages._functions import Calling
+from xltrain.data.stages._seeding import Seeder
+from xltrain.data.stages._stage import Entry, Lane, Stage
+from xltrain.errors import ConfigError
+
+_FORMAT = 1
+
+
+@dataclass
+class Position:
+    """Where one reader stands. The fields that `Lane` has too mean the same there."""
+
+    chain: str
+    """The chain's `signature`."""
+    reader: int
+    readers: int
+    seed: int
+    pass_index: int | None
+    salt: int = 0
+    deals: int = 0
+    given: int = 0
+    """How many items the reader has given out since the pass began or was dealt."""
+    stages: _notes.State = field(default_factory=dict)
+
+    def advance(self, changes: bytes) -> None:
+        """Take in what `Cursor.take_changes` gave, in the order in which it did."""
+        self.given, stages = pickle.loads(changes)
+        _notes.apply(self.stages, stages)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Numbers and strings only."""
+        return {**vars(self), "format": _FORMAT, "stages": _notes.to_text(self.stages)}
+
+    @classmethod
+    def from_dict(cls, saved: Any) -> Position:
+        if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT or "stages" not in saved:
+            raise ConfigError(f"{saved!r:.80} is not a stream's position. Pass what its state_dict() gave.")
+        fields = {name: value for name, value in saved.items() if name != "format"}
+        return cls(**{**fields, "stages": _notes.from_text(saved["stages"])})
+
+    def lane(self, share: Share, seeder: Seeder) -> Lane:
+        share = replace(share, seed=self.seed)
+        return Lane(self.reader, self.readers, share, self.pass_index, self.salt, self.deals, seeder)
+
+
+class Cursor:
+    """One reader on its way through a pass, from `start`, which it leaves as it is."""
+
+    def __init__(self, last: Stage, start: Position, share: Share, borrows_generators: bool) -> None:
+        self.lane = start.lane(share, Seeder(borrows_generators))
+        self.given = start.given
+        self._last = last
+        if keeps_state(last):
+            self._replayed, self._notes = start.given, _notes.Notes({})
+        else:
+            # A copy, as the caller advances `start` while stages that have not begun still need it.
+            self._replayed, self._notes = 0, _notes.Notes(pickle.loads(pickle.dumps(start.stages)))
+
+    def entries(self) -> Iterator[Entry]:
+        seeder, skip = self.lane.seeder, self._replayed
+        try:
+            for entry in self._last.read(self.lane, self._notes):
+                if skip:
+                    skip -= 1
+                    continue
+                if seeder.borrowed is not None:
+                    seeder.give_back()
+                self.given += 1
+                yield entry
+        finally:
+            seeder.give_back()
+
+    def take_changes(self) -> bytes:
+        """How the position has moved since the last call. Bytes cross from a worker at next to no cost."""
+        return pickle.dumps((self.given, self._notes.take_changes()))
+
+
+def signature(last: Stage) -> str:
+    """Equal for chains in which a position means the same. Weights, buffers and batch sizes may differ."""
+    return " ".join(stage.describe() for stage in last.walk())
+
+
+def keeps_state(last: Stage) -> bool:
+    return any(isinstance(stage, Calling) and stage.stateful for stage in last.walk())
+
+
+def deal(last: Stage, positions: Sequence[Position], readers: int) -> list[Position]:
+    """Positions for that many readers, who between them read all that these had left. `positions` is by reader."""
+    if readers == len(positions):
+        return list(positions)
+    first = positions[0]
+    states = last.deal(first.lane(Share(), Seeder(False)), [position.stages for position in positions], readers)
+    return [
+        replace(first, reader=reader, readers=readers, deals=first.deals + 1, given=0, stages=stages)
+        for reader, stages in enumerate(states)
+    ]
+
+
+def own_position(last: Stage, saved: Any, reader: int, readers: int) -> Position:
+    """A reader's position, from its own saved one or from the list of all readers'."""
+    given = saved if isinstance(saved, (list, tuple)) and saved else [saved]
+    positions = sorted(map(Position.from_dict, given), key=lambda position: position.reader)
+    first = positions[0]
+    if first.chain != signature(last):
+        raise ConfigError(
+            f"The saved position is from other files or other stages. It was taken in: {first.chain}. "
+            f"This stream is: {signature(last)}. Build the stream as it was, or start without the position."
+        )
+    for position in positions:
+        if (position.reader, position.readers) == (reader, readers):
+            return position
+    passes = {(position.chain, position.readers, position.pass_index, position.salt) for position in positions}
+    if len(passes) > 1 or [position.reader for position in positions] != list(range(first.readers)):
+        raise ConfigError(
+            f"This is reader {reader} of {readers}, but the position was saved by reader {first.reader} of "
+            f"{first.readers}. Give load_state_dict() the list of all {first.readers} readers' states, from one pass."
+        )
+    if keeps_state(last):
+        raise ConfigError(
+            f"A stream with a stateful=True stage resumes only with the {first.readers} readers that it had, "
+            f"but now there are {readers}. Go back to that number, or start without the position."
+        )
+    return deal(last, positions, readers)[reader]

@@ -26,6 +26,7 @@ vars: {}
 engine:
   max_epochs: null
   max_steps: null
+  max_tokens: null
   max_time: null
   accumulate_grad_batches: 1
   gradient_clip_val: null

@@ -81,6 +81,7 @@ class Settings:
 
     max_epochs: int | None = None
     max_steps: int | None = None
+    max_tokens: int | None = None
     max_time: str | None = None
     accumulate_grad_batches: int = 1
     gradient_clip_val: float | None = None
@@ -102,7 +103,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         values = vars(self)
-        for name in ("max_epochs", "max_steps"):
+        for name in ("max_epochs", "max_steps", "max_tokens"):
             if values[name] is not None:
                 values[name] = whole(name, values[name], 0)
         for name, least in (("accumulate_grad_batches", 1), ("log_every_n_steps", 1), ("seed", 0)):
@@ -140,6 +141,7 @@ class Settings:
                 self,
                 max_epochs=1,
                 max_steps=None,
+                max_tokens=None,
                 max_time=None,
                 limit_train_batches=batches,
                 limit_val_batches=_unless_off(self.limit_val_batches, batches),

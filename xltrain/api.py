@@ -71,8 +71,8 @@ def _tensorboard(trackers: list[Tracker], callbacks: list[Callback]) -> TensorBo
 class Engine:
     """Trains, evaluates and predicts with a `Task`.
 
-    A fit needs one of `max_epochs`, `max_steps` and `max_time`, and ends at the first that it reaches. A step is one
-    update of the weights. A duration is written `"90s"`, `"20m"` or `"1h30m"`.
+    A fit needs one of `max_epochs`, `max_steps`, `max_tokens` and `max_time`, and ends at the first that it reaches. A
+    step is one update of the weights. A duration is written `"90s"`, `"20m"` or `"1h30m"`.
 
     Args:
         accel: Where to compute: `"cpu"`, `"gpu"`, `"tpu"`, `"xla_cpu"`, or an `xltrain.accel.Accelerator`. `"auto"` is
@@ -87,6 +87,8 @@ class Engine:
         scheduler: A function of the optimizer, whose scheduler advances every step; or a `Schedule`.
         max_epochs: The budget of epochs.
         max_steps: The budget of steps.
+        max_tokens: The budget of tokens, over all processes: the batches' `num_tokens`, or else the sums of their
+            `attention_mask`. The step that reaches it is the last.
         max_time: The budget of time, as a duration. Resumed parts count together.
         accumulate_grad_batches: How many batches each process puts into one step.
         gradient_clip_val: The largest norm that the whole gradient may have, or None for no clipping.
@@ -123,6 +125,7 @@ class Engine:
         scheduler: Callable[..., Any] | Schedule | None = None,
         max_epochs: int | None = None,
         max_steps: int | None = None,
+        max_tokens: int | None = None,
         max_time: str | None = None,
         accumulate_grad_batches: int = 1,
         gradient_clip_val: float | None = None,
@@ -214,10 +217,10 @@ class Engine:
             init: A run folder, a checkpoint or a saved `state_dict` to take only the weights from. `resume` wins.
         """
         settings = self._setup.settings
-        if settings.max_epochs is settings.max_steps is settings.max_time is None:
+        if settings.max_epochs is settings.max_steps is settings.max_tokens is settings.max_time is None:
             raise ConfigError(
-                "None of max_epochs, max_steps and max_time is set, so the run would never end. Set one, such as "
-                "max_epochs=10."
+                "None of max_epochs, max_steps and max_time is set, nor max_tokens, so the run would never end. Set "
+                "one, such as max_epochs=10."
             )
         data, loaders = as_data("train", train), by_name("val", val)
         _check_task(task)

@@ -16,7 +16,12 @@ from xltrain._peers import Watch
 from xltrain._settings import Limit
 from xltrain.data._context import Context
 from xltrain.data._feed import Feed, closing
+from xltrain.data._scope import Scope
+from xltrain.data._share import Share
 from xltrain.data._source import Data, is_function
+from xltrain.data.stages._position import keeps_state
+from xltrain.data.stages._probe import broken_promise
+from xltrain.data.stages._stream import last_stage
 from xltrain.errors import DataError, StallError
 
 MOST_BATCHES = 10_000
@@ -35,6 +40,8 @@ class Pass:
     ended: bool = False
     fingerprints: list[int] = field(default_factory=list)
     shapes: Counter[tuple[tuple[int, ...], ...]] = field(default_factory=Counter)
+    corpora: Counter[str] = field(default_factory=Counter)
+    """How much each part of a mixture gave: in tokens if the data is `packed`, and else in samples."""
 
     @property
     def repeats(self) -> int:
@@ -51,6 +58,9 @@ class Findings:
     map_style: bool = False
     workers: int = 0
     divides_itself: bool = False
+    packed: bool = False
+    resume: str = ""
+    """How a resumed run would find its place."""
     length: int | None = None
     no_length: str = ""
     slack: int = 0
@@ -99,10 +109,24 @@ def examine(data: Data, name: str, seed: int = 0, limit: Limit = None, watch: Wa
     return findings
 
 
+def _test_stages(feed: Feed, context: Context, findings: Findings) -> bool:
+    """Whether a stage has shown that it breaks its promise, and so may have been changed by the test."""
+    last = last_stage(feed.reader.source)
+    if last is None or not last.positioned or keeps_state(last) or findings.name != "train":
+        return False
+    with Scope(context.seed, Share(seed=context.seed)):
+        finding = broken_promise(last)
+    if finding is not None:
+        findings.warnings.append(finding)
+    return finding is not None
+
+
 def _read_twice(data: Data, context: Context, limit: Limit, findings: Findings) -> list[int]:
     """Returns the fingerprints of the first few batches."""
     opening: list[int] = []
     feed = Feed(data, findings.name, context)
+    if _test_stages(feed, context, findings):
+        feed = Feed(data, findings.name, context)
     with closing(feed):
         _describe(feed, findings)
         reader, (most, seconds) = feed.reader, _bounds(limit, findings)
@@ -123,6 +147,8 @@ def _describe(feed: Feed, findings: Findings) -> None:
     findings.workers = reader.source.num_workers if isinstance(reader.source, DataLoader) else 0
     findings.divides_itself = bool(getattr(dataset, "_divides_itself", False))
     findings.length, findings.no_length = reader.length(), reader.no_length
+    findings.packed = getattr(last_stage(reader.source), "tokens", None) is not None
+    findings.resume = reader.way_to_resume()
 
 
 def _bounds(limit: Limit, findings: Findings) -> tuple[int, float]:
@@ -133,6 +159,7 @@ def _bounds(limit: Limit, findings: Findings) -> tuple[int, float]:
 
 def _read_pass(feed: Feed, most: int, seconds: float, opening: list[int]) -> Pass:
     found, deadline = Pass(), math.inf
+    feed.reader.corpora.clear()
     while not found.ended and found.batches < most and monotonic() < deadline:
         window = feed.next()
         found.ended = feed.settle(window)
@@ -144,6 +171,7 @@ def _read_pass(feed: Feed, most: int, seconds: float, opening: list[int]) -> Pas
         found.fingerprints += sample_digests(batch)
         if len(opening) < _COMPARED_BATCHES:
             opening.append(digest(batch))
+    found.corpora = feed.reader.corpora.copy()
     return found
 
 

@@ -7,7 +7,7 @@ during the current step, so all know when a pass ends without waiting for each o
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any
 
@@ -50,6 +50,9 @@ class Feed:
         """Batches that all processes have used in this pass; likewise `samples`."""
         self.samples = 0
         self.total_samples = 0
+        self.total_tokens = 0
+        self.count_tokens: Callable[[list[Any]], int] | None = None
+        """Gives a window's `tokens`, which are 0 without it."""
         self.length = PassLength(name, context, window, limit, limit_name)
         self.waited = 0.0
         """Seconds spent waiting for batches, other than each pass's first."""
@@ -134,6 +137,7 @@ class Feed:
         self.batches += window.count
         self.samples += window.samples
         self.total_samples += window.samples
+        self.total_tokens += window.tokens
         self._own_batches += len(window.batches)
         self._windows += 1
         ahead = self._ahead
@@ -222,6 +226,14 @@ class Feed:
             self._bookmark = state
             self.length.last_pass = state["last_pass"] and Extent(*state["last_pass"])
 
+    def load_places(self, places: list[dict[str, Any]]) -> None:
+        """As `load_state_dict`, given what each process saved. There may be more or fewer of them now."""
+        peers = self._context.peers
+        if len(places) == peers.world_size:
+            self.load_state_dict(places[peers.rank])
+        else:
+            self.load_state_dict(_layout.place_for_other_processes(places))
+
     def _forget_pass(self) -> None:
         self._begun, self._ahead = False, None
         self.batches = self.samples = self._own_batches = self._windows = 0
@@ -263,15 +275,14 @@ class Feed:
         self._context.watch.waiting_for = self.name
         reader.announce(self.pass_index)
         changes = {} if saved is None else _layout.changes(reader, saved["layout"])
-        reader.begin(self.pass_index, saved["reader"] if saved and not changes else None)
+        reader.begin(self.pass_index, saved and _layout.usable_mark(reader, saved["reader"], changes))
         self._begun = True
         self.length.measure(reader)
         self._expected = None
         if saved is not None and saved["batches"] and _layout.can_continue(reader, saved, changes):
             self.batches, self.samples, self._windows = saved["batches"], saved["samples"], saved["windows"]
             self._own_batches = saved["own_batches"]
-            # With another number of processes, only rank 0 still reads the batch that it read before.
-            if _layout.PROCESSES not in changes or not self._context.peers.rank:
+            if _layout.is_same_batch_due(reader, changes):
                 self._expected = saved["next"]
         reader.start(self.batches if reader.by_engine else self._own_batches, self.length.stop, self._expected)
 
@@ -305,6 +316,8 @@ class Feed:
         assert reader is not None
         try:
             window = Window(reader.take(self._window))
+            if self.count_tokens is not None:
+                window.tokens = self.count_tokens(window.batches)
         except PeerError:
             raise
         except (Exception, Interrupted) as error:

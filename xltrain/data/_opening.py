@@ -13,6 +13,7 @@ from xltrain.data._scope import Scope
 from xltrain.data._share import Share
 from xltrain.data._source import Data, check_batches, is_function
 from xltrain.data.division._hidden import HiddenWorkers
+from xltrain.data.readers import _seeking
 from xltrain.data.readers._base import Reader
 from xltrain.data.readers._indexed import IndexedReader
 from xltrain.data.readers._lists import ListReader
@@ -31,6 +32,8 @@ def open_reader(data: Data, name: str, context: Context, pass_index: int) -> Rea
         return IndexedReader(source, name, data, context)
     if type(source) in (list, tuple):
         return ListReader(source, name, data, context)
+    if _seeking.suits(source, data):
+        return _seeking.SeekingReader(source, name, data, context)
     return StreamReader(source, name, data, context, hidden)
 
 

@@ -14,13 +14,14 @@ from xltrain.errors import DataError, PeerError
 class Window:
     """One step's batches on this process. Once it is agreed on, its counts are over all processes."""
 
-    __slots__ = ("_collect", "batches", "count", "error", "first_index", "same_shapes", "samples", "sizes")
+    __slots__ = ("_collect", "batches", "count", "error", "first_index", "same_shapes", "samples", "sizes", "tokens")
 
     def __init__(self, batches: list[Any], error: BaseException | None = None) -> None:
         self.batches = batches
         self.sizes = sizes = list(map(size_of, batches))
         self.count = len(batches)
         self.samples = sum(filter(None, sizes))
+        self.tokens = 0
         self.same_shapes = True
         """Whether all processes have as many batches, alike but for their tensors' values. Compared only on request."""
         self.first_index = 0
@@ -30,15 +31,16 @@ class Window:
         """Start telling the other processes of this window. The requests of this one travel with it."""
         context = reader.context
         shapes = hash(tuple(map(signature, self.batches))) if context.compare_shapes else 0
-        counts = [self.count, self.samples, self.error is not None, reader.check, shapes]
+        counts = [self.count, self.samples, self.tokens, self.error is not None, reader.check, shapes]
         self._collect = context.peers.post(context.requests.outgoing() + counts)
 
     def agree(self, reader: Reader, batches_before: int) -> None:
         """Take in what the other processes have posted."""
         rows = self._collect()
         reader.context.requests.incoming(rows)
-        counts, samples, failed, checks, shapes = list(zip(*rows, strict=True))[2:]
+        counts, samples, tokens, failed, checks, shapes = list(zip(*rows, strict=True))[2:]
         self.count, self.samples, self.same_shapes = sum(counts), sum(samples), len(set(shapes)) == 1
+        self.tokens = sum(tokens)
         if self.error is not None:
             return
         if any(failed):

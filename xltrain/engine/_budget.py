@@ -18,6 +18,7 @@ class Budget:
         if settings.max_time and rank == 0:
             self.max_seconds = _durations.parse("max_time", settings.max_time)
         controller.max_epochs, controller.max_steps = settings.max_epochs, settings.max_steps
+        controller.max_tokens = settings.max_tokens
         self._no_batches = settings.limit_train_batches == 0
         self._controller = controller
         self._requests = requests

@@ -138,11 +138,21 @@ class _Fit:
         state.register_attribute("epoch", self._run, "epoch")
         state.register_value("seconds", self._budget.seconds, self._budget.add_earlier)
         state.register_value("metrics", lambda: latest, latest.update)
-        state.register_per_process(
-            "data", feed.state_dict, lambda places: feed.load_state_dict(state.earlier_own("data") or places[0])
-        )
+        state.register_per_process("data", feed.state_dict, feed.load_places)
         state.register_attribute("validated_at", self._timing, "done_at")
         state.register("validation", self._evaluator)
+        if self._run.step and state.earlier("tokens") is None:
+            self._go_on_without_earlier_tokens()
+        state.register_value("tokens", self._tokens, functools.partial(setattr, self._controller, "tokens"))
+
+    def _go_on_without_earlier_tokens(self) -> None:
+        if self._settings.max_tokens is None:
+            self._feed.count_tokens = None
+        else:
+            self._run.warn("The checkpoint has no count of tokens, so max_tokens counts from this step on.", "tokens")
+
+    def _tokens(self) -> int | None:
+        return None if self._feed.count_tokens is None else self._controller.tokens
 
     def _make_plan(self, state: RunState) -> None:
         run, settings, controller = self._run, self._settings, self._controller
@@ -153,7 +163,8 @@ class _Fit:
         console, earlier = self._basics.console, state.earlier("plan")
         plan = _plan.make(self._feed, self._setup.policy, settings, run.world_size, console, earlier)
         controller.policy = plan.policy
-        run.total_steps = plan.total_steps = plan.total_steps or controller.total_steps(plan.epoch_steps)
+        step_tokens = _plan.step_tokens(self._feed, settings, run.world_size)
+        run.total_steps = plan.total_steps = plan.total_steps or controller.total_steps(plan.epoch_steps, step_tokens)
         state.register_value("plan", plan.state_dict)
         self._timing.plan(run.total_steps, plan.stated_steps, plan.no_length)
         if isinstance(settings.limit_val_batches, float):
@@ -196,6 +207,7 @@ class _Fit:
             record=basics.record,
             tracker=basics.trackers,
             throughput=Throughput(self._feed, basics.console.warn),
+            peers=basics.peers,
             requests=basics.requests,
             activity=basics.activity,
         )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from xltrain._peers import SAVE, STOP, Requests
+from xltrain._peers import SAVE, STOP, Peers, Requests
 from xltrain.data._feed import Feed
 from xltrain.engine._activity import Activity
 from xltrain.engine._budget import Budget
@@ -15,6 +15,7 @@ from xltrain.engine._hooks import Hooks
 from xltrain.engine._saving import Saver
 from xltrain.engine._validation_timing import ValidationTiming
 from xltrain.engine._views import Views
+from xltrain.engine.metrics import _tokens
 from xltrain.engine.metrics._names import EPOCH_SIZES
 from xltrain.engine.metrics._record import Record
 from xltrain.engine.metrics._throughput import Throughput
@@ -47,8 +48,10 @@ class Loop:
     record: Record
     tracker: Tracker
     throughput: Throughput
+    peers: Peers
     requests: Requests
     activity: Activity
+    token_count: _tokens.TokenCount = field(default_factory=_tokens.TokenCount)
 
     def train(self) -> None:
         run, controller, requests = self.run, self.controller, self.requests
@@ -73,13 +76,19 @@ class Loop:
         self._close()
 
     def log(self) -> None:
-        self.record.log(self.stepper.collect())
+        self.record.log(self.token_count.added_to(self.stepper.collect(), self.controller.tokens))
+        self._track(_tokens.take_shares(self.feed.reader, self.peers))
         if self.throughput.timings_are_due():
             self._track_timings()
         self.throughput.warn_if_starved(self.run.step - self.first_step)
 
     def _track_timings(self) -> None:
-        self.tracker.log_scalars(self.throughput.timings(self.run.step, self.run.accel), self.run.step)
+        self._track(self.throughput.timings(self.run.step, self.run.accel))
+
+    def _track(self, figures: dict[str, float]) -> None:
+        """For trackers alone, and never over a user's metric of the same name."""
+        free = {name: value for name, value in figures.items() if name not in self.record.latest}
+        self.tracker.log_scalars(free, self.run.step)
 
     def _catch_up(self) -> None:
         """Do what a signal kept the resumed run's last step from doing."""

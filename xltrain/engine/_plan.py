@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from xltrain._console import Console, counted
 from xltrain._settings import Settings
+from xltrain.data import _tokens
 from xltrain.data._context import Context
 from xltrain.data._feed import Feed
 from xltrain.data._source import Data
@@ -46,7 +47,16 @@ def training_feed(data: Data, settings: Settings, context: Context) -> Feed:
     limit_name = "overfit_batches" if settings.overfit_batches else "limit_train_batches"
     feed = Feed(data, "train", context, settings.accumulate_grad_batches, settings.limit_train_batches, limit_name)
     feed.frozen = bool(settings.overfit_batches)
+    feed.count_tokens = _tokens.count_if_cheap
+    if settings.max_tokens is not None:
+        feed.count_tokens = _tokens.count
     return feed
+
+
+def step_tokens(feed: Feed, settings: Settings, world_size: int) -> int | None:
+    """The tokens of a step over all processes, if the batches are packed."""
+    tokens = _tokens.in_a_full_batch(feed.reader.source)
+    return tokens and tokens * settings.accumulate_grad_batches * world_size
 
 
 def make(
@@ -78,9 +88,12 @@ def make(
             "time, so its later batches may never be trained on. For short epochs that carry on through the data, use "
             "epoch=steps.",
         )
-    if isinstance(policy, Exhaust) and (policy.count or settings.max_steps is settings.max_time is None):
+    ends_by_epochs = settings.max_steps is settings.max_tokens is settings.max_time is None
+    if isinstance(policy, Exhaust) and (policy.count or ends_by_epochs):
         feed.length.endless_advice = _ENDLESS_ADVICE
-    budgets = settings.max_epochs, settings.max_steps, settings.limit_train_batches
+    budgets: tuple[Any, ...] = settings.max_epochs, settings.max_steps, settings.limit_train_batches
+    if settings.max_tokens is not None:  # Without it, the basis reads as it does in older checkpoints.
+        budgets += (settings.max_tokens, _tokens.in_a_full_batch(reader.source))
     plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, world_size)))
     if earlier is not None and earlier["basis"] == plan.basis:
         return replace(plan, **earlier)  # Passes may differ in length, so measuring again could give another plan.

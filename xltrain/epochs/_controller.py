@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
@@ -18,7 +19,7 @@ class Supply(Protocol):
         """The stated length of the pass, with its `steps`, or None."""
 
     def next(self) -> Any:
-        """A window, with its `count` of batches and its `samples`. An empty one says that the pass had ended."""
+        """A window, with its `count` of batches, `samples` and `tokens`. An empty one says that the pass had ended."""
 
     def settle(self, window: Any) -> bool:
         """Whether `window`, now used, ended its pass."""
@@ -44,7 +45,9 @@ class Controller:
         self.policy: Policy = Exhaust()
         self.max_epochs: int | None = None
         self.max_steps: int | None = None
+        self.max_tokens: int | None = None
         self.step = 0
+        self.tokens = 0
         self.done: list[Epoch] = []
         self.current: Epoch | None = None
         self._supply = supply
@@ -60,14 +63,18 @@ class Controller:
             return "max_epochs"
         if self.max_steps is not None and self.step >= self.max_steps:
             return "max_steps"
+        if self.max_tokens is not None and self.tokens >= self.max_tokens:
+            return "max_tokens"
         return None
 
-    def total_steps(self, epoch_steps: int | None) -> int | None:
-        """The steps of the whole run, if the budgets and the length of an epoch tell."""
-        by_epochs = None
+    def total_steps(self, epoch_steps: int | None, step_tokens: int | None = None) -> int | None:
+        """The steps of the whole run, if the budgets, the length of an epoch and the tokens of a step tell."""
+        by_epochs = by_tokens = None
+        if self.max_tokens is not None and step_tokens is not None:
+            by_tokens = self.step + math.ceil(max(self.max_tokens - self.tokens, 0) / step_tokens)
         if self.max_epochs is not None and epoch_steps is not None:
             by_epochs = sum(epoch.steps for epoch in self.done) + max(self.max_epochs - len(self.done), 0) * epoch_steps
-        return min((total for total in (by_epochs, self.max_steps) if total is not None), default=None)
+        return min((total for total in (by_epochs, by_tokens, self.max_steps) if total is not None), default=None)
 
     def expected_steps(self, last_pass: Any) -> int | None:
         """The steps that the present epoch is likely to have, given the extent of the latest whole pass, if any."""
@@ -83,8 +90,10 @@ class Controller:
         return self.current
 
     def windows(self, epoch: Epoch) -> Iterator[Any]:
-        """The epoch's windows, as far as `max_steps` allows. Each must be passed to `complete`."""
+        """The epoch's windows, as far as `max_steps` and `max_tokens` allow. Each must be passed to `complete`."""
         while epoch.ended_by is None and (self.max_steps is None or self.step < self.max_steps):
+            if self.max_tokens is not None and self.tokens >= self.max_tokens:
+                return
             window = self._supply.next()
             if window.count:
                 yield window
@@ -96,6 +105,7 @@ class Controller:
         supply, policy = self._supply, self.policy
         pass_ended = supply.settle(window)
         self.step += 1
+        self.tokens += window.tokens
         epoch.steps += 1
         epoch.batches += window.count
         epoch.samples += window.samples

@@ -26,7 +26,7 @@ from xltrain.app.config._schema import (
 from xltrain.app.config._typed import checked, mapping, read, shown, unquoted
 from xltrain.errors import ConfigError
 
-_BUDGETS = ("max_epochs", "max_steps", "max_time")
+_BUDGETS = ("max_epochs", "max_steps", "max_tokens", "max_time")
 # Evaluation sees every sample once and in order, whatever training does.
 _TRAINING_ONLY = ("shuffle", "drop_last", "sampler", "batch_sampler")
 

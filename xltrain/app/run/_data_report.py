@@ -68,6 +68,10 @@ def _about_passes(found: Findings, first: Pass) -> Iterator[tuple[str, str]]:
         yield "same seed", {True: "gives the same batches", False: "gives other batches"}[found.repeatable]
     yield "workers", _workers(found)
     yield "processes", _processes(found)
+    if found.name == "train":
+        yield "resume", found.resume
+    if first.corpora:
+        yield "corpora", _shares(first, found.packed)
     yield "repeats", _repeats(first)
     yield "shapes", _shapes(first, found.second)
     if found.batches_per_second is not None:
@@ -173,6 +177,11 @@ def _processes(found: Findings) -> str:
     if found.repeatable is False:
         return "unless it divides itself by rank, set loader.shard=split: the engine can't compare unseeded orders"
     return "the engine divides it, unless a run on several finds that it divides itself"
+
+
+def _shares(first: Pass, packed: bool) -> str:
+    shares = ", ".join(f"{name} {amount / first.corpora.total():.1%}" for name, amount in first.corpora.most_common())
+    return f"{shares} of the {'tokens' if packed else 'samples'}"
 
 
 def _repeats(first: Pass) -> str:

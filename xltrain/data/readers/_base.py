@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,10 @@ class Reader:
     """Whether each of several workers drops a short last batch, which a length doesn't allow for."""
     check = 0
     """A fingerprint of all that was read, if it must be the same on every process."""
+    seeks = False
+    """Whether its marks hold positions, which can be dealt to other workers and processes."""
+    is_mixed = False
+    """Whether it counts its batches in `corpora`."""
 
     def __init__(self, source: Any, name: str, data: Data, context: Context) -> None:
         self.source = source
@@ -43,6 +48,8 @@ class Reader:
         """Why `length` gave None."""
         self.upcoming: list[Any] = []
         """The batch at which the latest `take` began, if there was one."""
+        self.corpora: Counter[str] = Counter()
+        """The tokens, or else the samples, of each part of a mixture in the batches before those."""
         self._read_ahead = data.read_ahead
         self._index = 0
         self._announced = False
@@ -73,6 +80,10 @@ class Reader:
             self.no_length = self._why_no_length(error)
             return None
 
+    def layout(self) -> dict[str, Any]:
+        """What a saved place depends on, beyond the loader's settings."""
+        return {}
+
     def foresee_division(self, mark: dict[str, Any] | None) -> bool:
         """Set `by_engine` as `begin` would, on all processes together, if that can be told without beginning."""
         raise NotImplementedError
@@ -80,7 +91,7 @@ class Reader:
     def begin(self, index: int, mark: dict[str, Any] | None) -> None:
         """Prepare pass `index` and settle `by_engine`, on all processes together.
 
-        `mark` is what `mark()` gave in a run with as many processes and workers.
+        `mark` is what `mark()` gave in a run with as many processes and workers; or, if it `seeks`, with any.
         """
         self.announce(index)
         self._announced = False
@@ -121,6 +132,10 @@ class Reader:
             f"{lead} gave no batches, and a pass needs at least one. It is empty, or a generator that has been read "
             "already. Check its paths and filters."
         )
+
+    def way_to_resume(self) -> str:
+        """How a resumed run would find its place."""
+        return "by skipping to it; no skipped sample is loaded"
 
     def speed_advice(self) -> str:
         """What would make the batches come faster."""

@@ -11,7 +11,6 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain import _portable, _randomness
-from xltrain._console import counted
 from xltrain._digests import digest, sample_digests
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
@@ -25,10 +24,9 @@ from xltrain.data.division._verdict import Verdict
 from xltrain.data.division._workers import Workers
 from xltrain.data.readers._base import Reader, differs
 from xltrain.data.readers._passes import Passes
-from xltrain.errors import Interrupted
+from xltrain.data.readers._replay import REMEDY, replay
 
 _COSTLY_SNAPSHOT_SECONDS = 0.005
-_PROGRESS_SECONDS = 5
 
 Snapshot = dict[str, Any]
 """The source's `state` and the data's `generators`, `at` a batch of a `pass`."""
@@ -111,6 +109,11 @@ class StreamReader(Reader):
         if isinstance(self.source, (zip, map, filter)) or type(self.source).__module__ == "itertools":
             return True
         return any(cut or generator.gi_frame is None for generator in self._generators)
+
+    def way_to_resume(self) -> str:
+        if self._passes.is_stateful:
+            return "through its state_dict, or by a replay of the pass so far if the wrong batch follows"
+        return f"by a replay of the pass so far; {REMEDY}"
 
     def speed_advice(self) -> str:
         if self._workers is None or self._workers.role == ALL or self.source.num_workers == 1:
@@ -308,11 +311,5 @@ class StreamReader(Reader):
             return
         if self._saved.get("first") not in (None, self._first):
             self._warn("differs", differs(self.name))
-        self._say(f"replaying {counted(skip, 'batch')} to find its place")
-        shown = monotonic()
-        while buffer.taken < skip and buffer.take(1):
-            if self.context.requests.signal:
-                raise Interrupted(self.context.requests.signal)
-            if monotonic() - shown > _PROGRESS_SECONDS:
-                shown = monotonic()
-                self._say(f"replayed {buffer.taken:,} of {counted(skip, 'batch')}")
+        for _ in replay(buffer, skip, REMEDY, self._say, self.context.requests):
+            pass

@@ -29,7 +29,7 @@ class Throughput:
         self._since: float | None = None
         self._timed_at = -math.inf
         self._timed_step = -1
-        self._totals_then = 0.0, 0.0, 0
+        self._totals_then = 0.0, 0.0, 0, 0
 
     def start(self) -> None:
         self._since = monotonic()
@@ -59,8 +59,8 @@ class Throughput:
 
     def timings(self, step: int, accel: Accelerator) -> dict[str, float]:
         """The `perf/` figures since they were last asked for."""
-        totals = self._elapsed(), self._feed.waited, self._feed.total_samples
-        seconds, waited, samples = (new - old for new, old in zip(totals, self._totals_then, strict=True))
+        totals = self._elapsed(), self._feed.waited, self._feed.total_samples, self._feed.total_tokens
+        seconds, waited, samples, tokens = (new - old for new, old in zip(totals, self._totals_then, strict=True))
         if step == self._timed_step or seconds <= 0:
             return {}
         self._totals_then, self._timed_at, self._timed_step = totals, monotonic(), step
@@ -70,6 +70,8 @@ class Throughput:
             "perf/data_wait_share": min(waited / seconds, 1.0),
             "perf/peak_memory_mb": report.peak_memory / 2**20,
         }
+        if tokens:
+            figures["perf/tokens_per_second"] = tokens / seconds
         if report.compiles is not None:
             figures["perf/compiles"] = report.compiles
         return figures

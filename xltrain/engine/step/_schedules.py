@@ -82,6 +82,7 @@ class Scheduled:
             if self._total is None:
                 raise ConfigError(
                     "The schedule needs the run's total steps, but the length of an epoch is unknown. Set max_steps; "
+                    "or max_tokens, over a chain that packs; "
                     "or use epoch=steps epoch.steps=1000 with max_epochs; or epoch=exhaust epoch.count=true, which "
                     "reads the data once to count it."
                 )

@@ -1,0 +1,287 @@
+"""Reads chains of xltrain's own stages, and follows each reader's position so that a resume can go straight there."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
+from itertools import islice
+from multiprocessing.sharedctypes import RawValue
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert, get_worker_info
+
+from xltrain import _randomness
+from xltrain._console import counted
+from xltrain.data._buffer import Buffer
+from xltrain.data._context import Context
+from xltrain.data._epochs import set_epoch
+from xltrain.data._loaders import LoaderCopy, StandIn, stray_stop
+from xltrain.data._scope import Scope
+from xltrain.data._share import Share
+from xltrain.data._source import Data
+from xltrain.data.readers._base import Reader
+from xltrain.data.readers._replay import REMEDY, replay
+from xltrain.data.stages._mixing import Mix
+from xltrain.data.stages._packing import Pack
+from xltrain.data.stages._position import Cursor, Position, deal, keeps_state, signature
+from xltrain.data.stages._replayed import Replayed
+from xltrain.data.stages._stage import Stage
+from xltrain.data.stages._stream import Stream, last_stage
+from xltrain.errors import DataError
+
+
+def suits(source: Any, data: Data) -> bool:
+    """Whether `source` is a chain with keys that divides itself, or a plain DataLoader over one."""
+    last = last_stage(source)
+    if last is None or isinstance(last, Replayed) or data.shard == "split":
+        return False
+    return last.divides_itself and (type(source) is DataLoader or isinstance(source, Stream))
+
+
+class _Progress(NamedTuple):
+    """What travels with each batch."""
+
+    worker: int
+    changes: bytes
+    corpora: dict[str, int]
+
+
+class _Batches(StandIn, IterableDataset[Any]):
+    """The chain as each worker runs it. It does the loader's batching too, to know the position after each batch."""
+
+    _loader: Any = None
+    _share = Share()
+    _starts: Any = None
+    _first_worker = 0
+    _pass_index: Any = None
+    _name = ""
+
+    def __init__(self, chain: Stream, loader: DataLoader[Any] | None, share: Share, name: str) -> None:
+        super().__init__(chain)
+        if loader is not None:
+            self._loader = loader.batch_size, loader.drop_last, loader.collate_fn
+        self._share = share
+        self._name = name
+        self._pass_index = RawValue(ctypes.c_int64)
+
+    def prepare(self, pass_index: int, starts: list[Position] | None, first_worker: int) -> None:
+        """Workers that are running already learn only the pass, and begin at its start."""
+        self._pass_index.value, self._starts, self._first_worker = pass_index, starts, first_worker
+
+    def __iter__(self) -> Iterator[tuple[Any, _Progress]]:
+        info, last, pass_index = get_worker_info(), self._wrapped._last, self._pass_index.value
+        number, workers = (0, 1) if info is None else (info.id, info.num_workers)
+        # A DataLoader always asks its worker 0 first, so that one takes the place of whichever was due.
+        worker = (number + self._first_worker) % workers
+        start = (self._starts or _beginnings(last, self._share, pass_index, workers))[worker]
+        self._starts, self._first_worker = None, 0
+        if info is not None:
+            if self._wrapped._pass_index != pass_index:
+                set_epoch(self._wrapped, pass_index)
+            _randomness.seed(_randomness.derive(self._share.seed, self._name, pass_index, start.reader))
+        cursor = Cursor(last, start, self._share, borrows_generators=False)
+        is_mixed = _is_mixed(last)
+        for keys, batch in self._collated(last, cursor):
+            corpora: Counter[str] = Counter()
+            for key in keys if is_mixed else ():
+                last.count_corpora(key, "", 1, corpora)
+            yield batch, _Progress(worker, cursor.take_changes(), dict(corpora))
+
+    def _collated(self, last: Stage, cursor: Cursor) -> Iterator[tuple[list[Any], Any]]:
+        entries = cursor.entries()
+        if self._loader is None:
+            yield from (([key], item) for key, item in entries)
+            return
+        size, drop_last, collate = self._loader
+        may_draw = last.positioned and collate not in (default_collate, default_convert)
+        seed = _randomness.derive(cursor.lane.common_seed(last), "collate_fn")
+        while group := list(islice(entries, size or 1)):
+            if drop_last and len(group) < size:
+                return
+            keys, samples = [key for key, _ in group], [sample for _, sample in group]
+            if may_draw:
+                cursor.lane.seeder.seed(seed, last.identify(keys[0]))
+            try:
+                batch = collate(samples if size else samples[0])
+            except StopIteration as error:
+                raise stray_stop("collate_fn") from error
+            yield keys, batch
+
+
+class SeekingReader(Reader):
+    """Each worker of each process is a reader with a position. A chain that can't seek is replayed instead."""
+
+    def __init__(self, source: Any, name: str, data: Data, context: Context) -> None:
+        super().__init__(source, name, data, context)
+        self.by_engine = False
+        self._loader = source if isinstance(source, DataLoader) else None
+        self._chain: Any = source if self._loader is None else self._loader.dataset
+        self._last = self._chain._last
+        self.seeks = self._last.positioned and not keeps_state(self._last)
+        self.is_mixed = _is_mixed(self._last)
+        self._copy: LoaderCopy | None = None
+        self._buffer: Buffer | None = None
+        self._positions: list[Position] = []
+        """Each worker's, at the start of the latest `take`."""
+        self._next_worker = 0
+        self._progress: deque[_Progress] = deque()
+        """Of the batches that have been read since."""
+        self._taken = 0
+
+    def layout(self) -> dict[str, Any]:
+        return {"its stages and files": signature(self._last)}
+
+    def foresee_division(self, mark: dict[str, Any] | None) -> bool:
+        return True
+
+    def begin(self, index: int, mark: dict[str, Any] | None) -> None:
+        super().begin(index, mark)
+        self._saved = mark or {}
+        if self.context.peers.world_size > 1:
+            self._compare_ranks()
+            self._say("divides itself among the processes")
+
+    def start(self, skip: int, stop: int | None, expected: int | None) -> None:
+        self._positions, self._next_worker = _beginnings(self._last, self._share(), self._index, self._workers), 0
+        resumes = self.seeks and "positions" in self._saved
+        if resumes:
+            self._restore()
+        self._progress.clear()
+        self._taken, self._to_replay = 0, 0 if resumes else skip
+        batches = self._noting(self._open(resumes))
+        first = skip - self._to_replay
+        if self._loader is not None and self._loader.num_workers:
+            self._buffer = Buffer(batches, self.context, first=first)
+        else:
+            scope = Scope(_randomness.derive(self._seed("stream"), self.context.peers.rank), self._share())
+            refills = None if self._is_fresh_memory() else self._refills()
+            self._buffer = Buffer(batches, self.context, scope, self._read_ahead, refills, first)
+        self._buffer.stop = sys.maxsize if stop is None else max(stop, first)
+
+    def take(self, count: int) -> list[Any]:
+        assert self._buffer is not None
+        self.upcoming = []
+        if self._to_replay:
+            skip, self._to_replay = self._to_replay, 0
+            for _ in replay(self._buffer, skip, self._replay_remedy(), self._say, self.context.requests):
+                self._advance(self._progress.popleft())
+        for _ in range(self._taken):
+            progress = self._progress.popleft()
+            self._advance(progress)
+            self.corpora.update(progress.corpora)
+        self._taken = 0
+        self.upcoming = self._buffer.take(count, kept=True)
+        self._taken = len(self.upcoming)
+        return self.upcoming
+
+    def mark(self) -> dict[str, Any]:
+        mark = super().mark()
+        if self._last.positioned and self._positions:
+            mark.update(positions=[position.to_dict() for position in self._positions], next_worker=self._next_worker)
+        return mark
+
+    def way_to_resume(self) -> str:
+        if self.seeks:
+            return "by position, also on other workers and processes"
+        return f"by a replay of the pass so far; {self._replay_remedy()}"
+
+    def end(self) -> None:
+        self._positions = []
+        if self._buffer is not None:
+            self._buffer.close()
+        if self._copy is not None:
+            self._copy.end_pass()
+
+    def close(self, abruptly: bool = False) -> None:
+        if self._copy is not None:
+            self._copy.close(abruptly)
+        if self._buffer is not None:
+            self._buffer.close()
+
+    @property
+    def _workers(self) -> int:
+        return max(getattr(self._loader, "num_workers", 0), 1)
+
+    def _refresh_workers(self) -> None:
+        if self._copy is not None:
+            self._copy.refresh_workers()
+
+    def _compare_ranks(self) -> None:
+        views = self.context.peers.gather((signature(self._last), self._workers))
+        for rank, (chain, workers) in enumerate(views):
+            if (chain, workers) != views[0]:
+                raise DataError(
+                    f"The {self.name} data divides itself among the processes, so all must have the same files, stages "
+                    f"and num_workers. Rank 0 has {views[0][0]} with {views[0][1]} readers, but rank {rank} has "
+                    f"{chain} with {workers}. Give every process all of the files."
+                )
+
+    def _restore(self) -> None:
+        """Take this process's readers from the saved ones or, if their number has changed, deal what they had left."""
+        peers, saved = self.context.peers, self._saved["positions"]
+        readers = self._workers * peers.world_size
+        by_reader = {position["reader"]: position for position in saved}
+        own = range(peers.rank, readers, peers.world_size)
+        before = saved[0]["readers"]
+        if before == readers:
+            self._positions = [Position.from_dict(by_reader[reader]) for reader in own]
+            self._next_worker = self._saved["next_worker"] % self._workers
+            self._say("resumed by position")
+        else:
+            dealt = deal(self._last, [Position.from_dict(by_reader[reader]) for reader in range(before)], readers)
+            self._positions = [dealt[reader] for reader in own]
+            self._say(f"resumed by position; what {counted(before, 'reader')} had left is dealt to {readers}")
+
+    def _open(self, resumes: bool) -> Iterator[tuple[Any, _Progress]]:
+        # Workers that live on can be told the pass, but not a position.
+        if resumes or self._copy is None or not self._copy.loader.persistent_workers:
+            self.close()
+            self._batches = _Batches(self._chain, self._loader, self._share(), self.name)
+            if self._loader is not None:
+                self._copy = LoaderCopy(_unbatched(self._loader), self._share(), dataset=self._batches)
+        self._batches.prepare(self._index, copy.deepcopy(self._positions) if resumes else None, self._next_worker)
+        if self._copy is None:
+            return iter(self._batches)
+        return self._copy.iterate(self._seed("workers"))
+
+    def _noting(self, pairs: Iterator[tuple[Any, _Progress]]) -> Iterator[Any]:
+        for batch, progress in pairs:
+            self._progress.append(progress)
+            yield batch
+
+    def _advance(self, progress: _Progress) -> None:
+        self._positions[progress.worker].advance(progress.changes)
+        self._next_worker = (progress.worker + 1) % len(self._positions)
+
+    def _is_fresh_memory(self) -> bool:
+        return isinstance(self._last, Pack) and getattr(self._loader, "collate_fn", default_convert) is default_convert
+
+    def _replay_remedy(self) -> str:
+        if self._last.positioned:
+            return "one of its stages has stateful=True, without which it would resume at once"
+        return REMEDY
+
+
+def _beginnings(last: Stage, share: Share, pass_index: int, workers: int) -> list[Position]:
+    """Where each of this process's workers begins a pass."""
+    readers, chain = workers * share.world_size, signature(last)
+    own = range(share.rank, readers, share.world_size)
+    return [Position(chain, reader, readers, share.seed, pass_index) for reader in own]
+
+
+def _is_mixed(last: Stage) -> bool:
+    return any(isinstance(stage, Mix) and len(stage.inputs) > 1 for stage in last.walk())
+
+
+def _unbatched(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A copy that passes items on as they are. A DataLoader refuses to have these attributes set."""
+    unbatched = copy.copy(loader)
+    vars(unbatched).update(batch_size=None, batch_sampler=None, drop_last=False, collate_fn=_as_it_is)
+    return unbatched
+
+
+def _as_it_is(item: Any) -> Any:
+    return item

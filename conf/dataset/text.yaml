@@ -1,0 +1,35 @@
+# Your own JSON Lines, Parquet or text files, mixed and packed. Needs loader=prebatched.
+# A path is a pattern, a list of them, or those for each corpus by name. Validation and the test run if they have one.
+
+tokenizer: null  # Bytes, or a Hugging Face tokenizer's name or folder.
+length: 128  # Tokens in a row.
+batch_size: 16  # Rows in a batch, per process.
+field: text  # Where a record has its text.
+weights: null  # By corpus; equal by default.
+
+train:
+  _target_: xltrain.experiments.lm.batches.text_files
+  path: ???
+  held_out: false
+  weights: ${dataset.weights}
+  buffer: 1000  # Documents of each corpus to shuffle among.
+  field: ${dataset.field}
+  tokenizer: ${dataset.tokenizer}
+  length: ${dataset.length}
+  batch_size: ${dataset.batch_size}
+val:
+  _target_: xltrain.experiments.lm.batches.text_files
+  path: null
+  held_out: true
+  field: ${dataset.field}
+  tokenizer: ${dataset.tokenizer}
+  length: ${dataset.length}
+  batch_size: ${dataset.batch_size}
+test:
+  _target_: xltrain.experiments.lm.batches.text_files
+  path: null
+  held_out: true
+  field: ${dataset.field}
+  tokenizer: ${dataset.tokenizer}
+  length: ${dataset.length}
+  batch_size: ${dataset.batch_size}

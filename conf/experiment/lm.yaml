@@ -1,0 +1,24 @@
+# @package _global_
+# A small byte-level GPT on a packed mixture of Python's own code and prose, trained to a budget of tokens.
+defaults:
+  - override /dataset: python_text
+  - override /model: gpt_tiny
+  - override /loader: prebatched
+  - override /epoch: steps
+  - override /optim: adamw
+  - override /schedule: cosine
+  - _self_
+
+epoch:
+  steps: 250
+optim:
+  lr: 6e-3
+  weight_decay: 0.1
+schedule:
+  warmup_steps: 30
+engine:
+  max_tokens: 1_000_000
+  gradient_clip_val: 1.0
+callbacks:
+  samples:
+    _target_: xltrain.experiments.lm.task.Samples

@@ -1,0 +1,7 @@
+# A GPT with 0.1M weights, besides its embedding.
+_target_: xltrain.experiments.lm.task.LanguageModel
+width: 64
+layers: 2
+heads: 2
+dropout: 0.0
+tokenizer: ${oc.select:dataset.tokenizer,null}

@@ -1,0 +1,1 @@
+"""A GPT on packed text, trained to a budget of tokens: `experiment=lm`."""

@@ -1,0 +1,89 @@
+"""From corpora to packed batches: for `dataset=python_text` and `dataset=text`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+import xltrain as xt
+from xltrain.data import Packed, Stream, mix, records, source
+from xltrain.experiments.lm import corpora, tokenizers
+
+Files = str | Sequence[str]
+
+
+def python_text(
+    held_out: bool, length: int, batch_size: int, tokenizer: str | None, weights: Mapping[str, float] | None = None
+) -> Stream:
+    """Python's own code and prose: mixed by `weights` without end or, if `held_out`, once and corpus by corpus.
+
+    A batch has `batch_size` rows of `length` tokens. `tokenizer` is a Hugging Face one's name, or None for bytes.
+    """
+    texts = {"code": corpora.code(held_out), "prose": corpora.prose(held_out)}
+    parts = {name: source(documents, shuffle=not held_out, seek=True) for name, documents in texts.items()}
+    if held_out:
+        return _for_evaluation(parts, length, batch_size, tokenizer)
+    return _for_training(parts, length, batch_size, tokenizer, weights, buffer=1)
+
+
+def text_files(
+    path: Files | Mapping[str, Files],
+    held_out: bool,
+    length: int,
+    batch_size: int,
+    tokenizer: str | None,
+    weights: Mapping[str, float] | None = None,
+    field: str = "text",
+    buffer: int = 1000,
+) -> Stream:
+    """As `python_text`, from the files in `path`: a pattern, a list of them, or those for each corpus by name.
+
+    A document is a line of text, or the `field` of a record. Training shuffles them in a `buffer` of that many.
+    """
+    patterns = path if isinstance(path, Mapping) else {"": path}
+    text_of = partial(_text_of, field=field)
+    parts = {name: records(each, shuffle=not held_out).map(text_of, random=False) for name, each in patterns.items()}
+    if held_out:
+        return _for_evaluation(parts, length, batch_size, tokenizer)
+    return _for_training(parts, length, batch_size, tokenizer, weights, buffer)
+
+
+def _for_training(
+    parts: dict[str, Stream],
+    length: int,
+    batch_size: int,
+    tokenizer_name: str | None,
+    weights: Mapping[str, float] | None,
+    buffer: int,
+) -> Stream:
+    tokenizer = tokenizers.load(tokenizer_name)
+    texts = mix({name: part.shuffle(buffer).repeat() for name, part in parts.items()}, weights)
+    rows = texts.map(tokenizer.encode, random=False).pack(length, tokenizer.end)
+    # A long document fills many rows, which would otherwise make up whole batches.
+    return rows.shuffle(16 * batch_size).batch(batch_size)
+
+
+def _for_evaluation(parts: dict[str, Stream], length: int, batch_size: int, tokenizer_name: str | None) -> Stream:
+    tokenizer = tokenizers.load(tokenizer_name)
+    labelled = []
+    for name, part in parts.items():
+        batches = part.map(tokenizer.encode, random=False).pack(length, tokenizer.end).batch(batch_size)
+        labelled.append(batches.map(partial(_labelled, corpus=name, names=list(parts)), random=False))
+    return mix(labelled)
+
+
+def _labelled(batch: Packed, corpus: str, names: list[str]) -> dict[str, Any]:
+    """Each row's corpus is told by tensors, so that XLA compiles one program for all corpora."""
+    flags = {name: torch.full((len(batch.tokens),), float(name == corpus)) for name in names if name}
+    return {"tokens": batch.tokens, "segments": batch.segments, "positions": batch.positions, "corpora": flags}
+
+
+def _text_of(record: str | dict[str, Any], field: str) -> str:
+    if isinstance(record, str):
+        return record
+    if not isinstance(record.get(field), str):
+        raise xt.DataError(f"The record {record!r:.80} has no text in {field!r}. Name its field with dataset.field=...")
+    return record[field]

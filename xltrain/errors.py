@@ -34,7 +34,7 @@ class CheckpointError(XltrainError):
 
 
 class Interrupted(SystemExit):
-    """SIGTERM, Ctrl-C or SIGHUP ended the run. Left uncaught, it exits with status 143, 130 or 129.
+    """SIGTERM, Ctrl-C, SIGHUP, SIGUSR1 or SIGUSR2 ended the run. Left uncaught, it exits with 128 plus its number.
 
     Args:
         signal_number: The signal, which is kept as `signal`.

@@ -20,6 +20,7 @@ def test_mnist_iter_reads_its_whole_stream_and_learns(toy_project):
     assert "tensorboard --logdir run" in out
 
 
+@pytest.mark.slow
 def test_mnist_with_the_cnn(toy_project):
     toy_project.run(
         "experiment=mnist model=cnn model.channels=[4,8] optim.lr=0.01 engine.max_epochs=1 hydra.run.dir=run"

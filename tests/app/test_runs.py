@@ -162,6 +162,7 @@ def test_the_printed_command_carries_on_to_the_unbroken_runs_weights(toy_project
     assert len(toy_project.json(folder / "run.json")["starts"]) == 2
 
 
+@pytest.mark.slow
 def test_overrides_go_on_top_of_the_saved_config_and_stay(toy_project):
     first = "experiment=toy vars.size=8 'loader.batch_size=${vars.size}' +model.dropout=0.1 ~dataset.test"
     toy_project.run(f"{first} hydra.run.dir=run")

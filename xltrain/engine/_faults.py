@@ -41,6 +41,7 @@ class Guard:
         self._give_up = give_up
         self._pid = os.getpid()
         self._received: tuple[int, float] | None = None
+        self._heard: set[int] = set()
 
     @contextlib.contextmanager
     def guarding(self, stop_signals: bool) -> Iterator[None]:
@@ -59,6 +60,9 @@ class Guard:
         finally:
             done.set()
             thread.join()
+            # All is saved, so submitit may requeue the job now.
+            for number in filter(_stop_signals.is_submitits, self._heard):
+                signal.raise_signal(number)
 
     def _on_signal(self, number: int, frame: object) -> None:
         if os.getpid() != self._pid:
@@ -66,6 +70,7 @@ class Guard:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
             return
+        self._heard.add(number)
         # A signal can arrive twice at once, from the terminal and from a launcher.
         insists = number == signal.SIGINT and self._received is not None and monotonic() - self._received[1] > 1
         if insists or not (self.deferring or self._received):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from xltrain._peers import Peers
+from xltrain.parallel._interface import choose_interface
 from xltrain.parallel._peers import GlooPeers, time_to_meet
 
 
@@ -40,10 +42,18 @@ class Launch:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
         # The launcher's store survives a restart, with the addresses of the dead processes in it.
         store = dist.PrefixStore(f"xltrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        choose_interface(store, self.rank, self.world_size)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world_size, timeout=timeout)
+        atexit.register(_leave, os.getpid())
 
     def peers(self, activity: Callable[[], str]) -> Peers:
         """A line to the other processes for one run. `activity` tells an error what this process was doing."""
         if self.world_size == 1:
             return Peers()
         return GlooPeers(self.rank, self.world_size, self.local_rank, self.timeout, activity)
+
+
+def _leave(joined_by: int) -> None:
+    """NCCL warns of a group that is still alive at exit. Until then it serves later runs and the user's own code."""
+    if os.getpid() == joined_by and dist.is_initialized():
+        dist.destroy_process_group()

@@ -154,6 +154,7 @@ def test_an_edited_config_makes_new_jobs_but_a_new_objective_does_not(project, c
     assert "(loader.batch_size)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_jobs_never_share_a_folder(project):
     assert project.run("optim=adam,adamw", "engine.seed=0,1", "hydra.sweep.subdir=seed ${engine.seed}") == 0
     assert [job.folder.name for job in project.ran] == ["seed 0", "seed 1", "seed 0_2", "seed 1_3"]
@@ -163,6 +164,7 @@ def test_jobs_run_side_by_side(project):
     assert project.run("model.fault=meets", "engine.seed=0,1", "accel=cpu", "hydra.launcher.n_jobs=2") == 0
 
 
+@pytest.mark.slow
 def test_a_job_waits_for_a_free_gpu(project, monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "14,15")
     assert project.run("model.fault=holds_gpu", "engine.seed=range(4)", "hydra.launcher.n_jobs=4") == 0
@@ -224,6 +226,7 @@ def test_hydras_callbacks_see_each_job_end(project):
 SEARCH = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "optim.lr=interval(0.0,1.0)")
 
 
+@pytest.mark.slow
 def test_a_second_search_finds_its_trials_done_and_goes_on(project):
     search = (*SEARCH, "hydra.sweeper.sampler.n_startup_trials=2", "objective=val/accuracy")
     assert project.run(*search) == project.run(*search, "hydra.sweeper.n_trials=4") == 0
@@ -254,12 +257,14 @@ def test_a_bad_mix_of_good_values_is_one_failed_trial(project):
     assert column(project, "status") == ["completed"] * 3 + ["failed"]
 
 
+@pytest.mark.slow
 def test_a_search_for_a_metric_that_does_not_exist_ends_at_once(project, capsys):
     assert project.run(*SEARCH, "objective=val/acc", "hydra.sweeper.n_jobs=1") == 2
     assert len(project.ran) == 1
     assert "val/accuracy" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_bundled_search_draws_from_its_space(project):
     assert project.run("hydra/sweeper=mnist_search", "hydra.sweeper.n_trials=3") == 0
     assert len({job.values["optim"]["lr"] for job in project.ran}) == 3

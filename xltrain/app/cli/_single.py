@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-import signal
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from hydra._internal.hydra import Hydra
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
 
-from xltrain import run_folder
+from xltrain import _stop_signals, run_folder
 from xltrain._console import logger
 from xltrain.app._exit import REFUSED, complain
 from xltrain.app.config._job import Job
@@ -23,8 +22,6 @@ from xltrain.app.config._weights import require_checkpoint, with_checkpoint_chos
 from xltrain.app.launch import _slurm, _start
 
 _EPOCH_KEYS = {"epoch.steps": "steps", "epoch.count": "exhaust"}
-# The signals that `sbatch --signal` is given to warn of a time limit.
-_WARNED = (128 + signal.SIGUSR1, 128 + signal.SIGUSR2)
 
 
 def run(
@@ -51,7 +48,7 @@ def run(
     finally:
         if status == REFUSED and composed.timestamped:
             _remove_if_unused(job.folder)
-    if status in _WARNED:
+    if status - 128 in _stop_signals.WARNINGS:
         _requeue_if_it_carries_on(job)
     return status
 

@@ -23,8 +23,7 @@ def run_to_the_end(config: DictConfig) -> None:
     except ConfigError as error:
         logger.error(f"The job cannot start: {error}")
         return
-    # submitit's handler would requeue at once, and leave the save a race against Slurm's SIGKILL.
-    submitits = [each for each in (signal.SIGUSR1, signal.SIGUSR2) if is_from_submitit(signal.getsignal(each))]
+    submitits = list(filter(_stop_signals.is_submitits, _stop_signals.WARNINGS))
     received: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
@@ -33,7 +32,7 @@ def run_to_the_end(config: DictConfig) -> None:
             number = signal.SIGTERM
         attempt.send(number)
 
-    with _stop_signals.handled(dict.fromkeys([*_stop_signals.heeded(), *submitits], pass_on)):
+    with _stop_signals.handled(dict.fromkeys(_stop_signals.heeded(), pass_on)):
         try:
             attempt.wait()
         finally:
@@ -44,9 +43,9 @@ def run_to_the_end(config: DictConfig) -> None:
         _hand_back_to_submitit(received, submitits[0])
 
 
-def is_from_submitit(thing: object) -> bool:
-    """Whether it is one of submitit's errors or handlers. Told by name, since submitit is optional."""
-    return str(getattr(thing, "__module__", "")).startswith("submitit.")
+def is_from_submitit(error: Exception) -> bool:
+    """Told by name, since submitit is optional."""
+    return type(error).__module__.startswith("submitit.")
 
 
 def _hand_back_to_submitit(received: list[int], warning: signal.Signals) -> None:

@@ -76,6 +76,14 @@ def test_every_use_of_a_config_keeps_to_the_limits(toy_project, low_limits, use)
     assert "interpolations" in toy_project.refusal(f"experiment=big {use}")
 
 
+def test_so_does_a_file_on_hydras_search_path(toy_project):
+    toy_project.write("elsewhere/optim/plain.yaml", "_target_: torch.optim.SGD")
+    toy_project.write("elsewhere/optim/big.yaml", ladder("&k0 [1]", "&THIS [*LAST, *LAST, *LAST]", 40))
+    command = f"experiment=toy 'hydra.searchpath=[file://{toy_project.root}/elsewhere]' --cfg job"
+    assert "torch.optim.SGD" in toy_project.run(f"optim=plain {command}").out
+    assert "big.yaml expands past" in toy_project.refusal(f"optim=big {command}")
+
+
 @pytest.mark.parametrize("flags", ["", "--info defaults"])
 def test_files_that_include_each_other_are_named(toy_project, flags):
     for name, next_name in zip("abc", "bca", strict=True):

@@ -77,7 +77,7 @@ def test_one_ranks_refusal_is_everyones(hosts, commands, cause):
 def verdicts(configs, nodes):
     """What each of Slurm's tasks is told, where the first of them has the first of `configs`."""
     step = f"{os.getpid()}.0"
-    tasks = [_srun.Task(number, len(nodes), node, 1, step) for number, node in enumerate(nodes)]
+    tasks = [_srun.SrunTask(number, len(nodes), node, 1, step) for number, node in enumerate(nodes)]
     cards = [{"step": step, "task": n, "node": nodes[n], "config": config} for n, config in enumerate(configs)]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         others = [pool.submit(_srun._ask, task, card) for task, card in zip(tasks[1:], cards[1:], strict=False)]

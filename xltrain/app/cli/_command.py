@@ -69,7 +69,7 @@ def _sweep(hydra: Hydra, name: str, overrides: list[str]) -> int:
 
 def _run(hydra: Hydra, name: str, overrides: list[str]) -> int:
     compose = functools.partial(_resume.compose, _loader(hydra), name, overrides)
-    task = _srun.Task.of_this_process()
+    task = _srun.SrunTask.of_this_process()
     with contextlib.ExitStack() as stack:
         if task is not None:
             stack.enter_context(_srun.joined(task, _together.fingerprint(_loader(hydra), name, overrides)))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from pathlib import Path
 
 from hydra._internal.config_repository import CachingConfigRepository, IConfigRepository
 from hydra.plugins.config_source import ConfigResult
 
-from xltrain.app.config import _limits
+from xltrain.app.config import _limits, _yaml, _yaml_text
 from xltrain.errors import ConfigError
 
 # One composition asks for each included file up to five times.
@@ -29,7 +30,19 @@ class CountingRepository(CachingConfigRepository):
         self._total += 1
         if self._total > _MOST_LOADS:
             raise self.too_many()
+        if self._loads[config_path] == 1:
+            self._check_on_hydras_search_path(config_path)
         return super().load_config(config_path)
+
+    def _check_on_hydras_search_path(self, config_path: str) -> None:
+        """Hydra itself reads a folder that `hydra.searchpath` adds, and would do so without limits."""
+        sources = self.get_sources()
+        if all(source.scheme() != "file" for source in sources):
+            return
+        first = next((source for source in sources if source.is_config(config_path)), None)
+        if first is not None and first.scheme() == "file":
+            file = Path(first.path, config_path.removesuffix(".yaml") + ".yaml")
+            _yaml.parse(_yaml_text.read(file), str(file))
 
     def too_many(self) -> ConfigError:
         [(commonest, _)] = self._loads.most_common(1)

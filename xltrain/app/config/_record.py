@@ -71,7 +71,7 @@ def write(job: Job, continues: bool) -> None:
         record = earlier
     elif earlier:
         record.starts.extend(earlier.starts)
-    record.starts.append(_start(job))
+    record.starts.append(_this_start(job))
     with replacing(RunFolder(job.folder).record) as file:
         file.write(json.dumps({"format": FORMAT, **asdict(record)}, indent=1).encode() + b"\n")
 
@@ -80,7 +80,7 @@ def as_yaml(job: Job) -> str:
     return OmegaConf.to_yaml(job.written)
 
 
-def _start(job: Job) -> dict[str, Any]:
+def _this_start(job: Job) -> dict[str, Any]:
     loaded = ("torch", "torch_xla", "hydra", "omegaconf", "numpy")
     versions = {name: str(sys.modules[name].__version__) for name in loaded if sys.modules.get(name)}
     return {

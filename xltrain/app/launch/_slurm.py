@@ -10,7 +10,7 @@ from xltrain.app._exit import complain
 
 
 def job() -> dict[str, str]:
-    """The fields of `scontrol show job`. None outside Slurm, or if it does not answer."""
+    """The fields of `scontrol show job`. Empty outside Slurm, or if it does not answer."""
     if "SLURM_JOB_ID" not in os.environ:
         return {}
     try:

@@ -25,7 +25,7 @@ _PORTS = range(20000, 30000)
 
 
 @dataclass(frozen=True)
-class Task:
+class SrunTask:
     """One task of a job step, as Slurm's variables describe it."""
 
     number: int
@@ -35,7 +35,7 @@ class Task:
     step: str
 
     @classmethod
-    def of_this_process(cls) -> Task | None:
+    def of_this_process(cls) -> SrunTask | None:
         """None unless `srun` started several, and nothing has given them ranks. A batch script itself is in no step."""
         env = os.environ
         if _place.is_launched() or int(env.get("SLURM_STEP_NUM_TASKS", 1)) < 2 or "SLURM_PROCID" not in env:
@@ -68,7 +68,7 @@ class Task:
 
 
 @contextlib.contextmanager
-def joined(task: Task, fingerprint: str | None) -> Iterator[None]:
+def joined(task: SrunTask, fingerprint: str | None) -> Iterator[None]:
     """Give this process torchrun's variables if all tasks have this `fingerprint`, which is None to run apart."""
     card = {"step": task.step, "task": task.number, "node": task.node, "config": fingerprint}
     listener = None
@@ -105,7 +105,7 @@ def warn_of_idle_devices(processes: int) -> None:
         )
 
 
-def _decide(task: Task, own: dict[str, Any], store_port: int) -> dict[str, Any] | None:
+def _decide(task: SrunTask, own: dict[str, Any], store_port: int) -> dict[str, Any] | None:
     """Hear every task, and answer them all alike: where the ranks meet, or None if each runs by itself."""
     with contextlib.ExitStack() as stack:
         with task.listen(task.port) as server:
@@ -123,7 +123,7 @@ def _decide(task: Task, own: dict[str, Any], store_port: int) -> dict[str, Any] 
 
 
 def _hear_all(
-    server: socket.socket, task: Task, stack: contextlib.ExitStack
+    server: socket.socket, task: SrunTask, stack: contextlib.ExitStack
 ) -> dict[int, tuple[dict[str, Any], socket.socket]]:
     callers: dict[int, tuple[dict[str, Any], socket.socket]] = {}
     deadline = time.monotonic() + _WAIT_SECONDS
@@ -139,7 +139,7 @@ def _hear_all(
     return callers
 
 
-def _ask(task: Task, card: dict[str, Any]) -> dict[str, Any] | None:
+def _ask(task: SrunTask, card: dict[str, Any]) -> dict[str, Any] | None:
     address = task.first_host(), task.port
     deadline = time.monotonic() + _WAIT_SECONDS
     while True:
@@ -169,7 +169,7 @@ def _receive(connection: socket.socket) -> Any:
     return json.loads(line)
 
 
-def _environment(task: Task, verdict: dict[str, Any]) -> dict[str, str]:
+def _environment(task: SrunTask, verdict: dict[str, Any]) -> dict[str, str]:
     nodes = verdict["nodes"]
     values: dict[str, object] = {
         "RANK": task.number,

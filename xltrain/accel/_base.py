@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from xltrain._batches import map_tensors
-from xltrain.accel import _adam, _placement, _shortcuts
+from xltrain.accel import _adam, _compiling, _layout, _placement, _shortcuts
 from xltrain.accel._generators import Generator, generator_of
 from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 
@@ -111,6 +111,8 @@ class Accelerator:
             task: The module to move, in place.
         """
         _placement.move(task, self.device, self.options.warn)
+        if self.options.channels_last:
+            _placement.to_channels_last(task)
 
     def prepare(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         """The function to call in place of `step`: under autocast, and compiled, as asked.
@@ -121,9 +123,11 @@ class Accelerator:
             compile: Whether to use `torch.compile`, or the mode to use it in.
         """
         if compile is True:
-            step = torch.compile(step)
+            step = _compiling.compiled(step, None, self.options.say)
         elif compile:
-            step = torch.compile(step, mode=compile)
+            step = _compiling.compiled(step, compile, self.options.say)
+        if self.options.channels_last:
+            step = _layout.explaining_views(step)
         if precision == "fp32":
             return step
         device_type, dtype = self.device.type, {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
@@ -145,6 +149,7 @@ class Accelerator:
             fuse: Whether an Adam whose owner named no implementation may be switched to a fused one.
         """
         _placement.move_state(optimizer)
+        _layout.keep_state_like_params(optimizer)
         kernel = None
         if fuse and self.device.type == "cpu":
             kernel = _adam.fuse(optimizer)
@@ -162,9 +167,14 @@ class Accelerator:
             batches: All the batches of the step, of any structure. There may be none.
             joined: Whether each is this host's part of a batch that spans the `hosts`. The whole is given back.
         """
-        if self.device.type == "cpu":
-            return batches
-        return [map_tensors(lambda tensor: tensor.to(self.device), batch, self.device) for batch in batches]
+        if self.device.type != "cpu":
+            batches = [map_tensors(lambda tensor: tensor.to(self.device), batch, self.device) for batch in batches]
+        return self._laid_out(batches)
+
+    def _laid_out(self, batches: list[Any]) -> list[Any]:
+        if self.options.channels_last:
+            return [map_tensors(_layout.channels_last, batch) for batch in batches]
+        return batches
 
     def keep(self, value: Tensor) -> Scalar:
         """A tensor's present value, without a wait: a number if it is on the host, else a copy with no dimensions.
@@ -174,7 +184,9 @@ class Accelerator:
         """
         if value.is_cpu:
             return value.item()
-        return value.detach().reshape(()).clone()
+        if value.dim():
+            return value.detach().reshape(()).clone()
+        return value.detach().clone()
 
     def norm(self, tensors: list[Tensor]) -> Scalar:
         """The 2-norm of all elements together, without a wait: a number on the host, else a tensor.
@@ -206,7 +218,28 @@ class Accelerator:
         Args:
             tensors: Tensors on the device or on the host.
         """
-        return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+        return [tensor.detach().to("cpu", copy=True, memory_format=self._host_format(tensor)) for tensor in tensors]
+
+    def _host_format(self, tensor: Tensor) -> torch.memory_format:
+        """What leaves the run does not show that it used `channels_last`."""
+        if self.options.channels_last and _layout.has_channels(tensor):
+            return torch.contiguous_format
+        return torch.preserve_format
+
+    def expect_snapshots(self, held: Callable[[], list[Tensor]]) -> None:
+        """Hear, before the first step, that this process will save checkpoints, so as to get memory for them in time.
+
+        Args:
+            held: Gives the weights and the optimizers' state as they are then. Most of that state comes with a step.
+        """
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """`to_host` for a checkpoint. It may reuse the memory of earlier copies that nobody holds any more.
+
+        Args:
+            tensors: Tensors on the device or on the host.
+        """
+        return self.to_host(tensors)
 
     def read(self, scalars: Sequence[Tensor]) -> list[float]:
         """The values of tensors as numbers, with as few waits as the device allows.

@@ -27,4 +27,6 @@ class Cpu(Accelerator):
         return f"cpu, {counted(torch.get_num_threads(), 'thread')}"
 
     def send(self, batches: list[Any], joined: bool = False) -> list[Any]:
+        if self.options.channels_last:
+            return super().send(batches)
         return batches

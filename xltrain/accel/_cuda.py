@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,14 +13,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.profiler import ProfilerActivity
 
-from xltrain._batches import map_tensors
+from xltrain._batches import is_dense, map_tensors
 from xltrain._console import counted
 from xltrain._settings import whole
-from xltrain.accel import _adam, _placement, _shortcuts
+from xltrain.accel import _adam, _layout, _placement, _shortcuts
 from xltrain.accel._base import Accelerator
 from xltrain.accel._presence import devices_present
-from xltrain.accel._types import ProcessInfo, Report, RunOptions, Stepper
+from xltrain.accel._staging import Staging
+from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 from xltrain.errors import ConfigError
+
+_INLINE_BYTES = 64 << 10
+"""Up to this size, CUDA takes a copy from unpinned memory without making the host wait."""
+_OVERLAP_BYTES = 2 << 20
+"""Below this size, a copy takes the GPU less time than changing streams takes the host."""
 
 
 def _check_count(wanted: int, setting: str) -> None:
@@ -44,6 +51,19 @@ def _sees_only_its_own(world_size: int) -> bool:
     return world_size > 1 and torch.cuda.device_count() == 1
 
 
+@contextlib.contextmanager
+def _pinned(device: torch.device, address: int, size: int) -> Iterator[None]:
+    """Memory that can't be pinned still serves. CUDA keeps that error for the calling thread, so it must not train."""
+    torch.cuda.set_device(device)
+    runtime = torch.cuda.cudart()
+    failed = int(runtime.cudaHostRegister(address, size, 0))
+    try:
+        yield
+    finally:
+        if not failed:
+            runtime.cudaHostUnregister(address)
+
+
 class Gpu(Accelerator):
     """GPUs of this host, with a process for each. Gradients travel over NCCL.
 
@@ -56,6 +76,10 @@ class Gpu(Accelerator):
     backend = "cpu:gloo,cuda:nccl"
     gradient_backend = "nccl"
     profiler_activities = (ProfilerActivity.CPU, ProfilerActivity.CUDA)
+
+    _staging: Staging
+    _held: Callable[[], list[Tensor]] | None = None
+    _has_reserved = False
 
     def __init__(self, processes: int | None = None) -> None:
         self._asked = 1
@@ -84,7 +108,11 @@ class Gpu(Accelerator):
             if options.matmul_precision is not None:  # Convolutions have a switch of their own, which starts at TF32.
                 stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
                 torch.backends.cudnn.allow_tf32 = options.matmul_precision != "highest"
-            yield stack.enter_context(super().running(options))
+            own = stack.enter_context(super().running(options))
+            assert isinstance(own, Gpu)
+            own._staging = stack.enter_context(contextlib.closing(Staging(functools.partial(_pinned, self.device))))
+            stack.callback(setattr, own, "_held", None)  # The task keeps its run, which must not keep the fit alive.
+            yield own
 
     def describe(self) -> str:
         name = f"cuda, {torch.cuda.get_device_name(self.device)}"
@@ -98,6 +126,7 @@ class Gpu(Accelerator):
 
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
         _placement.move_state(optimizer)
+        _layout.keep_state_like_params(optimizer)
         kernel = None
         if fuse:
             kernel = _adam.fuse(optimizer)
@@ -116,24 +145,50 @@ class Gpu(Accelerator):
         return _shortcuts.stepper(optimizer, kernel, step_unless)
 
     def send(self, batches: list[Any], joined: bool = False) -> list[Any]:
-        # The host runs ahead of the GPU, so on a stream of their own these copies overlap the previous step.
-        compute_stream = torch.cuda.current_stream(self.device)
         if self._uses_graphs:
             torch.compiler.cudagraph_mark_step_begin()
+        return self._laid_out([map_tensors(self._send_tensor, batch, self.device) for batch in batches])
 
-        def copy(tensor: Tensor) -> Tensor:
-            if not tensor.is_cpu or tensor.layout != torch.strided:
-                return tensor.to(self.device)
-            if not tensor.is_pinned():
-                tensor = tensor.contiguous().pin_memory()
-            with torch.cuda.stream(self._copy_stream):
-                copied = tensor.to(self.device, non_blocking=True)
-            copied.record_stream(compute_stream)
-            return copied
-
-        sent = [map_tensors(copy, batch, self.device) for batch in batches]
+    def _send_tensor(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu or not is_dense(tensor):
+            return tensor.to(self.device)
+        size = tensor.nbytes
+        if size > _INLINE_BYTES and not tensor.is_pinned():
+            tensor = tensor.contiguous().pin_memory()
+        if size < _OVERLAP_BYTES:
+            return tensor.to(self.device, non_blocking=True)
+        # The host runs ahead of the GPU, so on a stream of its own this copy overlaps the previous step.
+        compute_stream = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self._copy_stream):
+            copied = tensor.to(self.device, non_blocking=True)
+        copied.record_stream(compute_stream)
         compute_stream.wait_stream(self._copy_stream)
-        return sent
+        return copied
+
+    def norm(self, tensors: list[Tensor]) -> Scalar:
+        # torch's own function sorts the tensors by device and type, and then moves each norm, one call at a time.
+        kinds = {(tensor.get_device(), tensor.dtype) for tensor in tensors}
+        if _shortcuts.norms_at_once and len(kinds) == 1 and tensors[0].is_cuda:
+            return torch.linalg.vector_norm(torch.stack(_shortcuts.norms_at_once(tensors)))
+        return super().norm(tensors)
+
+    def finish_step(self, training: bool) -> None:
+        if training and not self._has_reserved:
+            self._reserve()
+
+    def expect_snapshots(self, held: Callable[[], list[Tensor]]) -> None:
+        self._held = held
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if self._held is None:
+            return self.to_host(tensors)
+        self._reserve()  # The state may have grown, as when a layer thaws.
+        return [self._staging.copy(tensor, self._host_format(tensor)) for tensor in tensors]
+
+    def _reserve(self) -> None:
+        self._has_reserved = True
+        if self._held is not None:
+            self._staging.reserve(self._held())
 
     def read(self, scalars: Sequence[Tensor]) -> list[float]:
         numbers = [0.0] * len(scalars)

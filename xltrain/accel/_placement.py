@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from xltrain.accel import _layout
 from xltrain.errors import ConfigError
 
 
@@ -37,6 +38,15 @@ def move(task: nn.Module, device: torch.device, warn: Callable[[str, str], None]
             if isinstance(old, nn.Parameter) and new is not old and _take_over(old, new):
                 moved[id(old)] = old
         table[name] = moved[id(old)]
+
+
+def to_channels_last(task: nn.Module) -> None:
+    """Lay out the 4-D and 5-D weights anew, in place. Those that share their memory stay, or they would come apart."""
+    weights = dict((*task.named_parameters(), *task.named_buffers()))
+    shared = set(itertools.chain.from_iterable(_sharing_memory(weights)))
+    for name, weight in weights.items():
+        if name not in shared and _layout.has_channels(weight):
+            weight.data = _layout.channels_last(weight.data)
 
 
 def _take_over(old: nn.Parameter, new: Tensor) -> bool:
@@ -111,7 +121,7 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def move_state(optimizer: Optimizer) -> None:
-    """Bring along the state that an optimizer made before its parameters were moved, as Adagrad does."""
+    """Bring along the state that an optimizer made before its parameters were placed, as Adagrad does."""
     is_left_behind = any(
         isinstance(value, Tensor) and name != "step" and value.device != param.device
         for param, state in optimizer.state.items()

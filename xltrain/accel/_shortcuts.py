@@ -1,6 +1,6 @@
 """Shortcuts through torch's private names, which buy only speed.
 
-They are taken only on the releases that CI tests. A name that has gone costs its shortcut, and nothing else.
+They are taken only on the releases that have been tested. A name that has gone costs its shortcut, and nothing else.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from xltrain.accel._types import Kernel, Stepper
 
-TESTED_RELEASES = ("2.9", "2.13", "2.14")
+TESTED_RELEASES = ("2.9", "2.11", "2.13", "2.14")
 
 
 def private(name: str) -> Any:
@@ -32,7 +32,8 @@ def _each_norm(tensors: list[Tensor]) -> list[Tensor]:
     return [torch.linalg.vector_norm(tensor) for tensor in tensors]
 
 
-norms: Callable[[list[Tensor]], list[Tensor]] = private("torch:_foreach_norm") or _each_norm
+norms_at_once: Callable[[list[Tensor]], list[Tensor]] | None = private("torch:_foreach_norm")
+norms = norms_at_once or _each_norm
 """The 2-norm of each tensor."""
 
 

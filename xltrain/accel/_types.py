@@ -62,11 +62,13 @@ class RunOptions:
         say: Prints a line, once in the run.
         warn: Takes a cause and a text, and warns once in the run for each cause.
         matmul_precision: `engine.matmul_precision`: `highest`, `high`, `medium`, or None to leave it as it is.
+        channels_last: `engine.channels_last`: whether 4-D and 5-D weights and batch tensors get that layout.
     """
 
     say: Callable[[str], None] = print
     warn: Callable[[str, str], None] = _log_warning
     matmul_precision: str | None = None
+    channels_last: bool = False
 
 
 @dataclass(frozen=True)

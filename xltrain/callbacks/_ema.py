@@ -95,7 +95,10 @@ class EMA(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = match_names(state["averages"], self._averages)
         for name in self._averages.keys() & saved.keys():
-            self._averages[name] = saved[name].to(self._averages[name].device)
+            if self._averages[name].is_contiguous():
+                self._averages[name] = saved[name].contiguous().to(self._averages[name].device)
+            else:  # In another layout than its weight's, the average would be slower, and round differently.
+                self._averages[name].copy_(saved[name])
         # A parameter that joined an optimizer in mid-run has no average in the unbroken run either.
         for name in self._parameters - saved.keys():
             del self._averages[name], self._readers[name]

@@ -20,7 +20,7 @@ from benchmarks.contenders import Comparison
 from benchmarks.harness import race
 from benchmarks.processes import ROOT, Failed
 from benchmarks.ratios import FEWEST_ROUNDS
-from benchmarks.workloads import SLOW, WORKLOADS, Options, Unavailable
+from benchmarks.workloads import GROUPS, SLOW, WORKLOADS, Options, Unavailable
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -46,7 +46,8 @@ def main(arguments: list[str] | None = None) -> int:
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", help=f"all, or some of {', '.join(WORKLOADS)}; by default all but {', '.join(SLOW)}")
+    names = ", ".join([*WORKLOADS, *GROUPS])
+    add("workloads", nargs="*", help=f"all, or some of {names}; by default all but {', '.join(SLOW)}")
     add("--only", action="append", metavar="TEXT", help="the rows whose names hold TEXT, and their baselines")
     add("--seconds", type=float, default=4, help="the time to spend on each row (default: %(default)s)")
     add("--rounds", "--repeats", type=int, default=FEWEST_ROUNDS, help="the fewest rounds (default: %(default)s)")
@@ -56,6 +57,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     given = parser.parse_args(arguments)
     if "all" in given.workloads:
         given.workloads = list(WORKLOADS)
+    given.workloads = [member for name in given.workloads for member in GROUPS.get(name, [name])]
     given.workloads = given.workloads or [name for name in WORKLOADS if name not in SLOW]
     for name in given.workloads:
         if name not in WORKLOADS:
@@ -75,7 +77,8 @@ def _measured(comparison: Comparison, given: argparse.Namespace) -> Iterator[str
     wanted = [each for each in others if any(text.lower() in each.name.lower() for text in given.only or [""])]
     present = [each for each in wanted if each.needs is None or importlib.util.find_spec(each.needs)]
     if present:
-        runs = race([baseline, *present], given.rounds, given.seconds * len(present))
+        rounds = min(given.rounds, comparison.most_rounds)
+        runs = race([baseline, *present], rounds, given.seconds * comparison.time_share * len(present))
         caption = f"{comparison.caption} Rounds: {len(runs[-1].turns)}."
         yield from (textwrap.fill(paragraph, 120) for paragraph in caption.split("\n\n"))
         yield "\n".join(tables.comparison(runs, comparison.unit))

@@ -40,8 +40,13 @@ class Contender:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A table. The first contender is the baseline, and `unit` says what "seconds" is the time of."""
+    """A table. The first contender is the baseline, and `unit` says what "seconds" is the time of.
+
+    Each row gets `time_share` of the usual time. `most_rounds` caps the fewest rounds, for turns that are very long.
+    """
 
     caption: str
     contenders: Sequence[Contender]
     unit: str = "a step"
+    time_share: float = 1.0
+    most_rounds: int = sys.maxsize

@@ -38,7 +38,9 @@ class Stopwatch:
         self.wait_for_device: Callable[[], None] = lambda: None
         self.after_warm_up: Callable[[], Figures] = dict
         """Figures that show whether the contenders do the same work, as they have all made as many steps."""
-        self._hand_over = hand_over
+        self.after_turn: Callable[[], Figures] = dict
+        self.hand_over = hand_over
+        """Ends a turn. A contender that times something other than its steps calls this in place of `step`."""
         self._steps = steps
         self._steps_left = warm_up_steps
         self._began: float | None = None
@@ -50,8 +52,8 @@ class Stopwatch:
             return
         self.wait_for_device()
         if self._began is None:
-            self._hand_over(self.after_warm_up())
+            self.hand_over(self.after_warm_up())
         else:
-            self._hand_over({"seconds": (perf_counter() - self._began) / self._steps})
+            self.hand_over({"seconds": (perf_counter() - self._began) / self._steps, **self.after_turn()})
         self._steps_left = self._steps
         self._began = perf_counter()

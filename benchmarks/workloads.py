@@ -10,11 +10,12 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.contenders import Comparison, Contender, Host
+from benchmarks.gpu_tables import Tables
 
 _FUSED = "plain loop, fused optimizer"
 _UNFUSED = "xltrain without its fused Adam"
@@ -175,9 +176,27 @@ def resume(options: Options) -> Iterator[Comparison]:
     )
 
 
-def gpu(options: Options) -> Iterator[Comparison]:
-    device, host, heading = "cuda", Host(), "### GPU\n\n"
-    if not _succeeds(sys.executable, "import sys, torch; sys.exit(not torch.cuda.is_available())"):
+def gpu_step(model: str, options: Options) -> Iterator[Comparison]:
+    yield _gpu_tables(options).step(model)
+
+
+def gpu_compiled(model: str, options: Options) -> Iterator[Comparison]:
+    if not _has_cuda():
+        raise Unavailable("this machine has no CUDA device.")
+    yield _gpu_tables(options).compiled(model)
+
+
+def gpu_channels_last(options: Options) -> Iterator[Comparison]:
+    yield _gpu_tables(options).channels_last()
+
+
+def gpu_pause(options: Options) -> Iterator[Comparison]:
+    yield _gpu_tables(options).pause()
+
+
+def gpu_lightning(options: Options) -> Iterator[Comparison]:
+    device, host, heading = "cuda", Host(), ""
+    if not _has_cuda():
         if not options.smoke:
             raise Unavailable("this machine has no CUDA device.")
         device, host = "cpu", Host(environment=(("TORCHDYNAMO_DISABLE", "1"),))
@@ -203,6 +222,19 @@ def _steady(options: Options, name: str, loop: str, work: str, steps: int, **cha
     return contender
 
 
+@cache
+def _has_cuda() -> bool:
+    return _succeeds(sys.executable, "import sys, torch; sys.exit(not torch.cuda.is_available())")
+
+
+def _gpu_tables(options: Options) -> Tables:
+    if _has_cuda():
+        return Tables("cuda", options.smoke)
+    if options.smoke:
+        return Tables("cpu", smoke=True)
+    raise Unavailable("this machine has no CUDA device.")
+
+
 def _xla_host(options: Options, devices: int) -> Host:
     look = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch_xla'))"
     if not options.xla_python.exists() or not _succeeds(str(options.xla_python), look):
@@ -214,6 +246,13 @@ def _succeeds(python: str, code: str) -> bool:
     return subprocess.run([python, "-c", code], capture_output=True, timeout=300).returncode == 0
 
 
+_GPU: dict[str, Callable[[Options], Iterator[Comparison]]] = {
+    **{f"gpu-{model}": partial(gpu_step, model) for model in ("mlp", "resnet", "gpt", "bert")},
+    "gpu-channels-last": gpu_channels_last,
+    "gpu-pause": gpu_pause,
+}
+_GPU_COMPILED = {f"gpu-compiled-{model}": partial(gpu_compiled, model) for model in ("mlp", "resnet", "gpt")}
+
 WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "loop": loop_cost,
     "mnist": mnist,
@@ -221,10 +260,14 @@ WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "ddp": ddp,
     "xla-step": xla_step,
     "resume": resume,
-    "gpu": gpu,
+    **_GPU,
+    **_GPU_COMPILED,
+    "gpu-lightning": gpu_lightning,
     "xla-shapes": xla_shapes,
     "startup": startup,
     "scaling": scaling,
 }
-SLOW = ("xla-shapes", "startup", "scaling")
-"""Their turns take seconds, so they run only when asked for."""
+GROUPS = {"gpu": list(_GPU), "gpu-compiled": list(_GPU_COMPILED)}
+"""Names that stand for several workloads."""
+SLOW = (*_GPU_COMPILED, "gpu-lightning", "xla-shapes", "startup", "scaling")
+"""They compile, or their turns take seconds, so they run only when asked for."""

@@ -52,9 +52,7 @@ class Xla(Accelerator):
     def running(self, options: RunOptions) -> Iterator[Accelerator]:
         _compiler.configure(self._runtime, options)
         own = copy.copy(self)
-        own.options = dataclasses.replace(options, channels_last=False)
-        if options.channels_last:
-            options.say("channels_last: XLA chooses each tensor's layout itself, so the setting changes nothing")
+        own.options = options
         own._watch = CompileWatch(self._runtime.metrics, options.warn)
         own._uneven = UnevenBatches(self._runtime.device_count, options.warn)
         with contextlib.closing(own._watch):

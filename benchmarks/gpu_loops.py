@@ -26,16 +26,16 @@ _STEPS_BEFORE_CAPTURE = 3
 
 
 class _Training:
-    """A job's model on the device, with the same first weights every time, and its batches on the host."""
+    """A job's model on the device, with the same first weights every time, and its batches."""
 
-    def __init__(self, stopwatch: Stopwatch, job: str, device: str, small: bool, pinned: bool = False) -> None:
+    def __init__(self, stopwatch: Stopwatch, job: str, device: str, small: bool, on_device: bool = False) -> None:
         self.job, self.device = JOBS[job](small), device
         torch.manual_seed(0)
         with torch.device(device):
             self.model = self.job.model()
         distinct = [self.job.batch() for _ in range(_DISTINCT_BATCHES)]
-        if pinned and device == "cuda":
-            distinct = [(inputs.pin_memory(), targets.pin_memory()) for inputs, targets in distinct]
+        if on_device:
+            distinct = [(inputs.to(device), targets.to(device)) for inputs, targets in distinct]
         self.batches = distinct * (_STEPS // _DISTINCT_BATCHES)
         stopwatch.after_warm_up = self._present_loss
         if device == "cuda":

@@ -48,12 +48,12 @@ class Tables:
         return Comparison(f"{caption}; compiled.", rows)
 
     def channels_last(self) -> Comparison:
-        job: dict[str, Any] = {"job": "large_images", "steps": 10, "pinned": True}
+        job: dict[str, Any] = {"job": "large_images", "steps": 10, "on_device": True}
         rows = [
             self._row("xltrain", "xltrain", **job),
             self._row("xltrain, `channels_last`", "xltrain", **job, settings={"channels_last": True}),
         ]
-        return Comparison("ResNet-18 in bf16, 128 pinned images of 224 pixels square.", rows)
+        return Comparison("ResNet-18 in bf16, 128 images of 224 pixels square, which are on the GPU already.", rows)
 
     def pause(self) -> Comparison:
         first_step = 5 if self.smoke else 600

@@ -38,6 +38,7 @@ engine:
   overfit_batches: 0
   fast_dev_run: false
   precision: fp32
+  channels_last: false
   matmul_precision: null
   compile: false
   seed: 0

@@ -93,6 +93,7 @@ class Settings:
     overfit_batches: int | float = 0
     fast_dev_run: bool | int = False
     precision: str = "fp32"
+    channels_last: bool = False
     matmul_precision: str | None = None
     compile: bool | str = False
     seed: int = 0
@@ -119,6 +120,8 @@ class Settings:
             _durations.parse("max_time", self.max_time)
         _durations.parse("timeout", self.timeout)
         one_of("precision", self.precision, ("fp32", "bf16", "fp16"))
+        if not isinstance(self.channels_last, bool):
+            raise ConfigError(f"channels_last={self.channels_last!r} must be true or false. Try channels_last=true.")
         if self.matmul_precision is not None:
             one_of("matmul_precision", self.matmul_precision, ("highest", "high", "medium"))
         one_of("nonfinite", self.nonfinite, ("stop", "skip"))

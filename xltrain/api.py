@@ -102,6 +102,7 @@ class Engine:
         overfit_batches: For debugging, train on the same so many batches, or that fraction, again and again.
         fast_dev_run: For debugging, run one batch of each stage, or so many, and save no checkpoint.
         precision: `"fp32"`, or autocast to `"bf16"` or `"fp16"`.
+        channels_last: Whether 4-D and 5-D weights and batch tensors get the layout in which convolutions are faster.
         matmul_precision: How exactly fp32 matrices are multiplied on a TPU or GPU: `"highest"`, `"high"` or
             `"medium"`. None leaves it as the device has it.
         compile: Whether to `torch.compile` the task's steps, or the mode to do so in, such as `"reduce-overhead"`.
@@ -137,6 +138,7 @@ class Engine:
         overfit_batches: int | float = 0,
         fast_dev_run: bool | int = False,
         precision: str = "fp32",
+        channels_last: bool = False,
         matmul_precision: str | None = None,
         compile: bool | str = False,
         seed: int = 0,

@@ -328,9 +328,15 @@ class _Fit:
             hooks.call("on_resume")
             self._restore_generators(state)
         state.finish_loading()
+        basics.accel.flush(adopt=self._held_tensors())
+        if run.rank == 0 and run.run_dir is not None and hooks.named("on_save"):
+            basics.accel.expect_snapshots(self._held_tensors)
+
+    def _held_tensors(self) -> list[Tensor]:
+        run, hooks = self._run, self._basics.hooks
         states = [value for each in run.optimizers for entry in each.state.values() for value in entry.values()]
         held = [*run.task.parameters(), *run.task.buffers(), *states, *hooks.evaluation_weights().values()]
-        basics.accel.flush(adopt=[value for value in held if isinstance(value, Tensor)])
+        return [value for value in held if isinstance(value, Tensor)]
 
     def _restore_generators(self, state: RunState) -> None:
         """Nothing may draw from them between this and the step."""
@@ -354,7 +360,7 @@ class _Fit:
         accel = self._basics.accel
         self._finite.check()
         # All of XLA's hosts take part in fetching a tensor.
-        copy = state.collect(accel.to_host, everywhere=accel.one_program)
+        copy = state.collect(accel.snapshot, everywhere=accel.one_program)
         self._basics.peers.on_rank_zero(lambda: self._finite.check_weights(self._run.step, copy["model"]))
         return copy
 

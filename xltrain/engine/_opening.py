@@ -133,7 +133,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
     settings, launch, console = setup.settings, setup.launch, Console(setup.launch.rank)
     _free_dropped_tasks(task)
     with contextlib.ExitStack() as stack:
-        options = RunOptions(console.say, console.warn, settings.matmul_precision)
+        options = RunOptions(console.say, console.warn, settings.matmul_precision, settings.channels_last)
         accel = stack.enter_context(setup.accel.running(options))
         run = Run(task, accel, launch.rank, launch.world_size)
         run.run_dir, run.config, run.stage, run.max_epochs = setup.run_dir, setup.config, stage, settings.max_epochs

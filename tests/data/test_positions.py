@@ -118,6 +118,11 @@ def test_a_resume_tokenises_only_what_was_held(tmp_path, share):
     assert 50 <= len(calls) <= 70
 
 
+def test_a_shuffle_holds_items_for_a_buffer_on_average_and_for_three_at_most():
+    waits = [place + 50 - item for place, item in enumerate(islice(source(range(9000), seek=True).shuffle(50), 5000))]
+    assert set(waits) == set(range(1, 151)) and sum(waits) / 5000 == pytest.approx(50, abs=1)
+
+
 def test_a_state_is_small_and_safe_to_load(tmp_path):
     (tmp_path / "long.txt").write_text(("secret " * 1000 + "\n") * 300)
     chain = records(tmp_path / "long.txt").shuffle(100)

@@ -1,6 +1,7 @@
 """The engine resumes streams by position: exactly on the same readers, and with every record once on others."""
 
 import itertools
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,7 +16,7 @@ import xltrain as xt
 from tests.data import chains
 from tests.data.chains import tokenize, tokens_of, write_corpus
 from tests.ranks import Ranks, on_ranks
-from tests.support import Net, assert_same, engine, noise, place, quietly, stop_at, told, weights
+from tests.support import Net, assert_same, engine, noise, quietly, stop_at, told, weights
 from xltrain.data import mix, records, source
 from xltrain.data._check import examine
 
@@ -187,9 +188,11 @@ def test_a_refilled_buffer_is_not_overwritten_by_reading_ahead():
 
 
 def _with_files_by_rank(folder):
-    return train(lambda: records(write_corpus(folder / str(place()[0]), [3 + place()[0]])).map(tokenize), None)
+    rank = os.environ["RANK"]
+    return train(lambda: records(write_corpus(folder / rank, [3 + int(rank)])).map(tokenize), None)
 
 
+@pytest.mark.slow
 def test_processes_with_different_files_are_refused(tmp_path):
     for outcome in Ranks(2, _with_files_by_rank, tmp_path).outcomes():
         assert outcome.kind == "DataError" and "Give every process all of the files" in outcome.text

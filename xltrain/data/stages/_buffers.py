@@ -13,37 +13,45 @@ from xltrain.data.stages._packing import Packed, stack
 from xltrain.data.stages._seeding import uniforms
 from xltrain.data.stages._stage import Entry, Holder, Key, Lane, Stage
 
+_LONGEST_WAIT = 3
+"""In buffers. Left to chance, the oldest item would be 7 to 12 back, and a resume would decompress all of that."""
+
 
 class Shuffle(Holder):
-    """Its notes have the key in each slot of the buffer, under the slot's number."""
+    """Under each slot's number, its notes have the key in that slot, and the draw at which it came in."""
 
     def __init__(self, before: Stage, buffer: int) -> None:
         super().__init__(before)
         self.capacity = buffer
 
     def held(self, state: State) -> Sequence[tuple[Key, int]]:
-        return [(state[slot], 0) for slot in range(state.get("filled", 0))]
+        return [(state[slot][0], 0) for slot in range(state.get("filled", 0))]
 
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
         written, size, drawn = notes.written, self.capacity, notes.saved.get("drawn", 0)
         draws = uniforms(lane.own_seed(self), drawn)
         entries = self._take_in(lane, notes)
         slots = list(islice(entries, size))
-        written.update(enumerate(key for key, _ in slots))
+        arrivals = list(range(drawn - len(slots), drawn))
+        if notes.saved.get("filled") == len(slots):
+            arrivals = [notes.saved[slot][1] for slot in range(len(slots))]
+        written.update({slot: (slots[slot][0], arrival) for slot, arrival in enumerate(arrivals)})
         written["filled"] = len(slots)
+        slot_by_arrival = {arrival: slot for slot, arrival in enumerate(arrivals)}
         for entry in entries:
-            slot = int(next(draws) * size)
+            slot = slot_by_arrival.get(drawn - _LONGEST_WAIT * size, int(next(draws) * size))
             chosen, slots[slot] = slots[slot], entry
-            drawn += 1
-            written["drawn"] = drawn
-            written[slot] = entry[0]
+            del slot_by_arrival[arrivals[slot]]
+            slot_by_arrival[drawn], arrivals[slot] = slot, drawn
+            written[slot] = entry[0], drawn
+            written["drawn"] = drawn = drawn + 1
             yield chosen
         while slots:
             slot = int(next(draws) * len(slots))
-            chosen, slots[slot] = slots[slot], slots[-1]
-            drawn += 1
-            written[slot] = slots.pop()[0]
-            written.update(drawn=drawn, filled=len(slots))
+            chosen, slots[slot], arrivals[slot] = slots[slot], slots[-1], arrivals[-1]
+            written[slot] = slots.pop()[0], arrivals.pop()
+            written["filled"] = len(slots)
+            written["drawn"] = drawn = drawn + 1
             yield chosen
 
 

@@ -20,7 +20,10 @@ class LanguageModel(xt.Task):
         # from_pretrained returns a model in eval mode, which would train without dropout.
         self.model = AutoModelForCausalLM.from_pretrained(name).train()
 
-    def step(self, batch: Mapping[str, torch.Tensor]) -> xt.Out:
+    def step(self, batch: xt.data.Packed | Mapping[str, torch.Tensor]) -> xt.Out:
+        if isinstance(batch, xt.data.Packed):
+            targets = batch.tokens.masked_fill(batch.segments == 0, IGNORED)
+            batch = {"inputs": batch.tokens[:, :-1], "targets": targets[:, 1:]}
         # Without a cache, the model reads its positions on the host, which makes a GPU or TPU wait in every step.
         logits = self.model(input_ids=batch["inputs"], use_cache=True).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), ignore_index=IGNORED)
@@ -31,8 +34,28 @@ class LanguageModel(xt.Task):
         return {"perplexity": math.exp(metrics["loss"])}
 
 
+def packed_text(path: str, tokenizer: str, block: int, shuffle: int = 0) -> xt.data.Stream:
+    """Rows for `block` predictions from the files that match `path`, mixed in a buffer of `shuffle` rows.
+
+    The lines of a text file run on, and a record of JSON Lines or Parquet is a document in its field `text`.
+    """
+    tokenize = partial(_tokens_of, tokenizer=AutoTokenizer.from_pretrained(tokenizer))
+    rows = xt.data.records(path, shuffle=shuffle > 0).map(tokenize, random=False).pack(block + 1)
+    return rows.shuffle(shuffle) if shuffle else rows
+
+
+def _tokens_of(record: str | dict[str, Any], tokenizer: Any) -> list[int]:
+    encode = partial(tokenizer, add_special_tokens=False, verbose=False)
+    if isinstance(record, str):
+        return encode(record + "\n")["input_ids"]
+    return [*encode(record["text"])["input_ids"], tokenizer.eos_token_id]
+
+
 def text_blocks(path: str, tokenizer: str, block: int, shuffle: int = 0) -> xt.data.Stream:
-    """Blocks of `block` tokens from the UTF-8 files that match `path`, mixed in a buffer of `shuffle` blocks."""
+    """Blocks of `block` tokens from the UTF-8 files that match `path`, mixed in a buffer of `shuffle` blocks.
+
+    They overlap by a token, so a perplexity counts every token. Saved runs name this function, and need its order.
+    """
     files = sorted(glob.glob(path, recursive=True))
     if not files:
         raise xt.ConfigError(f"No file matches {path}. Give a text file, or a pattern such as 'corpus/*.txt'.")

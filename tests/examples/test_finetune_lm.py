@@ -1,5 +1,6 @@
 """The Hugging Face example, offline: its own code and config on a tiny GPT-2 that is made here."""
 
+import importlib.util
 import json
 import logging
 import math
@@ -7,6 +8,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,3 +56,22 @@ def test_it_learns_and_its_perplexity_counts_every_token_once(accel, tmp_path, m
     )
     assert expected < 2
     assert not any("reads a value" in text for text in json.loads(Path("run/summary.json").read_text())["warnings"])
+
+
+@pytest.mark.slow
+def test_text_blocks_keeps_the_order_of_the_first_release(tmp_path):
+    spec = importlib.util.spec_from_file_location("example", EXAMPLE / "lm.py")
+    example = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(example)
+
+    def numbers(line, **options):
+        return {"input_ids": [int(word) for word in line.split()]}
+
+    numbers.eos_token_id = 0
+    example.AutoTokenizer = SimpleNamespace(from_pretrained=lambda name: numbers)
+    for name, text in {"a": "1 2 3\n\n4 5\n", "b": "5 4 3 2 1\n", "c": "2 2 4\n"}.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+    blocks = example.text_blocks(f"{tmp_path}/?.txt", "numbers", 2, shuffle=3)
+    blocks.set_epoch(1)
+    order = [[2, 3], [4, 5], [2, 4], [0, 5], [0, 2], [2, 1], [4, 3], [0, 1]]
+    assert [block["inputs"].tolist() for block in blocks] == order

@@ -10,7 +10,7 @@ model:
 dataset:
   block: 128
   train:
-    _target_: lm.text_blocks
+    _target_: lm.packed_text
     path: ???
     tokenizer: ${model.name}
     block: ${dataset.block}

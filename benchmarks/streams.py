@@ -18,7 +18,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from xltrain.data import records
+from xltrain.data import Data, records
+from xltrain.data._context import Context
+from xltrain.data._feed import Feed
 
 if TYPE_CHECKING:
     from benchmarks.contenders import Figures
@@ -93,6 +95,11 @@ def _xltrain(pattern: str, seeded: bool = False) -> Any:
     return documents.shuffle(BUFFER).pack(LENGTH, END).batch(ROWS)
 
 
+def _engine(pattern: str) -> Iterable[Any]:
+    feed = Feed(Data(_xltrain(pattern)), "train", Context())
+    return (window.batches[0] for window in feed.one_pass())
+
+
 def _datasets(pattern: str) -> Iterable[Any]:
     import datasets
 
@@ -141,6 +148,7 @@ def _grain(pattern: str) -> Iterable[Any]:
 PIPELINES: dict[str, Callable[[str], Iterable[Any]]] = {
     "plain": _plain,
     "xltrain": _xltrain,
+    "engine": _engine,
     "seeded": functools.partial(_xltrain, seeded=True),
     "datasets": _datasets,
     "grain": _grain,
@@ -154,7 +162,7 @@ def steady(stopwatch: Stopwatch, pipeline: str, pattern: str) -> None:
 
 
 def resume(pattern: str, share: float) -> Figures:
-    """From building the chain to the first batch after a position that is `share` of the way through the pass."""
+    """From building the chain to the first batch after the position at which `share` of the pass had been read."""
     state = _position(pattern, share)
     began, before = perf_counter(), _tokenised
     chain = _xltrain(pattern)
@@ -165,7 +173,7 @@ def resume(pattern: str, share: float) -> Figures:
 
 @functools.cache
 def _position(pattern: str, share: float) -> dict[str, Any]:
-    chain, goal = _xltrain(pattern), _tokenised + BUFFER + share * SHARD * len(glob.glob(pattern))
+    chain, goal = _xltrain(pattern), _tokenised + share * SHARD * len(glob.glob(pattern))
     for _ in chain:
         if _tokenised >= goal:
             break

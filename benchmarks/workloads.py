@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -176,6 +177,7 @@ def resume(options: Options) -> Iterator[Comparison]:
     )
 
 
+<<<<<<< HEAD
 def gpu_step(model: str, options: Options) -> Iterator[Comparison]:
     yield _gpu_tables(options).step(model)
 
@@ -197,6 +199,48 @@ def gpu_pause(options: Options) -> Iterator[Comparison]:
 def gpu_lightning(options: Options) -> Iterator[Comparison]:
     device, host, heading = "cuda", Host(), ""
     if not _has_cuda():
+=======
+def streams(options: Options) -> Iterator[Comparison]:
+    from benchmarks.streams import write_shards
+
+    def row(name: str, pipeline: str, needs: str | None = None) -> Contender:
+        arguments, steps = {"pipeline": pipeline, "pattern": patterns[-1]}, 2 if options.smoke else 128
+        return Contender(name, "streams:steady", arguments, steps=steps, warm_up_steps=steps, needs=needs)
+
+    with tempfile.TemporaryDirectory(prefix="xltrain-shards-") as folder:
+        counts = [3] if options.smoke else [32, 320]
+        patterns = [write_shards(Path(folder, str(count)), count) for count in counts]
+        yield Comparison(
+            "### Streams\n\nGzipped JSON Lines shards of 512 Python functions and classes become byte tokens, go "
+            "through a buffer of 1,000 and are packed into batches of 16 rows of 1,024. Only xltrain also makes "
+            "segments and positions. Tokens a second are the inverse of the ratio.",
+            [
+                row("plain generator", "plain"),
+                row("xltrain", "xltrain"),
+                row("xltrain, as the engine reads it, noting each position", "engine"),
+                row("xltrain, without `random=False`", "seeded"),
+                row("datasets", "datasets", needs="datasets"),
+                row("Grain", "grain", needs="grain"),
+            ],
+            unit="a batch",
+        )
+        for count, pattern in zip(counts, patterns, strict=True):
+            yield Comparison(
+                f"Resuming that stream, of {count} shards: from building the chain to its first batch.",
+                [
+                    Contender(
+                        f"xltrain, at {share:.0%} of the pass", "streams:resume", {"pattern": pattern, "share": share}
+                    )
+                    for share in (0.1, 0.9)
+                ],
+                unit="time",
+            )
+
+
+def gpu(options: Options) -> Iterator[Comparison]:
+    device, host, heading = "cuda", Host(), "### GPU\n\n"
+    if not _succeeds(sys.executable, "import sys, torch; sys.exit(not torch.cuda.is_available())"):
+>>>>>>> c2034b2 (Benchmark streams beside a plain generator, datasets and Grain)
         if not options.smoke:
             raise Unavailable("this machine has no CUDA device.")
         device, host = "cpu", Host(environment=(("TORCHDYNAMO_DISABLE", "1"),))
@@ -260,9 +304,14 @@ WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "ddp": ddp,
     "xla-step": xla_step,
     "resume": resume,
+<<<<<<< HEAD
     **_GPU,
     **_GPU_COMPILED,
     "gpu-lightning": gpu_lightning,
+=======
+    "streams": streams,
+    "gpu": gpu,
+>>>>>>> c2034b2 (Benchmark streams beside a plain generator, datasets and Grain)
     "xla-shapes": xla_shapes,
     "startup": startup,
     "scaling": scaling,

@@ -177,29 +177,6 @@ def resume(options: Options) -> Iterator[Comparison]:
     )
 
 
-<<<<<<< HEAD
-def gpu_step(model: str, options: Options) -> Iterator[Comparison]:
-    yield _gpu_tables(options).step(model)
-
-
-def gpu_compiled(model: str, options: Options) -> Iterator[Comparison]:
-    if not _has_cuda():
-        raise Unavailable("this machine has no CUDA device.")
-    yield _gpu_tables(options).compiled(model)
-
-
-def gpu_channels_last(options: Options) -> Iterator[Comparison]:
-    yield _gpu_tables(options).channels_last()
-
-
-def gpu_pause(options: Options) -> Iterator[Comparison]:
-    yield _gpu_tables(options).pause()
-
-
-def gpu_lightning(options: Options) -> Iterator[Comparison]:
-    device, host, heading = "cuda", Host(), ""
-    if not _has_cuda():
-=======
 def streams(options: Options) -> Iterator[Comparison]:
     from benchmarks.streams import write_shards
 
@@ -237,10 +214,27 @@ def streams(options: Options) -> Iterator[Comparison]:
             )
 
 
-def gpu(options: Options) -> Iterator[Comparison]:
-    device, host, heading = "cuda", Host(), "### GPU\n\n"
-    if not _succeeds(sys.executable, "import sys, torch; sys.exit(not torch.cuda.is_available())"):
->>>>>>> c2034b2 (Benchmark streams beside a plain generator, datasets and Grain)
+def gpu_step(model: str, options: Options) -> Iterator[Comparison]:
+    yield _gpu_tables(options).step(model)
+
+
+def gpu_compiled(model: str, options: Options) -> Iterator[Comparison]:
+    if not _has_cuda():
+        raise Unavailable("this machine has no CUDA device.")
+    yield _gpu_tables(options).compiled(model)
+
+
+def gpu_channels_last(options: Options) -> Iterator[Comparison]:
+    yield _gpu_tables(options).channels_last()
+
+
+def gpu_pause(options: Options) -> Iterator[Comparison]:
+    yield _gpu_tables(options).pause()
+
+
+def gpu_lightning(options: Options) -> Iterator[Comparison]:
+    device, host, heading = "cuda", Host(), ""
+    if not _has_cuda():
         if not options.smoke:
             raise Unavailable("this machine has no CUDA device.")
         device, host = "cpu", Host(environment=(("TORCHDYNAMO_DISABLE", "1"),))
@@ -304,14 +298,10 @@ WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "ddp": ddp,
     "xla-step": xla_step,
     "resume": resume,
-<<<<<<< HEAD
+    "streams": streams,
     **_GPU,
     **_GPU_COMPILED,
     "gpu-lightning": gpu_lightning,
-=======
-    "streams": streams,
-    "gpu": gpu,
->>>>>>> c2034b2 (Benchmark streams beside a plain generator, datasets and Grain)
     "xla-shapes": xla_shapes,
     "startup": startup,
     "scaling": scaling,

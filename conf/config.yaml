@@ -46,6 +46,7 @@ engine:
   progress: true
   nonfinite: stop
   timeout: 30m
+  remote: null
 
 hydra:
   run:

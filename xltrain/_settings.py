@@ -10,6 +10,7 @@ from typing import Any
 
 from xltrain import _durations
 from xltrain._nearest import nearest
+from xltrain._urls import checked_url
 from xltrain.errors import ConfigError
 
 Limit = int | float | None
@@ -101,6 +102,7 @@ class Settings:
     progress: bool = True
     nonfinite: str = "stop"
     timeout: str = "30m"
+    remote: str | None = None
 
     def __post_init__(self) -> None:
         values = vars(self)
@@ -119,6 +121,8 @@ class Settings:
         if self.max_time is not None:
             _durations.parse("max_time", self.max_time)
         _durations.parse("timeout", self.timeout)
+        if self.remote is not None:
+            values["remote"] = checked_url("remote", self.remote)
         one_of("precision", self.precision, ("fp32", "bf16", "fp16"))
         if not isinstance(self.channels_last, bool):
             raise ConfigError(f"channels_last={self.channels_last!r} must be true or false. Try channels_last=true.")
@@ -151,6 +155,7 @@ class Settings:
                 limit_test_batches=_unless_off(self.limit_test_batches, batches),
                 val_check_interval=1.0,
                 num_sanity_val_steps=0,
+                remote=None,
             )
         if self.overfit_batches:
             val_limit = _unless_off(self.limit_val_batches, self.overfit_batches)

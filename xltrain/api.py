@@ -18,6 +18,7 @@ from xltrain._settings import Settings
 from xltrain.accel import Accelerator, ProcessInfo, choose
 from xltrain.data._source import as_data, by_name
 from xltrain.engine import _fit, _inference
+from xltrain.engine._remote_copy import check_remote
 from xltrain.engine._setup import Setup
 from xltrain.engine.step._optimizers import as_schedule
 from xltrain.epochs import Exhaust, Length, Steps
@@ -112,6 +113,8 @@ class Engine:
         nonfinite: What a NaN or infinite loss or gradient does: `"stop"` the run, or `"skip"` that step.
         timeout: The longest wait for a batch or for another process, as a duration.
         run_dir: The folder for checkpoints, metrics and the summary. With None, no file is written.
+        remote: A URL, such as `"s3://bucket/run"`, under which a copy of `run_dir` is kept. `resume="auto"` carries
+            on from there when the disk is empty or behind.
         config: Settings of your own, as plain data. They are `run.config`, and go to the trackers.
     """
 
@@ -147,6 +150,7 @@ class Engine:
         nonfinite: str = "stop",
         timeout: str = "30m",
         run_dir: str | os.PathLike[str] | None = None,
+        remote: str | os.PathLike[str] | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> None:
         given = locals()
@@ -164,6 +168,7 @@ class Engine:
         tensorboard, folder = _tensorboard(trackers, callbacks), None
         if run_dir is not None:
             folder = Path(run_dir).expanduser().absolute()
+        check_remote(settings.remote, folder)
         if tensorboard not in trackers and (folder or trackers):  # Without a folder, it only serves `run.writer`.
             trackers.insert(0, tensorboard)
         if not isinstance(accel, Accelerator):
@@ -187,6 +192,7 @@ class Engine:
             open_writer=tensorboard.writer,
             writers_tracker=tensorboard,
             run_dir=folder,
+            keep=next((each.keep for each in callbacks if isinstance(each, built_in.Checkpoint)), 1),
             config=None if config is None else dict(config),
         )
 
@@ -214,8 +220,8 @@ class Engine:
             task: What to train. It ends with its last weights.
             train: The batches: any iterable, a function that returns one, or a `Data`.
             val: The same for validation, or a dict or list of several, or None.
-            resume: A run folder or a checkpoint to carry on from; or `"auto"` for this run folder's newest
-                checkpoint, if it has one.
+            resume: A run folder or a checkpoint to carry on from, as a path or a URL; or `"auto"` for the newest
+                checkpoint of this run folder or its `remote`, if there is one.
             init: A run folder, a checkpoint or a saved `state_dict` to take only the weights from. `resume` wins.
         """
         settings = self._setup.settings
@@ -234,7 +240,7 @@ class Engine:
         Args:
             task: What to evaluate. It has its own weights back afterwards.
             data: The batches, as for `fit`; or a dict or list of several.
-            checkpoint: The weights to use: `"best"`, `"last"` or a path; or None for the task's own.
+            checkpoint: The weights to use: `"best"`, `"last"`, a path or a URL; or None for the task's own.
         """
         loaders = by_name("test", data)
         _expect("The test data", data, bool(loaders), "a loader, or a dict or list of them")

@@ -141,16 +141,17 @@ class Retention:
         folder, store = self._folder, self._store
         folder.path.mkdir(parents=True, exist_ok=True)
         # The best goes first: a run that resumes from the last would not come by that step again.
-        if self._best is not None and self._best is not self._last:
+        is_best = self._best is self._last
+        if self._best is not None:
             store.write(self._best, folder.best)
             self._best = None
         if self._last is None:
             return
-        store.write(self._last, folder.last)
+        if is_best:
+            store.link(folder.best, folder.last)
+        else:
+            store.write(self._last, folder.last)
         store.link(folder.last, folder.at_step(self._last["step"]))
-        if self._best is self._last:
-            store.link(folder.last, folder.best)
-            self._best = None
         surplus = list(folder.numbered().values())[self._keep :]
         if surplus:
             _sync(folder.path)  # The new names must be on disk before the old files leave it.

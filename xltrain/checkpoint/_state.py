@@ -29,7 +29,7 @@ class RunState:
 
     def __init__(self, peers: Peers, resumed: Saved | None) -> None:
         if resumed is not None and "processes" not in resumed.state:
-            raise ConfigError(f"{resumed.path} holds weights, but no run to carry on. Use init in place of resume.")
+            raise ConfigError(f"{resumed.origin} holds weights, but no run to carry on. Use init in place of resume.")
         self._peers = peers
         self._resumed: dict[str, Any] = {}
         if resumed is not None:

@@ -6,6 +6,7 @@ Each part registers its state as it is built, and in a run that resumes, gets it
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -73,7 +74,7 @@ class _Fit:
         skipping, scaled = settings.nonfinite == "skip", settings.precision == "fp16"
         self._finite = FiniteGuard(skipping, scaled, basics.accel, basics.console.warn)
         self._started = False
-        self._reason = ""
+        self._reason = self._origin = ""
         self._earlier_summary: dict[str, Any] = {}
         self._earlier_warnings: dict[str, str] = {}
 
@@ -98,6 +99,7 @@ class _Fit:
         _misnamed.check(run.task, self._setup.callbacks, basics.console)
         # All that can refuse the run comes first, and leaves its folder as it is.
         toggles = Toggles(run.task)
+        basics.peers.on_rank_zero(basics.remote.check)
         state = self._place_weights(resume, init)
         self._find_position(state)
         self._make_plan(state)
@@ -107,6 +109,7 @@ class _Fit:
             self._open_record(expected_to_resume=resume is not None)
             basics.record.log_training = loop.log
             self._start_callbacks(state)
+            self._begin_uploads(quietly=resume is not None and run.resumed_from is None)
             if run.resumed_from is None:
                 self._check_before_training()
             basics.activity.doing, basics.guard.deferring = "training", True
@@ -121,9 +124,9 @@ class _Fit:
         if source is None:
             parallel.take_rank_zeros_weights()
         else:
-            parallel.weights.load(source.state["model"], source.path)
+            parallel.weights.load(source.state["model"], source.origin)
         if resumed is not None:
-            self._run.resumed_from = resumed.path
+            self._run.resumed_from, self._origin = resumed.path, resumed.origin
             parallel.weights.assign(state.earlier("trained_weights") or {})
             parallel.weights.assign(state.earlier_own("buffers") or {})
             parallel.batches_trained = state.earlier_own("batches_trained") or 0
@@ -287,7 +290,7 @@ class _Fit:
         basics, run, folder = self._basics, self._run, self._basics.folder
         earlier = None
         if run.resumed_from is not None:
-            run.say(f"resume: {run.resumed_from}, at step {run.step:,}")
+            run.say(f"resume: {self._origin}, at step {run.step:,}")
             if folder is None:
                 earlier = RunFolder.around(run.resumed_from)
             elif folder.checkpoints.holds(run.resumed_from):
@@ -337,6 +340,14 @@ class _Fit:
         states = [value for each in run.optimizers for entry in each.state.values() for value in entry.values()]
         held = [*run.task.parameters(), *run.task.buffers(), *states, *hooks.evaluation_weights().values()]
         return [value for value in held if isinstance(value, Tensor)]
+
+    def _begin_uploads(self, quietly: bool) -> None:
+        """The folder is in order by now, as the callbacks have taken over what the run resumes from."""
+        basics, run, resumed_at = self._basics, self._run, None
+        if basics.folder and run.resumed_from and basics.folder.checkpoints.holds(run.resumed_from):
+            resumed_at = run.step
+        basics.fetcher.discard_downloads()
+        basics.peers.on_rank_zero(lambda: basics.remote.begin(resumed_at, quietly))
 
     def _restore_generators(self, state: RunState) -> None:
         """Nothing may draw from them between this and the step."""
@@ -417,6 +428,10 @@ class _Fit:
                 f"{result.reason} stopped the run at step {result.steps:,}; resume={str(folder.path)!r} carries it on"
             )
         basics.trackers.finish(status)
+        if folder is not None and not basics.remote.upload_last():
+            result = dataclasses.replace(result, warnings=list(self._warnings().values()))
+            with basics.record.surviving():
+                run_folder.write_summary(folder.path, result)
         return result
 
 

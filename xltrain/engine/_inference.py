@@ -32,7 +32,7 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
         run.step, run.epoch = saved.state.get("step", 0), saved.state.get("epoch", 0)
         if not any(map(torch.nn.parameter.is_lazy, run.task.parameters())):
             own = weights.on_host()
-        weights.load(saved.state["model"], saved.path)
+        weights.load(saved.state["model"], saved.origin)
         del saved
     try:
         yield
@@ -74,6 +74,7 @@ def evaluate(setup: Setup, task: Task, loaders: dict[str | None, Data], checkpoi
                     warnings=list(dict.fromkeys([*summary.get("warnings", ()), *basics.console.warnings.values()])),
                     compiles=summary.get("compiles", 0) + (basics.accel.report().compiles or 0),
                 )
+        basics.remote.upload_records()
         return metrics
 
 

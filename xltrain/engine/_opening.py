@@ -20,7 +20,8 @@ from xltrain._console import Console, logger
 from xltrain._peers import Peers, Requests, Watch
 from xltrain._settings import Limit, Settings
 from xltrain.accel import Accelerator, RunOptions
-from xltrain.checkpoint._finding import Saved, fetch
+from xltrain.checkpoint._fetching import Fetcher
+from xltrain.checkpoint._finding import Saved
 from xltrain.data._context import Context
 from xltrain.data._source import Data
 from xltrain.data._worker_process import sparing_hidden_workers
@@ -29,6 +30,7 @@ from xltrain.engine._evaluate import Evaluator, open_feeds
 from xltrain.engine._faults import Guard
 from xltrain.engine._generators import Generators
 from xltrain.engine._hooks import Hooks
+from xltrain.engine._remote_copy import RemoteCopy
 from xltrain.engine._services import RunServices
 from xltrain.engine._setup import Setup
 from xltrain.engine.metrics._record import Record
@@ -83,13 +85,15 @@ class Basics:
     record: Record
     trackers: Trackers
     services: RunServices
+    remote: RemoteCopy
+    fetcher: Fetcher
     folder: RunFolder | None
     """The run folder, if this process is to write the record there."""
 
     def fetch(self, argument: str, value: str | os.PathLike[str] | None) -> Saved | None:
         if value is None:
             return None
-        return fetch(argument, value, self.run.run_dir, self.peers, self.console.warn)
+        return self.fetcher.fetch(argument, value, self.folder)
 
     def evaluator(self, stage: str, loaders: dict[str | None, Data], limit: Limit) -> Evaluator:
         requests = self.requests
@@ -149,7 +153,14 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
         if records and setup.run_dir is not None:
             folder = RunFolder(setup.run_dir)
         hooks = Hooks(setup.callbacks, run)
-        trackers = Trackers(run, setup.trackers if records else (), setup.open_writer, setup.writers_tracker)
+        remote = RemoteCopy(folder, settings.remote, setup.keep, launch.timeout, console)
+        stack.callback(remote.close)
+        fetcher = Fetcher(setup.run_dir, settings.remote, remote.mirror, peers, console.warn)
+        stack.callback(fetcher.discard_downloads)
+        tracking = list(setup.trackers) if records else []
+        if remote.mirror is not None:
+            tracking.append(remote)
+        trackers = Trackers(run, tracking, setup.open_writer, setup.writers_tracker)
         stack.push(lambda kind, error, traceback: trackers.finish(status_after(error)))
         record = Record(run, folder, trackers, hooks.call, peers, console)
         stack.callback(record.close)
@@ -172,6 +183,8 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
             record=record,
             trackers=trackers,
             services=services,
+            remote=remote,
+            fetcher=fetcher,
             folder=folder,
         )
 

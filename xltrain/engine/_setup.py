@@ -32,4 +32,6 @@ class Setup:
     writers_tracker: Tracker
     """The tracker that has what that writer is given without being passed it."""
     run_dir: Path | None
+    keep: int
+    """How many recent checkpoints stay in the remote copy."""
     config: dict[str, Any] | None

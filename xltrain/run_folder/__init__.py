@@ -1,20 +1,27 @@
-"""A run folder: the names of its files, its lock, its summary and its record of metrics.
+"""A run folder: the names of its files, its lock, its summary, its record of metrics and its remote copy.
 
 For xltrain's own use. It needs no torch, so that the command line can look at a folder quickly.
 """
 
 from xltrain.run_folder._lock import adopt, held, lock, make_unused, occupy
 from xltrain.run_folder._metrics import MetricsFile
+from xltrain.run_folder._mirror import Mirror
 from xltrain.run_folder._names import CheckpointFolder, RunFolder
+from xltrain.run_folder._remote import NAMES, Remote, split_checkpoint_url
 from xltrain.run_folder._summary import Result, read_summary, update_summary, write_summary
+from xltrain.run_folder._uploader import Uploader, upload_records
 from xltrain.run_folder._writing import GrowingFile, disk_warning, read_json, replacing, to_json, write_json
 
 __all__ = [
+    "NAMES",
     "CheckpointFolder",
     "GrowingFile",
     "MetricsFile",
+    "Mirror",
+    "Remote",
     "Result",
     "RunFolder",
+    "Uploader",
     "adopt",
     "disk_warning",
     "held",
@@ -24,8 +31,10 @@ __all__ = [
     "read_json",
     "read_summary",
     "replacing",
+    "split_checkpoint_url",
     "to_json",
     "update_summary",
+    "upload_records",
     "write_json",
     "write_summary",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 
@@ -25,12 +26,21 @@ class CheckpointFolder:
 
     def numbered(self) -> dict[int, Path]:
         """The checkpoints that are named by their step, newest first."""
-        matches = [(re.fullmatch(r"step-(\d+)\.pt", path.name), path) for path in self.path.glob("step-*.pt")]
+        return self.numbered_among(self.path.glob("step-*.pt"))
+
+    def numbered_among(self, paths: Iterable[Path]) -> dict[int, Path]:
+        """As `numbered`, for a listing."""
+        matches = [(re.fullmatch(r"step-(\d+)\.pt", path.name), path) for path in paths if path.parent == self.path]
         return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
 
     def newest_first(self) -> list[Path]:
         """The checkpoints that exist, in the order in which a resume tries them."""
         return [path for path in (self.last, *self.numbered().values(), self.best) if path.exists()]
+
+    def newest_among(self, paths: Collection[Path]) -> list[Path]:
+        """As `newest_first`, for the listing of a copy, where the last arrives after the same step's numbered one."""
+        numbered = list(self.numbered_among(paths).values())
+        return [path for path in (*numbered[:1], self.last, *numbered[1:], self.best) if path in paths]
 
     def holds(self, checkpoint: Path) -> bool:
         return checkpoint.resolve().parent == self.path.resolve()
@@ -47,6 +57,9 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.profile = self.tensorboard / "profile"
         self.tracker_ids = path / "trackers.json"
+        self.run_id = path / "run-id.txt"
+        """Tells a run's remote copy from another run's."""
+        self.archives = path / "previous"
         self.predictions = path / "predictions"
         self.record = path / "run.json"
         self.log = path / "xltrain.log"
@@ -68,23 +81,30 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return any(self.checkpoints.path.glob("*.pt"))
 
+    def has_results(self) -> bool:
+        return self.metrics.exists() or self.has_checkpoint()
+
+    def results(self) -> list[Path]:
+        """The files and folders that belong to one run, and make way for the next."""
+        records = self.metrics, self.summary, self.tensorboard, self.tracker_ids, self.record, self.run_id
+        return [self.checkpoints.path, self.predictions, *records]
+
     def prediction_file(self, loader: str, rank: int | str) -> Path:
         return self.predictions / loader / f"rank{rank}.pt"
 
     def next_archive(self) -> Path:
         """A new folder for results that must make way but are not ours to delete."""
-        candidates = (self.path / "previous" / str(number) for number in itertools.count(1))
+        candidates = (self.archives / str(number) for number in itertools.count(1))
         archive = next(path for path in candidates if not path.exists())
         archive.mkdir(parents=True)
         return archive
 
     def archive_results(self) -> Path | None:
         """Move an earlier run's results out of the way, and say where to; None if there are none."""
-        if not (self.metrics.exists() or self.has_checkpoint()):
+        if not self.has_results():
             return None
         archive = self.next_archive()
-        records = self.metrics, self.summary, self.tensorboard, self.tracker_ids, self.record
-        for path in (self.checkpoints.path, self.predictions, *records):
+        for path in self.results():
             with contextlib.suppress(FileNotFoundError):
                 path.rename(archive / path.name)
         return archive

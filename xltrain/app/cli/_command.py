@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from xltrain.app.cli import _single, _together
-from xltrain.app.config import _hydra, _resume
+from xltrain.app.config import _hydra, _remote, _resume
 from xltrain.app.config._job import as_running
 from xltrain.app.config._loader import ProjectLoader
 from xltrain.app.config._overrides import as_typed, parse
@@ -24,6 +24,7 @@ from xltrain.errors import ConfigError
 
 
 def main(argv: list[str]) -> int:
+    _remote.refuse_typed_credentials(argv)
     parser = get_args_parser()
     parser.prog = "xltrain"
     args, others = parser.parse_known_args(argv)

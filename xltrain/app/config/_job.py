@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sys
+import urllib.parse
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from xltrain._tree import branches, with_branches
+from xltrain._urls import checked_url, is_url
 from xltrain.app._startup import program
 from xltrain.app.config._keys import as_written
 from xltrain.app.config._limits import Size
@@ -42,6 +44,7 @@ class Job:
     command: list[str]
     logging: dict[str, Any] | None
     env: dict[str, str]
+    is_in_sweep: bool = False
 
     @classmethod
     def from_config(cls, cfg: DictConfig, folder: Path | str | None = None) -> Job:
@@ -62,6 +65,28 @@ class Job:
                 logging=_plain(hydra.job_logging),
                 env=_plain(hydra.job.env_set),
             )
+
+    @property
+    def remote(self) -> str | None:
+        """The URL of the run's copy, if one is kept."""
+        url = self.config.engine.get("remote")
+        if url is None or self.config.engine.get("fast_dev_run"):
+            return None
+        return checked_url("engine.remote", url)
+
+    def in_sweep(self, subdir: str) -> Job:
+        """The same job, with a folder of its own under the sweep's remote."""
+        if self.remote is None:
+            return self
+        parts = [urllib.parse.quote(part, safe="=,+") for part in Path(subdir).parts if part not in ("/", "..")]
+        url = "/".join([self.remote, *parts])
+        return replace(
+            self,
+            config=replace(self.config, engine=self.config.engine | {"remote": url}),
+            values=self.values | {"engine": self.values["engine"] | {"remote": url}},
+            written=self.written | {"engine": self.written["engine"] | {"remote": literal(url)}},
+            is_in_sweep=True,
+        )
 
     def resuming(self) -> Job:
         """The same job, carrying on from its folder's newest checkpoint if there is one."""
@@ -110,14 +135,17 @@ def _pinned(written: Any, value: Any) -> Any:
 def _with_absolute_paths(config: Config, cwd: Path) -> Config:
     """`hydra.job.chdir` would change what a relative path means, and no shell expands `resume=~/run`."""
 
-    def absolute(path: str | None, *words: str) -> str | None:
+    def absolute(key: str, *words: str) -> str | None:
+        path: str | None = getattr(config, key)
         if path is None or path in words:
             return path
+        if is_url(path):
+            return checked_url(key, path)
         return os.path.abspath(cwd / os.path.expanduser(path))
 
     return replace(
         config,
-        resume=absolute(config.resume, "auto"),
-        init=absolute(config.init),
-        checkpoint=absolute(config.checkpoint, "best", "last"),
+        resume=absolute("resume", "auto"),
+        init=absolute("init"),
+        checkpoint=absolute("checkpoint", "best", "last"),
     )

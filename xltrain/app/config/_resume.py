@@ -10,7 +10,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from xltrain._nearest import nearest
-from xltrain.app.config import _identity, _record
+from xltrain._urls import checked_url, is_url
+from xltrain.app.config import _identity, _record, _remote
 from xltrain.app.config._keys import as_written, flatten
 from xltrain.app.config._loader import ProjectLoader
 from xltrain.app.config._overlay import on_top
@@ -19,7 +20,7 @@ from xltrain.app.config._quoting import literal
 from xltrain.app.config._record import Record
 from xltrain.app.config._refusals import resolving
 from xltrain.errors import ConfigError
-from xltrain.run_folder import RunFolder
+from xltrain.run_folder import RunFolder, split_checkpoint_url
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,14 @@ def compose(loader: ProjectLoader, name: str, overrides: list[str], earlier: Ear
         if resume is None:
             return _in_own_folder(cfg)
 
+    if earlier is None and is_url(resume):
+        earlier = EarlierRun(record=_remote.record_under(str(resume)))
     earlier = earlier or _look_up(_absolute(resume))
     if earlier.record:
         cfg = on_top(loader, name, overrides, earlier.record)
         cfg.resume = literal(str(resume))
+        if is_url(resume) and "engine.remote" not in typed:
+            _carry_on_under(str(resume), cfg)
     else:
         cfg = loader.load(name, overrides)
         if not _select(cfg, "model"):
@@ -70,6 +75,14 @@ def compose(loader: ProjectLoader, name: str, overrides: list[str], earlier: Ear
     if earlier.folder is None or "hydra.run.dir" in typed or _select(cfg, "engine.fast_dev_run"):
         return replace(_in_own_folder(cfg), earlier=earlier)
     return Composed(cfg, earlier.folder, earlier=earlier)
+
+
+def _carry_on_under(url: str, cfg: DictConfig) -> None:
+    """A run carries on where it lies, even if it was moved there. A test only reads it."""
+    remote = None
+    if _select(cfg, "mode") == "fit":
+        remote = literal(split_checkpoint_url(checked_url("resume", url))[0])
+    OmegaConf.update(cfg, "engine.remote", remote, force_add=True)
 
 
 def _select(cfg: DictConfig, key: str) -> Any:
@@ -122,11 +135,15 @@ def _remedy_for_absent(path: Path) -> str:
 def _auto(
     loader: ProjectLoader, name: str, overrides: list[str], fresh: Composed, earlier: EarlierRun | None
 ) -> Composed:
-    if fresh.timestamped and fresh.cfg.hydra.mode is None:
+    remote = _select(fresh.cfg, "engine.remote")
+    if fresh.timestamped and fresh.cfg.hydra.mode is None and remote is None:
         raise ConfigError(
             "resume=auto looks in the run's own folder, but that is named after the time and new at each start. "
             "Fix it with hydra.run.dir=outputs/NAME."
         )
+    if earlier is None and remote is not None:
+        record = _remote.record_if_ahead(remote, fresh.folder)
+        earlier = record and EarlierRun(fresh.folder, record)
     if earlier is None and RunFolder(fresh.folder).has_checkpoint():
         earlier = EarlierRun(fresh.folder, _record.read(fresh.folder))
     if earlier is None or earlier.record is None:
@@ -134,6 +151,8 @@ def _auto(
     saved = on_top(loader, name, overrides, earlier.record)
     for key in _record.REQUEST_KEYS:
         saved[key] = _select(fresh.cfg, key)
+    if remote is not None:  # The record may have come from a copy that was moved.
+        OmegaConf.update(saved, "engine.remote", as_written(fresh.cfg)["engine"]["remote"], force_add=True)
     return Composed(saved, fresh.folder, earlier=earlier, note=_note_on_edits(saved, fresh.cfg))
 
 

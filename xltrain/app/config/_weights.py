@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from xltrain._nearest import nearest
+from xltrain._urls import is_url
+from xltrain.app.config import _remote
 from xltrain.app.config._job import Job
 from xltrain.app.config._resume import run_folder
 from xltrain.errors import ConfigError
@@ -20,8 +22,12 @@ def require_checkpoint(job: Job) -> None:
     if config.checkpoint is None:
         return
     if config.checkpoint in _NAMED:
-        if config.mode in ("test", "predict") and not (config.resume or config.init or job.folder.exists()):
+        has_run = config.resume or config.init or job.remote or job.folder.exists()
+        if config.mode in ("test", "predict") and not has_run:
             raise ConfigError(f"checkpoint={config.checkpoint} needs a run to take it from. Add resume=FOLDER.")
+        return
+    if is_url(config.checkpoint):
+        _remote.require_checkpoint(config.checkpoint)
         return
     path = Path(config.checkpoint)
     if path.exists() or path.is_relative_to(job.folder):
@@ -50,6 +56,8 @@ def _checkpoint(job: Job) -> str | None:
         return None
     if source is None or source == "auto":
         return which
+    if is_url(source):
+        return _remote.checkpoint_under(source, config.checkpoint)
     if Path(source).is_file() and config.checkpoint is None:
         return source
     folder = run_folder(Path(source))

@@ -16,6 +16,7 @@ from xltrain import _stop_signals, run_folder
 from xltrain.app._exit import complain, exit_status
 from xltrain.app._startup import importing
 from xltrain.app.config._job import Job
+from xltrain.app.config._remote import fresh_unless_its_copy
 from xltrain.app.config._weights import with_checkpoint_chosen
 from xltrain.app.launch import _place, _srun
 from xltrain.app.run._summary import mark_failed
@@ -51,7 +52,7 @@ def _run(job: Job) -> int:
         if _place.rank() == 0 and job.config.mode != "check":
             stack.enter_context(run_folder.lock(job.folder))
             stack.enter_context(_leaving_a_summary(job.folder))
-            job = with_checkpoint_chosen(job)
+            job = fresh_unless_its_copy(with_checkpoint_chosen(job))
         with importing():
             from xltrain.app.run import _build, _modes
         if job.config.mode == "check":

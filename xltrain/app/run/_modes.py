@@ -22,7 +22,7 @@ from xltrain.app.config._remedy import remedy
 from xltrain.app.config._schema import SPLITS
 from xltrain.app.run import _build, _data, _hparams, _output, _summary
 from xltrain.app.run._recorder import Recorder
-from xltrain.run_folder import RunFolder, replacing
+from xltrain.run_folder import RunFolder, replacing, upload_records
 
 
 def execute(job: Job, accel: Accelerator, rank: int) -> None:
@@ -39,6 +39,11 @@ def execute(job: Job, accel: Accelerator, rank: int) -> None:
         finally:
             if recorder.started and job.config.mode != "predict":
                 _hparams.write(job)
+        # The engine has uploaded all but this command's own closing records.
+        if rank == 0 and job.remote is not None:
+            warning = upload_records(job.folder, job.remote)
+            if warning is not None:
+                warnings.warn(warning, xt.XltrainWarning, 1)
 
 
 def check(job: Job) -> int:

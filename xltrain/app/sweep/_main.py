@@ -18,6 +18,7 @@ from xltrain import run_folder
 from xltrain._console import counted, logger
 from xltrain.app._exit import FAILED
 from xltrain.app._startup import program
+from xltrain.app.config import _remote
 from xltrain.app.config._quoting import literal, quoted
 from xltrain.app.config._refusals import composing
 from xltrain.app.sweep import _optuna, _signals, _space, _table
@@ -45,6 +46,7 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
     logger.info(f"Checking {counted(len(probes), 'config')}.")
     composer = Composer(hydra.config_loader, config)
     jobs = [composer.compose(probe).job for probe in probes]
+    _remote.try_out(jobs)
     objective = Objective.of(config, jobs[0])
     devices = Devices(side_by_side=1)
     if _is_local(config):

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from xltrain import _stop_signals
@@ -19,7 +20,7 @@ from xltrain.errors import ConfigError
 def run_to_the_end(config: DictConfig) -> None:
     """The launcher's task function. The result is read from the job's folder."""
     try:
-        attempt = Attempt(Job.from_config(config))
+        attempt = Attempt(Job.from_config(config).in_sweep(str(HydraConfig.get().sweep.subdir)))
     except ConfigError as error:
         logger.error(f"The job cannot start: {error}")
         return

@@ -100,7 +100,8 @@ class Pool:
         config = self.compose(overrides)
         numbered(config, config.hydra.job.get("num", position))
         folder = Path(config.hydra.sweep.dir, str(config.hydra.sweep.subdir)).absolute()
-        return _Slot(config, Job.from_config(config, folder), result)
+        job = Job.from_config(config, folder).in_sweep(str(config.hydra.sweep.subdir))
+        return _Slot(config, job, result)
 
     def _pass_on(self, number: int) -> None:
         self._signal = self._signal or number

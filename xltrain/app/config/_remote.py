@@ -1,0 +1,113 @@
+"""What the command line looks up under a URL before it imports torch. Only rank 0 does."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from xltrain._urls import checked_url, refuse_credentials
+from xltrain.app.config import _identity, _record, _yaml
+from xltrain.app.config._job import Job
+from xltrain.app.config._record import Record
+from xltrain.errors import ConfigError
+from xltrain.run_folder import NAMES, Mirror, Remote, RunFolder, split_checkpoint_url
+
+_URL_KEYS = ("engine.remote", "resume", "init", "checkpoint")
+
+
+def refuse_typed_credentials(overrides: list[str]) -> None:
+    """This comes before any other check, as those quote what was typed."""
+    for line in overrides:
+        key, _, value = line.lstrip("+").partition("=")
+        if key in _URL_KEYS:
+            refuse_credentials(key, value)
+
+
+@contextlib.contextmanager
+def _opened(key: str, url: str) -> Iterator[Remote]:
+    with contextlib.closing(Remote(checked_url(key, url))) as remote, remote.refusing(key):
+        yield remote
+
+
+def _record_among(remote: Remote, sizes: dict[Path, int]) -> Record | None:
+    if NAMES.record not in sizes:
+        return None
+    with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
+        remote.get(NAMES.record, RunFolder(Path(scratch)).record, sizes[NAMES.record])
+        try:
+            return _record.read(Path(scratch))
+        except ConfigError as error:
+            raise ConfigError(str(error).replace(scratch, remote.url)) from None
+
+
+def record_under(url: str) -> Record | None:
+    """The record of the run that `resume` names, or names a checkpoint of."""
+    run_url, _ = split_checkpoint_url(checked_url("resume", url))
+    with _opened("resume", run_url) as remote:
+        if remote.is_file():
+            return None
+        sizes = remote.sizes()
+        if not sizes:
+            raise ConfigError(f"resume={url} does not exist. Give the URL of a run's copy, or of a checkpoint.")
+        return _record_among(remote, sizes)
+
+
+def record_if_ahead(url: str, folder: Path) -> Record | None:
+    """The record in a run's copy, if the copy has the checkpoint that `resume=auto` will take."""
+    files = RunFolder(folder)
+    with _opened("engine.remote", url) as remote:
+        sizes = remote.sizes()
+        if not NAMES.checkpoints.newest_among(sizes):
+            return None
+        if files.has_checkpoint():
+            step_there = max(NAMES.checkpoints.numbered_among(sizes), default=0)
+            if step_there <= max(files.checkpoints.numbered(), default=0) or not Mirror(files, remote).is_same_run():
+                return None
+        return _record_among(remote, sizes)
+
+
+def require_checkpoint(url: str) -> None:
+    with _opened("checkpoint", url) as remote:
+        if not (remote.is_file() or remote.sizes()):
+            raise ConfigError(f"checkpoint={url} does not exist. Give best, last or a checkpoint file.")
+
+
+def checkpoint_under(url: str, which: str | None) -> str:
+    """The URL of the `best` or `last` checkpoint of the run that `url` names. None also takes a file as it is."""
+    run_url, name = split_checkpoint_url(url)
+    if name is not None and which is None:
+        return url
+    with _opened("resume", run_url) as remote:
+        is_file = remote.is_file()
+    if is_file and which is not None:
+        raise ConfigError(f"checkpoint={which} needs a run folder, but {url} is a file on its own. Leave it out.")
+    if is_file:
+        return url
+    return f"{run_url}/{NAMES.checkpoints.named(which or 'best')}"
+
+
+def try_out(jobs: list[Job]) -> None:
+    """Refuse a sweep whose jobs would each be refused for their remote."""
+    for url in {job.remote for job in jobs if job.remote and job.config.mode == "fit"}:
+        with _opened("engine.remote", url) as remote:
+            remote.try_out()
+
+
+def fresh_unless_its_copy(job: Job) -> Job:
+    """A sweep that has lost its folder may number its jobs anew, and none must carry on from another's checkpoint."""
+    if not (job.is_in_sweep and job.remote and job.config.resume == "auto") or RunFolder(job.folder).has_checkpoint():
+        return job
+    record = record_if_ahead(job.remote, job.folder)
+    if record is None:
+        return job
+    saved = OmegaConf.to_container(_yaml.parse(record.config, "its config"))
+    assert isinstance(saved, dict)
+    there = {str(key): value for key, value in saved.items()}
+    if _identity.differences(*(_identity.settings(each | {"resume": None}) for each in (there, job.written))):
+        return replace(job, config=replace(job.config, resume=None))
+    return job

@@ -1,0 +1,72 @@
+"""The newest whole checkpoint under a URL, and with it, for a run that carries on, the rest of its folder."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from xltrain.checkpoint._finding import Found, Saved
+from xltrain.checkpoint._single_file import SingleFile
+from xltrain.checkpoint._store import Unreadable
+from xltrain.run_folder import NAMES, CheckpointFolder, Mirror, Remote
+
+
+def _newest_whole(remote: Remote, sizes: dict[Path, int], names: list[Path], file: Path) -> tuple[Found, Path | None]:
+    """Download `names` to `file` until one is whole. Also returns that one's name."""
+    damaged = []
+    for name in names:
+        remote.get(name, file, sizes[name])
+        try:
+            return Found(Saved(file, SingleFile().read(file), f"{remote.url}/{name}"), damaged), name
+        except Unreadable as reason:
+            damaged.append(f"{remote.url}/{name} ({reason})")
+    return Found(None, damaged), None
+
+
+def read_only(remote: Remote, file: Path) -> Found:
+    """What a URL of a checkpoint, a run or a folder of checkpoints holds, by way of `file`."""
+    if remote.is_file():
+        remote.get(None, file, None)
+        try:
+            return Found(Saved(file, SingleFile().read(file), remote.url), [])
+        except Unreadable as reason:
+            return Found(None, [f"{remote.url} ({reason})"])
+    sizes = remote.sizes()
+    names = NAMES.checkpoints.newest_among(sizes) or CheckpointFolder(Path()).newest_among(sizes)
+    return _newest_whole(remote, sizes, names, file)[0]
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="xltrain-") as path:
+        yield Path(path)
+
+
+def catch_up(mirror: Mirror, sizes: dict[Path, int], own: Found) -> Found:
+    """If the copy, which has these files, is ahead of the folder's `own` newest checkpoint, bring the folder to it."""
+    step = -1
+    if own.saved is not None:
+        step = own.saved.state.get("step", 0)
+    numbered = NAMES.checkpoints.numbered_among(sizes)
+    if numbered and max(numbered) <= step:
+        return own
+    store, checkpoints = SingleFile(), mirror.folder.checkpoints
+    with mirror.scratch() as scratch:
+        found, name = _newest_whole(mirror.remote, sizes, NAMES.checkpoints.newest_among(sizes), scratch / "newest")
+        saved, damaged = found.saved, own.damaged + found.damaged
+        if saved is None or name is None or saved.state.get("step", 0) <= step:
+            return Found(own.saved, damaged)
+        mirror.download_records()
+        if NAMES.checkpoints.best in sizes and name != NAMES.checkpoints.best:
+            best, _ = _newest_whole(mirror.remote, sizes, [NAMES.checkpoints.best], scratch / "best")
+            damaged += best.damaged
+            if best.saved is not None:
+                mirror.install(best.saved.path, NAMES.checkpoints.best)
+        mirror.install(saved.path, name)
+    file = mirror.folder.path / name
+    for other in (checkpoints.last, checkpoints.at_step(saved.state.get("step", 0))):
+        if other != file:
+            store.link(file, other)
+    return Found(Saved(checkpoints.last, saved.state, saved.origin), damaged)

@@ -1,0 +1,155 @@
+"""From the value of `resume`, `init` or `checkpoint` to a checkpoint: on disk, in the run's copy, or under a URL."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from xltrain import _portable
+from xltrain._peers import Peers
+from xltrain._urls import checked_url, is_url
+from xltrain.checkpoint._downloading import catch_up, read_only, scratch_folder
+from xltrain.checkpoint._finding import Found, Saved, find
+from xltrain.errors import ConfigError
+from xltrain.run_folder import NAMES, Mirror, Remote, RunFolder, split_checkpoint_url
+
+_KEYWORDS = {"resume": ("auto",), "checkpoint": ("best", "last")}
+
+
+class Fetcher:
+    """Rank 0 reads for all, so the others need neither its disk nor a right to the storage.
+
+    Args:
+        run_dir: The engine's folder.
+        remote: The URL of that folder's copy.
+        mirror: The two together, on the process that keeps the copy up to date.
+    """
+
+    def __init__(
+        self,
+        run_dir: Path | None,
+        remote: str | None,
+        mirror: Mirror | None,
+        peers: Peers,
+        warn: Callable[[str, str], None],
+    ) -> None:
+        self._run_dir = run_dir
+        self._remote = remote
+        self._mirror = mirror
+        self._peers = peers
+        self._warn = warn
+        self._downloads = contextlib.ExitStack()
+
+    def fetch(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> Saved | None:
+        """The checkpoint that the argument `name` asks for. `folder` is the run's, if this process may write there."""
+        if not isinstance(value, (str, os.PathLike)):
+            raise ConfigError(
+                f"{name}={value!r} must be the path of a run folder or a checkpoint. Pass a string or a Path."
+            )
+        found = self._peers.on_rank_zero(lambda: self._find(name, value, folder))
+        if found.saved is None:
+            return None
+        if found.damaged:
+            self._warn(
+                "damaged",
+                f"Could not read {'; '.join(found.damaged)}. The newest whole checkpoint serves: {found.saved.origin}.",
+            )
+        return replace(found.saved, state=_portable.unpack(found.saved.state))
+
+    def discard_downloads(self) -> None:
+        self._downloads.close()
+
+    def _find(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> Found:
+        setting = f"{name}={os.fspath(value)}"
+        if is_url(value):
+            url = checked_url(name, value)
+            if name == "resume":
+                return self._run_under(url, folder).or_refuse(setting, f"{url} holds no checkpoint")
+            return self._weights_under(name, url).or_refuse(setting, f"{url} holds no checkpoint")
+        if value not in _KEYWORDS.get(name, ()):
+            path = Path(value).expanduser()
+        elif self._run_dir is None:
+            raise ConfigError(
+                f"{setting} looks in the run folder, but the engine has none. Give it a run_dir, or name a path."
+            )
+        elif value == "auto":
+            return self._in_own_run(self._run_dir).or_refuse(setting, None)
+        else:
+            path = RunFolder(self._run_dir).checkpoints.named(str(value))
+            if self._remote is not None and not path.exists():
+                return self._find(name, f"{self._remote}/{NAMES.checkpoints.named(str(value))}", folder)
+        if name == "resume" and self._mirror is not None and path.resolve() == self._mirror.folder.path.resolve():
+            return self._in_own_run(path).or_refuse(setting, f"{path} holds no checkpoint")
+        if path.is_dir():
+            return find(path).or_refuse(setting, f"{path} holds no checkpoint")
+        return find(path).or_refuse(setting, f"{path} does not exist")
+
+    def _in_own_run(self, path: Path) -> Found:
+        """The newer of what the run's folder and its copy hold."""
+        own, mirror = find(path), self._mirror
+        if mirror is None:
+            return own
+        with mirror.remote.refusing("remote"):
+            sizes = mirror.look()
+            if not NAMES.checkpoints.newest_among(sizes):
+                return own
+            if not mirror.is_same_run():
+                if mirror.folder.has_checkpoint():
+                    raise ConfigError(
+                        f"{path} and remote={mirror.remote.url} hold checkpoints of different runs, so it is not "
+                        "clear which to carry on. For the remote's, choose an empty run folder. For the folder's, "
+                        "choose another remote."
+                    )
+                mirror.folder.archive_results()
+            return catch_up(mirror, sizes, own)
+
+    def _weights_under(self, name: str, url: str) -> Found:
+        run_url, file = split_checkpoint_url(url)
+        if file == NAMES.checkpoints.last:
+            url = run_url
+        with contextlib.closing(Remote(url)) as remote, remote.refusing(name), scratch_folder() as scratch:
+            return read_only(remote, scratch / "checkpoint")
+
+    def _run_under(self, url: str, folder: RunFolder | None) -> Found:
+        run_url, file = split_checkpoint_url(url)
+        is_own = self._mirror is not None and run_url == self._remote
+        if file not in (None, NAMES.checkpoints.last):
+            return self._one_checkpoint(url, is_own)
+        if is_own and folder is not None:
+            return self._in_own_run(folder.path)
+        # An unused run folder takes the other run's record too. A used one is left alone until the run is accepted.
+        if folder is None or folder.has_results():
+            folder = RunFolder(self._downloads.enter_context(scratch_folder()))
+        with contextlib.closing(Remote(run_url)) as remote, remote.refusing("resume"):
+            mirror = Mirror(folder, remote)
+            sizes = mirror.look()
+            if not NAMES.checkpoints.newest_among(sizes):
+                return read_only(remote, self._downloads.enter_context(scratch_folder()) / "checkpoint")
+            found = catch_up(mirror, sizes, Found(None, []))
+            if found.saved is not None:
+                mirror.take_new_id()  # From here on, the two go their own ways.
+            return found
+
+    def _one_checkpoint(self, url: str, is_own: bool) -> Found:
+        """As on disk: a run that goes back to a checkpoint of its own keeps its record, and another gets the best."""
+        run_url, name = split_checkpoint_url(url)
+        assert name is not None
+        folder = RunFolder(self._downloads.enter_context(scratch_folder()))
+        if is_own and self._run_dir is not None:
+            self._in_own_run(self._run_dir)
+            folder = RunFolder(self._run_dir)
+        with contextlib.closing(Remote(run_url)) as remote, remote.refusing("resume"):
+            mirror = Mirror(folder, remote)
+            sizes = mirror.look()
+            for each in {name, NAMES.checkpoints.best} & set(sizes):
+                if not (folder.path / each).exists():
+                    with mirror.scratch() as scratch:
+                        remote.get(each, scratch / "file", sizes[each])
+                        mirror.install(scratch / "file", each)
+        found = find(folder.path / name)
+        if found.saved is None:
+            return found
+        return Found(replace(found.saved, origin=url), found.damaged)

@@ -41,6 +41,10 @@ def _is_checkpoint(name: Path) -> bool:
     return name.is_relative_to(NAMES.checkpoints.path)
 
 
+def _is_hparams(name: Path) -> bool:
+    return name.parent == NAMES.tensorboard and name.name.endswith(RunFolder.HPARAMS_SUFFIX)
+
+
 def _is_result(name: Path) -> bool:
     return any(map(name.is_relative_to, [*NAMES.results(), *_LOGS, NAMES.hydra]))
 
@@ -135,7 +139,7 @@ class Mirror:
             later.append(checkpoints.last)
         # Another machine's curves, which led to no checkpoint here, would hide a part of this one's.
         curves = [name for name in there if name.is_relative_to(NAMES.tensorboard) and _is_copied(name)]
-        astray = [name for name in curves if not (self.folder.path / name).exists()]
+        astray = [name for name in curves if not (_is_hparams(name) or (self.folder.path / name).exists())]
         archive = None
         if later or astray:
             archive = self.remote.archive({name: there[name] for name in [*later, *astray]})
@@ -220,7 +224,8 @@ class Mirror:
         here = self.record_versions()
         names = [name for name in here if name not in but]
         self._upload_each(sorted(names, key=lambda name: name != NAMES.run_id))
-        for name in [name for name in self._sent if name.is_relative_to(NAMES.tensorboard) and name not in here]:
+        # TensorBoard would show a withdrawn row in place of the new one.
+        for name in [name for name in self._there if _is_hparams(name) and name not in here]:
             self._remove(name)
 
     def _upload_each(self, names: Iterable[Path]) -> None:

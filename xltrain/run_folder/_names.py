@@ -49,6 +49,9 @@ class CheckpointFolder:
 class RunFolder:
     """The files of the run in `path`, which need not exist."""
 
+    HPARAMS_SUFFIX = "~hparams"
+    """Ends the event file with the run's row in the HParams tab. Such files are read by name, and "~" sorts last."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.summary = path / "summary.json"

@@ -20,8 +20,6 @@ from xltrain.app.config._keys import flatten
 from xltrain.app.run import _summary
 from xltrain.run_folder import Result, RunFolder, replacing
 
-# Event files are read in the order of their names, and "~" sorts after the name of any host.
-_SUFFIX = "~hparams"
 # The tab opens on the first metrics by name, and a capital sorts before the curves.
 _FINAL = "Final"
 # These say what one command did with the run, not what the run is.
@@ -43,7 +41,7 @@ def write(job: Job) -> None:
     with contextlib.suppress(OSError):
         folder.mkdir(exist_ok=True)
         withdraw(job.folder)
-        with replacing(folder / f"events.out.tfevents.{int(now):010}.{_SUFFIX}") as file:
+        with replacing(folder / f"events.out.tfevents.{int(now):010}.{RunFolder.HPARAMS_SUFFIX}") as file:
             writer = RecordWriter(file)
             for event in events:
                 writer.write(event.SerializeToString())
@@ -51,7 +49,7 @@ def write(job: Job) -> None:
 
 def withdraw(folder: Path) -> None:
     """Remove the run's row, which no longer holds once the run starts again."""
-    for path in RunFolder(folder).tensorboard.glob(f"*.{_SUFFIX}"):
+    for path in RunFolder(folder).tensorboard.glob(f"*.{RunFolder.HPARAMS_SUFFIX}"):
         path.unlink(missing_ok=True)
 
 

@@ -1,12 +1,12 @@
-"""moto's S3-speaking server on loopback, behind a gate that tests can shut or slow down."""
+"""moto's S3-speaking server on loopback, behind a gate that tests can shut, or have swallow the end of an upload."""
 
 import contextlib
+import math
 import socket
 import socketserver
 import subprocess
 import sys
 import threading
-import time
 import urllib.request
 
 from tests import ranks
@@ -23,8 +23,9 @@ class Server:
     """`environment` points s3fs at it. What it holds outlasts an outage."""
 
     def __init__(self):
-        self.is_down = False
-        self.seconds_a_piece = 0.0
+        self.is_down = self.cuts_checkpoints = False
+        self.has_cut = threading.Event()
+        """Set when the server has a part of a checkpoint, and will not get the rest."""
         self.uploading = threading.Event()
         """Set when a checkpoint begins to arrive."""
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -58,6 +59,10 @@ class Server:
         self._process.kill()
         self._process.wait()
 
+    def restore(self):
+        self.is_down = self.cuts_checkpoints = False
+        self.has_cut.clear()
+
     def _make_bucket(self):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         request = urllib.request.Request(f"http://127.0.0.1:{self._port}/{BUCKET}", method="PUT")
@@ -70,12 +75,17 @@ class Server:
             self._pass_on(client, server)
 
     def _pass_on(self, source, target):
+        left = math.inf
         with contextlib.suppress(OSError):
             while (piece := source.recv(4096)) and not self.is_down:
-                if piece.startswith(b"PUT") and b"/checkpoints/" in piece[:200] and b"copy-source" not in piece:
+                if piece.startswith(b"PUT") and b"/checkpoints/" in piece[:200] and b"copy-source" not in piece.lower():
                     self.uploading.set()
-                time.sleep(self.seconds_a_piece)
-                target.sendall(piece)
+                    left = 6000 if self.cuts_checkpoints else math.inf
+                if left > 0:
+                    target.sendall(piece)
+                else:
+                    self.has_cut.set()
+                left -= len(piece)
         for each in (source, target):
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)

@@ -41,6 +41,7 @@ engine:
   channels_last: false
   matmul_precision: null
   compile: false
+  capture: false
   seed: 0
   log_every_n_steps: 50
   progress: true

@@ -97,6 +97,7 @@ class Settings:
     channels_last: bool = False
     matmul_precision: str | None = None
     compile: bool | str = False
+    capture: bool = False
     seed: int = 0
     log_every_n_steps: int = 50
     progress: bool = True
@@ -131,8 +132,9 @@ class Settings:
         one_of("nonfinite", self.nonfinite, ("stop", "skip"))
         if not isinstance(self.compile, bool):
             one_of("compile", self.compile, _COMPILE_MODES)
-        if not isinstance(self.progress, bool):
-            raise ConfigError(f"progress={self.progress!r} must be true or false. Try progress=false.")
+        for name in ("progress", "capture"):
+            if not isinstance(values[name], bool):
+                raise ConfigError(f"{name}={values[name]!r} must be true or false. Try {name}=false.")
         clip = self.gradient_clip_val
         if clip is not None and not (_is_number(clip) and clip >= 0):
             raise ConfigError(

@@ -107,6 +107,8 @@ class Engine:
         matmul_precision: How exactly fp32 matrices are multiplied on a TPU or GPU: `"highest"`, `"high"` or
             `"medium"`. None leaves it as the device has it.
         compile: Whether to `torch.compile` the task's steps, or the mode to do so in, such as `"reduce-overhead"`.
+        capture: Whether to record the step on XLA or a GPU, and replay it without its Python. It is your promise that
+            the step depends on tensors alone.
         seed: Seeds the data's order, its workers, and all that steps draw, such as dropout.
         log_every_n_steps: How often training metrics are logged. Each epoch's end logs too.
         progress: Whether to show a progress bar, or lines where there is no terminal.
@@ -144,6 +146,7 @@ class Engine:
         channels_last: bool = False,
         matmul_precision: str | None = None,
         compile: bool | str = False,
+        capture: bool = False,
         seed: int = 0,
         log_every_n_steps: int = 50,
         progress: bool = True,

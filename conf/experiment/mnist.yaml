@@ -9,4 +9,5 @@ defaults:
 loader:
   batch_size: 64
 engine:
+  capture: true
   max_epochs: 5

@@ -16,4 +16,5 @@ epoch:
 optim:
   lr: 2e-3
 engine:
+  capture: true
   max_epochs: 10

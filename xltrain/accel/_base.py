@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from xltrain._batches import map_tensors
 from xltrain.accel import _adam, _compiling, _layout, _placement, _shortcuts
 from xltrain.accel._generators import Generator, generator_of
+from xltrain.accel._recorder import Recorder
 from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 
 
@@ -204,6 +205,14 @@ class Accelerator:
         Args:
             training: Whether the step trained, rather than evaluated or predicted.
         """
+
+    def recorder(self, compile: bool | str) -> Recorder | None:
+        """What records a step once and replays it, for `engine.capture`; None if the device gains nothing from that.
+
+        Args:
+            compile: As for `prepare`.
+        """
+        return None
 
     def flush(self, adopt: Sequence[Tensor] = ()) -> None:
         """Carry out what was asked for between two steps, so that it becomes no part of the next.

@@ -18,7 +18,9 @@ from xltrain._console import counted
 from xltrain._settings import whole
 from xltrain.accel import _adam, _layout, _placement, _shortcuts
 from xltrain.accel._base import Accelerator
+from xltrain.accel._cuda_graphs import CudaRecorder
 from xltrain.accel._presence import devices_present
+from xltrain.accel._recorder import Recorder
 from xltrain.accel._staging import Staging
 from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 from xltrain.errors import ConfigError
@@ -189,6 +191,17 @@ class Gpu(Accelerator):
         self._has_reserved = True
         if self._held is not None:
             self._staging.reserve(self._held())
+
+    def recorder(self, compile: bool | str) -> Recorder | None:
+        return CudaRecorder(self.device, compile, send=self.send, send_into=self._send_into, finish=self.finish_step)
+
+    def _send_into(self, target: Tensor, tensor: Tensor) -> None:
+        size = tensor.nbytes
+        if size >= _OVERLAP_BYTES:
+            tensor = self._send_tensor(tensor)
+        elif size > _INLINE_BYTES and tensor.is_cpu:
+            tensor = tensor.pin_memory()
+        target.copy_(tensor, non_blocking=True)
 
     def read(self, scalars: Sequence[Tensor]) -> list[float]:
         numbers = [0.0] * len(scalars)

@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import functools
 import logging
-import random
-import sysconfig
 import threading
 import zlib
 from collections import deque
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,6 +20,7 @@ from torch.utils.data import Dataset
 
 from xltrain._batches import ARRAYS, ATOMS, is_dense
 from xltrain._digests import as_array, hashed
+from xltrain._users_code import GENERATORS, globals_named_by, is_users
 from xltrain.hooks import Run
 
 _MOST_OBJECTS = 20_000
@@ -33,9 +32,7 @@ _SAMPLED_FROM_DISK = 1024
 _LISTED_ITEMS = 32_768
 
 _SEQUENCES = (list, tuple, deque)
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_LEFT_OUT = (*_GENERATORS, ModuleType, logging.Logger, threading.Thread, Run)
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LEFT_OUT = (*GENERATORS, ModuleType, logging.Logger, threading.Thread, Run)
 
 
 class Makeup:
@@ -53,7 +50,7 @@ class Makeup:
             if not waiting:
                 break
             path, value = waiting.popleft()
-            if _is(value, _GENERATORS):
+            if _is(value, GENERATORS):
                 self.generators.append(value)
             if _is(value, _LEFT_OUT) or id(value) in seen:
                 continue
@@ -154,14 +151,10 @@ def _class_members(kind: type) -> dict[str, Any]:
     for base in reversed(kind.__mro__):
         members = dict(vars(base))
         functions = [member for member in members.values() if _is(member, FunctionType)]
-        if any(_is_users(function) for function in functions) or (not functions and base.__module__ != "builtins"):
+        if any(is_users(function) for function in functions) or (not functions and base.__module__ != "builtins"):
             found |= {name: each for name, each in members.items() if name[:2] != "__" or _is(each, FunctionType)}
     found.pop("__init__", None)  # All that it has read is in the attributes by now.
     return found
-
-
-def _is_users(function: FunctionType) -> bool:
-    return not function.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
 
 
 def _used_by(function: FunctionType, code: bool) -> dict[str, Any]:
@@ -171,16 +164,9 @@ def _used_by(function: FunctionType, code: bool) -> dict[str, Any]:
             found[name] = cell.cell_contents
         except ValueError:  # The variable is not set yet.
             continue
-    if code and _is_users(function):
-        found |= {
-            name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__
-        }
+    if code and is_users(function):
+        found |= {name: function.__globals__[name] for name in globals_named_by(function)}
     return found
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = [name for constant in code.co_consts if _is(constant, CodeType) for name in _names(constant)]
-    return [*code.co_names, *inner]
 
 
 def _evenly(items: Any, most: int) -> Any:

@@ -20,13 +20,14 @@ from xltrain.data._source import Data
 from xltrain.data._window import Window
 from xltrain.engine._activity import Activity
 from xltrain.engine._generators import Generators
+from xltrain.engine.capture._capture import Capture
 from xltrain.engine.metrics import _names, _torchmetrics
 from xltrain.engine.metrics._record import Record
 from xltrain.engine.metrics._tally import Tally
 from xltrain.engine.metrics._throughput import Throughput
 from xltrain.errors import Interrupted
 from xltrain.hooks import Run
-from xltrain.parallel import Parallel
+from xltrain.parallel import Batches, Parallel
 
 _LOSSES_SEEN = ""
 """The name under which a tally counts the steps that returned a loss. Every real name has a prefix."""
@@ -84,6 +85,7 @@ class Evaluator:
         activity: Activity,
         signal: Callable[[], int],
         warn: Callable[[str, str], None],
+        capture: Capture | None,
     ) -> None:
         self.feeds = feeds
         self._stage = stage
@@ -95,6 +97,7 @@ class Evaluator:
         self._generators = generators
         self._activity = activity
         self._signal = signal
+        self._capture = capture
         self._begun: dict[str | None, Iterable[Window]] = {}
         self._throughputs = {name: Throughput(feed, warn) for name, feed in feeds.items()}
         self._steps = dict.fromkeys(feeds, 0)
@@ -155,13 +158,21 @@ class Evaluator:
     def _measure(self, name: str | None, windows: Iterable[Window]) -> Tally:
         prefix, figures, tally = self.feeds[name].name + "/", self._record.new_figures(), Tally(self._accel)
         losses_seen = 0
+
+        def work(batches: Batches) -> list[bool]:
+            """Gives whether each batch had a loss."""
+            return [figures.add_step(prefix, self._step(batch), size)[0] is not None for batch, size in batches]
+
+        if self._capture is not None:
+            self._capture.begin_round()
         for window in windows:
             if self._signal():
                 raise Interrupted(self._signal())
-            for batch, size in self._parallel.send(window.batches, window.sizes, window.same_shapes):
-                loss, _, _ = figures.add_step(prefix, self._step(batch), size)
-                losses_seen += loss is not None
-            self._accel.finish_step(False)
+            if self._capture is None:
+                losses_seen += sum(work(self._parallel.send(window.batches, window.sizes, window.same_shapes)))
+                self._accel.finish_step(False)
+            else:
+                losses_seen += sum(self._capture.step(window, name, work, figures))
             tally.take(figures)
             self._steps[name] += 1
         tally.add(_LOSSES_SEEN, losses_seen, None)

@@ -209,6 +209,7 @@ class _Fit:
             hooks=basics.hooks,
             record=basics.record,
             tracker=basics.trackers,
+            captures=basics.captures,
             throughput=Throughput(self._feed, basics.console.warn),
             peers=basics.peers,
             requests=basics.requests,
@@ -246,6 +247,7 @@ class _Fit:
             after_update=basics.hooks.caller("on_update"),
             parallel=parallel,
             accel=basics.accel,
+            capture=basics.captures.for_training([phase.step for phase in phases], basics.hooks),
         )
         state.register("toggled", toggles)
         state.register_attribute("skipped_steps", self._finite, "skipped")
@@ -400,6 +402,9 @@ class _Fit:
         if report.compile_report is not None:
             text = json.dumps({"compiles": report.compiles, "compile_report": report.compile_report}, indent=1)
             basics.trackers.log_text("compile_report", f"```\n{text}\n```", run.step)
+        if basics.captures.line():
+            run.say(basics.captures.line())
+            basics.trackers.log_text("capture", f"```\n{basics.captures.line()}\n```", run.step)
         basics.share_warnings()
 
     def _sum_up(self, error: BaseException | None) -> Result:
@@ -417,6 +422,7 @@ class _Fit:
             warnings=list(self._warnings().values()),
             skipped_steps=self._finite.skipped,
             compile_report=report.compile_report or {},
+            capture=basics.captures.summary(),
             error=str(error) if status == "failed" else None,
         )
         # A request that was refused must not replace the summary of the run that it was about.

@@ -15,6 +15,7 @@ from xltrain.engine._hooks import Hooks
 from xltrain.engine._saving import Saver
 from xltrain.engine._validation_timing import ValidationTiming
 from xltrain.engine._views import Views
+from xltrain.engine.capture._captures import Captures
 from xltrain.engine.metrics import _tokens
 from xltrain.engine.metrics._names import EPOCH_SIZES
 from xltrain.engine.metrics._record import Record
@@ -52,6 +53,7 @@ class Loop:
     requests: Requests
     activity: Activity
     token_count: _tokens.TokenCount = field(default_factory=_tokens.TokenCount)
+    captures: Captures
 
     def train(self) -> None:
         run, controller, requests = self.run, self.controller, self.requests
@@ -89,6 +91,8 @@ class Loop:
         """For trackers alone, and never over a user's metric of the same name."""
         free = {name: value for name, value in figures.items() if name not in self.record.latest}
         self.tracker.log_scalars(free, self.run.step)
+        timings = self.throughput.timings(self.run.step, self.run.accel)
+        self.tracker.log_scalars(timings and timings | self.captures.scalars(), self.run.step)
 
     def _catch_up(self) -> None:
         """Do what a signal kept the resumed run's last step from doing."""
@@ -108,6 +112,7 @@ class Loop:
             if epoch is None:
                 epoch = self.controller.open_epoch()
                 self.hooks.call("on_epoch_start")
+        self.stepper.begin_epoch()
         self.throughput.start()
         return epoch
 
@@ -182,6 +187,7 @@ class Loop:
             metrics = self.evaluator.run()
             self.timing.mark_done(self.run.step)
             self.record.publish("on_eval_end", metrics)
+        self.captures.expect_changes()
         self.feed.reclaim(self.evaluator.feeds.values())
         self.schedules.advance("eval")
         self.record.log()

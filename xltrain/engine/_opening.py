@@ -33,6 +33,7 @@ from xltrain.engine._hooks import Hooks
 from xltrain.engine._remote_copy import RemoteCopy
 from xltrain.engine._services import RunServices
 from xltrain.engine._setup import Setup
+from xltrain.engine.capture._captures import Captures
 from xltrain.engine.metrics._record import Record
 from xltrain.engine.metrics._trackers import Trackers
 from xltrain.errors import ConfigError, Interrupted, XltrainError
@@ -87,6 +88,7 @@ class Basics:
     services: RunServices
     remote: RemoteCopy
     fetcher: Fetcher
+    captures: Captures
     folder: RunFolder | None
     """The run folder, if this process is to write the record there."""
 
@@ -108,6 +110,7 @@ class Basics:
             activity=self.activity,
             signal=lambda: requests.signal,
             warn=self.console.warn,
+            capture=self.captures.make("evaluation", {"eval_step": self.run.task.eval_step}),
         )
 
     def share_warnings(self) -> None:
@@ -167,6 +170,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
         run._services = services = RunServices(record, trackers, hooks, peers, requests, console)
         stack.enter_context(_lent(task, run))
         sharing = parallel.choose(task, accel, peers)
+        captures = stack.enter_context(contextlib.closing(Captures(settings, run, sharing, record)))
         yield Basics(
             settings=settings,
             run=run,
@@ -185,6 +189,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
             services=services,
             remote=remote,
             fetcher=fetcher,
+            captures=captures,
             folder=folder,
         )
 

@@ -28,6 +28,8 @@ class Result:
         warnings: The text of each warning.
         skipped_steps: The steps that `nonfinite="skip"` left out.
         compile_report: On XLA, why it compiled, and what fell back to the CPU.
+        capture: For `training` and `evaluation` in the latest start of the run: its `steps`, how many were `replayed`,
+            their `share`, and how many were `traced` for each reason.
         error: The message of the error that ended a failed run.
     """
 
@@ -43,6 +45,7 @@ class Result:
     warnings: list[str] = field(default_factory=list)
     skipped_steps: int = 0
     compile_report: dict[str, Any] = field(default_factory=dict)
+    capture: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
 
 

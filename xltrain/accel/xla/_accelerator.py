@@ -16,9 +16,11 @@ from xltrain import _lazy
 from xltrain._batches import map_tensors, shapes_of
 from xltrain._console import counted
 from xltrain.accel._base import Accelerator
+from xltrain.accel._recorder import Recorder
 from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 from xltrain.accel.xla import _batch_norm, _compiler, _layers, _optimizers
 from xltrain.accel.xla._compiles import CompileWatch
+from xltrain.accel.xla._recorder import XlaRecorder
 from xltrain.accel.xla._startup import start_runtime
 from xltrain.accel.xla._uneven import UnevenBatches
 from xltrain.errors import ConfigError
@@ -52,7 +54,9 @@ class Xla(Accelerator):
     def running(self, options: RunOptions) -> Iterator[Accelerator]:
         _compiler.configure(self._runtime, options)
         own = copy.copy(self)
-        own.options = options
+        own.options = dataclasses.replace(options, channels_last=False)
+        if options.channels_last:
+            options.say("channels_last: XLA chooses each tensor's layout itself, so the setting changes nothing")
         own._watch = CompileWatch(self._runtime.metrics, options.warn)
         own._uneven = UnevenBatches(self._runtime.device_count, options.warn)
         with contextlib.closing(own._watch):
@@ -103,6 +107,14 @@ class Xla(Accelerator):
 
     def finish_step(self, training: bool) -> None:
         self._runtime.sync()
+        self._note_step(training)
+
+    def recorder(self, compile: bool | str) -> Recorder | None:
+        return XlaRecorder(self._runtime, self.flush, self._note_step)
+
+    def _note_step(self, training: bool, obstacle: str = "") -> None:
+        if obstacle.startswith("reads"):
+            self._watch.leave_reads_to_others()
         self._watch.end_step(training)
         if training and not self._joined:
             self._uneven.note_step(self._shapes)

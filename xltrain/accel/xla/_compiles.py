@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xltrain._console import counted
-from xltrain.accel.xla._reads import ReadFinder
+from xltrain.accel._places import ReadFinder
 
 _MANY = 10
 _GRAPHS = "UncachedCompile"
@@ -61,6 +61,10 @@ class CompileWatch:
         if max(self._compiling_steps[training], self._reading_steps) >= _MANY and not self._has_warned:
             self._has_warned = True
             self._warn("recompiles", f"XLA has compiled {counted(self.count, 'graph')}{self._cause(training)}")
+
+    def leave_reads_to_others(self) -> None:
+        """The run is told of the step's reads in another warning."""
+        self._has_warned = True
 
     def close(self) -> None:
         """Stop looking, also if the step has raised."""

@@ -1,4 +1,4 @@
-"""The started XLA runtime. This is the one file that uses torch_xla's private names."""
+"""The started XLA runtime. This file uses torch_xla's private names."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Runtime:
     """All devices of all hosts, as a mesh with one axis. `xla` is the torch_xla module, in SPMD mode."""
 
     def __init__(self, xla: Any) -> None:
-        self._xla = xla
+        self.xla = xla
         self._spmd = xla.distributed.spmd
         self._bindings = xla._XLAC
         self.device = xla.device()
@@ -60,7 +60,7 @@ class Runtime:
 
     def sync(self) -> None:
         """Run all that has been traced. It moves the generator on."""
-        self._xla.sync()
+        self.xla.sync()
 
     def matmul_precision(self) -> str:
         """XLA's name for the precision of fp32 products: `default`, `high` or `highest`."""
@@ -78,7 +78,7 @@ class Runtime:
         """Keep compiled graphs in `folder`, or in memory alone. Child processes do not inherit the choice."""
         before = os.environ.get(_CACHE_VARIABLE)
         os.environ[_CACHE_VARIABLE] = str(folder or "")
-        self._xla.runtime.get_num_cached_compilation_graph()  # The first use of the cache reads the variable.
+        self.xla.runtime.get_num_cached_compilation_graph()  # The first use of the cache reads the variable.
         if before is None:
             del os.environ[_CACHE_VARIABLE]
         else:

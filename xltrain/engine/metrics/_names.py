@@ -8,6 +8,7 @@ from xltrain.errors import ConfigError
 from xltrain.run_folder import MetricsFile
 
 TIMINGS = ("perf/samples_per_second", "perf/data_wait_share", "perf/peak_memory_mb", "perf/compiles")
+REPLAYED_SHARE = "perf/replayed_share"
 EPOCH_SIZES = ("epoch/steps", "epoch/samples", "epoch/number")
 
 
@@ -23,7 +24,7 @@ class Names:
     """The names that are taken in one run."""
 
     def __init__(self, warn: Callable[[str, str], None]) -> None:
-        self.taken = {*MetricsFile.OWN_KEYS, *TIMINGS, *EPOCH_SIZES}
+        self.taken = {*MetricsFile.OWN_KEYS, *TIMINGS, REPLAYED_SHARE, *EPOCH_SIZES}
         self._warn = warn
 
     def free(self, name: str) -> str:

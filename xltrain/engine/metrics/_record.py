@@ -45,7 +45,8 @@ class Record:
         self._call_hooks = call_hooks
         self._peers = peers
         self._warn = console.warn
-        self._noted = self.new_figures()
+        self.held_notes = self.new_figures()
+        self._holding = False
         self._note_prefix = ""
         run.metrics = MappingProxyType(self.latest)
 
@@ -56,8 +57,21 @@ class Record:
         _names.check(name)
         if "/" not in name:
             name = self._note_prefix + name
-        self._noted.add_metric(name, value, 1)
-        self.notes.take(self._noted)
+        self.held_notes.add_metric(name, value, 1)
+        if not self._holding:
+            self.take_held_notes()
+
+    def take_held_notes(self) -> None:
+        self.notes.take(self.held_notes)
+
+    @contextlib.contextmanager
+    def holding_notes(self) -> Iterator[Figures]:
+        """Leave notes in `held_notes`, so that a recorded step can make them again."""
+        self._holding = True
+        try:
+            yield self.held_notes
+        finally:
+            self._holding = False
 
     @contextlib.contextmanager
     def noting_under(self, prefix: str) -> Iterator[None]:

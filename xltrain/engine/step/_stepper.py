@@ -7,13 +7,14 @@ from typing import Any
 
 from xltrain.accel import Accelerator
 from xltrain.data._window import Window
+from xltrain.engine.capture._capture import Capture
 from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.metrics._names import Names
 from xltrain.engine.metrics._tally import Tally
 from xltrain.engine.step._finite import FiniteGuard
 from xltrain.engine.step._optimizers import Modes, Schedules
-from xltrain.engine.step._update import Update
-from xltrain.parallel import Parallel
+from xltrain.engine.step._update import Outcome, Update
+from xltrain.parallel import Batches, Parallel
 
 
 def _rate_names(update: Update) -> list[str]:
@@ -36,6 +37,7 @@ class Stepper:
         after_update: Callable[[], None] | None,
         parallel: Parallel,
         accel: Accelerator,
+        capture: Capture | None,
     ) -> None:
         self.tally = Tally(accel, finite_only=finite.skipping)
         self._updates = updates
@@ -47,6 +49,7 @@ class Stepper:
         self._after_update = after_update
         self._parallel = parallel
         self._accel = accel
+        self._capture = capture
         self._rates: dict[Update, list[Any]] = {}
         for update in updates:
             names.taken.update([f"{update.prefix}loss", f"{update.prefix}grad_norm", *_rate_names(update)])
@@ -55,25 +58,49 @@ class Stepper:
 
     def step(self, window: Window, number: int) -> None:
         """Make the run's step `number`, counted from 1."""
-        batches = self._parallel.send(window.batches, window.sizes, window.same_shapes)
         self._parallel.batches_trained += len(window.batches)
         if self._modes.switched:
             self._modes.train()
+        if self._capture is not None:
+            self._step_through(self._capture, window, number)
+            return
+        batches = self._parallel.send(window.batches, window.sizes, window.same_shapes)
         for update in self._updates:
-            if number % update.phase.every:
-                continue
-            outcome = update.apply(batches)
-            self.tally.take(self._figures)
-            if outcome is not None:
-                losses, norm = outcome
-                self._finite.judge(number, update.phase.name, losses, norm)
-                self.tally.add(update.prefix + "grad_norm", norm, 1, True)
-                self._rates[update] = [group["lr"] for group in update.phase.optimizer.param_groups]
+            if number % update.phase.every == 0:
+                self._note(update, update.apply(batches), number)
         for scheduled in self._each_step:
             scheduled.advance()
         if self._after_update is not None:
             self._after_update()
         self._accel.finish_step(True)
+
+    def begin_epoch(self) -> None:
+        if self._capture is not None:
+            self._capture.begin_round()
+
+    def _step_through(self, capture: Capture, window: Window, number: int) -> None:
+        """The same step with all of its tensor work first, as that may be replayed."""
+        due = tuple([update for update in self._updates if number % update.phase.every == 0])
+
+        def work(batches: Batches) -> list[Any]:
+            outcomes = [update.apply(batches) or (None, None) for update in due]
+            if self._after_update is not None:
+                self._after_update()
+            return [part for outcome in outcomes for part in outcome]
+
+        parts = capture.step(window, due, work, self._figures)
+        for update, losses, norm in zip(due, parts[::2], parts[1::2], strict=True):
+            self._note(update, None if norm is None else (losses, norm), number)
+        for scheduled in self._each_step:
+            scheduled.advance()
+
+    def _note(self, update: Update, outcome: Outcome | None, number: int) -> None:
+        self.tally.take(self._figures)
+        if outcome is not None:
+            losses, norm = outcome
+            self._finite.judge(number, update.phase.name, losses, norm)
+            self.tally.add(update.prefix + "grad_norm", norm, 1, True)
+            self._rates[update] = [group["lr"] for group in update.phase.optimizer.param_groups]
 
     def collect(self) -> dict[str, float]:
         """The training metrics since they were last collected, over all processes."""

@@ -1,8 +1,10 @@
-"""Finds the line that reads a device's value on the host."""
+"""Finds the line of a step that does something, such as reading a device's value on the host."""
 
 from __future__ import annotations
 
+import itertools
 import os
+import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +14,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_XLTRAIN = str(Path(__file__).parents[2]) + os.sep
+_XLTRAIN = str(Path(__file__).parents[1]) + os.sep
+_NO_PLACE = (_TORCH, *(os.path.join(sysconfig.get_path("stdlib"), name) for name in ("warnings.py", "random.py")))
 
 
 class ReadFinder(TorchFunctionMode):
@@ -27,13 +30,14 @@ class ReadFinder(TorchFunctionMode):
         before = self._count_reads()
         result = func(*args, **(kwargs or {}))
         if self.place is None and self._count_reads() > before:
-            self.place = _describe(traceback.extract_stack()[:-1])
+            self.place = users_place()
         return result
 
 
-def _describe(stack: list[traceback.FrameSummary]) -> str:
-    """The innermost line outside torch; if that is in a library, also the user's line that led there."""
-    frames = [frame for frame in reversed(stack) if not frame.filename.startswith(_TORCH)]
+def users_place() -> str:
+    """The innermost running line outside torch; if that is in a library, also the user's line that led there."""
+    outside = [frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(_NO_PLACE)]
+    frames = list(itertools.dropwhile(lambda frame: frame.filename.startswith(_XLTRAIN), outside))
     place = f"{frames[0].filename}:{frames[0].lineno}"
     for frame in frames:
         if frame.filename.startswith(_XLTRAIN):

@@ -1,0 +1,234 @@
+"""Decides for each step whether it is replayed, traced in order to record or check it, or left alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from xltrain.accel._recorder import Recorder, Recording, StepInputs, Trace, settings_of
+from xltrain.data._window import Window
+from xltrain.engine.capture import _warnings
+from xltrain.engine.capture._account import Account
+from xltrain.engine.capture._guards import Guards
+from xltrain.engine.capture._python_state import PythonState
+from xltrain.engine.capture._results import Results
+from xltrain.engine.capture._shapes import Shapes
+from xltrain.engine.metrics._figures import Figures
+from xltrain.engine.metrics._record import Record
+from xltrain.hooks import Run
+from xltrain.parallel import Batches, Parallel
+
+CHECK_EVERY = 200
+MOST_RECORDINGS = 32
+_MOST_KINDS = 256
+_MOST_DISAGREEMENTS = 4
+
+Work = Callable[[Batches], list[Any]]
+"""A step's tensor work. It leaves figures, and returns further tensors and plain values in a flat list."""
+
+
+@dataclass
+class _Kind:
+    """The steps that have the same phases and shapes."""
+
+    trace: Trace | None = None
+    """The latest, if nothing stood in its way."""
+    results: Results | None = None
+    recording: Recording | None = None
+    traced_at: int = 0
+    """How many steps the stage had made before the latest trace."""
+    traced_in_round: int = -1
+    run_step: int = 0
+    disagreements: int = 0
+
+
+class Capture:
+    """The steps of one stage. `roots` are the objects and functions whose Python they run."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        roots: Mapping[str, Any],
+        optimizers: Sequence[Optimizer],
+        *,
+        run: Run,
+        parallel: Parallel,
+        record: Record,
+        account: Account,
+    ) -> None:
+        self._recorder = recorder
+        self._roots = {**roots, **{f"optimizer {at}": each for at, each in enumerate(optimizers)}}
+        self._optimizers = optimizers
+        self._run = run
+        self._parallel = parallel
+        self._record = record
+        self._account = account
+        self._training = bool(optimizers)
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._new_values: dict[Hashable, int] = {}
+        """For a layout, how many steps in a row have had Python values that were not seen before."""
+        self._state: PythonState | None = None
+        self._steps = 0
+        self._round = 0
+        self._expects_changes = True
+        self._was_obstructed = False
+        self._stopped = ""
+
+    def begin_round(self) -> None:
+        """An epoch or an evaluation begins: each kind of step is traced once more."""
+        self._round += 1
+        self._expects_changes = True
+
+    def expect_changes(self) -> None:
+        """Other work than a step has run on the task."""
+        self._expects_changes = True
+
+    def give_up(self, obstacle: str) -> None:
+        self._warn(_warnings.unrecorded(obstacle, self._training))
+        self.stop(f"as the step {obstacle}")
+
+    def stop(self, reason: str) -> None:
+        self._stopped, self._kinds, self._state = reason, {}, None
+
+    def step(self, window: Window, variant: Hashable, work: Work, figures: Figures) -> list[Any]:
+        """Do what `work` would on the window's batches, and give what it returns. `variant` names the work."""
+        if self._stopped:
+            return self._unrecorded(self._send(window), work, self._stopped)
+        self._steps += 1
+        batches, sizes = window.batches, window.sizes
+        if not self._recorder.takes_host_batches:
+            sent = self._send(window)
+            batches, sizes = [batch for batch, _ in sent], [size for _, size in sent]
+        shapes, state = Shapes(batches), self._present_state()
+        kind = self._kind_of(variant, sizes, shapes)
+        inputs = StepInputs(
+            batches, shapes.tensors, state.tensors, self._optimizers, settings_of(self._optimizers), self._training
+        )
+        made: list[Results] = []
+
+        def tensor_work(on_device: list[Any]) -> list[Tensor]:
+            with self._record.holding_notes() as notes:
+                made.append(Results(figures, notes, work(list(zip(on_device, sizes, strict=True)))))
+            return made[-1].take_tensors()
+
+        tensors = None
+        if kind is not None:
+            reason = self._reason_to_trace(kind, inputs)
+            if reason:
+                tensors = self._trace(kind, inputs, tensor_work, made, reason)
+            else:
+                tensors = self._replay(kind, inputs, tensor_work, figures)
+        if kind is None or tensors is None:
+            sent = self._send(window) if self._recorder.takes_host_batches else list(zip(batches, sizes, strict=True))
+            return self._unrecorded(sent, work, self._stopped or "beyond the limit of recordings")
+        assert kind.results is not None
+        extras = kind.results.fill(tensors, figures, self._record.held_notes)
+        self._record.take_held_notes()
+        return extras
+
+    def _send(self, window: Window) -> Batches:
+        return self._parallel.send(window.batches, window.sizes, window.same_shapes)
+
+    def _unrecorded(self, batches: Batches, work: Work, reason: str) -> list[Any]:
+        extras = work(batches)
+        self._run.accel.finish_step(self._training)
+        self._account.traced[reason] += 1
+        self._state = None
+        return extras
+
+    def _present_state(self) -> PythonState:
+        """What the steps can see now. If that has changed, no recording holds."""
+        expected, self._expects_changes = self._expects_changes, False
+        if self._state is not None and self._state.is_unchanged():
+            return self._state
+        changes = [] if self._state is None else self._state.changes()
+        if changes:
+            for kind in self._kinds.values():
+                kind.recording, kind.disagreements = None, 0
+        surprises = [change.name for change in changes if not (expected or change.expected)]
+        if surprises:
+            self._warn(_warnings.changed_between_steps(surprises[0], self._run.step))
+        self._state = PythonState(self._roots)
+        return self._state
+
+    def _kind_of(self, variant: Hashable, sizes: list[int | None], shapes: Shapes) -> _Kind | None:
+        """None if the step is not to be recorded."""
+        layout = (variant, *sizes, *shapes.layout)
+        key = (layout, *shapes.values)
+        kind = self._kinds.get(key)
+        if shapes.values:
+            self._new_values[layout] = 0 if kind else self._new_values.get(layout, 0) + 1
+            if self._new_values[layout] > _MOST_DISAGREEMENTS:
+                shapes.obstacle = "has a Python number or string in its batch that changes from batch to batch"
+        if shapes.obstacle:
+            self.give_up(shapes.obstacle)
+            return None
+        if kind is None or kind.recording is None:
+            if sum(each.recording is not None for each in self._kinds.values()) >= MOST_RECORDINGS:
+                self._warn(_warnings.too_many_shapes(MOST_RECORDINGS))
+                return None
+            if len(self._kinds) >= _MOST_KINDS:
+                self._kinds = {each: kind for each, kind in self._kinds.items() if kind.recording is not None}
+                self._new_values = {}
+            kind = self._kinds.setdefault(key, kind or _Kind())
+        return kind
+
+    def _reason_to_trace(self, kind: _Kind, inputs: StepInputs) -> str:
+        if kind.recording is None:
+            return "to record"
+        if not kind.recording.accepts(inputs):
+            kind.recording = None
+            return "after a change of the optimizer"
+        if kind.traced_in_round != self._round or self._steps - kind.traced_at >= CHECK_EVERY:
+            return "to check"
+        return ""
+
+    def _replay(self, kind: _Kind, inputs: StepInputs, work: Any, figures: Figures) -> list[Tensor] | None:
+        assert kind.recording is not None
+        tensors = kind.recording.replay(inputs, work)
+        if tensors is None:
+            Results(figures, self._record.held_notes, [])  # What the failed attempt has left is dropped.
+            self.give_up("cannot be captured by the device")
+        else:
+            self._account.replayed += 1
+        return tensors
+
+    def _trace(self, kind: _Kind, inputs: StepInputs, work: Any, made: list[Results], reason: str) -> list[Tensor]:
+        assert self._state is not None
+        guards = Guards(self._run, self._state, self._optimizers)
+        locate = self._was_obstructed or kind.recording is not None
+        with guards.watching(locate=self._was_obstructed):
+            tensors, trace = self._recorder.trace(inputs, work, locate)
+        self._account.traced[reason] += 1
+        if not self._state.is_unchanged():
+            self._state = PythonState(self._roots)
+        self._judge(kind, trace, made[-1], guards.obstacle or trace.obstacle)
+        kind.traced_at, kind.traced_in_round, kind.run_step = self._steps, self._round, self._run.step + 1
+        return tensors
+
+    def _judge(self, kind: _Kind, trace: Trace, results: Results, obstacle: str) -> None:
+        """Check the kind's recording against a new trace, or make one."""
+        earlier, recording = kind.trace, kind.recording
+        same_results = kind.results is not None and kind.results.pattern() == results.pattern()
+        kind.trace, kind.results = None if obstacle else trace, results
+        # A first step may set things up, so only a second in a row shows a habit.
+        habit, self._was_obstructed = self._was_obstructed, bool(obstacle)
+        if recording is not None:
+            if obstacle or not (same_results and recording.agrees_with(trace)):
+                self._warn(_warnings.stale(kind.run_step, self._run.step, self._training, obstacle), "capture stale")
+                self.stop("after a recording proved stale")
+        elif obstacle:
+            if habit:
+                self.give_up(obstacle)
+        elif earlier is not None:
+            kind.recording = self._recorder.record(earlier, trace) if same_results else None
+            kind.disagreements = 0 if kind.recording else kind.disagreements + 1
+            if kind.disagreements >= _MOST_DISAGREEMENTS:
+                self.give_up("computes with Python numbers or branches that differ from step to step")
+
+    def _warn(self, text: str, cause: str = "capture") -> None:
+        self._run.warn(text, cause)

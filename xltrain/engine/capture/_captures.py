@@ -1,0 +1,85 @@
+"""The recorded steps of one run, over all of its stages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from xltrain._settings import Settings
+from xltrain.engine._hooks import Hooks
+from xltrain.engine.capture._account import Account
+from xltrain.engine.capture._capture import Capture
+from xltrain.engine.metrics._names import REPLAYED_SHARE
+from xltrain.engine.metrics._record import Record
+from xltrain.hooks import Run
+from xltrain.parallel import Parallel
+
+
+class Captures:
+    """Makes each stage's `Capture`, and keeps the accounts."""
+
+    def __init__(self, settings: Settings, run: Run, parallel: Parallel, record: Record) -> None:
+        self._recorder = run.accel.recorder(settings.compile) if settings.capture else None
+        self._run = run
+        self._parallel = parallel
+        self._record = record
+        self._accounts: dict[str, Account] = {}
+        self._made: list[Capture] = []
+        self._refusal = "" if self._recorder is None else self._recorder.refusal
+        if settings.precision == "fp16":
+            self._refusal = "fp16's loss scaler reads on the host; bf16 needs none"
+        elif parallel.step_peers.world_size > 1:
+            self._refusal = "several processes exchange their gradients"
+
+    def make(self, stage: str, roots: Mapping[str, Any], optimizers: Sequence[Optimizer] = ()) -> Capture | None:
+        """None if the run records nothing. `stage` is `training` or `evaluation`."""
+        if self._recorder is None:
+            return None
+        account = self._accounts.setdefault(stage, Account())
+        roots = {type(self._run.task).__name__: self._run.task, **roots}
+        capture = Capture(
+            self._recorder,
+            roots,
+            optimizers,
+            run=self._run,
+            parallel=self._parallel,
+            record=self._record,
+            account=account,
+        )
+        if self._refusal:
+            self._run.say(f"capture: steps run unrecorded, as {self._refusal}")
+            capture.stop(f"as {self._refusal}")
+        self._made.append(capture)
+        return capture
+
+    def for_training(self, steps: list[Any], hooks: Hooks) -> Capture | None:
+        """`steps` are the phases' functions."""
+        functions = [*steps, *hooks.named("on_update")]
+        capture = self.make("training", {f"step {at}": each for at, each in enumerate(functions)}, self._run.optimizers)
+        if capture is not None and hooks.named("on_before_update") and not self._refusal:
+            capture.give_up("has an on_before_update hook")
+        return capture
+
+    def expect_changes(self) -> None:
+        for capture in self._made:
+            capture.expect_changes()
+
+    def scalars(self) -> dict[str, float]:
+        """The share of the training steps that were replayed, for the trackers."""
+        training = self.summary().get("training")
+        return {} if training is None else {REPLAYED_SHARE: training["share"]}
+
+    def summary(self) -> dict[str, Any]:
+        return {stage: account.summary() for stage, account in self._accounts.items() if account.steps}
+
+    def line(self) -> str:
+        lines = [account.line(stage) for stage, account in self._accounts.items() if account.steps]
+        return f"capture: {', and '.join(sorted(lines, key=lambda line: 'training' not in line))}" if lines else ""
+
+    def close(self) -> None:
+        """Free the recordings, which a task's `run` would otherwise keep alive."""
+        for capture in self._made:
+            capture.stop("")
+        self._made, self._recorder = [], None

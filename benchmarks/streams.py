@@ -90,6 +90,15 @@ def _plain(pattern: str) -> Iterable[Any]:
     return _packed(_shuffled(tokenize(record) for path in paths for record in _read(path)))
 
 
+def _plain_with_segments(pattern: str) -> Iterator[Any]:
+    places = np.arange(LENGTH)
+    for tokens in _plain(pattern):
+        is_first = np.ones((ROWS, LENGTH), bool)
+        is_first[:, 1:] = tokens.numpy()[:, :-1] == END
+        positions = places - np.maximum.accumulate(is_first * places, axis=1)
+        yield tokens, torch.from_numpy(is_first.cumsum(axis=1)), torch.from_numpy(positions)
+
+
 def _xltrain(pattern: str, seeded: bool = False) -> Any:
     documents = records(pattern, shuffle=True).map(tokenize, random=seeded)
     return documents.shuffle(BUFFER).pack(LENGTH, END).batch(ROWS)
@@ -147,6 +156,7 @@ def _grain(pattern: str) -> Iterable[Any]:
 
 PIPELINES: dict[str, Callable[[str], Iterable[Any]]] = {
     "plain": _plain,
+    "segments": _plain_with_segments,
     "xltrain": _xltrain,
     "engine": _engine,
     "seeded": functools.partial(_xltrain, seeded=True),

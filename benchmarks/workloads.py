@@ -189,10 +189,12 @@ def streams(options: Options) -> Iterator[Comparison]:
         patterns = [write_shards(Path(folder, str(count)), count) for count in counts]
         yield Comparison(
             "### Streams\n\nGzipped JSON Lines shards of 512 Python functions and classes become byte tokens, go "
-            "through a buffer of 1,000 and are packed into batches of 16 rows of 1,024. Only xltrain also makes "
-            "segments and positions. Tokens a second are the inverse of the ratio.",
+            "through a buffer of 1,000 and are packed into batches of 16 rows of 1,024. xltrain also makes "
+            "segments and positions, which the baseline and the peers don't. "
+            "Tokens a second are the inverse of the ratio.",
             [
                 row("plain generator", "plain"),
+                row("plain generator, with segments and positions", "segments"),
                 row("xltrain", "xltrain"),
                 row("xltrain, as the engine reads it, noting each position", "engine"),
                 row("xltrain, without `random=False`", "seeded"),

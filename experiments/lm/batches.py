@@ -68,10 +68,10 @@ def _for_training(
 
 def _for_evaluation(parts: dict[str, Stream], length: int, batch_size: int, tokenizer_name: str | None) -> Stream:
     tokenizer = tokenizers.load(tokenizer_name)
-    labelled = []
+    labelled = {}
     for name, part in parts.items():
         batches = part.map(tokenizer.encode, random=False).pack(length, tokenizer.end).batch(batch_size)
-        labelled.append(batches.map(partial(_labelled, corpus=name, names=list(parts)), random=False))
+        labelled[name] = batches.map(partial(_labelled, corpus=name, names=list(parts)), random=False)
     return mix(labelled)
 
 

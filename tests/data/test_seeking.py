@@ -4,8 +4,10 @@ import itertools
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import Phase, given, settings
@@ -110,6 +112,16 @@ def test_stops_in_and_between_several_passes(tmp_path, options):
         assert not warnings
     assert seen == unbroken and unbroken[:5] != unbroken[len(unbroken) // 3 :][:5]
     assert_same(last, expected)
+
+
+@pytest.mark.slow
+def test_spawned_workers_resume_too(tmp_path):
+    def build():
+        return source(range(20), shuffle=True, seek=True).map(partial(np.full, 3)).shuffle(4).pack(4).batch(2)
+
+    first = train(build, tmp_path, workers=1, stop=3)[0]
+    rest = train(build, tmp_path, workers=1, multiprocessing_context="spawn")[0]
+    assert first + rest == train(build, None)[0]
 
 
 def test_a_resume_reads_little_and_takes_another_batch_size(tmp_path, capsys):

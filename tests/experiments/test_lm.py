@@ -4,7 +4,6 @@ import gzip
 import json
 import logging
 import math
-import os
 import subprocess
 import sys
 
@@ -123,11 +122,9 @@ def test_own_files_and_a_hugging_face_tokenizer(run, tmp_path):
 
 @pytest.mark.xla
 def test_nothing_compiles_after_the_first_validation(tmp_path):
-    def compiles(steps):
-        folder = tmp_path / str(steps)
-        budget = [f"engine.max_tokens={128 * steps}", "epoch.steps=4", "engine.limit_val_batches=6"]
-        command = [sys.executable, "-m", "xltrain", "experiment=lm", "accel=xla_cpu", *SMALL, *budget]
-        subprocess.run([*command, f"hydra.run.dir={folder}"], env=os.environ, cwd=tmp_path, check=True, timeout=140)
-        return summary(folder)["compiles"]
-
-    assert compiles(steps=12) == compiles(steps=4)
+    budget = ["engine.max_tokens=1536", "epoch.steps=4", "engine.limit_val_batches=6", "hydra.run.dir=run"]
+    command = [sys.executable, "-m", "xltrain", "experiment=lm", "accel=xla_cpu", *SMALL, *budget]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=280)
+    result = summary(tmp_path / "run")
+    # The step, the evaluation and the sampling, all of which the first of the three validations has needed.
+    assert (len(result["epochs"]), result["compiles"]) == (3, 3)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import array
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import sub
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +49,13 @@ def stack(rows: Sequence[Packed], count: int = 0, **_: Any) -> Packed:
 default_collate_fn_map[Packed] = stack
 
 
+@functools.cache
+def _countings(longest: int) -> list[np.ndarray]:
+    """For each size up to `longest`, the numbers below it, as views of one array."""
+    numbers = np.arange(longest, dtype=np.int64)
+    return [numbers[:size] for size in range(longest + 1)]
+
+
 class Pack(Holder):
     """Gives single rows or, with `rows`, whole batches, which is quicker. An output's key is its pieces."""
 
@@ -57,7 +66,6 @@ class Pack(Holder):
         self.rows = rows
         self.tokens = self._room = length * (rows or 1)
         self._ending = np.array([] if separator is None else [separator], np.int64)
-        self._counting = np.arange(length, dtype=np.int64)
 
     def describe(self) -> str:
         return f"Pack({self.length}, separator={self.separator}, batched={self.rows is not None})"
@@ -104,23 +112,25 @@ class Pack(Holder):
             self.input.count_corpora(document, corpus, stop - start, counts)
 
     def _lay_out(self, pieces: Sequence[_Piece], documents: list[np.ndarray]) -> Packed:
-        """Each field is made by one call to NumPy, since a call for each segment would take several times as long."""
-        length, counting = self.length, self._counting
-        tokens, positions, segments, sizes = [], [], [], []
-        column = segment = 0
+        """A few calls to NumPy make the fields, since a call for each segment would take several times as long."""
+        length, ending = self.length, self._ending
+        tokens, starts, count = [], [], 0
         for (_, start, stop), document in zip(pieces, documents, strict=True):
-            tokens.append(document[start:stop])
-            if stop > len(document):
-                tokens.append(self._ending)
-            left = stop - start
-            while left:
-                size = left if column + left < length else length - column
-                segment = segment + 1 if column else 1
-                segments.append(segment)
-                sizes.append(size)
-                positions.append(counting[:size])
-                column, left = (column + size) % length, left - size
-        count = sum(sizes)
+            if stop <= len(document):
+                tokens.append(document[start:stop])
+            elif start:
+                tokens += document[start:], ending
+            else:
+                tokens += document, ending
+            starts.append(count)
+            count += stop - start
+        starts = sorted({*starts, *range(0, count, length)})
+        sizes = list(map(sub, [*starts[1:], count], starts))
+        positions = list(map(_countings(length).__getitem__, sizes))
+        segments, segment = [], 0
+        for start in starts:
+            segment = segment + 1 if start % length else 1
+            segments.append(segment)
         used = -(-count // length)
         # A batch that was saved in a buffer may be from a run with larger batches.
         rows = max(used, self.rows or 1)
@@ -130,15 +140,12 @@ class Pack(Holder):
             positions.append(padding)
             segments.append(0)
             sizes.append(len(padding))
-        # Three arrays that are freed together make the C library shrink the heap, and fault it in again each batch.
-        fields: np.ndarray = np.empty((3, rows * length), np.int64)
-        np.concatenate(tokens, out=fields[0], casting="unsafe")
-        fields[1] = np.array(segments).repeat(sizes)
-        np.concatenate(positions, out=fields[2])
-        if self.rows is not None:
-            fields = fields.reshape(3, rows, length)
-        as_tensor = torch.from_numpy
-        return Packed(as_tensor(fields[0]), as_tensor(fields[1]), as_tensor(fields[2]), used, count)
+        # Three arrays of one size, freed together, make the C library shrink the heap and fault it in again.
+        both = np.concatenate(tokens + positions, dtype=np.int64, casting="unsafe")
+        shape = (length,) if self.rows is None else (rows, length)
+        both = both.reshape(2, *shape)
+        numbers = np.array(segments, np.int64).repeat(sizes).reshape(shape)
+        return Packed(torch.from_numpy(both[0]), torch.from_numpy(numbers), torch.from_numpy(both[1]), used, count)
 
 
 def _as_array(sequence: Any) -> np.ndarray:

@@ -16,6 +16,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "reserved": ("reserved", lambda size: f"{size / 2**20:.0f} MiB"),
     "first_pause": ("the first pause", "{:.2f} s".format),
     "before_saving": ("longest step before it", "{:.2f} s".format),
+    "sending": ("time spent sending", "{:.0%}".format),
     "left": ("left over", "{:.0f}".format),
 }
 """For a figure that a turn may report, its title and form. The table has its greatest value."""

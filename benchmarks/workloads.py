@@ -177,6 +177,19 @@ def resume(options: Options) -> Iterator[Comparison]:
     )
 
 
+def remote(options: Options) -> Iterator[Comparison]:
+    steps = round(300 * options.size)
+    yield Comparison(
+        "### A remote copy\n\nFive epochs, each with a checkpoint of 4 MB, from the first step until the last upload "
+        "has ended. The storage is moto's S3 server on loopback, which shares the machine.",
+        [
+            Contender("xltrain", "remote:run", {"epoch_steps": steps, "uploads": False}),
+            Contender("xltrain with `remote`", "remote:run", {"epoch_steps": steps, "uploads": True}, needs="moto"),
+        ],
+        unit="a run",
+    )
+
+
 def streams(options: Options) -> Iterator[Comparison]:
     from benchmarks.streams import write_shards
 
@@ -307,8 +320,9 @@ WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "xla-shapes": xla_shapes,
     "startup": startup,
     "scaling": scaling,
+    "remote": remote,
 }
 GROUPS = {"gpu": list(_GPU), "gpu-compiled": list(_GPU_COMPILED)}
 """Names that stand for several workloads."""
-SLOW = (*_GPU_COMPILED, "gpu-lightning", "xla-shapes", "startup", "scaling")
+SLOW = (*_GPU_COMPILED, "gpu-lightning", "xla-shapes", "startup", "scaling", "remote")
 """They compile, or their turns take seconds, so they run only when asked for."""

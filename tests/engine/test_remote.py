@@ -5,12 +5,14 @@ import os
 import random
 import shutil
 import signal
+import sys
 import threading
 import uuid
 
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.registry import known_implementations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
@@ -283,6 +285,13 @@ def test_a_remote_that_cannot_serve_is_refused_before_training(tmp_path, before_
     assert saved(tmp_path / "a")["step"] == 3
 
 
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(known_implementations, "bucket", {"class": "gcsfs.GCSFileSystem"})
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(xt.ConfigError, match=r"pip install 'xltrain\[gcs\]'"):
+        engine(run_dir=tmp_path, remote="bucket://runs/first")
+
+
 def test_credentials_are_taken_out_of_a_librarys_message():
     text = without_secrets("no answer from https://me:hun/ter2@host/a and from https://host/b?sig=hunter2 today")
     assert text == "no answer from https://***@host/a and from https://host/b today"
@@ -335,6 +344,21 @@ def test_s3_outlives_the_disk_and_an_outage_beside_forked_workers(tmp_path, serv
     shutil.rmtree(folder)
     assert_unbroken(train(folder, url, 18, workers=1), folder, unbroken)
     assert not [path for path in folder.rglob("*") if path.is_file() and s3.SECRET.encode() in path.read_bytes()]
+
+
+def stopped_as_a_group(folder, url, environment):
+    os.environ.update(environment)
+    train(folder, url, 18, callbacks=[At(10, lambda run: os.killpg(0, signal.SIGTERM))])
+
+
+@pytest.mark.slow
+def test_s3_gets_the_last_checkpoint_when_the_whole_job_is_signalled(tmp_path, server, whole):
+    url = f"s3://{s3.BUCKET}/signalled"
+    job = ranks.Ranks(1, stopped_as_a_group, tmp_path / "a", url, server.environment)
+    job.outcomes()
+    assert job.exit_codes == [143] and job.left_nothing()
+    early = At(range(11), lambda run: pytest.fail("trained again"))
+    assert_unbroken(train(tmp_path / "b", url, 18, callbacks=[early]), tmp_path / "b", whole)
 
 
 @pytest.mark.slow

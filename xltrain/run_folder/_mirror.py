@@ -122,7 +122,7 @@ class Mirror:
         earlier = {name: size for name, size in self.look().items() if _is_result(name)}
         archive = None
         if NAMES.metrics in earlier or any(map(_is_checkpoint, earlier)):
-            # If this is broken off, what remains is the newest checkpoint with all that goes with it.
+            # If this is broken off, what remains is the newest checkpoint and its records.
             oldest_first = NAMES.checkpoints.newest_among(earlier)[::-1]
             order = sorted(earlier, key=lambda name: name == NAMES.run_id)
             archive = self.remote.archive({name: earlier[name] for name in [*oldest_first, *order]})

@@ -96,7 +96,7 @@ def _requeue_if_it_carries_on(job: Job) -> None:
     slurm_job = _slurm.job()
     if slurm_job.get("BatchFlag", "0") == "0" or slurm_job.get("JobState") != "RUNNING":
         return
-    if job.config.mode == "fit" and job.config.resume in ("auto", str(job.folder)):
+    if job.config.mode == "fit" and job.config.resume in ("auto", str(job.folder), job.remote or "auto"):
         logger.info("Asking Slurm to requeue the job, which will carry on from here.")
         _slurm.requeue()
     else:

@@ -17,7 +17,7 @@ from xltrain.app.config._record import Record
 from xltrain.errors import ConfigError
 from xltrain.run_folder import NAMES, Mirror, Remote, RunFolder, split_checkpoint_url
 
-_URL_KEYS = ("engine.remote", "resume", "init", "checkpoint")
+_URL_KEYS = ("engine", "engine.remote", "resume", "init", "checkpoint")
 
 
 def refuse_typed_credentials(overrides: list[str]) -> None:

@@ -47,6 +47,8 @@ def _cells(runs: Runs, unit: str, is_baseline: bool) -> dict[str, str]:
     if ratio.interval and not is_baseline:
         cells["95% interval"] = "{:.2f} to {:.2f}".format(*ratio.interval)
     cells[unit] = duration(median(runs.values()))
+    if "host" in runs.turns[0]:
+        cells["the host's time"] = duration(median(runs.values("host")))
     for figure, (title, form) in _COLUMNS.items():
         if figure in runs.turns[0]:
             cells[title] = form(max(runs.values(figure)))

@@ -6,7 +6,7 @@ import json
 import os
 import socket
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from benchmarks.contenders import Figures
 
@@ -41,6 +41,9 @@ class Stopwatch:
         self.after_turn: Callable[[], Figures] = dict
         self.hand_over = hand_over
         """Ends a turn. A contender that times something other than its steps calls this in place of `step`."""
+        self.times_host = False
+        """Whether to report the training thread's own processor time, which a faster device would not shorten."""
+        self._host_began = 0.0
         self._steps = steps
         self._steps_left = warm_up_steps
         self._began: float | None = None
@@ -54,6 +57,9 @@ class Stopwatch:
         if self._began is None:
             self.hand_over(self.after_warm_up())
         else:
-            self.hand_over({"seconds": (perf_counter() - self._began) / self._steps, **self.after_turn()})
+            figures = {"seconds": (perf_counter() - self._began) / self._steps}
+            if self.times_host:
+                figures["host"] = (thread_time() - self._host_began) / self._steps
+            self.hand_over(figures | self.after_turn())
         self._steps_left = self._steps
-        self._began = perf_counter()
+        self._began, self._host_began = perf_counter(), thread_time()

@@ -139,6 +139,34 @@ def mnist_ready(size: float) -> Work:
     return replace(work, batches=Ready(batches))
 
 
+def small_layers(size: float) -> Work:
+    """Many small operators, as a real model's are to a TPU."""
+    layers = [nn.TransformerEncoderLayer(32, 2, 64, 0.1, batch_first=True, norm_first=True) for _ in range(6)]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 10))
+    batches = [(torch.randn(8, 8, 32), torch.randint(10, (8,))) for _ in range(max(8, round(1000 * size)))]
+    return Work(model, Ready(batches), partial(torch.optim.AdamW, lr=1e-3), batches[0])
+
+
+class Gpt2(nn.Module):
+    """Hugging Face's, with 2 layers of width 32."""
+
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        shape = {"vocab_size": 128, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2}
+        self.model = GPT2LMHeadModel(GPT2Config(**shape, bos_token_id=0, eos_token_id=0))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens).logits.flatten(0, 1)
+
+
+def tiny_gpt2(size: float) -> Work:
+    model, texts = Gpt2(), torch.randint(128, (max(8, round(1000 * size)), 8, 17))
+    batches = [(each[:, :-1].clone(), each[:, 1:].flatten()) for each in texts]
+    return Work(model, Ready(batches), partial(torch.optim.AdamW, lr=1e-3), batches[0])
+
+
 def language(size: float) -> Work:
     steps, (rows, length, width) = max(2, round(300 * size)), (32, 256, 256) if size > 0.05 else (2, 16, 32)
     model = Transformer(8192, length, width)
@@ -148,6 +176,6 @@ def language(size: float) -> Work:
 
 def build(name: str, size: float, **changes: Any) -> Work:
     """The named work, with the same first weights every time."""
-    makers = (tiny, mnist_stream, mnist_indexed, mnist_gathered, mnist_ready, language)
+    makers = (tiny, mnist_stream, mnist_indexed, mnist_gathered, mnist_ready, small_layers, tiny_gpt2, language)
     torch.manual_seed(0)
     return replace({make.__name__: make for make in makers}[name](size), **changes)

@@ -100,15 +100,26 @@ def ddp(options: Options) -> Iterator[Comparison]:
 
 
 def xla_step(options: Options) -> Iterator[Comparison]:
-    captions = {
-        1: "### The steady step on XLA:CPU\n\nThat MLP on ready batches of 64, on 1 device.",
-        8: "On 8 devices.",
-    }
-    names = {"plain": "plain loop with `MpDeviceLoader`", "xltrain": "xltrain", "unfused": _UNFUSED}
-    for devices, caption in captions.items():
-        host = _xla_host(options, devices)
-        rows = [_steady(options, name, loop, work="mnist_ready", steps=32) for loop, name in names.items()]
-        yield Comparison(caption, [replace(each, function="xla:steady", host=host) for each in rows])
+    lead = "### The steady step on XLA:CPU\n\nA turn with `capture` is 200 steps, one of which is traced as a check. "
+    yield _xla_table(options, lead + "That MLP on ready batches of 64, on 1 device.", "mnist_ready", 1, 32)
+    yield _xla_table(options, "On 8 devices.", "mnist_ready", 8, 16)
+
+
+def xla_layers(options: Options) -> Iterator[Comparison]:
+    yield _xla_table(options, "6 transformer layers of width 32, AdamW, on 1 device.", "small_layers", 1, 6)
+
+
+def xla_gpt2(options: Options) -> Iterator[Comparison]:
+    yield _xla_table(options, "Hugging Face's GPT-2, with 2 layers of width 32, on 1 device.", "tiny_gpt2", 1, 8)
+
+
+def _xla_table(options: Options, caption: str, work: str, devices: int, steps: int) -> Comparison:
+    names = {"plain": "plain loop with `MpDeviceLoader`", "xltrain": "xltrain", "capture": "xltrain with `capture`"}
+    if work == "mnist_ready":
+        names["unfused"] = _UNFUSED
+    rows = [_steady(options, name, loop, work, 200 if loop == "capture" else steps) for loop, name in names.items()]
+    host = _xla_host(options, devices)
+    return Comparison(caption, [replace(each, function="xla:steady", host=host, warm_up_steps=8) for each in rows])
 
 
 def xla_shapes(options: Options) -> Iterator[Comparison]:
@@ -312,6 +323,8 @@ WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "call": whole_call,
     "ddp": ddp,
     "xla-step": xla_step,
+    "xla-layers": xla_layers,
+    "xla-gpt2": xla_gpt2,
     "resume": resume,
     "streams": streams,
     **_GPU,

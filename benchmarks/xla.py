@@ -59,6 +59,7 @@ class _PaddedClassifier(Classifier):
 def steady(stopwatch: Stopwatch, loop: str, work: str, size: float) -> None:
     built = build(work, size)
     stopwatch.wait_for_device, stopwatch.after_warm_up = xm.wait_device_ops, built.loss_meter()
+    stopwatch.times_host = True
     if loop == "plain":
         _plain(built, ENDLESS, stopwatch.step)
     else:
@@ -127,5 +128,12 @@ def _fit(loop: str, work: Work, task: xt.Task, epochs: int, *callbacks: xt.Callb
     # An optimizer whose owner names an implementation is left as it is.
     optimizer = partial(work.optimizer, foreach=False) if loop == "unfused" else work.optimizer
     accel = xt.accel.XlaCpu(devices=_devices())
-    engine = xt.Engine(accel=accel, optimizer=optimizer, callbacks=callbacks, max_epochs=epochs, run_dir="run")
+    engine = xt.Engine(
+        accel=accel,
+        optimizer=optimizer,
+        callbacks=callbacks,
+        max_epochs=epochs,
+        run_dir="run",
+        capture=loop == "capture",
+    )
     engine.fit(task, work.batches)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from xltrain import _lazy
-from xltrain._batches import map_tensors, shapes_of
+from xltrain._batches import map_tensors
 from xltrain._console import counted
 from xltrain.accel._base import Accelerator
 from xltrain.accel._recorder import Recorder
@@ -79,28 +79,24 @@ class Xla(Accelerator):
         return _optimizers.stepper(self._runtime, optimizer, must_hold, fuse)
 
     def send(self, batches: list[Any], joined: bool = False) -> list[Any]:
-        runtime = self._runtime
-        self._shapes, self._joined = shapes_of(batches), joined
+        tensors: list[Tensor] = []
+        map_tensors(tensors.append, batches)
+        self._shapes, self._joined = tuple([tuple(tensor.shape) for tensor in tensors]), joined
         self._watch.begin_step(self._shapes)
-
         # The previous step is still running on the devices, so this transfer overlaps it.
-        def send_tensor(tensor: Tensor) -> Tensor:
-            if not tensor.is_cpu:
-                return tensor.to(self.device)
-            if runtime.device_count == 1 or not tensor.dim() or not tensor.numel():
-                return runtime.send_whole(tensor)
-            # XLA would pad the parts, and its compiler aborts the process if those index another tensor.
-            if not joined and len(tensor) % runtime.device_count:
-                return runtime.send_whole(tensor)
-            return runtime.send_split(tensor, joined)
+        on_host = [tensor for tensor in tensors if tensor.is_cpu]
+        sent = iter(self._runtime.send(on_host, [self._split(tensor, joined) for tensor in on_host]))
+        return map_tensors(lambda tensor: next(sent) if tensor.is_cpu else tensor.to(self.device), batches, self.device)
 
-        return [map_tensors(send_tensor, batch, self.device) for batch in batches]
-
-    def keep(self, value: Tensor) -> Scalar:
-        # Tracing costs by the operator, so a needless `reshape` is left out.
-        if value.is_cpu or value.dim():
-            return super().keep(value)
-        return value.detach().clone()
+    def _split(self, tensor: Tensor, joined: bool) -> Any:
+        """How to split a batch's tensor over the devices, or None for each to get all of it."""
+        count = self._runtime.device_count
+        if count == 1 or not tensor.dim() or not tensor.numel():
+            return None
+        # XLA would pad the parts, and its compiler aborts the process if those index another tensor.
+        if not joined and len(tensor) % count:
+            return None
+        return self._runtime.split(tensor, joined)
 
     def norm(self, tensors: list[Tensor]) -> Scalar:
         return torch.stack([(tensor * tensor).sum(dtype=torch.float32) for tensor in tensors]).sum().sqrt()

@@ -84,18 +84,23 @@ class Runtime:
         else:
             os.environ[_CACHE_VARIABLE] = before
 
+    def send(self, tensors: list[Tensor], splits: list[Any]) -> list[Tensor]:
+        """Host tensors on the devices, in one transfer. Each has a `split`, or None to be whole on every device."""
+        if not tensors:
+            return []
+        return self._bindings._xla_tensors_from_aten(tensors, self._device_names * len(tensors), splits)
+
     def send_whole(self, tensor: Tensor) -> Tensor:
         """A host tensor on every device. Unlike with `to`, a lone number is data, and no constant of the graph."""
-        return self._bindings._xla_tensors_from_aten([tensor], self._device_names, [None])[0]
+        return self.send([tensor], [None])[0]
 
-    def send_split(self, tensor: Tensor, joined: bool) -> Tensor:
-        """A host tensor, split over the devices along its first axis; if `joined`, as this host's part of the whole."""
+    def split(self, tensor: Tensor, joined: bool) -> Any:
+        """The split of a host tensor along its first axis; if `joined`, as this host's part of the whole."""
         key = tensor.dim(), joined
         if key not in self._splits:
             axes = ("data",) + (None,) * (tensor.dim() - 1)
             self._splits[key] = self._spmd.ShardingSpec(self.mesh, axes, minibatch=joined)
-        split = self._splits[key].xla_spec(tensor)
-        return self._bindings._xla_tensors_from_aten([tensor], self._device_names, [split])[0]
+        return self._splits[key].xla_spec(tensor)
 
     def settle(self, tensor: Tensor) -> Tensor:
         """Mark a device tensor as replicated, unless it has a layout already, as it would after a step."""
@@ -108,4 +113,4 @@ class Runtime:
         """Device tensors on the host, in one transfer."""
         if not tensors:
             return []
-        return self._bindings._xla_get_cpu_tensors([tensor.detach() for tensor in tensors])
+        return self._bindings._xla_get_cpu_tensors([each.detach() if each.requires_grad else each for each in tensors])

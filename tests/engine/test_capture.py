@@ -85,6 +85,11 @@ def replayed(result, stage="training"):
     return result.capture[stage]["replayed"]
 
 
+def to_record(device):
+    """On a GPU, the first step also makes the optimizer's state."""
+    return 3 if device == "gpu" else 2
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     optimizer: str
@@ -293,7 +298,7 @@ def test_what_goes_unseen_is_found_by_the_next_check(device, monkeypatch):
     task.scale = lambda batch: float(os.environ["FACTOR"])
     _, result = fit(device, True, task, callbacks=[At(6, lambda run: monkeypatch.setenv("FACTOR", "3"))])
     (warning,) = told(result)
-    assert "may have been replayed stale" in warning and f"to {replayed(result) + 2}" in warning
+    assert "may have been replayed stale" in warning and f"to {9 + to_record(device)} " in warning
     assert replayed(result) == 9
 
 
@@ -304,7 +309,7 @@ def test_the_number_of_recordings_is_bounded(device, monkeypatch):
     traced, recorded = (fit(device, capture, train=train) for capture in (False, True))
     assert_equal_runs(device, traced, recorded)
     (warning,) = told(recorded[1])
-    assert "2 shapes" in warning and replayed(recorded[1]) == 16
+    assert "2 shapes" in warning and replayed(recorded[1]) == 18 - to_record(device)
 
 
 @on_devices
@@ -329,12 +334,15 @@ def test_torchmetrics_are_updated_by_replays(device):
 @on_devices
 def test_the_run_says_how_many_steps_were_replayed(device, tmp_path, capsys):
     _, result = fit(device, True, run_dir=tmp_path)
-    account = {"steps": 24, "replayed": 22, "share": 22 / 24, "traced": {"to record": 2}}
+    traced = to_record(device)
+    share = (24 - traced) / 24
+    account = {"steps": 24, "replayed": 24 - traced, "share": share, "traced": {"to record": traced}}
     assert summary(tmp_path)["capture"] == result.capture == {"training": account}
     assert (
-        capsys.readouterr().out.splitlines()[-1] == "capture: replayed 92% of 24 training steps (traced: 2 to record)"
+        capsys.readouterr().out.splitlines()[-1]
+        == f"capture: replayed {share:.0%} of 24 training steps (traced: {traced} to record)"
     )
-    assert curves(tmp_path)["perf/replayed_share"][-1] == (24, pytest.approx(22 / 24))
+    assert curves(tmp_path)["perf/replayed_share"][-1] == (24, pytest.approx(share))
     assert not any("replayed" in name for row in logged(tmp_path) for name in row)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,9 +48,10 @@ class _Calls(TorchFunctionMode):
                 values.append(repr(leaf) if not isinstance(leaf, slice) else _bounds(leaf))
 
         result = func(*args, **(kwargs or {}))
-        if func.__name__ != "__get__":
+        name = getattr(func, "__name__", "")
+        if name != "__get__":
             map_leaves(note, [list(args), list((kwargs or {}).values())], (Tensor, torch.Size))
-            self.listed.append((func.__name__, values))
+            self.listed.append((name, values))
         if on_host and isinstance(result, Tensor) and result.is_cuda:
             self.host_tensor = self.host_tensor or users_place()
         return result
@@ -101,7 +103,7 @@ class CudaRecorder:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
         self._pool_bytes = 0
-        self._captured: list[CudaRecording] = []
+        self._captured: weakref.WeakSet[CudaRecording] = weakref.WeakSet()
         self._rates: dict[int, list[Any]] = {}
         """For the id of each parameter group, its rate on the GPU and that one's value."""
 
@@ -144,6 +146,8 @@ class CudaRecorder:
 
     def capture(self, recording: CudaRecording, inputs: StepInputs, work: Callable[[], Tensor]) -> Any:
         """The graph of `work`, and its result. Nothing is computed."""
+        if not self._captured:  # A pool ends with its last graph.
+            self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()  # The pool takes over the memory that steps outside it have used.
         reserved, graph = torch.cuda.memory_reserved(self._device), torch.cuda.CUDAGraph()
@@ -156,7 +160,7 @@ class CudaRecorder:
             finally:
                 graph.capture_end()
         self._pool_bytes += torch.cuda.memory_reserved(self._device) - reserved
-        self._captured.append(recording)
+        self._captured.add(recording)
         return graph, result
 
     def make_room(self) -> None:
@@ -165,7 +169,8 @@ class CudaRecorder:
             torch.cuda.synchronize(self._device)
             for recording in self._captured:
                 recording.drop_graph()
-            self._captured, self._pool, self._pool_bytes = [], torch.cuda.graph_pool_handle(), 0
+            self._captured.clear()
+            self._pool_bytes = 0
             torch.cuda.empty_cache()
 
     @contextlib.contextmanager
@@ -177,6 +182,7 @@ class CudaRecorder:
                     if _takes_tensor_rate(optimizer, group):
                         self._rates.setdefault(id(group), [torch.zeros((), device=self._device), None, group])
                         self.send_rates([optimizer])
+                        _begin_momentum(optimizer, group)
                         changes = {"lr": self._rates[id(group)][0], "fused": True}
                         changes |= {"capturable": True} if "capturable" in group else {}
                         stack.callback(group.update, {name: group[name] for name in changes})
@@ -189,7 +195,15 @@ def _takes_tensor_rate(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     if isinstance(group.get("lr"), Tensor):
         return False
     open_sgd = type(optimizer) is SGD and group["fused"] is None and group["foreach"] is None
-    return bool(group.get("fused")) or (open_sgd and not group["differentiable"])
+    return bool(group.get("fused")) or (open_sgd and not group["differentiable"] and not group["dampening"])
+
+
+def _begin_momentum(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    """Fused SGD takes either all of a group's buffers to be new, or none. Without dampening, zeros are as good."""
+    if type(optimizer) is SGD and group["momentum"] and not group["dampening"]:
+        for param in group["params"]:
+            if param.requires_grad and optimizer.state[param].get("momentum_buffer") is None:
+                optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
 
 
 class CudaRecording:

@@ -15,7 +15,7 @@ from xltrain.run_folder import NAMES, CheckpointFolder, Mirror, Remote
 
 def _newest_whole(remote: Remote, sizes: dict[Path, int], names: list[Path], file: Path) -> tuple[Found, Path | None]:
     """Download `names` to `file` until one is whole. Also returns that one's name."""
-    damaged = []
+    damaged: list[str] = []
     for name in names:
         remote.get(name, file, sizes[name])
         try:

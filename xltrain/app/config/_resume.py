@@ -143,7 +143,8 @@ def _auto(
         )
     if earlier is None and remote is not None:
         record = _remote.record_if_ahead(remote, fresh.folder)
-        earlier = record and EarlierRun(fresh.folder, record)
+        if record is not None:
+            earlier = EarlierRun(fresh.folder, record)
     if earlier is None and RunFolder(fresh.folder).has_checkpoint():
         earlier = EarlierRun(fresh.folder, _record.read(fresh.folder))
     if earlier is None or earlier.record is None:

@@ -120,7 +120,7 @@ class Case:
             gradient_clip_val=self.clip,
             precision=self.precision,
             nonfinite="skip" if self.skipping else "stop",
-            callbacks=[EMA(0.9)] * self.ema + [stop_at(stop)] * bool(stop),
+            callbacks=[EMA(0.9)] * self.ema + [stop_at(stop or ())],
             run_dir=folder,
         )
 

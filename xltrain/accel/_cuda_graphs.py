@@ -109,7 +109,8 @@ class CudaRecorder:
 
     def trace(self, inputs: StepInputs, work: Work, locate: bool) -> tuple[list[Tensor], CudaTrace]:
         self.make_room()
-        batches, calls, reads = self.send(inputs.batches), _Calls(), []
+        batches, calls = self.send(inputs.batches), _Calls()
+        reads: list[str] = []
         # torch.compile would compile the listing too. Its own guards compare the steps.
         listing = contextlib.nullcontext() if self._compiled else calls
         with self._rates_on_device(inputs.optimizers), _noting_reads(reads.append), listing:

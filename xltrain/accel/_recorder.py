@@ -77,9 +77,10 @@ def settings_of(optimizers: Sequence[Optimizer]) -> GroupSettings:
     settings = []
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            own = dict(group, params=None)
-            if isinstance(own.get("lr"), Tensor):
-                own["lr"] = own["lr"].item() if own["lr"].is_cpu else ("tensor", id(own["lr"]))
+            own: dict[str, Any] = dict(group, params=None)
+            rate = own.get("lr")
+            if isinstance(rate, Tensor):
+                own["lr"] = rate.item() if rate.is_cpu else ("tensor", id(rate))
             settings.append(own)
     return settings
 

@@ -16,7 +16,7 @@ class Results:
     def __init__(self, figures: Figures, notes: Figures, extras: list[Any]) -> None:
         self._objects = dict(figures.objects), dict(notes.objects)
         self._counts = 3 * len(figures.values), 3 * (len(figures.values) + len(notes.values))
-        self._flat = [part for row in (*figures.values, *notes.values) for part in row] + extras
+        self._flat: list[Any] = [part for row in (*figures.values, *notes.values) for part in row] + extras
         self._places = [at for at, part in enumerate(self._flat) if isinstance(part, Tensor)]
         self.tensors: list[Tensor] = [self._flat[at] for at in self._places]
         for at in self._places:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from numbers import Number
+from types import SimpleNamespace
 from typing import Any
 
+from xltrain._tree import branches
 from xltrain.errors import DataError
 
 Field = str | int
@@ -15,13 +16,11 @@ Length = Field | Callable[[Any], Any] | None
 
 def fields_of(sample: Any) -> dict[Any, Any] | None:
     """The parts of a mapping, tuple or dataclass by name or position; None for anything else."""
-    if isinstance(sample, Mapping):
-        return dict(sample)
-    if isinstance(sample, tuple):
-        return dict(zip(getattr(sample, "_fields", range(len(sample))), sample, strict=True))
-    if dataclasses.is_dataclass(sample) and not isinstance(sample, type):
-        return {field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)}
-    return None
+    if isinstance(sample, (list, SimpleNamespace)):  # A list is a sequence to pad.
+        return None
+    if isinstance(sample, tuple) and hasattr(sample, "_fields"):
+        return dict(zip(sample._fields, sample, strict=True))
+    return branches(sample)
 
 
 def is_numeric(value: Any) -> bool:

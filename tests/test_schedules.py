@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
+from tests.support import At, Net, Replay, batches, engine
 from xltrain import schedules
 from xltrain.errors import ConfigError
 
@@ -45,3 +46,30 @@ def test_schedules_that_need_no_total():
 def test_a_wrong_value_is_named(wrong):
     with pytest.raises(ConfigError, match=next(iter(wrong))):
         rates(functools.partial(schedules.cosine, total_steps=10, **wrong), 1)
+
+
+def test_wsd_warms_up_holds_and_decays():
+    factory = functools.partial(schedules.wsd, total_steps=10, warmup_ratio=0.2, decay_ratio=0.4, final_ratio=0.5)
+    assert rates(factory, 12) == pytest.approx([1, 2, 2, 2, 2, 2, 2, 1.75, 1.5, 1.25, 1, 1])
+
+
+@pytest.mark.parametrize("name", schedules.__all__)
+def test_a_warmup_ratio_is_that_share_of_the_runs_steps(name):
+    def used(**keys):
+        found = []
+        note = At(range(21), lambda run: found.append(run.optimizers[0].param_groups[0]["lr"]))
+        schedule = functools.partial(getattr(schedules, name), **keys)
+        engine(max_steps=20, scheduler=schedule, callbacks=[note]).fit(Net(), batches(range(20)))
+        return found
+
+    assert used(warmup_ratio=0.25, warmup_steps=9) == used(warmup_steps=5) != used(warmup_steps=4)
+
+
+def test_only_a_warmup_ratio_makes_a_constant_schedule_need_the_total():
+    def fit(**keys):
+        schedule = functools.partial(schedules.constant, **keys)
+        return engine(max_epochs=1, scheduler=schedule).fit(Net(), Replay(batches(range(100))))
+
+    assert fit(warmup_steps=2).steps == 100
+    with pytest.raises(ConfigError, match="total steps"):
+        fit(warmup_ratio=0.1)

@@ -118,6 +118,7 @@ class Engine:
         remote: A URL, such as `"s3://bucket/run"`, under which a copy of `run_dir` is kept. `resume="auto"` carries
             on from there when the disk is empty or behind.
         config: Settings of your own, as plain data. They are `run.config`, and go to the trackers.
+        tracked_config: What the trackers get in place of `config`, such as a copy without its secrets.
     """
 
     def __init__(
@@ -155,6 +156,7 @@ class Engine:
         run_dir: str | os.PathLike[str] | None = None,
         remote: str | os.PathLike[str] | None = None,
         config: Mapping[str, Any] | None = None,
+        tracked_config: Mapping[str, Any] | None = None,
     ) -> None:
         given = locals()
         settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__}).with_debugging_applied()
@@ -165,6 +167,9 @@ class Engine:
         is_factory = optimizer is None or callable(optimizer)
         _expect("optimizer", optimizer, is_factory, "a function of the parameters. Pass functools.partial(SGD, lr=0.1)")
         _expect("config", config, config is None or isinstance(config, Mapping), "a dict. Pass, say, vars(arguments)")
+        if tracked_config is None:
+            tracked_config = config
+        _expect("tracked_config", tracked_config, isinstance(tracked_config, Mapping | None), "a dict")
         schedule = as_schedule(scheduler)
         callbacks = _with_defaults(_instances("callback", callbacks, Callback), settings, run_dir is not None)
         trackers = _instances("tracker", trackers, Tracker)
@@ -197,6 +202,7 @@ class Engine:
             run_dir=folder,
             keep=next((each.keep for each in callbacks if isinstance(each, built_in.Checkpoint)), 1),
             config=None if config is None else dict(config),
+            tracked_config=None if tracked_config is None else dict(tracked_config),
         )
 
     @property

@@ -43,6 +43,7 @@ class Run:
         validates: Whether this is a fit with validation data.
         default_monitor: The name of the first validation loader's loss.
         metrics: The latest value of each metric that has been logged.
+        best: The `step` and the `metrics` of the best checkpoint so far, or None. The callback that saves it sets this.
     """
 
     _services: Services
@@ -66,6 +67,7 @@ class Run:
         self.validates = False
         self.default_monitor = "val/loss"
         self.metrics: Mapping[str, float] = {}
+        self.best: dict[str, Any] | None = None
 
     @property
     def writer(self) -> Any:
@@ -234,7 +236,7 @@ class Tracker:
         """Keep the settings. It is called at each start of a fit that has a config.
 
         Args:
-            config: `run.config`.
+            config: `run.config`. On the command line, `${oc.env:...}` and other resolvers' calls are left as written.
         """
 
     def log_scalars(self, scalars: dict[str, float], step: int) -> None:

@@ -14,20 +14,31 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from xltrain.errors import ConfigError
 
-__all__ = ["constant", "cosine", "inverse_sqrt", "linear"]
+__all__ = ["constant", "cosine", "inverse_sqrt", "linear", "wsd"]
 
 
-def constant(optimizer: Optimizer, warmup_steps: int = 0) -> LambdaLR:
+def constant(
+    optimizer: Optimizer, warmup_steps: int = 0, *, warmup_ratio: float | None = None, total_steps: int | None = None
+) -> LambdaLR:
     """Warm up, then hold the rate.
 
     Args:
         optimizer: Its own rate is the peak.
         warmup_steps: How many steps the rate takes to rise to the peak.
+        warmup_ratio: The same as a share of `total_steps`. If given, it takes the place of `warmup_steps`.
+        total_steps: The steps of the whole run, which the engine fills in if there is a `warmup_ratio`.
     """
-    return _after_warmup(optimizer, warmup_steps, lambda step: 1.0)
+    return _after_warmup(optimizer, _warmup(warmup_steps, warmup_ratio, total_steps), lambda step: 1.0)
 
 
-def cosine(optimizer: Optimizer, total_steps: int, warmup_steps: int = 0, final_ratio: float = 0.0) -> LambdaLR:
+def cosine(
+    optimizer: Optimizer,
+    total_steps: int,
+    warmup_steps: int = 0,
+    final_ratio: float = 0.0,
+    *,
+    warmup_ratio: float | None = None,
+) -> LambdaLR:
     """Warm up, then fall along half a cosine to `final_ratio` of the rate at `total_steps`.
 
     Args:
@@ -35,11 +46,21 @@ def cosine(optimizer: Optimizer, total_steps: int, warmup_steps: int = 0, final_
         total_steps: The steps of the whole run, which the engine fills in.
         warmup_steps: How many steps the rate takes to rise to the peak.
         final_ratio: The last rate over the peak, from 0 to 1.
+        warmup_ratio: The warm-up's share of `total_steps`. If given, it takes the place of `warmup_steps`.
     """
-    return _decay(optimizer, total_steps, warmup_steps, final_ratio, lambda done: (1 + math.cos(math.pi * done)) / 2)
+    warmup = _warmup(warmup_steps, warmup_ratio, total_steps)
+    factor = _decay(warmup, total_steps, final_ratio, lambda done: (1 + math.cos(math.pi * done)) / 2)
+    return _after_warmup(optimizer, warmup, factor)
 
 
-def linear(optimizer: Optimizer, total_steps: int, warmup_steps: int = 0, final_ratio: float = 0.0) -> LambdaLR:
+def linear(
+    optimizer: Optimizer,
+    total_steps: int,
+    warmup_steps: int = 0,
+    final_ratio: float = 0.0,
+    *,
+    warmup_ratio: float | None = None,
+) -> LambdaLR:
     """Warm up, then fall in a straight line to `final_ratio` of the rate at `total_steps`.
 
     Args:
@@ -47,37 +68,83 @@ def linear(optimizer: Optimizer, total_steps: int, warmup_steps: int = 0, final_
         total_steps: The steps of the whole run, which the engine fills in.
         warmup_steps: How many steps the rate takes to rise to the peak.
         final_ratio: The last rate over the peak, from 0 to 1.
+        warmup_ratio: The warm-up's share of `total_steps`. If given, it takes the place of `warmup_steps`.
     """
-    return _decay(optimizer, total_steps, warmup_steps, final_ratio, lambda done: 1 - done)
+    return wsd(optimizer, total_steps, warmup_steps, final_ratio, decay_ratio=1.0, warmup_ratio=warmup_ratio)
 
 
-def inverse_sqrt(optimizer: Optimizer, warmup_steps: int = 1000) -> LambdaLR:
-    """Warm up, then fall with the inverse square root of the step. Needs no total.
+def wsd(
+    optimizer: Optimizer,
+    total_steps: int,
+    warmup_steps: int = 0,
+    final_ratio: float = 0.0,
+    *,
+    decay_ratio: float = 0.2,
+    warmup_ratio: float | None = None,
+) -> LambdaLR:
+    """Warm up, hold the rate steady, then let it decay in a straight line to `final_ratio` of it at `total_steps`.
+
+    Args:
+        optimizer: Its own rate is the peak.
+        total_steps: The steps of the whole run, which the engine fills in.
+        warmup_steps: How many steps the rate takes to rise to the peak.
+        final_ratio: The last rate over the peak, from 0 to 1.
+        decay_ratio: The decay's share of `total_steps`. It never begins before the warm-up has ended.
+        warmup_ratio: The warm-up's share of `total_steps`. If given, it takes the place of `warmup_steps`.
+    """
+    warmup = _warmup(warmup_steps, warmup_ratio, total_steps)
+    start = max(warmup, total_steps - _share("decay_ratio", decay_ratio, total_steps))
+    return _after_warmup(optimizer, warmup, _decay(start, total_steps, final_ratio, lambda done: 1 - done))
+
+
+def inverse_sqrt(
+    optimizer: Optimizer, warmup_steps: int = 1000, *, warmup_ratio: float | None = None, total_steps: int | None = None
+) -> LambdaLR:
+    """Warm up, then fall with the inverse square root of the step.
 
     Args:
         optimizer: Its own rate is the peak.
         warmup_steps: How many steps the rate takes to rise to the peak.
+        warmup_ratio: The same as a share of `total_steps`. If given, it takes the place of `warmup_steps`.
+        total_steps: The steps of the whole run, which the engine fills in if there is a `warmup_ratio`.
     """
-    return _after_warmup(optimizer, warmup_steps, lambda step: math.sqrt(max(warmup_steps, 1) / (step + 1)))
+    warmup = _warmup(warmup_steps, warmup_ratio, total_steps)
+    return _after_warmup(optimizer, warmup, lambda step: math.sqrt(max(warmup, 1) / (step + 1)))
 
 
-def _decay(
-    optimizer: Optimizer, total_steps: int, warmup_steps: int, final_ratio: float, shape: Callable[[float], float]
-) -> LambdaLR:
+def _share(name: str, ratio: float, total_steps: int) -> int:
+    if not 0 <= ratio <= 1:
+        raise ConfigError(f"{name}={ratio!r} is a share of the run's steps. Give a number from 0 to 1.")
+    return round(ratio * total_steps)
+
+
+def _warmup(steps: int, ratio: float | None, total_steps: int | None) -> int:
+    if steps < 0 or steps != int(steps):
+        raise ConfigError(f"warmup_steps={steps!r} counts steps. Give a whole number, 0 or more.")
+    if ratio is None:
+        return steps
+    if total_steps is None:
+        raise ConfigError(
+            f"warmup_ratio={ratio!r} needs total_steps. Bind it with functools.partial, and the engine fills those in."
+        )
+    return _share("warmup_ratio", ratio, total_steps)
+
+
+def _decay(start: int, end: int, final_ratio: float, shape: Callable[[float], float]) -> Callable[[int], float]:
     if not 0 <= final_ratio <= 1:
         raise ConfigError(
             f"final_ratio={final_ratio!r} is the last rate over the peak rate. Give a number from 0 to 1."
         )
-    span = max(total_steps - warmup_steps, 1)
+    span = max(end - start, 1)
 
     def factor(step: int) -> float:
-        return final_ratio + (1 - final_ratio) * shape(min((step - warmup_steps) / span, 1.0))
+        if step < start:
+            return 1.0
+        return final_ratio + (1 - final_ratio) * shape(min((step - start) / span, 1.0))
 
-    return _after_warmup(optimizer, warmup_steps, factor)
+    return factor
 
 
 def _after_warmup(optimizer: Optimizer, warmup_steps: int, factor: Callable[[int], float]) -> LambdaLR:
-    if warmup_steps < 0 or warmup_steps != int(warmup_steps):
-        raise ConfigError(f"warmup_steps={warmup_steps!r} counts steps. Give a whole number, 0 or more.")
     # LambdaLR saves nothing of a plain function, so a resumed run with a larger budget follows its new total.
     return LambdaLR(optimizer, lambda step: (step + 1) / warmup_steps if step < warmup_steps else factor(step))

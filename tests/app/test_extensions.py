@@ -77,7 +77,7 @@ def test_an_own_tracker_follows_a_run_on_an_own_device_through_a_resume(project,
     assert diary("diary", "start") == [["train", None], ["train", "the run in diary"]]
     assert diary("diary", "finish") == [["completed"]] * 2
     configs = [(config["engine"]["max_epochs"], config["vars"]["token"]) for [config] in diary("diary", "config")]
-    assert configs == [(2, "hunter2"), (3, "hunter2")]
+    assert configs == [(2, "${oc.env:TOKEN}"), (3, "${oc.env:TOKEN}")]
     latest = {name: value for [scalars] in diary("diary", "scalars") for name, value in scalars.items()}
     assert latest["val/loss"] == project.json("run/summary.json")["metrics"]["val/loss"]
     assert not any(b"hunter2" in file.read_bytes() for file in Path("run").rglob("*") if file.is_file())

@@ -60,6 +60,7 @@ def test_a_tracker_gets_all_that_tensorboard_gets(has_folder, tmp_path, monkeypa
         max_epochs=2, run_dir="run" if has_folder else None, trackers=[tracker], callbacks=callbacks, config={"a": 1}
     )
     result = run.fit(Net(), DATA, DATA)
+    assert "net.0" in tracker.other.pop("model_summary")[0]
     assert tracker.other == {"config": {"a": 1}, "note": ("<b>déjà</b>", 2), "picture": ((255, 255, 255), 2)}
     assert (tracker.statuses, configs, told(result)) == (["completed"], [{"a": 1}], [])
     assert tracker.curves.pop("newer") == [(2, 2.5)]

@@ -52,16 +52,16 @@ class Checkpoint(Watcher):
             return
         if self._is_blind(run):
             run.say("checkpoints: there is no validation, so best means last")
-        record = None
+        record = best = None
         if run.rank == 0:
             self._retention = Retention(run, self.keep)
             self._deadline = monotonic() + self._seconds
             if run.resumed_from is not None:
                 # The file is the authority: it may be newer than the checkpoint that the run resumes from.
-                record = self._retention.best_record()
-        record = run.broadcast(record)
+                record, best = self._retention.best_record(), self._retention.best_so_far()
+        record, best = run.broadcast((record, best))
         if record is not None and record == self._record(run, record["value"]):
-            self._best = record["value"]
+            self._best, run.best = record["value"], best
 
     def on_step_end(self, run: Run) -> None:
         if self._steps and run.step % self._steps == 0:
@@ -72,6 +72,8 @@ class Checkpoint(Watcher):
 
     def on_save(self, run: Run, snapshot: Snapshot) -> Future[None] | None:
         improved, self._improved = self._improved, False
+        if improved:
+            run.best = {"step": run.step, "metrics": dict(run.metrics)}
         if self._retention is None:
             return None
         last = best = None

@@ -17,13 +17,23 @@ _BAR_SECONDS = 0.1
 _LINE_SECONDS = 30.0
 _BAR_WIDTH = 20
 _SHOWN_METRICS = 6
+_MOST_METRICS = 16
 
 
 def _figures(metrics: Mapping[str, float], prefix: str) -> str:
     names = [
         name for name in metrics if name.startswith(prefix) and not name.endswith("/grad_norm") and "/lr" not in name
     ]
-    return "".join(f"  {name} {metrics[name]:.4g}" for name in names[:_SHOWN_METRICS])
+    # Each loader's first metric comes before any loader's second.
+    firsts = {name.rpartition("/")[0]: name for name in reversed(names)}
+    chosen = set(firsts.values()) | {name for name in names if name.endswith("/loss")}
+    chosen.update([name for name in names if name not in chosen][: max(_SHOWN_METRICS - len(chosen), 0)])
+    if len(chosen) > _MOST_METRICS:
+        chosen = set([name for name in names if name in chosen][:_MOST_METRICS])
+    shown = "".join(f"  {name} {metrics[name]:.4g}" for name in names if name in chosen)
+    if len(chosen) < len(names):
+        shown += f"  (and {len(names) - len(chosen)} more)"
+    return shown
 
 
 class Progress(Callback):

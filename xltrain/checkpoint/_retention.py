@@ -64,6 +64,10 @@ class Retention:
         """The entry `"best"` of the best checkpoint, if there is one."""
         return self._store.peek(self._folder.best, "best")
 
+    def best_so_far(self) -> dict[str, Any]:
+        """The `step` and the `metrics` of that checkpoint."""
+        return {key: self._store.peek(self._folder.best, key) for key in ("step", "metrics")}
+
     def put(self, last: State | None, best: State | None) -> Future[None] | None:
         """Write checkpoints. A failure is a warning, since the next save may work.
 

@@ -22,6 +22,7 @@ from xltrain.data._source import Data
 from xltrain.engine import _misnamed, _plan
 from xltrain.engine._budget import Budget
 from xltrain.engine._loop import Loop
+from xltrain.engine._model_summary import ModelSummary
 from xltrain.engine._opening import Basics, opened, status_after
 from xltrain.engine._saving import Saver
 from xltrain.engine._setup import Setup
@@ -307,8 +308,12 @@ class _Fit:
             folder.summary.unlink(missing_ok=True)
         self._started = True
         basics.trackers.start_all(earlier, folder)
-        if run.config is not None:
-            basics.trackers.log_config(run.config)
+        if self._setup.tracked_config is not None:
+            basics.trackers.log_config(self._setup.tracked_config)
+        summary = ModelSummary(run.task, run.optimizers)
+        run.say(summary.line())
+        if basics.trackers.members:
+            basics.trackers.log_text("model_summary", summary.table(), run.step)
 
     def _archive(self, folder: RunFolder, quietly: bool) -> None:
         archive = folder.archive_results()
@@ -417,6 +422,7 @@ class _Fit:
             seconds=round(self._budget.seconds(), 3),
             epochs=self._controller.history(),
             metrics=dict(basics.record.latest),
+            best=self._run.best,
             accel={"kind": basics.accel.kind, "processes": self._run.world_size, "devices": basics.parallel.devices},
             compiles=report.compiles or 0,
             warnings=list(self._warnings().values()),

@@ -35,3 +35,4 @@ class Setup:
     keep: int
     """How many recent checkpoints stay in the remote copy."""
     config: dict[str, Any] | None
+    tracked_config: dict[str, Any] | None

@@ -6,7 +6,7 @@ For xltrain's own use. It needs no torch, so that the command line can look at a
 from xltrain.run_folder._lock import adopt, held, lock, make_unused, occupy
 from xltrain.run_folder._metrics import MetricsFile
 from xltrain.run_folder._mirror import Mirror
-from xltrain.run_folder._names import CheckpointFolder, RunFolder
+from xltrain.run_folder._names import SWEEP_JOBS, CheckpointFolder, RunFolder
 from xltrain.run_folder._remote import NAMES, Remote, split_checkpoint_url
 from xltrain.run_folder._summary import Result, read_summary, update_summary, write_summary
 from xltrain.run_folder._uploader import Uploader, upload_records
@@ -14,6 +14,7 @@ from xltrain.run_folder._writing import GrowingFile, disk_warning, read_json, re
 
 __all__ = [
     "NAMES",
+    "SWEEP_JOBS",
     "CheckpointFolder",
     "GrowingFile",
     "MetricsFile",

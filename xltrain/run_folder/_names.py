@@ -8,6 +8,9 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+SWEEP_JOBS = "jobs.json"
+"""What makes a folder a sweep's."""
+
 
 class CheckpointFolder:
     """The checkpoints in `path`."""

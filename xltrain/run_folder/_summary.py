@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 import typing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ class Result:
         seconds: How long the run took.
         epochs: For each epoch, its `steps`, `batches`, `samples` and `ended_by`.
         metrics: The latest value of each metric.
+        best: The `step` and the `metrics` of the best checkpoint, or None if no metric has chosen one.
         accel: The device's `kind`, and how many `processes` and `devices` took part.
         compiles: How many graphs XLA compiled.
         warnings: The text of each warning.
@@ -40,6 +42,7 @@ class Result:
     seconds: float = 0.0
     epochs: list[dict[str, Any]] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
     accel: dict[str, Any] = field(default_factory=dict)
     compiles: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -56,6 +59,8 @@ def _fits(value: Any, kind: Any) -> bool:
         return isinstance(value, list) and all(_fits(each, arguments[0]) for each in value)
     if origin is dict:
         return isinstance(value, dict) and all(_fits(each, arguments[1]) for each in value.values())
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, each) for each in arguments)
     if kind is float:
         return value is None or isinstance(value, (int, float))  # A number that is not finite is stored as null.
     return kind is Any or isinstance(value, kind)

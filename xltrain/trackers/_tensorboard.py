@@ -22,7 +22,7 @@ def _warn(run: Run, error: OSError) -> None:
 class TensorBoard(Tracker):
     """Writes everything into the run folder's `tensorboard/`, on one axis of steps.
 
-    It leaves `run.config` out, whose resolved values may be secrets. The command line gives it the config as text.
+    It leaves the config out. The command line gives it that as text.
 
     Args:
         metrics: Whether to write the metrics. If not, it writes all else, `perf/*` and `epoch/*` included.
@@ -61,9 +61,15 @@ class TensorBoard(Tracker):
 
     def log_text(self, name: str, text: str, step: int) -> None:
         """Put `text` under `name` in the Text tab, at `step`."""
-        from torch.utils.tensorboard import summary
+        from tensorboard.compat.proto.summary_pb2 import Summary
 
-        self._events.add_summary(summary.text(name, text), step)
+        # As torch's `summary.text` makes it, which is slow to import.
+        value = Summary.Value(tag=f"{name}/text_summary")
+        value.metadata.plugin_data.plugin_name = "text"
+        value.tensor.dtype = "DT_STRING"
+        value.tensor.tensor_shape.dim.add(size=1)
+        value.tensor.string_val.append(text.encode(errors="backslashreplace"))
+        self._events.add_summary(Summary(value=[value]), step)
 
     def log_image(self, name: str, image: bytes, step: int) -> None:
         """Put `image` under `name` in the Images tab, at `step`."""

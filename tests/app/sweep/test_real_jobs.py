@@ -78,7 +78,7 @@ def test_a_second_run_repeats_only_the_failed_job(crashed):
 def test_a_job_keeps_its_result_if_its_folder_is_trained_on_and_named_validation_ranks_it(toy_project):
     named = "~dataset.val 'dataset.val={news:{_target_:toy.points,size:5}}'"
     command = f"-m experiment=toy {named} vars.note=é,ü hydra.sweep.dir=sweep"
-    assert "Jobs by val/news/loss, lowest first" in toy_project.run(command).out
+    assert "Jobs by best/val/news/loss, lowest first" in toy_project.run(command).out
     before = Path("sweep/sweep.csv").read_text(encoding="utf-8")
     toy_project.run("resume=sweep/0 engine.max_epochs=5 optim.lr=0.001")
     assert "Skipping 2 finished jobs" in toy_project.run(command).out

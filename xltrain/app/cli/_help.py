@@ -33,6 +33,7 @@ _EXAMPLES = {
     "-m experiment=mnist optim=adam,sgd": "sweep",
     "resume=RUN_FOLDER engine.max_epochs=20": "carry on",
     "resume=RUN_FOLDER mode=test": "test again (or mode=predict)",
+    "compare outputs": "a table of runs and sweeps",
     "new NAME": "start a project of your own",
 }
 

@@ -27,6 +27,10 @@ def _dispatch(args: list[str]) -> int:
         from xltrain.app.cli import _new
 
         return _new.main(args[1:])
+    if args[:1] == ["compare"]:
+        from xltrain.app.cli import _compare
+
+        return _compare.main(args[1:])
     if args in ([], ["help"]) or "-h" in args or "--help" in args:
         from xltrain.app.cli import _help
 

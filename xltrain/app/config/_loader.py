@@ -16,6 +16,7 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from xltrain._root import bundled_root
 from xltrain.app.config import _limits, _overrides, _resolvers
 from xltrain.app.config._folders import GROUPS
 from xltrain.app.config._includes import CountingRepository
@@ -37,6 +38,7 @@ class _Composition:
         self.is_merging = False
         self.switched: dict[str, DictConfig] = {}
         self.trackers: list[ResultDefault] = []
+        self.names_objective = any(each.key_or_group == "objective" for each in overrides)
 
 
 class ProjectLoader(ConfigLoaderImpl):
@@ -78,6 +80,11 @@ class ProjectLoader(ConfigLoaderImpl):
                 return super().compute_defaults_list(*args, **kwargs)
             except RecursionError:
                 raise self._current.files.endless() from None
+
+    @property
+    def names_objective(self) -> bool:
+        """Whether the latest config has its `objective` from the user, and not from the bundled defaults."""
+        return self._current.names_objective
 
     def is_group(self, override: Override) -> bool:
         """Whether it chooses a group's option, as opposed to setting a value."""
@@ -147,6 +154,8 @@ class ProjectLoader(ConfigLoaderImpl):
             return loaded
         if current.is_merging:
             current.size.add_tree(OmegaConf.to_container(config))
+            is_bundled_base = default.config_path == "config" and loaded.path.endswith(str(bundled_root() / "conf"))
+            current.names_objective |= "objective" in list(config) and not is_bundled_base
         if _is_in("experiment", default.config_path):
             for group, option in current.switched.items():
                 if group in config:

@@ -33,11 +33,16 @@ class Record:
     overrides: list[str]
     starts: list[dict[str, Any]]
 
-    def values(self) -> dict[str, Any]:
+    def written(self) -> dict[str, Any]:
+        """The config, with its interpolations kept."""
         values = OmegaConf.to_container(_yaml.parse(self.config, "its config"))
         if not isinstance(values, dict) or not values or "hydra" in values:
             raise ConfigError("its config is not that of a run.")
-        return {str(key): value for key, value in values.items()} | dict.fromkeys(REQUEST_KEYS) | {"mode": "fit"}
+        return {str(key): value for key, value in values.items()}
+
+    def values(self) -> dict[str, Any]:
+        """The config for the next command to build on."""
+        return self.written() | dict.fromkeys(REQUEST_KEYS) | {"mode": "fit"}
 
 
 def read(folder: Path) -> Record | None:

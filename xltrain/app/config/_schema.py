@@ -112,6 +112,7 @@ class _Optimizer(TargetKeys):
     foreach: bool | None
     fused: bool | None
     differentiable: bool
+    no_decay: Any = None
 
 
 class _Adam(_Optimizer):
@@ -135,11 +136,16 @@ class ScheduleKeys(TargetKeys):
 
 class _Warmup(ScheduleKeys):
     warmup_steps: Count
+    warmup_ratio: Ratio | None = None
 
 
 class _Decay(_Warmup):
     total_steps: Positive
     final_ratio: Ratio
+
+
+class _Wsd(_Decay):
+    decay_ratio: Ratio
 
 
 class _Plateau(ScheduleKeys):
@@ -198,6 +204,7 @@ KNOWN_TARGETS: dict[str, type] = {
     "xltrain.schedules.inverse_sqrt": _Warmup,
     "xltrain.schedules.cosine": _Decay,
     "xltrain.schedules.linear": _Decay,
+    "xltrain.schedules.wsd": _Wsd,
     "xltrain.callbacks.Checkpoint": _Checkpoint,
     "xltrain.callbacks.EarlyStopping": _EarlyStopping,
     "xltrain.callbacks.EMA": _Ema,

@@ -19,6 +19,9 @@ def keep_what_applies(parent: DictConfig, name: Any, option: Any) -> None:
     else:
         offered = dict(option.items_ex(resolve=False))
         for key in list(node):
+            # No file lists these, as a target of the user's would be handed them too.
+            if (name, key) == ("optim", "no_decay") or (key == "warmup_ratio" and "warmup_steps" in offered):
+                continue
             names_the_option = key == "_target_" or (key == "name" and name in ("accel", "epoch"))
             if names_the_option or key not in offered:
                 del node[key]

@@ -9,9 +9,11 @@ import torch
 
 import xltrain as xt
 from xltrain import _randomness
+from xltrain._patterns import as_patterns
 from xltrain.accel import Accelerator, choose
 from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
 from xltrain.app.run import _targets
+from xltrain.engine.step._no_decay import NoDecay
 from xltrain.errors import ConfigError
 
 T = TypeVar("T")
@@ -45,6 +47,16 @@ def _instance(node: Node, path: str, base: type[T], base_name: str) -> T:
 
 
 def _optimizer(node: Node) -> Callable[..., Any]:
+    if "no_decay" not in node or _targets.takes(node, "no_decay", "optim"):
+        return _plain_optimizer(node)
+    factory = _plain_optimizer({key: value for key, value in node.items() if key != "no_decay"})
+    patterns = as_patterns("optim.no_decay", node["no_decay"])
+    if not patterns:
+        return factory
+    return NoDecay(factory, patterns)
+
+
+def _plain_optimizer(node: Node) -> Callable[..., Any]:
     factory = _targets.factory(node, "optim")
     # torch's optimizers know the rules for their own values, and making one has no side effect.
     if node["_target_"].startswith("torch.optim."):

@@ -76,8 +76,8 @@ def _records(job: Job, result: Result) -> Iterator[Any]:
 
     # What an unfinished run last logged is on its curves, and must not pass for a result.
     if status == "completed":
-        for name, value in result.metrics.items():
-            if value is not None and (name == job.config.objective or name.startswith(("val/", "test/"))):
+        for name, value in _summary.figures(result).items():
+            if value is not None and (name == job.config.objective or name.startswith(("best/val/", "val/", "test/"))):
                 yield Summary(value=[Summary.Value(tag=f"{_FINAL}/{name}", simple_value=value)])
 
 

@@ -8,6 +8,7 @@ import importlib
 import signal
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from xltrain.app.config import _record
 from xltrain.app.config._job import Job
 from xltrain.app.config._remedy import remedy
 from xltrain.app.config._schema import SPLITS
+from xltrain.app.config._secrets import without_secrets
 from xltrain.app.run import _build, _data, _hparams, _output, _summary
 from xltrain.app.run._recorder import Recorder
 from xltrain.run_folder import RunFolder, replacing, upload_records
@@ -31,6 +33,8 @@ def execute(job: Job, accel: Accelerator, rank: int) -> None:
     detect_anomaly = job.config.detect_anomaly or torch.is_anomaly_enabled()
     with _output.speaking(rank), torch.autograd.set_detect_anomaly(detect_anomaly):
         keywords = _build.engine_keywords(job.config)
+        if keywords["trackers"]:
+            keywords["tracked_config"] = without_secrets(job.written)
         recorder = Recorder(job)
         keywords["callbacks"].append(recorder)
         engine = xt.Engine(accel=accel, run_dir=job.folder, config=copy.deepcopy(job.values), **keywords)
@@ -82,8 +86,8 @@ def _fit(job: Job, engine: xt.Engine) -> None:
             _output.how_to_resume(job)
         raise
     if engine.rank == 0:
-        _output.results(job, metrics)
-    if config.objective not in (None, "val/loss", *metrics):
+        _output.results(job, metrics, result.best)
+    if config.objective not in (None, "val/loss", "best/val/loss", *_summary.figures(replace(result, metrics=metrics))):
         advice = remedy(str(config.objective), metrics, "objective=")
         warnings.warn(f"objective={config.objective} is not among the metrics. {advice}", xt.XltrainWarning, 1)
 

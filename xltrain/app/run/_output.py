@@ -12,12 +12,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from xltrain._console import CLEAR_LINE, logger
+from xltrain._console import CLEAR_LINE, counted, logger
 from xltrain.app._exit import complain
 from xltrain.app.config._job import Job
 from xltrain.app.config._quoting import quoted
 from xltrain.errors import XltrainWarning
 from xltrain.run_folder import RunFolder
+
+# Hydra has every logger print at the level INFO, at which these log each request.
+_TALKATIVE = ("aiobotocore", "alembic", "botocore", "httpcore", "httpcore2", "httpx", "httpx2", "urllib3")
+_CROWDED = re.compile(r"This DataLoader will create (\d+) worker.* in current system is (\d+)")
 
 
 @contextlib.contextmanager
@@ -32,7 +36,11 @@ def speaking(rank: int) -> Iterator[None]:
         if str(message) in shown:
             return
         shown.add(str(message))
-        if not issubclass(category, XltrainWarning):
+        crowded = _CROWDED.match(str(message))
+        if crowded:
+            if rank == 0:
+                logger.info(f"data: {crowded[1]} workers share {counted(int(crowded[2]), 'core')}; fewer may be faster")
+        elif not issubclass(category, XltrainWarning):
             usual(message, category, *place, **more)
         elif rank == 0 and sys.stderr.isatty():
             complain(f"{CLEAR_LINE}Warning: {message}")
@@ -40,6 +48,7 @@ def speaking(rank: int) -> Iterator[None]:
             complain(f"Warning: {message}")
 
     warnings.showwarning = show
+    _quieten_libraries()
     for file in files:
         logger.addHandler(file)
     try:
@@ -54,13 +63,23 @@ def speaking(rank: int) -> Iterator[None]:
             logger.removeHandler(file)
 
 
-def results(job: Job, metrics: Mapping[str, float | None]) -> None:
+def _quieten_libraries() -> None:
+    """A level that the user has given one of them stands, as does `hydra.verbose`."""
+    for library in map(logging.getLogger, _TALKATIVE):
+        if library.level == logging.NOTSET and library.getEffectiveLevel() == logging.INFO:
+            library.setLevel(logging.WARNING)
+
+
+def results(job: Job, metrics: Mapping[str, float | None], best: Mapping[str, Any] | None = None) -> None:
     shown = {name: _figure(value) for name, value in metrics.items() if not name.startswith(("perf/", "epoch/"))}
     width = max(map(len, shown), default=0)
     if shown:
         logger.info("\n".join(["Results", *(f"  {name:<{width}}  {figure}" for name, figure in shown.items())]))
     else:
         logger.info("No metrics were logged.")
+    if best is not None:
+        validated = [f"  {name} {_figure(value)}" for name, value in best["metrics"].items() if name.startswith("val/")]
+        logger.info(f"Best checkpoint: step {best['step']:,}{''.join(validated)}")
     logger.info(f"Curves: tensorboard --logdir {shlex.quote(nearby(job, job.folder))}")
 
 

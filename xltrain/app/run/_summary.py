@@ -34,7 +34,28 @@ def read(file: Path) -> Result | None:
     if not all(map(_is_figure, [steps, seconds, *metrics.values()])):
         return None
     reason, error = str(stored.get("reason") or ""), str(stored.get("error") or "")
-    return Result(status=status, reason=reason, steps=steps, seconds=seconds, metrics=metrics, error=error or None)
+    best = _checked_best(stored.get("best"))
+    return Result(
+        status=status, reason=reason, steps=steps, seconds=seconds, metrics=metrics, best=best, error=error or None
+    )
+
+
+def _checked_best(best: Any) -> dict[str, Any] | None:
+    if not isinstance(best, dict) or not isinstance(best.get("metrics"), dict) or "step" not in best:
+        return None
+    if not all(map(_is_figure, [best["step"], *best["metrics"].values()])):
+        return None
+    return best
+
+
+def figures(result: Result | None) -> dict[str, float]:
+    """The last value of each metric; and under `best/`, its value at the best checkpoint, or else its last too."""
+    if result is None:
+        return {}
+    at_best = result.metrics
+    if result.best is not None:
+        at_best = at_best | result.best["metrics"] | {"step": result.best["step"]}
+    return {f"best/{name}": value for name, value in at_best.items()} | result.metrics
 
 
 def _is_figure(value: Any) -> bool:

@@ -41,6 +41,12 @@ def unfilled(node: Node, path: str) -> list[str]:
     return [each.name for each in named if each.default is each.empty and each.name not in node]
 
 
+def takes(node: Node, key: str, path: str) -> bool:
+    """Whether the node's target has a parameter for `key`, or takes any."""
+    parameters = _parameters(locate(node["_target_"], f"{path}._target_"))
+    return key in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
 def verify(node: Any, path: str) -> None:
     """Import every target under `node` and hold its keys against its signature, calling nothing."""
     left_as_written: list[str] = []

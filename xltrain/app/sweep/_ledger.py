@@ -15,7 +15,7 @@ from typing import Any
 from xltrain.app.config import _identity, _overrides, _stored
 from xltrain.app.run import _summary
 from xltrain.errors import ConfigError
-from xltrain.run_folder import Result, RunFolder, replacing
+from xltrain.run_folder import SWEEP_JOBS, Result, RunFolder, replacing
 
 _FORMAT = 1
 _SEEDS = range(2**31)
@@ -40,10 +40,7 @@ class Entry:
 
     @property
     def metrics(self) -> dict[str, float]:
-        result = self.result
-        if result is None:
-            return {}
-        return result.metrics
+        return _summary.figures(self.result)
 
     @property
     def status(self) -> str:
@@ -73,14 +70,17 @@ class _StoredJob:
 class _StoredSweep:
     seed: int
     jobs: list[_StoredJob]
+    objective: Any
+    """The folder's default. One that records none ranks by the last validation loss."""
 
 
 class Ledger:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.seed = random.SystemRandom().choice(_SEEDS)
+        self.default_objective = "best/val/loss"
         self.entries: list[Entry] = []
-        self._path = folder / "jobs.json"
+        self._path = folder / SWEEP_JOBS
         if self._path.exists():
             self._read()
 
@@ -95,13 +95,14 @@ class Ledger:
                 f"{self._path} must list this sweep's jobs, but cannot be read: {error}\n"
                 "Restore it, or choose another hydra.sweep.dir."
             ) from None
-        self.seed = stored.seed
+        self.seed, self.default_objective = stored.seed, stored.objective or "val/loss"
         self.entries = [Entry(job.number, self.folder / job.folder, job.overrides, job.settings) for job in stored.jobs]
 
     def save(self) -> None:
         jobs = [_StoredJob(each.number, self.subdir(each), each.overrides, each.settings) for each in self.entries]
+        stored = _StoredSweep(self.seed, jobs, self.default_objective)
         with replacing(self._path) as file:
-            file.write(json.dumps({"format": _FORMAT, **asdict(_StoredSweep(self.seed, jobs))}, indent=1).encode())
+            file.write(json.dumps({"format": _FORMAT, **asdict(stored)}, indent=1).encode())
 
     def subdir(self, entry: Entry) -> str:
         if entry.folder.is_relative_to(self.folder):
@@ -128,6 +129,8 @@ class Ledger:
 def _verify(stored: _StoredSweep) -> None:
     if stored.seed not in _SEEDS:
         raise ConfigError(f"seed must be from 0 to {_SEEDS[-1]}.")
+    if not isinstance(stored.objective, str | None):
+        raise ConfigError("objective must be text.")
     taken = {"."}
     for index, job in enumerate(stored.jobs):
         if job.number != index:

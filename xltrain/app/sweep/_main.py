@@ -6,7 +6,7 @@ import os
 import shlex
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
@@ -19,6 +19,7 @@ from xltrain._console import counted, logger
 from xltrain.app._exit import FAILED
 from xltrain.app._startup import program
 from xltrain.app.config import _remote
+from xltrain.app.config._loader import ProjectLoader
 from xltrain.app.config._quoting import literal, quoted
 from xltrain.app.config._refusals import composing
 from xltrain.app.sweep import _optuna, _signals, _space, _table
@@ -48,6 +49,7 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
     jobs = [composer.compose(probe).job for probe in probes]
     _remote.try_out(jobs)
     objective = Objective.of(config, jobs[0])
+    is_default = not cast(ProjectLoader, hydra.config_loader).names_objective
     devices = Devices(side_by_side=1)
     if _is_local(config):
         devices = Devices(side_by_side(config.hydra.launcher.n_jobs), listed_gpus)
@@ -57,6 +59,8 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
     folder = _claim_folder(config)
     with run_folder.lock(folder):
         ledger = Ledger(folder)
+        if is_default:
+            objective = objective.named(ledger.default_objective, jobs[0])
         _optuna.tune(config, objective, ledger.seed)
         dispatcher = Dispatcher(composer, ledger, objective, searching=not _space.is_grid(config))
         callbacks = Callbacks(config)

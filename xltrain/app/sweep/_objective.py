@@ -25,10 +25,7 @@ class Objective:
     @classmethod
     def of(cls, config: DictConfig, job: Job) -> Objective:
         """The direction is `direction`, else one that the user gave the sweeper, else what the name suggests."""
-        name = job.config.objective or ""
-        loaders = job.config.dataset.get("val")
-        if name == "val/loss" and loaders and "_target_" not in loaders:
-            name = f"val/{next(iter(loaders))}/loss"
+        name = _with_first_loader(job.config.objective or "", job)
         if not name and not is_grid(config):
             raise ConfigError("objective=null, but a search needs a metric to go by. Set objective=val/loss, say.")
         sweepers = _sweepers_direction(config)
@@ -38,6 +35,10 @@ class Objective:
         if direction not in ("minimize", "maximize"):
             raise ConfigError(f"hydra.sweeper.direction={direction}, but it must be minimize or maximize.")
         return cls(name, direction == "maximize")
+
+    def named(self, name: str, job: Job) -> Objective:
+        """The same direction, by another metric."""
+        return Objective(_with_first_loader(name, job), self.maximize)
 
     @property
     def direction(self) -> str:
@@ -56,7 +57,17 @@ class Objective:
         names = {name for entry in entries if entry.status == "completed" for name in entry.metrics}
         if not names or not self.name or self.name in names:
             return None
-        return f"objective={self.name} must be one of the jobs' metrics: {', '.join(sorted(names))}."
+        own = sorted(name for name in names if not name.startswith("best/"))
+        return (
+            f"objective={self.name} must be one of the jobs' metrics: {', '.join(own)}. Each may have best/ in front."
+        )
+
+
+def _with_first_loader(name: str, job: Job) -> str:
+    loaders = job.config.dataset.get("val")
+    if name in ("val/loss", "best/val/loss") and loaders and "_target_" not in loaders:
+        return f"{name.removesuffix('loss')}{next(iter(loaders))}/loss"
+    return name
 
 
 def _sweepers_direction(config: DictConfig) -> str | None:

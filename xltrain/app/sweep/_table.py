@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import json
 import re
 import shlex
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 from xltrain._console import logger
 from xltrain.app.config._overrides import parse
 from xltrain.app.run._summary import headline
+from xltrain.app.sweep import _text
 from xltrain.app.sweep._ledger import Entry, Ledger
 from xltrain.app.sweep._objective import Objective
 from xltrain.run_folder import Result, replacing
@@ -67,7 +69,20 @@ def _columns(rows: list[_Row], objective: Objective) -> tuple[list[str], list[st
     """The keys that were overridden, in the order typed, and the metrics, the objective first."""
     keys = dict.fromkeys(key for row in sorted(rows, key=lambda row: row.entry.number) for key in row.overrides)
     metrics = {name for row in rows for name in row.metrics}
-    return list(keys), sorted(metrics, key=lambda name: (name != objective.name, not name.startswith("val/"), name))
+    own = {name for row in rows if row.result for name in row.result.metrics}
+    kept = [name for name in metrics if name in (*own, objective.name, "best/step") or name.startswith("best/val/")]
+    first = ("best/val/", "val/")
+    return list(keys), sorted(kept, key=lambda name: (name != objective.name, not name.startswith(first), name))
+
+
+def _shown_metrics(metrics: list[str], objective: Objective) -> list[str]:
+    """The objective, validation at the same point as it, and the test."""
+    prefixes = ("val/", "test/")
+    if objective.name.startswith("best/"):
+        prefixes = ("best/val/", "test/")
+    always = (objective.name, objective.name.removeprefix("best/"))
+    chosen = [name for name in metrics if name in always or name.startswith(prefixes)]
+    return (chosen or metrics)[:_MOST_METRICS_SHOWN]
 
 
 def write_csv(ledger: Ledger, objective: Objective) -> None:
@@ -106,17 +121,19 @@ def report(ledger: Ledger, objective: Objective) -> None:
     write_csv(ledger, objective)
     keys, metrics = _columns(rows, objective)
     keys = [key for key in keys if len({row.overrides.get(key) for row in rows}) > 1]
-    metrics = [name for name in metrics if name == objective.name or name.startswith(("val/", "test/"))] or metrics
-    metrics = metrics[:_MOST_METRICS_SHOWN]
-    table = [["job", *keys, "status", *metrics]]
+    metrics = _shown_metrics(metrics, objective)
+    table, trials = [["job", *keys, "status", *metrics]], []
     for row in rows:
-        figures = [_figure(row.metrics.get(name)) for name in metrics]
-        table.append([str(row.entry.number), *(_short(row.overrides.get(k, "")) for k in keys), row.status, *figures])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        cells = {key: _text.short(row.overrides.get(key, "")) for key in keys}
+        figures = [_text.figure(row.metrics.get(name)) for name in metrics]
+        table.append([str(row.entry.number), *cells.values(), row.status, *figures])
+        if row.status == "completed":
+            trials.append(_text.Trial(json.loads(row.entry.fingerprint), cells, row.metrics))
     lines = [
         "",
         objective.complaint(ledger.entries) or _title(objective),
-        *("  ".join(map(str.ljust, line, widths)).rstrip() for line in table),
+        *_text.aligned(table),
+        *_text.over_seeds(trials, keys, metrics),
         *(f"#{row.entry.number} failed: {headline(row.result)}" for row in rows if row.status == "failed"),
         f"Table: {shown(ledger.folder / 'sweep.csv')}",
         f"Curves: tensorboard --logdir {shlex.quote(shown(ledger.folder))}",
@@ -130,19 +147,6 @@ def _title(objective: Objective) -> str:
     if objective.maximize:
         return f"Jobs by {objective.name}, highest first:"
     return f"Jobs by {objective.name}, lowest first:"
-
-
-def _figure(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:.4g}"
-
-
-def _short(value: str) -> str:
-    """A search draws numbers of 17 digits; the file keeps them all."""
-    if re.fullmatch(r"-?\d+\.\d{8,}(e[-+]?\d+)?", value):
-        return _figure(float(value))
-    return value
 
 
 def shown(path: Path) -> str:

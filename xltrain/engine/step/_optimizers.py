@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from xltrain.engine.step._no_decay import NoDecay
 from xltrain.engine.step._schedules import Scheduled
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
@@ -48,6 +49,8 @@ def phases_of(task: Task, factory: Callable[..., Optimizer]) -> list[Phase]:
                 f"{type(task).__name__} gives its optimizer no parameters. Assign the model to an attribute of "
                 "the task, after super().__init__()."
             )
+        if isinstance(factory, NoDecay):
+            return factory(task, listed, **changes)
         return factory(listed, **changes)
 
     made: Any = task.optimizers(make)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from xltrain import _portable
+from xltrain import _portable, schedules
 from xltrain._direction import doubt_about_mode
 from xltrain._weight_names import plain
 from xltrain.errors import ConfigError
@@ -25,6 +25,8 @@ _SCHEDULED = ("lr", "momentum", "betas")
 def _takes_total(factory: Any) -> bool:
     if {"total_steps", "steps_per_epoch"} & {key for key, value in getattr(factory, "keywords", {}).items() if value}:
         return False
+    if getattr(factory, "func", factory) in (schedules.constant, schedules.inverse_sqrt):
+        return getattr(factory, "keywords", {}).get("warmup_ratio") is not None
     try:
         return "total_steps" in inspect.signature(factory).parameters
     except (TypeError, ValueError):

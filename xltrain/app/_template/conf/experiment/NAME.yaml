@@ -11,4 +11,3 @@ optim:
   lr: 3e-3
 engine:
   max_epochs: 5
-objective: val/loss

@@ -1,0 +1,116 @@
+"""The best checkpoint in summaries, sweeps and `compare`."""
+
+import contextlib
+import csv
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support import Net, batches, engine, logged, saved, summary
+from xltrain.app.launch import _start
+
+# Validation asks for another line than training does. A quick job passes close to it, and ends far away.
+OVERFITS = """
+import torch, xltrain as xt
+
+class Passes(xt.Task):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def step(self, batch):
+        return (self.weight - (10 if self.training else 1)).square()
+"""
+SWEEP = (
+    "-m experiment=toy ~model.width model._target_=overfits.Passes optim=sgd optim.momentum=0 "
+    "engine.val_check_interval=1 engine.max_steps=4 hydra.sweep.dir=sweep "
+)
+
+
+@pytest.fixture
+def project(toy_project, monkeypatch):
+    """A sweep's jobs train in this process."""
+
+    @contextlib.contextmanager
+    def command(job):
+        yield ["sh", "-c", f"exit {_start.run(job)}"]
+
+    monkeypatch.setattr(_start, "command", command)
+    toy_project.write("overfits.py", OVERFITS)
+    return toy_project
+
+
+def rows():
+    with open("sweep/sweep.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_summary_names_the_best_checkpoint_also_after_a_resume(tmp_path):
+    class Worsens(Net):
+        def eval_step(self, batch):
+            return self.loss(batch) + abs(self.run.step - 4)
+
+    data = batches(range(4), 2)
+    for epochs in (3, 5, 5):
+        result = engine(max_epochs=epochs, run_dir=tmp_path).fit(Worsens(), data, data, resume="auto")
+        lowest = min(line["val/loss"] for line in logged(tmp_path) if "val/loss" in line)
+        assert (result.best["step"], result.best["metrics"]["val/loss"]) == (4, lowest)
+        assert summary(tmp_path)["best"] == result.best
+    assert saved(tmp_path, "best")["step"] == 4
+    assert engine(max_epochs=1, run_dir=tmp_path / "blind").fit(Net(), data).best is None
+
+
+def test_a_sweep_chooses_the_job_with_the_best_checkpoint(project):
+    out = project.run(SWEEP + "optim.lr=0.005,0.05").out
+    assert out.split("Jobs by best/val/loss, lowest first:\n")[1].splitlines()[1].split()[:2] == ["1", "0.05"]
+    winner, other = rows()
+    assert (winner["job"], winner["best/step"]) == ("1", "1")
+    assert float(winner["best/val/loss"]) < float(other["best/val/loss"])
+    assert float(winner["val/loss"]) > float(other["val/loss"])
+    for row in rows():
+        [point] = EventAccumulator(f"sweep/{row['job']}/tensorboard").Reload().Scalars("Final/best/val/loss")
+        assert point.value == pytest.approx(float(row["best/val/loss"]))
+
+    assert "Jobs by val/loss" in project.run(SWEEP + "optim.lr=0.005 objective=val/loss").out
+    assert rows()[0]["job"] == "0"
+    project.write("conf/experiment/toy.yaml", Path("conf/experiment/toy.yaml").read_text() + "objective: val/loss")
+    assert "Jobs by val/loss" in project.run(SWEEP + "optim.lr=0.005").out
+
+
+@pytest.mark.slow
+def test_optuna_chooses_it_too_and_an_older_folder_keeps_its_objective(project):
+    search = SWEEP + "hydra/sweeper=optuna hydra/sweeper/sampler=grid 'optim.lr=choice(0.005,0.05)'"
+    project.run(search)
+    assert OmegaConf.load("sweep/optimization_results.yaml").best_params["optim.lr"] == 0.05
+    jobs = project.json("sweep/jobs.json")
+    assert jobs.pop("objective") == "best/val/loss"
+    project.write("sweep/jobs.json", json.dumps(jobs))
+    assert "Jobs by val/loss" in project.run(search).out
+    assert OmegaConf.load("sweep/optimization_results.yaml").best_params["optim.lr"] == 0.005
+
+
+def test_compare_shows_what_differs_and_the_mean_over_seeds(project, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    swept = project.run("-m experiment=toy engine.seed=0,1 hydra.sweep.dir=all/sweep").out
+    project.run("experiment=toy engine.seed=2 hydra.run.dir=all/third")
+    project.write("conf/experiment/odd.yaml", 'defaults: [toy]\nvars: {note: "é\\n\\e[2J", key: "${oc.env:TOKEN}"}')
+    project.run("experiment=odd optim=sgd hydra.run.dir=odd")
+    engine(max_steps=1, run_dir="python").fit(Net(), batches(range(2)))
+
+    lines = project.run("compare all odd all/third python").out.splitlines()
+    settings = ["experiment", "optim", "engine.seed", "optim.weight_decay", "vars.key", "vars.note"]
+    assert lines[0].split()[:8] == ["run", *settings, "status"]
+    assert [line.split()[0] for line in lines[1:6]] == ["all/sweep/0", "all/sweep/1", "all/third", "odd", "python"]
+    assert lines[4].split()[5:7] == ["${oc.env:TOKEN}", "é\\n\\x1b[2J"]
+    losses = [summary(Path("all", run))["best"]["metrics"]["val/loss"] for run in ("sweep/0", "sweep/1", "third")]
+    for text, values in ((lines[-1], losses), (swept, losses[:2])):
+        assert f"{statistics.mean(values):.4g} +/- {statistics.stdev(values):.2g}" in text
+
+
+@pytest.mark.parametrize(("path", "words"), [("conf", "is no run"), ("toy.py", "is no run"), ("gone", "not exist")])
+def test_compare_refuses_what_is_no_run(toy_project, path, words):
+    assert words in toy_project.refusal(f"compare {path}")

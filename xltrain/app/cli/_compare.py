@@ -1,0 +1,148 @@
+"""`xltrain compare PATH...`: a table of any runs and sweeps."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xltrain.app.config import _identity, _record
+from xltrain.app.config._keys import flatten
+from xltrain.app.config._secrets import without_secrets
+from xltrain.app.run import _summary
+from xltrain.app.sweep import _text
+from xltrain.app.sweep._ledger import Ledger
+from xltrain.errors import ConfigError
+from xltrain.run_folder import SWEEP_JOBS, Result, RunFolder
+
+_USAGE = "Usage: xltrain compare PATH... Each is a run folder, a sweep's, or a folder that holds such."
+_LEVELS = 3
+"""How far down runs are looked for, as in `outputs/<experiment>/<time>`."""
+
+
+@dataclass(frozen=True)
+class _Run:
+    folder: Path
+    status: str
+    result: Result | None
+    settings: dict[str, Any] | None
+    """None for a run from Python, which has no saved config."""
+    choices: dict[str, Any]
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return _summary.figures(self.result)
+
+    def cell(self, key: str) -> str:
+        if self.settings is None:
+            return "?"
+        values = self.choices | self.settings
+        if key not in values:
+            return ""
+        if isinstance(values[key], str):
+            return values[key]
+        return json.dumps(values[key], ensure_ascii=False, separators=(",", ":"))
+
+
+def main(args: list[str]) -> int:
+    if args in (["-h"], ["--help"]):
+        print(_USAGE)
+        return 0
+    if not args:
+        raise ConfigError(f"compare needs a folder. {_USAGE}")
+    runs: dict[str, _Run] = {}
+    for argument in args:
+        for run in _runs_at(argument):
+            runs.setdefault(os.path.realpath(run.folder), run)
+    print("\n".join(_lines(list(runs.values()))))
+    return 0
+
+
+def _runs_at(argument: str) -> list[_Run]:
+    path = Path(os.path.expanduser(argument))
+    if not os.path.exists(path):
+        raise ConfigError(f"{argument} does not exist. {_USAGE}")
+    runs = list(_search(path, _LEVELS))
+    if not runs:
+        raise ConfigError(f"{argument} is no run and holds none: a run has a summary.json or a run.json. {_USAGE}")
+    return runs
+
+
+def _search(folder: Path, levels: int) -> Iterator[_Run]:
+    files = RunFolder(folder)
+    if os.path.isfile(folder / SWEEP_JOBS):
+        for entry in Ledger(folder).entries:
+            yield _read(entry.folder, entry.status, entry.result, entry.settings)
+    elif os.path.isfile(files.summary) or os.path.isfile(files.record):
+        result = _summary.of_run(folder)
+        yield _read(folder, result.status if result else "unfinished", result, None)
+    elif levels:
+        for inner in sorted(folder.glob("[!.]*/")):
+            yield from _search(inner, levels - 1)
+
+
+def _read(folder: Path, status: str, result: Result | None, planned: dict[str, Any] | None) -> _Run:
+    """A sweep's job is shown as it was `planned`, like its result, whatever was done in its folder later."""
+    record = _record.read(folder)
+    choices, settings = {}, planned
+    if record is not None:
+        choices = record.choices
+    if record is not None and planned is None:
+        settings = flatten(without_secrets(record.written()))
+    if planned is not None:
+        settings = flatten(without_secrets(_nested(planned)))
+    if settings is not None:
+        settings = {key: value for key, value in _identity.settings(settings).items() if key not in ("mode", "resume")}
+    return _Run(folder, status, result, settings, choices)
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, name = key.split(".")
+        node = tree
+        for parent in parents:
+            if not isinstance(node.setdefault(parent, {}), dict):
+                return flat  # A key of the user's has a dot in it.
+            node = node[parent]
+        node[name] = value
+    return tree
+
+
+def _differing(runs: list[_Run]) -> list[str]:
+    """The settings that differ. A group's option stands for the keys that the option alone has."""
+    known = [run.settings for run in runs if run.settings is not None]
+    keys = sorted({key for other in known[1:] for key in _identity.differences(known[0], other)})
+    chosen = [run.choices for run in runs if run.choices]
+    groups = [group for group in next(iter(chosen), {}) if len({str(each.get(group)) for each in chosen}) > 1]
+
+    def goes_with_option(key: str) -> bool:
+        group = key.partition(".")[0]
+        if group not in groups or (all(key in each for each in known) and not key.endswith(("._target_", ".name"))):
+            return False
+        pairs = {(str(run.choices.get(group)), run.cell(key)) for run in runs if run.settings is not None}
+        return len(pairs) == len({option for option, _ in pairs})
+
+    return [*groups, *(key for key in keys if not goes_with_option(key))]
+
+
+def _metrics(runs: list[_Run]) -> list[str]:
+    names = sorted({name for run in runs for name in run.figures})
+    shown = [name for prefix in ("best/val/", "val/", "test/") for name in names if name.startswith(prefix)]
+    return shown or [name for name in names if not name.startswith("best/")]
+
+
+def _lines(runs: list[_Run]) -> list[str]:
+    keys, metrics = _differing(runs), _metrics(runs)
+    table, trials = [["run", *keys, "status", "steps", *metrics]], []
+    for run in runs:
+        cells, figures = {key: _text.short(run.cell(key)) for key in keys}, run.figures
+        steps = str(run.result.steps) if run.result else ""
+        shown = [_text.figure(figures.get(name)) for name in metrics]
+        table.append([str(run.folder), *cells.values(), run.status, steps, *shown])
+        if run.status == "completed" and run.settings is not None:
+            trials.append(_text.Trial(json.loads(_identity.fingerprint(run.settings)), cells, figures))
+    return [*_text.aligned(table), *_text.over_seeds(trials, keys, metrics)]

@@ -1,0 +1,148 @@
+"""MLflow."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from xltrain.hooks import Run, Tracker
+from xltrain.trackers import _facts
+
+_STATUSES = {"completed": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+# Each sending is a round trip on the training thread.
+_SENDING_SECONDS = 10.0
+# MLflow's limits.
+_KEY_LENGTH = 250
+_VALUE_LENGTH = 6000
+
+
+def _key(name: str) -> str:
+    """`name` as MLflow takes it: few kinds of characters, and a path that stays inside its folder."""
+    parts = re.sub(r"[^\w\-. /]", "_", name)[:_KEY_LENGTH].split("/")
+    return "/".join(re.sub(r"^\.*$|^\.\.", "_", part) for part in parts)
+
+
+def _params(config: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= _params(value, f"{prefix}{key}.")
+        else:
+            flat[_key(f"{prefix}{key}")] = str(value)[:_VALUE_LENGTH]
+    return flat
+
+
+class MLflow(Tracker):
+    """Sends a run to MLflow, as one run across resumes and tests. It needs the `mlflow` extra.
+
+    Args:
+        experiment: By default `MLFLOW_EXPERIMENT_NAME`, or else `xltrain`. It is made if it is missing.
+        uri: The server or store, such as `sqlite:///mlflow.db`. By default, MLflow's own choice.
+        name: By default, the end of the run folder's path.
+        tags: For a new run. A sweep's job also gets the tag `group`.
+    """
+
+    def __init__(
+        self,
+        experiment: str | None = None,
+        uri: str | None = None,
+        name: str | None = None,
+        tags: Mapping[str, Any] | None = None,
+    ) -> None:
+        _facts.require("mlflow")
+        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "xltrain")
+        self._uri = uri
+        self._name = name
+        self._tags = dict(tags or {})
+        self._run: Any = None
+        self._client: Any = None
+        self._id = ""
+        self._points: list[Any] = []
+        self._due = 0.0
+
+    def start(self, run: Run, run_id: str | None) -> str:
+        """Open MLflow's run `run_id` again, or a new one for `run`."""
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+
+        self._run, self._client = run, MlflowClient(self._uri)
+        self._points, self._due = [], time.monotonic() + _SENDING_SECONDS
+        if run_id is None:
+            tags = {key: value for key, value in {"group": _facts.sweep_of(run), **self._tags}.items() if value}
+            made = self._client.create_run(self._experiment_id(), tags=tags, run_name=self._name or _facts.name_of(run))
+            self._id = made.info.run_id
+        else:
+            self._id = run_id
+            self._client.update_run(run_id, status="RUNNING")
+        return self._id
+
+    def log_config(self, config: dict[str, Any]) -> None:
+        """Keep `config` as parameters. Those cannot change, so a resumed run's new values are tags, `resumed.<key>`."""
+        from mlflow.entities import Param, RunTag
+
+        known, params = self._client.get_run(self._id).data, _params(config)
+        new = [Param(key, value) for key, value in params.items() if key not in known.params]
+        tags = [
+            RunTag(_key(f"resumed.{key}"), value)
+            for key, value in params.items()
+            if known.params.get(key, value) != value or f"resumed.{key}" in known.tags
+        ]
+        self._client.log_batch(self._id, params=new, tags=tags)
+
+    def log_scalars(self, scalars: dict[str, float], step: int) -> None:
+        """Add a point at `step` to the curve of each of `scalars`. They are sent every few seconds."""
+        from mlflow.entities import Metric
+
+        now = time.time_ns() // 10**6
+        self._points += [Metric(_key(name), float(value), now, step) for name, value in scalars.items()]
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        """Keep `text` as the artifact `<name>/<step>.md`."""
+        self._log_file(name, f"{step:09}.md", text.encode(errors="backslashreplace"))
+
+    def log_image(self, name: str, image: bytes, step: int) -> None:
+        """Keep `image` as the artifact `<name>/<step>.png`, or `.gif`."""
+        suffix = "gif" if image.startswith(b"GIF") else "png"
+        self._log_file(name, f"{step:09}.{suffix}", image)
+
+    def flush(self) -> None:
+        """Send the points that are held back."""
+        points, self._points = self._points, []
+        try:
+            if points:
+                self._client.log_batch(self._id, metrics=points)
+        finally:
+            self._due = time.monotonic() + _SENDING_SECONDS
+
+    def finish(self, status: str) -> None:
+        """Close MLflow's run with `status`, and the best checkpoint's metrics."""
+        run, self._run = self._run, None
+        try:
+            self.log_scalars(_facts.best_of(run), run.step)
+            self.flush()
+        finally:
+            self._client.set_terminated(self._id, _STATUSES[_facts.status_of(run, status)])
+
+    def _experiment_id(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        if self._client.get_experiment_by_name(self._experiment) is None:
+            try:
+                return self._client.create_experiment(self._experiment)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another job of the sweep was quicker.
+                    raise
+        return self._client.get_experiment_by_name(self._experiment).experiment_id
+
+    def _log_file(self, folder: str, name: str, content: bytes) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, name)
+            file.write_bytes(content)
+            self._client.log_artifact(self._id, str(file), _key(folder))

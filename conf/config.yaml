@@ -17,8 +17,10 @@ defaults:
 mode: fit
 resume: null
 init: null
+init_skip: null
 checkpoint: null
-objective: val/loss
+predictions: pt
+objective: val/loss  # Unless you set it, a new sweep takes best/val/loss.
 direction: null
 detect_anomaly: false
 vars: {}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from xltrain.api import Engine as Engine
+    from xltrain.app import load as load
     from xltrain.data import Data as Data
     from xltrain.epochs import Exhaust as Exhaust
     from xltrain.epochs import Length as Length
@@ -40,6 +41,7 @@ __version__ = "0.1.0"
 
 _NAMES = {
     "api": "Engine",
+    "app": "load",
     "data": "Data",
     "epochs": "Exhaust Length Steps",
     "errors": "CheckpointError ConfigError DataError Interrupted NonFiniteError PeerError StallError "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 
 from xltrain import _durations
 from xltrain import callbacks as built_in
+from xltrain._patterns import as_patterns
 from xltrain._settings import Settings
 from xltrain.accel import Accelerator, ProcessInfo, choose
-from xltrain.data._source import as_data, by_name
+from xltrain.data._source import Data, as_data, by_name
 from xltrain.engine import _fit, _inference
 from xltrain.engine._remote_copy import check_remote
 from xltrain.engine._setup import Setup
@@ -222,6 +223,7 @@ class Engine:
         val: Any = None,
         resume: str | os.PathLike[str] | None = None,
         init: str | os.PathLike[str] | None = None,
+        init_skip: str | Sequence[str] | None = None,
     ) -> Result:
         """Train, and return the run's summary.
 
@@ -232,6 +234,8 @@ class Engine:
             resume: A run folder or a checkpoint to carry on from, as a path or a URL; or `"auto"` for the newest
                 checkpoint of this run folder or its `remote`, if there is one.
             init: A run folder, a checkpoint or a saved `state_dict` to take only the weights from. `resume` wins.
+            init_skip: Patterns of the weights that `init` leaves as they are, such as `["head"]`. A pattern is some
+                whole parts of a dotted name, with `*` for anything.
         """
         settings = self._setup.settings
         if settings.max_epochs is settings.max_steps is settings.max_tokens is settings.max_time is None:
@@ -241,7 +245,10 @@ class Engine:
             )
         data, loaders = as_data("train", train), by_name("val", val)
         _check_task(task)
-        return _fit.fit(self._setup, task, data, loaders, resume, init)
+        skip = as_patterns("init_skip", init_skip)
+        if skip and init is None and resume is None:
+            raise ConfigError(f"init_skip={skip} names weights that init leaves alone, but there is no init. Add one.")
+        return _fit.fit(self._setup, task, data, loaders, resume, init, skip)
 
     def evaluate(self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
         """The `test/` metrics over all processes. They are added to the run folder too.
@@ -249,12 +256,26 @@ class Engine:
         Args:
             task: What to evaluate. It has its own weights back afterwards.
             data: The batches, as for `fit`; or a dict or list of several.
-            checkpoint: The weights to use: `"best"`, `"last"`, a path or a URL; or None for the task's own.
+            checkpoint: The weights to use: `"best"`, `"last"`, `"average"`, a path or a URL; or None for the task's
+                own.
         """
         loaders = by_name("test", data)
         _expect("The test data", data, bool(loaders), "a loader, or a dict or list of them")
         _check_task(task)
-        return _inference.evaluate(self._setup, task, loaders, checkpoint)
+        return _inference.evaluate(self._setup, task, loaders, checkpoint, "test")
+
+    def validate(self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
+        """As `evaluate`, but the metrics are `val/`, and `limit_val_batches` applies.
+
+        Args:
+            task: What to validate. It has its own weights back afterwards.
+            data: The batches, as for `fit`; or a dict or list of several.
+            checkpoint: As for `evaluate`.
+        """
+        loaders = by_name("val", data)
+        _expect("The validation data", data, bool(loaders), "a loader, or a dict or list of them")
+        _check_task(task)
+        return _inference.evaluate(self._setup, task, loaders, checkpoint, "val")
 
     def predict(
         self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None, with_indices: bool = False
@@ -272,8 +293,12 @@ class Engine:
 
         def outputs() -> Iterator[Any]:
             _check_task(task)
-            with contextlib.closing(_inference.predict(self._setup, task, source, checkpoint)) as pairs:
-                for pair in pairs:
-                    yield pair if with_indices else pair[1]
+            with contextlib.closing(self._predict(task, source, checkpoint)) as batches:
+                for index, output, _ in batches:
+                    yield (index, output) if with_indices else output
 
         return outputs()
+
+    def _predict(self, task: Task, data: Data, checkpoint: Any) -> Generator[tuple[int, Any, int | None], None, None]:
+        """With each batch's number of samples too, for the command line."""
+        return _inference.predict(self._setup, task, data, checkpoint)

@@ -34,6 +34,7 @@ class Run:
         run_dir: The run folder, or None.
         config: The resolved config as plain data. From Python, it is what `Engine(config=...)` was given, or None.
         resumed_from: The checkpoint that this fit carries on from, or None.
+        loaded_weights: The names of the weights that this fit took from `resume` or `init`.
         step: How many steps are done.
         epoch: How many epochs are done.
         total_steps: The steps of the whole run, or None if that is unknown.
@@ -58,6 +59,7 @@ class Run:
         self.run_dir: Path | None = None
         self.config: dict[str, Any] | None = None
         self.resumed_from: Path | None = None
+        self.loaded_weights: frozenset[str] = frozenset()
         self.step = 0
         self.epoch = 0
         self.total_steps: int | None = None
@@ -227,7 +229,7 @@ class Tracker:
         """Open the record, and return its id, which the run folder keeps.
 
         Args:
-            run: The run. Its `stage` is `train` or `test`.
+            run: The run. Its `stage` is `train`, `val` or `test`.
             run_id: The id returned before, if this is a resume or a test of that run. None for a new run.
         """
         return run_id

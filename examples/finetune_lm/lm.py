@@ -4,6 +4,7 @@ import glob
 import math
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ IGNORED = -100
 class LanguageModel(xt.Task):
     def __init__(self, name: str) -> None:
         super().__init__()
+        self.name = name
         # from_pretrained returns a model in eval mode, which would train without dropout.
         self.model = AutoModelForCausalLM.from_pretrained(name).train()
 
@@ -32,6 +34,10 @@ class LanguageModel(xt.Task):
 
     def finalize(self, metrics: dict[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(metrics["loss"])}
+
+    def export(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(self.name).save_pretrained(folder)
 
 
 def packed_text(path: str, tokenizer: str, block: int, shuffle: int = 0) -> xt.data.Stream:

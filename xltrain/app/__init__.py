@@ -4,6 +4,7 @@ Each part imports only those after it: `cli` reads the arguments, `sweep` makes 
 job's processes, `run` is what one process does, and `config` turns files and overrides into a checked job.
 """
 
+from xltrain.app._load import load
 from xltrain.app.cli._main import main
 
-__all__ = ["main"]
+__all__ = ["load", "main"]

@@ -10,7 +10,8 @@ from typing import Any
 from xltrain import _durations
 from xltrain._settings import whole
 from xltrain.callbacks._watcher import Watcher
-from xltrain.checkpoint import Retention, with_evaluation_weights
+from xltrain.checkpoint import FrozenWeights, Retention, with_evaluation_weights
+from xltrain.errors import ConfigError
 from xltrain.hooks import Run, Snapshot
 
 _DEFAULT_SECONDS = 15 * 60.0
@@ -25,14 +26,32 @@ class Checkpoint(Watcher):
         monitor: The metric that chooses `best.pt`; by default, the first validation loader's loss.
         mode: `"min"` if its lowest value is the best, `"max"` if its highest.
         keep: How many recent checkpoints stay, besides `best.pt`.
+        keep_best: How many of the best stay. Several are named `top-<step>.pt`; `checkpoint="average"` is their mean.
+        save_frozen: If false, frozen parameters that are still as the task was built are left out. Loading then takes
+            them from the task, and checks by digest that they are the same.
     """
 
     def __init__(
-        self, every: int | str | None = None, monitor: str | None = None, mode: str = "min", keep: int = 2
+        self,
+        every: int | str | None = None,
+        monitor: str | None = None,
+        mode: str = "min",
+        keep: int = 2,
+        keep_best: int = 1,
+        save_frozen: bool = True,
     ) -> None:
         super().__init__(monitor, mode)
         self.every = every
         self.keep = whole("keep", keep, 1)
+        if not isinstance(save_frozen, bool):
+            raise ConfigError(f"save_frozen={save_frozen!r} must be true or false. Try save_frozen=false.")
+        self._keep_best = whole("keep_best", keep_best, 1)
+        self._save_frozen = save_frozen
+        self._frozen: FrozenWeights | None = None
+        self._top: dict[int, float] = {}
+        """The values of the several best, by step."""
+        self._top_value: float | None = None
+        """The present step's value, if that is among them and not saved yet."""
         self._steps, self._seconds = 0, _DEFAULT_SECONDS
         if isinstance(every, str):
             self._seconds = _durations.parse("every", every)
@@ -48,18 +67,24 @@ class Checkpoint(Watcher):
         if run.stage != "train":
             return
         self._owner, self._best, self._improved, self._deadline = run, None, False, math.inf
+        self._top, self._top_value, self._frozen = {}, None, None
         if run.run_dir is None:
             return
+        if not self._save_frozen:
+            self._frozen = FrozenWeights(run)
         if self._is_blind(run):
             run.say("checkpoints: there is no validation, so best means last")
         record = best = None
+        top = {}
         if run.rank == 0:
-            self._retention = Retention(run, self.keep)
+            self._retention = Retention(run, self.keep, self._keep_best)
             self._deadline = monotonic() + self._seconds
             if run.resumed_from is not None:
                 # The file is the authority: it may be newer than the checkpoint that the run resumes from.
                 record, best = self._retention.best_record(), self._retention.best_so_far()
-        record, best = run.broadcast((record, best))
+                top = self._retention.top_records()
+        record, best, top = run.broadcast((record, best, top))
+        self._top = {step: each["value"] for step, each in top.items() if each == self._record(run, each["value"])}
         if record is not None and record == self._record(run, record["value"]):
             self._best, run.best = record["value"], best
 
@@ -72,18 +97,26 @@ class Checkpoint(Watcher):
 
     def on_save(self, run: Run, snapshot: Snapshot) -> Future[None] | None:
         improved, self._improved = self._improved, False
+        top_value, self._top_value = self._top_value, None
         if improved:
             run.best = {"step": run.step, "metrics": dict(run.metrics)}
         if self._retention is None:
             return None
-        last = best = None
+        last = best = top = None
+        state = self._lean(snapshot.state)
         if snapshot.resumable:
-            last = snapshot.state
-        if improved:
-            best = {**with_evaluation_weights(snapshot.state), "best": self._record(run, self._best)}
-        elif self._best is None:
-            best = with_evaluation_weights(snapshot.state)
-        writing = self._retention.put(last, best)
+            last = state
+        if improved or top_value is not None or self._best is None:
+            validated = state
+            if snapshot.state["evaluation_weights"]:
+                validated = self._lean(with_evaluation_weights(snapshot.state))
+            if improved:
+                best = {**validated, "best": self._record(run, self._best)}
+            elif self._best is None:
+                best = validated
+            if top_value is not None:
+                top = best or {**validated, "best": self._record(run, top_value)}
+        writing = self._retention.put(last, best, top)
         self._deadline = monotonic() + self._seconds
         return writing
 
@@ -96,9 +129,26 @@ class Checkpoint(Watcher):
     def _look(self, run: Run) -> None:
         if self.monitor is None and run.default_monitor not in run.metrics:
             run.say("checkpoints: validation gives no loss, so best means last; Checkpoint(monitor=...) names a metric")
-        elif self._improves(run):
+            return
+        if self._improves(run):
             self._improved = True
             run.request_checkpoint(agreed=True)
+        if self._keep_best > 1 and self._joins_top(run):
+            run.request_checkpoint(agreed=True)
+
+    def _joins_top(self, run: Run) -> bool:
+        """Whether the metric is among the best few, which it then joins. After a crash, a step may come again."""
+        value, sign = run.read_metric(self._monitored(run), type(self).__name__), {"min": 1, "max": -1}[self.mode]
+        as_good = [step for step, other in self._top.items() if sign * other <= sign * value]
+        if math.isnan(value) or run.step in as_good or len(as_good) >= self._keep_best:
+            return False
+        self._top[run.step] = self._top_value = value
+        return True
+
+    def _lean(self, state: dict[str, Any]) -> dict[str, Any]:
+        if self._frozen is None:
+            return state
+        return self._frozen.left_out_of(state)
 
     def _record(self, run: Run, value: float | None) -> dict[str, Any]:
         return {"monitor": self._monitored(run), "mode": self.mode, "value": value}

@@ -29,7 +29,7 @@ class Watcher(Callback):
             run.warn(doubt, f"{type(self).__name__} mode")
 
     def on_eval_end(self, run: Run, metrics: dict[str, float]) -> None:
-        if run.stage == "val":
+        if run.stage == "val" and run.validates:
             run.after_hooks(lambda: self._look(run))
 
     def on_epoch_end(self, run: Run, ended_by: str) -> None:

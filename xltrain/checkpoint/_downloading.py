@@ -59,11 +59,11 @@ def catch_up(mirror: Mirror, sizes: dict[Path, int], own: Found) -> Found:
         if saved is None or name is None or saved.state.get("step", 0) <= step:
             return Found(own.saved, damaged)
         mirror.download_records()
-        if NAMES.checkpoints.best in sizes and name != NAMES.checkpoints.best:
-            best, _ = _newest_whole(mirror.remote, sizes, [NAMES.checkpoints.best], scratch / "best")
+        for other in sorted({NAMES.checkpoints.best, *NAMES.checkpoints.top_among(sizes)} & set(sizes) - {name}):
+            best, _ = _newest_whole(mirror.remote, sizes, [other], scratch / other.name)
             damaged += best.damaged
             if best.saved is not None:
-                mirror.install(best.saved.path, NAMES.checkpoints.best)
+                mirror.install(best.saved.path, other)
         mirror.install(saved.path, name)
     file = mirror.folder.path / name
     for other in (checkpoints.last, checkpoints.at_step(saved.state.get("step", 0))):

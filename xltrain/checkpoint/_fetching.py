@@ -16,7 +16,7 @@ from xltrain.checkpoint._finding import Found, Saved, find
 from xltrain.errors import ConfigError
 from xltrain.run_folder import NAMES, Mirror, Remote, RunFolder, split_checkpoint_url
 
-_KEYWORDS = {"resume": ("auto",), "checkpoint": ("best", "last")}
+_KEYWORDS = {"resume": ("auto",), "checkpoint": ("best", "last", "average")}
 
 
 class Fetcher:
@@ -57,6 +57,10 @@ class Fetcher:
                 "damaged",
                 f"Could not read {'; '.join(found.damaged)}. The newest whole checkpoint serves: {found.saved.origin}.",
             )
+        if len(found.saved.state.get("averaged", ())) == 1:
+            self._warn(
+                "average", "checkpoint=average finds only the best checkpoint. To keep more, train with keep_best=3."
+            )
         return replace(found.saved, state=_portable.unpack(found.saved.state))
 
     def discard_downloads(self) -> None:
@@ -69,7 +73,7 @@ class Fetcher:
             if name == "resume":
                 return self._run_under(url, folder).or_refuse(setting, f"{url} holds no checkpoint")
             return self._weights_under(name, url).or_refuse(setting, f"{url} holds no checkpoint")
-        if value not in _KEYWORDS.get(name, ()):
+        if value not in _KEYWORDS.get(name, ()) or (value == "average" and os.path.exists(value)):
             path = Path(value).expanduser()
         elif self._run_dir is None:
             raise ConfigError(
@@ -79,7 +83,7 @@ class Fetcher:
             return self._in_own_run(self._run_dir).or_refuse(setting, None)
         else:
             path = RunFolder(self._run_dir).checkpoints.named(str(value))
-            if self._remote is not None and not path.exists():
+            if self._remote is not None and not path.exists() and value != "average":
                 return self._find(name, f"{self._remote}/{NAMES.checkpoints.named(str(value))}", folder)
         if name == "resume" and self._mirror is not None and path.resolve() == self._mirror.folder.path.resolve():
             return self._in_own_run(path).or_refuse(setting, f"{path} holds no checkpoint")

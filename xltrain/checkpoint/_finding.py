@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xltrain.checkpoint._averaging import averaged
 from xltrain.checkpoint._single_file import SingleFile
 from xltrain.checkpoint._store import Unreadable
 from xltrain.errors import ConfigError
@@ -53,7 +55,24 @@ def _candidates(path: Path) -> list[Path]:
     return [path]
 
 
+def _average(folder: CheckpointFolder, path: Path) -> Found:
+    def read_top() -> Iterator[dict[str, Any]]:
+        for file in folder.top():
+            saved = find(file).or_refuse("checkpoint=average", f"{file} is gone").saved
+            assert saved is not None
+            yield saved.state
+
+    best = find(folder.best)
+    if best.saved is None:
+        return best
+    state = averaged(best.saved.state, read_top())
+    return Found(Saved(path, state, f"the average of {len(state['averaged'])} in {folder.path}"), [])
+
+
 def find(path: Path) -> Found:
+    """A folder's `average` is no file: it is worked out from its best checkpoints."""
+    if path == CheckpointFolder(path.parent).named("average") and not path.exists():
+        return _average(CheckpointFolder(path.parent), path)
     damaged: list[str] = []
     for file in _candidates(path):
         try:

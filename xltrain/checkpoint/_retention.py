@@ -42,23 +42,27 @@ class Retention:
     Args:
         run: A fit that has a folder. If it resumes, its folder is made that of a run which carries on from there.
         keep: How many recent checkpoints stay.
+        keep_best: How many of the best stay.
     """
 
-    def __init__(self, run: Run, keep: int) -> None:
+    def __init__(self, run: Run, keep: int, keep_best: int = 1) -> None:
         assert run.run_dir is not None
         self._run = run
         self._run_folder = RunFolder(run.run_dir)
         self._folder = self._run_folder.checkpoints
         self._keep = keep
+        self._keep_best = keep_best
         self._store: Store = SingleFile()
         self._pool = ThreadPoolExecutor(1, "xltrain-save")
         self._writing: Future[None] | None = None
         self._last: State | None = None
         self._best: State | None = None
         """It stays until it is written: a failed best, unlike a failed last, has no successor."""
+        self._top: State | None = None
         self._failure: str | None = None
         if run.resumed_from is not None:
             self._take_over(run.resumed_from, run.step)
+            self._count_best_among_top()
 
     def best_record(self) -> dict[str, Any] | None:
         """The entry `"best"` of the best checkpoint, if there is one."""
@@ -68,19 +72,26 @@ class Retention:
         """The `step` and the `metrics` of that checkpoint."""
         return {key: self._store.peek(self._folder.best, key) for key in ("step", "metrics")}
 
-    def put(self, last: State | None, best: State | None) -> Future[None] | None:
+    def top_records(self) -> dict[int, dict[str, Any]]:
+        """The entry `"best"` of each of the several best, by its step."""
+        found = {self._store.peek(path, "step"): self._store.peek(path, "best") for path in self._folder.top()}
+        return {step: record for step, record in found.items() if record is not None}
+
+    def put(self, last: State | None, best: State | None, top: State | None = None) -> Future[None] | None:
         """Write checkpoints. A failure is a warning, since the next save may work.
 
         Args:
             last: The state to keep as the newest, or None. It must not be changed afterwards.
             best: The state to keep as the best, which may be the same object, or None.
+            top: The state to keep among the several best, or None. Its entry `"best"` ranks it.
 
         Returns:
             The write, if the model is large enough for it to go on in the background. Return it from `on_save`.
         """
         self._wait()
         self._last, self._best = last, best or self._best
-        state = self._last or self._best
+        self._top = top or self._top
+        state = self._last or self._best or self._top
         if state is None:
             return None
         if _model_bytes(state) >= _BACKGROUND_BYTES:
@@ -110,6 +121,8 @@ class Retention:
             best = CheckpointFolder(resumed_from.parent).best
             if best.exists():
                 self._store.copy(best, self._folder.best)
+            for path in CheckpointFolder(resumed_from.parent).top():
+                self._store.copy(path, self._folder.path / path.name)
             return
         later = [path for at, path in self._folder.numbered().items() if at > step]
         if later:
@@ -119,6 +132,26 @@ class Retention:
                 path.rename(archive / path.name)
             self._store.link(resumed_from, self._folder.last)
             self._run.say(f"resume: checkpoints after step {step:,} are now in {archive}")
+
+    def _count_best_among_top(self) -> None:
+        """The run may have kept only one best so far, or been killed between the two names."""
+        if self._keep_best > 1 and self.best_record() is not None:
+            self._store.link(self._folder.best, self._folder.top_at(self._store.peek(self._folder.best, "step")))
+
+    def _write_top(self, state: State, is_best: bool) -> None:
+        folder, store, criterion = self._folder, self._store, state["best"]
+        if is_best:
+            store.link(folder.best, folder.top_at(state["step"]))
+        else:
+            store.write(state, folder.top_at(state["step"]))
+        values = {}
+        for path in folder.top():
+            record = store.peek(path, "best")
+            # Those that another metric chose are not ours to rank, or to delete.
+            if record is not None and {**record, "value": criterion["value"]} == criterion:
+                values[path] = record["value"]
+        for path in sorted(values, key=values.__getitem__, reverse=criterion["mode"] == "max")[self._keep_best :]:
+            store.remove(path)
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
@@ -145,10 +178,13 @@ class Retention:
         folder, store = self._folder, self._store
         folder.path.mkdir(parents=True, exist_ok=True)
         # The best goes first: a run that resumes from the last would not come by that step again.
-        is_best = self._best is self._last
+        is_best, top_is_best = self._best is self._last, self._top is self._best
         if self._best is not None:
             store.write(self._best, folder.best)
             self._best = None
+        if self._top is not None:
+            self._write_top(self._top, top_is_best)
+            self._top = None
         if self._last is None:
             return
         if is_best:

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from xltrain import _randomness, run_folder
 from xltrain._console import counted
+from xltrain._patterns import some
+from xltrain.checkpoint._loading import loading
 from xltrain.checkpoint._state import RunState
 from xltrain.data._feed import closing
 from xltrain.data._source import Data
@@ -54,15 +56,26 @@ _COMPARED_SETTINGS = (
 )
 
 
-def fit(setup: Setup, task: Task, train: Data, val: dict[str | None, Data], resume: Source, init: Source) -> Result:
+def fit(
+    setup: Setup,
+    task: Task,
+    train: Data,
+    val: dict[str | None, Data],
+    resume: Source,
+    init: Source,
+    init_skip: list[str],
+) -> Result:
     with opened(setup, task, "train", writes=True) as basics:
-        return _Fit(setup, basics, train, val).run(resume, init)
+        return _Fit(setup, basics, train, val, init_skip).run(resume, init)
 
 
 class _Fit:
     """One call of `Engine.fit`."""
 
-    def __init__(self, setup: Setup, basics: Basics, train: Data, val: dict[str | None, Data]) -> None:
+    def __init__(
+        self, setup: Setup, basics: Basics, train: Data, val: dict[str | None, Data], init_skip: list[str]
+    ) -> None:
+        self._init_skip = init_skip
         settings, run = setup.settings, basics.run
         self._setup, self._basics, self._settings, self._run = setup, basics, settings, run
         self._feed = _plan.training_feed(train, settings, basics.context)
@@ -122,10 +135,15 @@ class _Fit:
         state = RunState(self._basics.peers, resumed)
         parallel.place()
         source = resumed or self._basics.fetch("init", init)
-        if source is None:
+        skip = [] if resumed else self._init_skip
+        if source is None or skip:
             parallel.take_rank_zeros_weights()
-        else:
-            parallel.weights.load(source.state["model"], source.origin)
+        if source is not None:
+            chosen = loading(source, parallel.weights.state_dict(), skip)
+            parallel.weights.load(chosen.weights, source.origin)
+            self._run.loaded_weights = chosen.replaced
+            if skip:
+                self._run.say(f"init: {source.origin}, but for {some(chosen.skipped, 20) or 'weights it alone has'}")
         if resumed is not None:
             self._run.resumed_from, self._origin = resumed.path, resumed.origin
             parallel.weights.assign(state.earlier("trained_weights") or {})

@@ -1,4 +1,4 @@
-"""`Engine.evaluate` and `Engine.predict`."""
+"""`Engine.evaluate`, `Engine.validate` and `Engine.predict`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 
 from xltrain import _portable, run_folder
 from xltrain._batches import map_tensors
+from xltrain.checkpoint._loading import loading
 from xltrain.data._feed import Feed, closing
 from xltrain.data._source import Data
 from xltrain.engine._evaluate import eval_mode
@@ -32,7 +33,7 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
         run.step, run.epoch = saved.state.get("step", 0), saved.state.get("epoch", 0)
         if not any(map(torch.nn.parameter.is_lazy, run.task.parameters())):
             own = weights.on_host()
-        weights.load(saved.state["model"], saved.origin)
+        weights.load(loading(saved, weights.state_dict()).weights, saved.origin)
         del saved
     try:
         yield
@@ -41,15 +42,18 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
             weights.load(_portable.unpack(own), "The task's own state")
 
 
-def evaluate(setup: Setup, task: Task, loaders: dict[str | None, Data], checkpoint: Checkpoint) -> dict[str, float]:
+def evaluate(
+    setup: Setup, task: Task, loaders: dict[str | None, Data], checkpoint: Checkpoint, stage: str
+) -> dict[str, float]:
     # A callback may evaluate during a fit, whose folder and record stay its own.
     with (
-        opened(setup, task, "test", writes=not is_running(task)) as basics,
+        opened(setup, task, stage, writes=not is_running(task)) as basics,
         basics.ending(),
         _with_weights(basics, checkpoint),
     ):
         run, folder = basics.run, basics.folder
-        evaluator = basics.evaluator("test", loaders, setup.settings.limit_test_batches)
+        limit = {"val": setup.settings.limit_val_batches, "test": setup.settings.limit_test_batches}[stage]
+        evaluator = basics.evaluator(stage, loaders, limit)
         summary = folder and run_folder.read_summary(folder.path)
         if summary:
             # The figures go at the end of the run's curves, whichever weights they are from.
@@ -78,8 +82,10 @@ def evaluate(setup: Setup, task: Task, loaders: dict[str | None, Data], checkpoi
         return metrics
 
 
-def predict(setup: Setup, task: Task, data: Data, checkpoint: Checkpoint) -> Generator[tuple[int, Any], None, None]:
-    """Each of this process's batches' place in the pass, and its output on the host."""
+def predict(
+    setup: Setup, task: Task, data: Data, checkpoint: Checkpoint
+) -> Generator[tuple[int, Any, int | None], None, None]:
+    """Each of this process's batches' place in the pass, its output on the host, and its number of samples."""
     with (
         opened(setup, task, "predict", writes=False) as basics,
         basics.ending(),
@@ -101,6 +107,6 @@ def predict(setup: Setup, task: Task, data: Data, checkpoint: Checkpoint) -> Gen
                 # All of XLA's hosts take part in fetching an output, whoever it belongs to.
                 outputs = map_tensors(lambda tensor: accel.to_host([tensor])[0], outputs, torch.device("cpu"))
                 for output in parallel.own_outputs(outputs):
-                    yield window.first_index, output
+                    yield window.first_index, output, next(iter(window.sizes), None)
         finally:
             feed.close()

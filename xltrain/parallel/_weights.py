@@ -11,15 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from xltrain import _portable
+from xltrain._patterns import some
 from xltrain._weight_names import match_names, plain
 from xltrain.accel import Accelerator
 from xltrain.errors import ConfigError
-
-
-def _some(names: list[str]) -> str:
-    if len(names) <= 3:
-        return ", ".join(names)
-    return f"{', '.join(names[:3])} and {len(names) - 3} more"
 
 
 def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str:
@@ -34,7 +29,7 @@ def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str:
         "the task lacks ": [name for name in saved if name not in own],
         "": reshaped,
     }
-    return "; ".join(lead + _some(names) for lead, names in differences.items() if names)
+    return "; ".join(lead + some(names) for lead, names in differences.items() if names)
 
 
 def _renamed(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -83,7 +78,8 @@ class Weights:
         if found:
             raise ConfigError(
                 f"{origin} is from another model than this {type(self._task).__name__}: {found}. "
-                "Build the model as that run did, or leave the checkpoint out."
+                "Build the model as that run did, or leave the checkpoint out. With init, init_skip passes over some "
+                "weights."
             )
         self._accel.flush()
 

@@ -252,7 +252,10 @@ class Mirror:
 
     def _prune(self, keep: int) -> None:
         halves = [name for name in self._there if _is_checkpoint(name) and name.suffix == ".partial"]
-        for name in [*list(NAMES.checkpoints.numbered_among(self._there).values())[keep:], *halves]:
+        outranked = [
+            name for name in NAMES.checkpoints.top_among(self._there) if not (self.folder.path / name).exists()
+        ]
+        for name in [*list(NAMES.checkpoints.numbered_among(self._there).values())[keep:], *halves, *outranked]:
             self._remove(name)
 
     def _remove(self, name: Path) -> None:

@@ -27,6 +27,17 @@ class CheckpointFolder:
     def at_step(self, step: int) -> Path:
         return self.named(f"step-{step:09}")
 
+    def top_at(self, step: int) -> Path:
+        """One of the several best."""
+        return self.named(f"top-{step:09}")
+
+    def top(self) -> list[Path]:
+        return self.top_among(self.path.glob("top-*"))
+
+    def top_among(self, paths: Iterable[Path]) -> list[Path]:
+        """As `top`, for a listing."""
+        return sorted(path for path in paths if path.parent == self.path and re.fullmatch(r"top-\d+(\.pt)?", path.name))
+
     def numbered(self) -> dict[int, Path]:
         """The checkpoints that are named by their step, newest first."""
         return self.numbered_among(self.path.glob("step-*.pt"))
@@ -67,6 +78,7 @@ class RunFolder:
         """Tells a run's remote copy from another run's."""
         self.archives = path / "previous"
         self.predictions = path / "predictions"
+        self.export = path / "export"
         self.record = path / "run.json"
         self.log = path / "xltrain.log"
         self.hydra = path / ".hydra"
@@ -93,10 +105,13 @@ class RunFolder:
     def results(self) -> list[Path]:
         """The files and folders that belong to one run, and make way for the next."""
         records = self.metrics, self.summary, self.tensorboard, self.tracker_ids, self.record, self.run_id
-        return [self.checkpoints.path, self.predictions, *records]
+        return [self.checkpoints.path, self.predictions, self.export, *records]
 
     def prediction_file(self, loader: str, rank: int | str) -> Path:
         return self.predictions / loader / f"rank{rank}.pt"
+
+    def prediction_lines(self, loader: str) -> Path:
+        return self.predictions / loader / "predictions.jsonl"
 
     def next_archive(self) -> Path:
         """A new folder for results that must make way but are not ours to delete."""

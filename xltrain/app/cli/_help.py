@@ -32,7 +32,7 @@ _EXAMPLES = {
     "experiment=mnist_iter mode=check": "examine the data",
     "-m experiment=mnist optim=adam,sgd": "sweep",
     "resume=RUN_FOLDER engine.max_epochs=20": "carry on",
-    "resume=RUN_FOLDER mode=test": "test again (or mode=predict)",
+    "resume=RUN_FOLDER mode=test": "test again (or mode=validate, predict, export)",
     "compare outputs": "a table of runs and sweeps",
     "new NAME": "start a project of your own",
 }

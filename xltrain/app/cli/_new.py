@@ -38,6 +38,8 @@ def main(args: list[str]) -> int:
     except OSError as error:
         raise ConfigError(f"{error.filename} cannot be written: {error.strerror}. Choose another name.") from None
     print("\n".join(f"Wrote {path}" for path in files))
+    if folder / "README.md" in files:
+        print("README.md leads on from training: sweep, compare, load and export.")
     print(f"To train it:\n  cd {shlex.quote(str(folder))}\n  {program()} experiment={name}")
     return 0
 

@@ -143,9 +143,12 @@ def _with_absolute_paths(config: Config, cwd: Path) -> Config:
             return checked_url(key, path)
         return os.path.abspath(cwd / os.path.expanduser(path))
 
+    named = ["best", "last"]
+    if not (cwd / "average").exists():
+        named.append("average")
     return replace(
         config,
         resume=absolute("resume", "auto"),
         init=absolute("init"),
-        checkpoint=absolute("checkpoint", "best", "last"),
+        checkpoint=absolute("checkpoint", *named),
     )

@@ -43,10 +43,12 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Config:
-    mode: Literal["fit", "test", "predict", "check"] = "fit"
+    mode: Literal["fit", "validate", "test", "predict", "export", "check"] = "fit"
     resume: str | None = None
     init: str | None = None
+    init_skip: Any = None
     checkpoint: str | None = None
+    predictions: Literal["pt", "jsonl"] = "pt"
     objective: str | None = "val/loss"
     direction: Literal["minimize", "maximize"] | None = None
     detect_anomaly: bool = False
@@ -167,6 +169,8 @@ class _Monitor(TargetKeys):
 class _Checkpoint(_Monitor):
     every: Positive | str | None
     keep: Positive
+    keep_best: Positive = 1
+    save_frozen: bool = True
 
 
 class _EarlyStopping(_Monitor):

@@ -27,6 +27,13 @@ from xltrain.app.config._typed import checked, mapping, read, shown, unquoted
 from xltrain.errors import ConfigError
 
 _BUDGETS = ("max_epochs", "max_steps", "max_tokens", "max_time")
+_SPLITS_OF_MODES = {
+    "fit": ("train",),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("predict", "test"),
+    "check": SPLITS,
+}
 # Evaluation sees every sample once and in order, whatever training does.
 _TRAINING_ONLY = ("shuffle", "drop_last", "sampler", "batch_sampler")
 
@@ -62,13 +69,13 @@ def _top_level_remedy(key: str) -> str:
 
 def _require_what_the_mode_needs(config: Config) -> None:
     for group in ("model", "dataset"):
-        if not getattr(config, group) and (config.mode, group) != ("check", "model"):
+        if not getattr(config, group) and (config.mode, group) not in (("check", "model"), ("export", "dataset")):
             raise ConfigError(
                 f"mode={config.mode} needs a {group}, and none is chosen. "
                 f"Give experiment=NAME or {group}=NAME; --help lists them."
             )
-    needed = {"fit": ("train",), "test": ("test",), "predict": ("predict", "test"), "check": SPLITS}[config.mode]
-    if not any(split in config.dataset for split in needed):
+    needed = _SPLITS_OF_MODES.get(config.mode, ())
+    if needed and not any(split in config.dataset for split in needed):
         raise ConfigError(
             f"mode={config.mode} needs dataset.{needed[0]}, but the dataset only has {', '.join(config.dataset)}. "
             f"Add it, or reuse a split: 'dataset.{needed[0]}=${{dataset.{list(config.dataset)[-1]}}}'."

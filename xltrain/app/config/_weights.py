@@ -1,4 +1,4 @@
-"""Which checkpoint a test or a prediction uses. Rank 0 decides, since the others may not see its disk."""
+"""Which checkpoint a test, a prediction or an export uses. Rank 0 decides, since the others may not see its disk."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from xltrain.app.config._resume import run_folder
 from xltrain.errors import ConfigError
 from xltrain.run_folder import RunFolder
 
-_NAMED = ("best", "last")
+_NAMED = ("best", "last", "average")
+_MODES = ("validate", "test", "predict", "export")
 
 
 def require_checkpoint(job: Job) -> None:
@@ -23,7 +24,7 @@ def require_checkpoint(job: Job) -> None:
         return
     if config.checkpoint in _NAMED:
         has_run = config.resume or config.init or job.remote or job.folder.exists()
-        if config.mode in ("test", "predict") and not has_run:
+        if config.mode in _MODES and not has_run:
             raise ConfigError(f"checkpoint={config.checkpoint} needs a run to take it from. Add resume=FOLDER.")
         return
     if is_url(config.checkpoint):
@@ -32,7 +33,7 @@ def require_checkpoint(job: Job) -> None:
     path = Path(config.checkpoint)
     if path.exists() or path.is_relative_to(job.folder):
         return
-    advice = "Give best, last or a checkpoint file."
+    advice = "Give best, last, average or a checkpoint file."
     match = nearest(path.name, _NAMED)
     if match:
         advice = f"Did you mean checkpoint={match}?"
@@ -41,7 +42,7 @@ def require_checkpoint(job: Job) -> None:
 
 def with_checkpoint_chosen(job: Job) -> Job:
     """A test's or a prediction's job, whose `checkpoint` is the engine's argument: None keeps the model as built."""
-    if job.config.mode not in ("test", "predict"):
+    if job.config.mode not in _MODES:
         return job
     return replace(job, config=replace(job.config, checkpoint=_checkpoint(job)))
 
@@ -66,6 +67,6 @@ def _checkpoint(job: Job) -> str | None:
     if folder == job.folder:
         return which
     checkpoints = RunFolder(folder).checkpoints
-    if checkpoints.named(which).exists():
+    if which == "average" or checkpoints.named(which).exists():
         return str(checkpoints.named(which))
     return str(checkpoints.last)

@@ -57,6 +57,8 @@ def _run(job: Job) -> int:
             from xltrain.app.run import _build, _modes
         if job.config.mode == "check":
             return _modes.check(job)
+        if job.config.mode == "export":
+            return _modes.export(job, _place.rank())
 
         with importing():
             accel = _build.accelerator(job.config.accel)

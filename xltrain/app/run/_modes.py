@@ -22,14 +22,15 @@ from xltrain.app.config._job import Job
 from xltrain.app.config._remedy import remedy
 from xltrain.app.config._schema import SPLITS
 from xltrain.app.config._secrets import without_secrets
-from xltrain.app.run import _build, _data, _hparams, _output, _summary
+from xltrain.app.run import _build, _data, _export, _hparams, _json_lines, _output, _summary
 from xltrain.app.run._recorder import Recorder
+from xltrain.checkpoint._frozen import FrozenWeightsChanged
 from xltrain.run_folder import RunFolder, replacing, upload_records
 
 
 def execute(job: Job, accel: Accelerator, rank: int) -> None:
     """Fit, test or predict. For the last two, the job's checkpoint has been chosen."""
-    mode = {"fit": _fit, "test": _test, "predict": _predict}[job.config.mode]
+    mode = {"fit": _fit, "validate": _test, "test": _test, "predict": _predict}[job.config.mode]
     detect_anomaly = job.config.detect_anomaly or torch.is_anomaly_enabled()
     with _output.speaking(rank), torch.autograd.set_detect_anomaly(detect_anomaly):
         keywords = _build.engine_keywords(job.config)
@@ -48,6 +49,14 @@ def execute(job: Job, accel: Accelerator, rank: int) -> None:
             warning = upload_records(job.folder, job.remote)
             if warning is not None:
                 warnings.warn(warning, xt.XltrainWarning, 1)
+
+
+def export(job: Job, rank: int) -> int:
+    if rank == 0:
+        with _output.speaking(rank):
+            _export.export(job)
+        _note_use(job, {})
+    return 0
 
 
 def check(job: Job) -> int:
@@ -73,14 +82,18 @@ def _fit(job: Job, engine: xt.Engine) -> None:
     train, val, test = (_data.of_split(config, split) for split in ("train", "val", "test"))
     task = _build.task(config)
     try:
-        result = engine.fit(task, train, val, resume=config.resume, init=config.init)
+        result = engine.fit(task, train, val, resume=config.resume, init=config.init, init_skip=config.init_skip)
         metrics = result.metrics
         if test is not None:
             checkpoint = config.checkpoint
             if checkpoint is None and result.steps and not config.engine.get("fast_dev_run"):
                 checkpoint = "best"
             with _completing(job.folder, engine.rank):
-                metrics = {**metrics, **engine.evaluate(task, test, checkpoint)}
+                try:
+                    tested = engine.evaluate(task, test, checkpoint)
+                except FrozenWeightsChanged:  # A layer has thawed since that checkpoint.
+                    tested = engine.evaluate(_build.task(config), test, checkpoint)
+                metrics = {**metrics, **tested}
     except (xt.Interrupted, KeyboardInterrupt):
         if engine.rank == 0:
             _output.how_to_resume(job)
@@ -106,9 +119,10 @@ def _completing(folder: Path, rank: int) -> Iterator[None]:
 
 
 def _test(job: Job, engine: xt.Engine) -> None:
-    data = _data.of_split(job.config, "test")
+    split, evaluate = {"test": ("test", engine.evaluate), "validate": ("val", engine.validate)}[job.config.mode]
+    data = _data.of_split(job.config, split)
     _warn_if_untrained(job)
-    metrics = engine.evaluate(_build.task(job.config), data, job.config.checkpoint)
+    metrics = evaluate(_build.task(job.config), data, job.config.checkpoint)
     if engine.rank == 0:
         _note_use(job, metrics)
         _output.results(job, metrics)
@@ -123,15 +137,22 @@ def _predict(job: Job, engine: xt.Engine) -> None:
     task = _build.task(job.config)
     _warn_if_untrained(job)
     for name, each in data.items():
-        batches = list(engine.predict(task, each, job.config.checkpoint, with_indices=True))
+        batches = list(engine._predict(task, each, job.config.checkpoint))
         file = RunFolder(job.folder).prediction_file(_output.file_name(name), engine.rank)
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as stream:
-            torch.save({"indices": [index for index, _ in batches], "outputs": [out for _, out in batches]}, stream)
+            torch.save({"indices": [each[0] for each in batches], "outputs": [each[1] for each in batches]}, stream)
         if engine.rank == 0:
             _remove_other_ranks(RunFolder(job.folder), _output.file_name(name), first=engine.world_size)
             others = ", and the other ranks theirs beside it" * (engine.world_size > 1)
             logger.info(f"Wrote {counted(len(batches), 'batch')} to {_output.nearby(job, file)}{others}.")
+        lines = RunFolder(job.folder).prediction_lines(_output.file_name(name))
+        if engine.rank == 0:
+            lines.unlink(missing_ok=True)  # It is an earlier prediction's.
+        if job.config.predictions == "jsonl":
+            count = _json_lines.write(lines, batches, engine.rank, engine.world_size)
+            if engine.rank == 0:
+                logger.info(f"Wrote {counted(count, 'line')} to {_output.nearby(job, lines)}.")
     if engine.rank == 0:
         _note_use(job, {})
 

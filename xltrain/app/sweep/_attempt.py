@@ -69,7 +69,7 @@ class Attempt:
         summary = read_summary(folder) or {}
         said = summary.get("status")
         # User code can call os._exit(0), so a job that trains or tests must also have said that it is done.
-        if code == 0 and (said == "completed" or self.job.config.mode not in ("fit", "test")):
+        if code == 0 and (said == "completed" or self.job.config.mode not in ("fit", "validate", "test")):
             write_json(RunFolder(folder).job_result, {**summary, "status": "completed"})
             return "completed"
         if code in _STOPPED and said != "failed":

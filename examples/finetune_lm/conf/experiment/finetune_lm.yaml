@@ -33,9 +33,3 @@ engine:
   gradient_clip_val: 1.0
   log_every_n_steps: 10
 objective: val/perplexity
-hydra:
-  job_logging:
-    # The hub's client logs every request.
-    loggers:
-      httpx: {level: WARNING}
-      httpx2: {level: WARNING}

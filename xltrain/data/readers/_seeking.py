@@ -118,8 +118,8 @@ class SeekingReader(Reader):
         super().__init__(source, name, data, context)
         self.by_engine = False
         self._loader = source if isinstance(source, DataLoader) else None
-        self._chain: Any = source if self._loader is None else self._loader.dataset
-        self._last = self._chain._last
+        self._chain: Stream = source if self._loader is None else source.dataset
+        self._last: Stage = self._chain._last
         self.seeks = self._last.positioned and not keeps_state(self._last)
         self.is_mixed = _is_mixed(self._last)
         self._copy: LoaderCopy | None = None

@@ -13,6 +13,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "compiles": ("compiles", "{:.0f}".format),
     "loaded": ("samples loaded", "{:,.0f}".format),
     "peak": ("peak memory", lambda size: f"{size / 2**20:.0f} MiB"),
+    "share": ("on one device", "{:.3f}".format),
     "reserved": ("reserved", lambda size: f"{size / 2**20:.0f} MiB"),
     "first_pause": ("the first pause", "{:.2f} s".format),
     "before_saving": ("longest step before it", "{:.2f} s".format),

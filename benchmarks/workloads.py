@@ -99,6 +99,44 @@ def ddp(options: Options) -> Iterator[Comparison]:
     )
 
 
+def fsdp(options: Options) -> Iterator[Comparison]:
+    size = {"width": 32 if options.smoke else 1024}
+    names = {"hand-written FSDP2": "sharding:by_hand", "xltrain": "sharding:steady"}
+    yield Comparison(
+        "### A split model\n\nTwelve residual MLPs with 101M parameters, fused AdamW, batch 32 on each of 2 processes.",
+        [Contender(name, function, size, steps=1, warm_up_steps=2, processes=2) for name, function in names.items()],
+    )
+    host, both = Host(environment=(("MALLOC_MMAP_THRESHOLD_", "65536"),)), ("replicate", "fsdp")
+    yield Comparison(
+        "Building it, three steps with two saves, a resume and a step. The peak is that of the larger process. "
+        "`MALLOC_MMAP_THRESHOLD_=65536` makes glibc give freed memory back.",
+        [
+            Contender(
+                f"xltrain, `parallel={each}`", "sharding:peak", {**size, "parallel": each}, host=host, processes=2
+            )
+            for each in both
+        ],
+        unit="a run",
+        time_share=0,
+        most_rounds=1,
+    )
+
+
+def fsdp_on_xla(options: Options) -> Iterator[Comparison]:
+    host, size = _xla_host(options, devices=8), {"width": 32 if options.smoke else 256}
+    yield Comparison(
+        "Two steps of that model, at a quarter of the width, on 8 XLA devices; and the share of the weights and the "
+        "optimizer's state that one of them holds.",
+        [
+            Contender(f"xltrain, `parallel={each}`", "sharding:on_xla", {**size, "parallel": each}, host=host)
+            for each in ("replicate", "fsdp")
+        ],
+        unit="a run",
+        time_share=0,
+        most_rounds=1,
+    )
+
+
 def xla_step(options: Options) -> Iterator[Comparison]:
     lead = "### The steady step on XLA:CPU\n\nA turn with `capture` is 200 steps, one of which is traced as a check. "
     yield _xla_table(options, lead + "That MLP on ready batches of 64, on 1 device.", "mnist_ready", 1, 32)
@@ -322,6 +360,8 @@ WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "mnist": mnist,
     "call": whole_call,
     "ddp": ddp,
+    "fsdp": fsdp,
+    "fsdp-xla": fsdp_on_xla,
     "xla-step": xla_step,
     "xla-layers": xla_layers,
     "xla-gpt2": xla_gpt2,

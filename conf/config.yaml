@@ -5,6 +5,7 @@ defaults:
   - model: null
   - loader: default
   - accel: auto
+  - parallel: replicate
   - epoch: auto
   - optim: adamw
   - schedule: none
@@ -44,6 +45,7 @@ engine:
   matmul_precision: null
   compile: false
   capture: false
+  recompute: false
   seed: 0
   log_every_n_steps: 50
   progress: true

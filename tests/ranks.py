@@ -15,7 +15,9 @@ import traceback
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "xltrain.api", "pytest", "hypothesis"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard", "xltrain.api", "pytest", "hypothesis"]
+)
 _started = []
 
 

@@ -19,14 +19,16 @@ from torch.utils.data import DataLoader
 import xltrain as xt
 from tests import ranks, s3
 from tests.engine.test_resume import Restless, cosine
-from tests.support import At, Ids, IdStream, curves, engine, logged, saved, weights
+from tests.parallel.models import whole as weights
+from tests.support import At, Ids, IdStream, curves, engine, logged
 from xltrain.callbacks import EMA, Checkpoint
+from xltrain.checkpoint._formats import AnyFormat
 
 EPOCH_STEPS = 37
 REMOTE_MOMENTS = ("at the start", "in mid-upload", "in an outage", "in training", "in mid-upload", "in an outage")
 
 
-def job(folder, epochs, accel, armed_from=None, environment=None):
+def job(folder, epochs, accel, parallel, armed_from=None, environment=None):
     """With an `environment` for S3, it keeps a copy there."""
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     steps, remote = EPOCH_STEPS * epochs, None
@@ -43,6 +45,7 @@ def job(folder, epochs, accel, armed_from=None, environment=None):
         callbacks.append(At(range(armed_from, steps), lambda run: time.sleep(0.1)))
     run = engine(
         accel=accel,
+        parallel=xt.Fsdp(blocks="Linear") if parallel == "fsdp" else parallel,
         epoch=xt.Steps(EPOCH_STEPS),
         max_epochs=epochs,
         scheduler=cosine,
@@ -91,6 +94,10 @@ def await_remote_moment(chance, marker, server, kill):
     return moment
 
 
+def saved(folder, name):
+    return AnyFormat().read(folder / "checkpoints" / f"{name}.pt")
+
+
 def losses(folder):
     return {tag: points for tag, points in curves(folder).items() if tag.endswith("/loss")}
 
@@ -102,7 +109,9 @@ def equal(first, second):
 def soak(options, scratch, server):
     chance, epochs = random.Random(options.seed), 4 * options.kills
     whole, broken, marker = (scratch / name for name in ("whole", "broken", "training"))
-    start = functools.partial(ranks.Ranks, options.processes, job, epochs=epochs, accel=options.accel)
+    start = functools.partial(
+        ranks.Ranks, options.processes, job, epochs=epochs, accel=options.accel, parallel=options.parallel
+    )
     expected = start(whole).outcomes(3600)[0]
     start = functools.partial(start, environment=server and server.environment)
     steps = sorted(chance.sample(range(EPOCH_STEPS * epochs * 9 // 10), options.kills))
@@ -116,7 +125,7 @@ def soak(options, scratch, server):
         run.outcomes()
         if -signal.SIGKILL not in run.exit_codes or not run.left_nothing():
             sys.exit(f"Kill {kill} found the run over, or left a process behind.")
-        newest = saved(broken)["step"] if (broken / "checkpoints" / "last.pt").exists() else 0
+        newest = AnyFormat().peek(broken / "checkpoints" / "last.pt", "step") or 0
         print(f"kill {kill}, {moment}: the newest checkpoint on disk is at step {newest}", flush=True)
         if server:
             shutil.rmtree(broken, ignore_errors=True)
@@ -138,7 +147,7 @@ def soak(options, scratch, server):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("kills", 50), ("processes", 1), ("seed", 0), ("accel", "cpu")):
+    for name, default in (("kills", 50), ("processes", 1), ("seed", 0), ("accel", "cpu"), ("parallel", "replicate")):
         parser.add_argument(f"--{name}", type=type(default), default=default)
     parser.add_argument("--remote", action="store_true", help="keep a copy on S3, and delete the folder at each kill")
     options = parser.parse_args()

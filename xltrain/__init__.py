@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from xltrain._sharding import Fsdp as Fsdp
     from xltrain.api import Engine as Engine
     from xltrain.app import load as load
     from xltrain.data import Data as Data
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _NAMES = {
+    "_sharding": "Fsdp",
     "api": "Engine",
     "app": "load",
     "data": "Data",

@@ -21,7 +21,7 @@ _TAG = "__xltrain__"
 _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, tuple, set, dict, deque, Counter)}
 
 
-def _rebuilt(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+def rebuilt(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     if isinstance(mapping, Counter):
         return Counter(items)
     if not isinstance(mapping, OrderedDict):
@@ -43,7 +43,7 @@ def _convert(value: Any, tensor: Callable[[Tensor], Any], path: str) -> Any:
             for name, factory in _FACTORIES.items():
                 if value.default_factory is factory:
                     return {_TAG: "defaultdict", "items": items, "factory": name}
-        return _rebuilt(value, items)
+        return rebuilt(value, items)
     if isinstance(value, (list, tuple, set, deque)):
         parts = [each if type(each) in _PLAIN else _convert(each, tensor, path) for each in value]
         if isinstance(value, deque):
@@ -106,4 +106,4 @@ def unpack(value: Any) -> Any:
         return defaultdict(_FACTORIES[value["factory"]], unpack(value["items"]))
     if kind == "path":
         return Path(value["text"])
-    return _rebuilt(value, {key: unpack(each) for key, each in value.items()})
+    return rebuilt(value, {key: unpack(each) for key, each in value.items()})

@@ -97,6 +97,7 @@ class Settings:
     channels_last: bool = False
     matmul_precision: str | None = None
     compile: bool | str = False
+    recompute: bool = False
     capture: bool = False
     seed: int = 0
     log_every_n_steps: int = 50
@@ -132,7 +133,7 @@ class Settings:
         one_of("nonfinite", self.nonfinite, ("stop", "skip"))
         if not isinstance(self.compile, bool):
             one_of("compile", self.compile, _COMPILE_MODES)
-        for name in ("progress", "capture"):
+        for name in ("progress", "capture", "recompute"):
             if not isinstance(values[name], bool):
                 raise ConfigError(f"{name}={values[name]!r} must be true or false. Try {name}=false.")
         clip = self.gradient_clip_val

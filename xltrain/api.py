@@ -16,6 +16,7 @@ from xltrain import _durations
 from xltrain import callbacks as built_in
 from xltrain._patterns import as_patterns
 from xltrain._settings import Settings
+from xltrain._sharding import Fsdp, as_fsdp
 from xltrain.accel import Accelerator, ProcessInfo, choose
 from xltrain.data._source import Data, as_data, by_name
 from xltrain.engine import _fit, _inference
@@ -25,7 +26,7 @@ from xltrain.engine.step._optimizers import as_schedule
 from xltrain.epochs import Exhaust, Length, Steps
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Tracker
-from xltrain.parallel import Launch
+from xltrain.parallel import Launch, check_settings
 from xltrain.run_folder import Result
 from xltrain.task import Schedule, Task
 from xltrain.trackers import TensorBoard
@@ -79,6 +80,7 @@ class Engine:
     Args:
         accel: Where to compute: `"cpu"`, `"gpu"`, `"tpu"`, `"xla_cpu"`, or an `xltrain.accel.Accelerator`. `"auto"` is
             a TPU if there is one, else a GPU, else the CPU.
+        parallel: `"replicate"` gives each device the whole model. `"fsdp"`, or an `Fsdp`, splits it over the devices.
         epoch: What an epoch is: `Length()`, `Steps(n)` or `Exhaust()`. None is `Length()` for map-style data, and
             `Exhaust()` for a stream.
         callbacks: `Callback`s, in the order in which their hooks run. `Checkpoint` and `Progress` are added if they
@@ -110,6 +112,7 @@ class Engine:
         compile: Whether to `torch.compile` the task's steps, or the mode to do so in, such as `"reduce-overhead"`.
         capture: Whether to record the step on XLA or a GPU, and replay it without its Python. It is your promise that
             the step depends on tensors alone.
+        recompute: Whether the model's blocks keep no activations, and run again in the backward pass.
         seed: Seeds the data's order, its workers, and all that steps draw, such as dropout.
         log_every_n_steps: How often training metrics are logged. Each epoch's end logs too.
         progress: Whether to show a progress bar, or lines where there is no terminal.
@@ -126,6 +129,7 @@ class Engine:
         self,
         *,
         accel: str | Accelerator = "auto",
+        parallel: str | Fsdp = "replicate",
         epoch: Length | Steps | Exhaust | None = None,
         callbacks: Iterable[Callback] = (),
         trackers: Iterable[Tracker] = (),
@@ -149,6 +153,7 @@ class Engine:
         matmul_precision: str | None = None,
         compile: bool | str = False,
         capture: bool = False,
+        recompute: bool = False,
         seed: int = 0,
         log_every_n_steps: int = 50,
         progress: bool = True,
@@ -171,7 +176,7 @@ class Engine:
         if tracked_config is None:
             tracked_config = config
         _expect("tracked_config", tracked_config, isinstance(tracked_config, Mapping | None), "a dict")
-        schedule = as_schedule(scheduler)
+        schedule, fsdp = as_schedule(scheduler), as_fsdp(parallel)
         callbacks = _with_defaults(_instances("callback", callbacks, Callback), settings, run_dir is not None)
         trackers = _instances("tracker", trackers, Tracker)
         tensorboard, folder = _tensorboard(trackers, callbacks), None
@@ -188,10 +193,12 @@ class Engine:
             )
         launch = Launch.detect(_durations.parse("timeout", timeout))
         accel.start(ProcessInfo(launch.world_size, launch.local_rank, launch.local_size))
+        check_settings(settings, accel, fsdp, launch.world_size)
         launch.join(accel.backend)
         self._setup = Setup(
             accel=accel,
             launch=launch,
+            fsdp=fsdp,
             settings=settings,
             policy=epoch,
             optimizer=optimizer or functools.partial(torch.optim.AdamW, lr=1e-3),

@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
 
 from xltrain._batches import map_tensors
 from xltrain.accel import _adam, _compiling, _layout, _placement, _shortcuts
 from xltrain.accel._generators import Generator, generator_of
 from xltrain.accel._recorder import Recorder
-from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
+from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Splitter, Stepper
+from xltrain.errors import ConfigError
 
 
 class Accelerator:
@@ -138,6 +140,26 @@ class Accelerator:
                 return step(batch)
 
         return under_autocast
+
+    def recomputed(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """`run(*args, **kwargs)`, which keeps no activations, and runs again in the backward pass.
+
+        Args:
+            run: A block's `forward`.
+            args: Its arguments by place.
+            kwargs: Those by name.
+        """
+        # The generators that torch restores are those of its arguments' devices.
+        on_device = torch.empty(0, device=self.device)
+        return checkpoint(lambda _, *given: run(*given, **kwargs), on_device, *args, use_reentrant=False)
+
+    def splitter(self, shards: int) -> Splitter:
+        """What serves `parallel=fsdp` under `one_program`. Other devices are served by torch's FSDP2.
+
+        Args:
+            shards: Over how many devices a tensor is split. It divides their number.
+        """
+        raise ConfigError(f"{self.kind} cannot split a model over its devices. Use parallel=replicate.")
 
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
         """The function that makes this optimizer's steps, in the fastest way that the device has.

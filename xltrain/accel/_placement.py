@@ -43,7 +43,7 @@ def move(task: nn.Module, device: torch.device, warn: Callable[[str, str], None]
 def to_channels_last(task: nn.Module) -> None:
     """Lay out the 4-D and 5-D weights anew, in place. Those that share their memory stay, or they would come apart."""
     weights = dict((*task.named_parameters(), *task.named_buffers()))
-    shared = set(itertools.chain.from_iterable(_sharing_memory(weights)))
+    shared = set(itertools.chain.from_iterable(sharing_memory(weights)))
     for name, weight in weights.items():
         if name not in shared and _layout.has_channels(weight):
             weight.data = _layout.channels_last(weight.data)
@@ -77,7 +77,7 @@ def _check_shared_memory(task: nn.Module, device: torch.device, warn: Callable[[
         for name, tensor in (*task.named_parameters(), *task.named_buffers())
         if tensor.device.type != device.type
     }
-    for first, second in _sharing_memory(leaving):
+    for first, second in sharing_memory(leaving):
         problem = (
             f"{first} and {second} are two tensors in the same memory, and on {device.type} each gets a copy of its "
             "own. To tie them, use one tensor in both places: b.weight = a.weight, or a.weight.t() inside the step."
@@ -87,7 +87,7 @@ def _check_shared_memory(task: nn.Module, device: torch.device, warn: Callable[[
         warn("shared memory", f"{problem} If neither ever changes, nothing is wrong.")
 
 
-def _sharing_memory(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str]]:
+def sharing_memory(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str]]:
     """The pairs that have an element in common. Separate pieces of one flat buffer have none."""
     by_device: dict[torch.device, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -20,6 +20,25 @@ Stepper = Callable[[Tensor | None], None]
 
 Kernel = Callable[[Tensor | None], bool]
 """A quicker `Stepper`, which may instead return False, and leave the step to the optimizer."""
+
+
+class Splitter(Protocol):
+    """Spreads tensors over the devices of one program, to which each stays one tensor."""
+
+    def split(self, tensor: Tensor) -> None:
+        """Spread a `tensor` that is on the devices, unless its shape does not divide among them."""
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """A host `tensor` on the devices, spread as by `split`."""
+
+    def is_split(self, tensor: Tensor) -> bool:
+        """Whether no device holds all of the `tensor`."""
+
+    def own_parts(self, tensor: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
+        """The parts of a split `tensor` that this process is to save, on the host, each with its first index."""
+
+    def bytes_on_a_device(self, tensor: Tensor) -> int:
+        """How much of the `tensor` one device holds."""
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,10 @@ from xltrain._peers import Peers
 from xltrain._urls import checked_url, is_url
 from xltrain.checkpoint._downloading import catch_up, read_only, scratch_folder
 from xltrain.checkpoint._finding import Found, Saved, find
+from xltrain.checkpoint._formats import AnyFormat, open_lazily
+from xltrain.checkpoint._transfer import within_reach
 from xltrain.errors import ConfigError
-from xltrain.run_folder import NAMES, Mirror, Remote, RunFolder, split_checkpoint_url
+from xltrain.run_folder import NAMES, Mirror, Remote, RunFolder, on_disk, split_checkpoint_url
 
 _KEYWORDS = {"resume": ("auto",), "checkpoint": ("best", "last", "average")}
 
@@ -26,6 +28,7 @@ class Fetcher:
         run_dir: The engine's folder.
         remote: The URL of that folder's copy.
         mirror: The two together, on the process that keeps the copy up to date.
+        is_split: Whether each process is to read for itself, as it needs only its share of the large tensors.
     """
 
     def __init__(
@@ -35,7 +38,10 @@ class Fetcher:
         mirror: Mirror | None,
         peers: Peers,
         warn: Callable[[str, str], None],
+        is_split: bool = False,
     ) -> None:
+        self._is_split = is_split
+        self._store = AnyFormat(lazily=is_split)
         self._run_dir = run_dir
         self._remote = remote
         self._mirror = mirror
@@ -49,7 +55,7 @@ class Fetcher:
             raise ConfigError(
                 f"{name}={value!r} must be the path of a run folder or a checkpoint. Pass a string or a Path."
             )
-        found = self._peers.on_rank_zero(lambda: self._find(name, value, folder))
+        found = self._peers.on_rank_zero(lambda: self._to_send(self._find(name, value, folder)))
         if found.saved is None:
             return None
         if found.damaged:
@@ -61,7 +67,16 @@ class Fetcher:
             self._warn(
                 "average", "checkpoint=average finds only the best checkpoint. To keep more, train with keep_best=3."
             )
-        return replace(found.saved, state=_portable.unpack(found.saved.state))
+        state = found.saved.state
+        if not state:
+            scratch = self._downloads.enter_context(scratch_folder())
+            state = open_lazily(within_reach(found.saved.path, self._peers, scratch))
+        return replace(found.saved, state=_portable.unpack(state))
+
+    def _to_send(self, found: Found) -> Found:
+        if found.saved is None or not self._is_split or "averaged" in found.saved.state:  # An average is in no file.
+            return found
+        return replace(found, saved=replace(found.saved, state={}))
 
     def discard_downloads(self) -> None:
         self._downloads.close()
@@ -83,17 +98,17 @@ class Fetcher:
             return self._in_own_run(self._run_dir).or_refuse(setting, None)
         else:
             path = RunFolder(self._run_dir).checkpoints.named(str(value))
-            if self._remote is not None and not path.exists() and value != "average":
+            if self._remote is not None and not on_disk(path).exists() and value != "average":
                 return self._find(name, f"{self._remote}/{NAMES.checkpoints.named(str(value))}", folder)
         if name == "resume" and self._mirror is not None and path.resolve() == self._mirror.folder.path.resolve():
             return self._in_own_run(path).or_refuse(setting, f"{path} holds no checkpoint")
         if path.is_dir():
-            return find(path).or_refuse(setting, f"{path} holds no checkpoint")
-        return find(path).or_refuse(setting, f"{path} does not exist")
+            return find(path, self._store).or_refuse(setting, f"{path} holds no checkpoint")
+        return find(path, self._store).or_refuse(setting, f"{path} does not exist")
 
     def _in_own_run(self, path: Path) -> Found:
         """The newer of what the run's folder and its copy hold."""
-        own, mirror = find(path), self._mirror
+        own, mirror = find(path, self._store), self._mirror
         if mirror is None:
             return own
         with mirror.remote.refusing("remote"):
@@ -108,14 +123,15 @@ class Fetcher:
                         "choose another remote."
                     )
                 mirror.folder.archive_results()
-            return catch_up(mirror, sizes, own)
+            return catch_up(mirror, sizes, own, self._store)
 
     def _weights_under(self, name: str, url: str) -> Found:
         run_url, file = split_checkpoint_url(url)
         if file == NAMES.checkpoints.last:
             url = run_url
-        with contextlib.closing(Remote(url)) as remote, remote.refusing(name), scratch_folder() as scratch:
-            return read_only(remote, scratch / "checkpoint")
+        with contextlib.closing(Remote(url)) as remote, remote.refusing(name), contextlib.ExitStack() as stack:
+            scratch = (self._downloads if self._is_split else stack).enter_context(scratch_folder())
+            return read_only(remote, scratch / "checkpoint", self._store)
 
     def _run_under(self, url: str, folder: RunFolder | None) -> Found:
         run_url, file = split_checkpoint_url(url)
@@ -131,8 +147,8 @@ class Fetcher:
             mirror = Mirror(folder, remote)
             sizes = mirror.look()
             if not NAMES.checkpoints.newest_among(sizes):
-                return read_only(remote, self._downloads.enter_context(scratch_folder()) / "checkpoint")
-            found = catch_up(mirror, sizes, Found(None, []))
+                return read_only(remote, self._downloads.enter_context(scratch_folder()) / "checkpoint", self._store)
+            found = catch_up(mirror, sizes, Found(None, []), self._store)
             if found.saved is not None:
                 mirror.take_new_id()  # From here on, the two go their own ways.
             return found
@@ -149,11 +165,11 @@ class Fetcher:
             mirror = Mirror(folder, remote)
             sizes = mirror.look()
             for each in {name, NAMES.checkpoints.best} & set(sizes):
-                if not (folder.path / each).exists():
+                if not on_disk(folder.path / each).exists():
                     with mirror.scratch() as scratch:
                         remote.get(each, scratch / "file", sizes[each])
                         mirror.install(scratch / "file", each)
-        found = find(folder.path / name)
+        found = find(folder.path / name, self._store)
         if found.saved is None:
             return found
         return Found(replace(found.saved, origin=url), found.damaged)

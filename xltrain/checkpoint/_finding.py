@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from xltrain.checkpoint._averaging import averaged
-from xltrain.checkpoint._single_file import SingleFile
-from xltrain.checkpoint._store import Unreadable
+from xltrain.checkpoint._formats import AnyFormat
+from xltrain.checkpoint._store import Store, Unreadable
 from xltrain.errors import ConfigError
-from xltrain.run_folder import CheckpointFolder, RunFolder
+from xltrain.run_folder import CheckpointFolder, RunFolder, is_checkpoint_folder, on_disk
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,13 @@ class Found:
 
 def _candidates(path: Path) -> list[Path]:
     """The files that may serve for `path`, newest first."""
+    path = on_disk(path)
+    if path.name == "last" and (path.is_symlink() or is_checkpoint_folder(path)) and RunFolder.around(path):
+        return CheckpointFolder(path.parent).newest_first()
     if not path.exists():
         return []
+    if is_checkpoint_folder(path):
+        return [path]
     if RunFolder(path).checkpoints.path.is_dir():
         return RunFolder(path).checkpoints.newest_first()
     if path.is_dir():
@@ -58,25 +63,25 @@ def _candidates(path: Path) -> list[Path]:
 def _average(folder: CheckpointFolder, path: Path) -> Found:
     def read_top() -> Iterator[dict[str, Any]]:
         for file in folder.top():
-            saved = find(file).or_refuse("checkpoint=average", f"{file} is gone").saved
+            saved = find(file, AnyFormat()).or_refuse("checkpoint=average", f"{file} is gone").saved
             assert saved is not None
             yield saved.state
 
-    best = find(folder.best)
+    best = find(folder.best, AnyFormat())
     if best.saved is None:
         return best
     state = averaged(best.saved.state, read_top())
     return Found(Saved(path, state, f"the average of {len(state['averaged'])} in {folder.path}"), [])
 
 
-def find(path: Path) -> Found:
+def find(path: Path, store: Store) -> Found:
     """A folder's `average` is no file: it is worked out from its best checkpoints."""
     if path == CheckpointFolder(path.parent).named("average") and not path.exists():
         return _average(CheckpointFolder(path.parent), path)
     damaged: list[str] = []
     for file in _candidates(path):
         try:
-            return Found(Saved(file, SingleFile().read(file), str(file)), damaged)
+            return Found(Saved(file, store.read(file), str(file)), damaged)
         except Unreadable as reason:
             damaged.append(f"{file} ({reason})")
     return Found(None, damaged)

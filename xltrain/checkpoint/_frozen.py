@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from xltrain._patterns import some
+from xltrain._pieces import Pieces
 from xltrain._weight_names import match_names
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
@@ -40,6 +41,7 @@ class FrozenWeights:
     """
 
     def __init__(self, run: Run) -> None:
+        self._warn = run.warn
         self._digests = {
             name: _digest(run.accel.to_host([weight])[0])
             for name, weight in run.task.state_dict(keep_vars=True).items()
@@ -53,6 +55,9 @@ class FrozenWeights:
         Args:
             state: A `Snapshot`'s state, which is left as it is.
         """
+        if any(isinstance(value, Pieces) for value in state["model"].values()):
+            self._warn("A model that is split over devices saves its frozen weights too.", "save_frozen")
+            return state
         model = copy.copy(state["model"])
         frozen = {
             name: digest
@@ -64,10 +69,16 @@ class FrozenWeights:
         return {**state, "model": model, "frozen": frozen}
 
 
+def _has_digest(weight: Any, digest: str) -> bool:
+    if hasattr(weight, "full_tensor"):  # It is split over the processes, which all ask in the same order.
+        weight = weight.detach().full_tensor()
+    return _is_plain(weight) and _digest(weight) == digest
+
+
 def require_same(frozen: Mapping[str, str], own: Mapping[str, Any], origin: str) -> list[str]:
     """The names in `own` of the weights that a checkpoint left out, once they are known to be the same."""
     digests = match_names(frozen, own)
-    changed = [name for name in digests if not _is_plain(own.get(name)) or _digest(own[name]) != digests[name]]
+    changed = [name for name in digests if not _has_digest(own.get(name), digests[name])]
     if changed:
         raise FrozenWeightsChanged(
             f"{origin} leaves out the weights that were frozen (save_frozen=false), but the task's are not the ones "

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from xltrain.checkpoint._single_file import SingleFile
+from xltrain._pieces import Pieces
+from xltrain.checkpoint._formats import AnyFormat
 from xltrain.checkpoint._store import Store
 from xltrain.errors import CheckpointError
 from xltrain.hooks import Run
-from xltrain.run_folder import CheckpointFolder, RunFolder
+from xltrain.run_folder import CheckpointFolder, RunFolder, on_disk, sync_folder
 
 State = dict[str, Any]
 
@@ -23,17 +22,8 @@ _BACKGROUND_BYTES = 16 << 20
 
 
 def _model_bytes(state: State) -> int:
-    tensors = [value for value in state["model"].values() if isinstance(value, torch.Tensor)]
+    tensors = [value for value in state["model"].values() if isinstance(value, (torch.Tensor, Pieces))]
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Retention:
@@ -52,7 +42,7 @@ class Retention:
         self._folder = self._run_folder.checkpoints
         self._keep = keep
         self._keep_best = keep_best
-        self._store: Store = SingleFile()
+        self._store: Store = AnyFormat()
         self._pool = ThreadPoolExecutor(1, "xltrain-save")
         self._writing: Future[None] | None = None
         self._last: State | None = None
@@ -119,7 +109,7 @@ class Retention:
             self._folder.path.mkdir(parents=True, exist_ok=True)
             self._store.copy(resumed_from, self._folder.last)
             best = CheckpointFolder(resumed_from.parent).best
-            if best.exists():
+            if on_disk(best).exists():
                 self._store.copy(best, self._folder.best)
             for path in CheckpointFolder(resumed_from.parent).top():
                 self._store.copy(path, self._folder.path / path.name)
@@ -194,6 +184,6 @@ class Retention:
         store.link(folder.last, folder.at_step(self._last["step"]))
         surplus = list(folder.numbered().values())[self._keep :]
         if surplus:
-            _sync(folder.path)  # The new names must be on disk before the old files leave it.
+            sync_folder(folder.path)  # The new names must be on disk before the old files leave it.
         for path in surplus:
             store.remove(path)

@@ -17,14 +17,14 @@ from xltrain.run_folder import replacing
 FORMAT = 1
 
 
-def _load(path: Path, verify: bool) -> Any:
+def _load(path: Path, verify: bool, mapped: bool) -> Any:
     try:
         if verify:
             # torch writes checksums, but doesn't check them.
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is not None:
                     raise Unreadable("it fails its checksum")
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=not verify)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Unreadable:
         raise
     except Exception as error:
@@ -42,7 +42,8 @@ def _checked(state: Any, path: Path) -> dict[str, Any]:
         raise Unreadable('it has no "model"')
     if isinstance(state.get("format"), int) and state["format"] > FORMAT:
         raise ConfigError(
-            f"{path} has format {state['format']}, and this xltrain reads up to {FORMAT}. Upgrade xltrain."
+            f"{path} has format {state['format']}, and in a single file this xltrain reads up to {FORMAT}. Upgrade "
+            "xltrain."
         )
     return state
 
@@ -55,11 +56,15 @@ class SingleFile:
             torch.save(state, file)
 
     def read(self, path: Path) -> dict[str, Any]:
-        return _checked(_load(path, verify=True), path)
+        return _checked(_load(path, verify=True, mapped=False), path)
+
+    def mapped(self, path: Path, verify: bool) -> dict[str, Any]:
+        """As `read`, with tensors that map the file."""
+        return _checked(_load(path, verify, mapped=True), path)
 
     def peek(self, path: Path, key: str) -> Any:
         try:
-            return _checked(_load(path, verify=False), path).get(key)
+            return self.mapped(path, verify=False).get(key)
         except Unreadable:
             return None
 

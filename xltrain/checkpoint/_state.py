@@ -14,6 +14,8 @@ from xltrain.checkpoint._finding import Saved
 from xltrain.checkpoint._single_file import FORMAT
 from xltrain.errors import ConfigError
 
+ToHost = Callable[[Sequence[Tensor]], list[Any]]
+
 
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
@@ -75,14 +77,18 @@ class RunState:
         """Let go of the checkpoint that was resumed, which is as large as the model and its optimizers."""
         self._resumed.clear()
 
-    def collect(self, to_host: Callable[[Sequence[Tensor]], list[Tensor]], everywhere: bool) -> dict[str, Any]:
-        """A copy on the host. All processes must call this. It is empty off rank 0, unless asked for `everywhere`."""
+    def collect(self, to_host: ToHost, everywhere: bool, shared_to_host: ToHost | None = None) -> dict[str, Any]:
+        """A copy on the host. All processes must call this. It is empty off rank 0, unless asked for `everywhere`.
+
+        `shared_to_host` copies what all processes have in common, if that is done in another way.
+        """
         shared = {key: save() for key, save in self._shared.items()}
         own = {key: save() for key, save in self._per_process.items()}
         processes = self._peers.gather(_portable.pack(own, to_host))
         if self._peers.rank and not everywhere:
             return {}
-        return {"format": FORMAT, "xltrain": __version__, **_portable.pack(shared, to_host), "processes": processes}
+        copies = _portable.pack(shared, shared_to_host or to_host)
+        return {"format": FORMAT, "xltrain": __version__, **copies, "processes": processes}
 
 
 def with_evaluation_weights(state: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torch import Tensor
 from xltrain import _randomness, run_folder
 from xltrain._console import counted
 from xltrain._patterns import some
+from xltrain.checkpoint._depot import Depot
 from xltrain.checkpoint._loading import loading
 from xltrain.checkpoint._state import RunState
 from xltrain.data._feed import closing
@@ -28,6 +29,7 @@ from xltrain.engine._model_summary import ModelSummary
 from xltrain.engine._opening import Basics, opened, status_after
 from xltrain.engine._saving import Saver
 from xltrain.engine._setup import Setup
+from xltrain.engine._split_saving import depot_for, in_pieces
 from xltrain.engine._toggles import Toggles
 from xltrain.engine._validation_timing import ValidationTiming
 from xltrain.engine._views import Views
@@ -40,7 +42,7 @@ from xltrain.epochs._controller import Controller
 from xltrain.epochs._policies import Length
 from xltrain.errors import Interrupted
 from xltrain.hooks import EpochProgress
-from xltrain.parallel import LossScaling
+from xltrain.parallel import LossScaling, recomputing
 from xltrain.run_folder import Result, RunFolder
 from xltrain.task import Task
 
@@ -88,6 +90,7 @@ class _Fit:
         skipping, scaled = settings.nonfinite == "skip", settings.precision == "fp16"
         self._finite = FiniteGuard(skipping, scaled, basics.accel, basics.console.warn)
         self._started = False
+        self._depot: Depot | None = None
         self._reason = self._origin = ""
         self._earlier_summary: dict[str, Any] = {}
         self._earlier_warnings: dict[str, str] = {}
@@ -96,8 +99,8 @@ class _Fit:
         basics = self._basics
         basics.guard.before_exit, basics.services.epoch_progress = self._sum_up, self._epoch_progress
         try:
-            with basics.ending(), closing(self._evaluator), closing(self._feed):
-                self._train(resume, init)
+            with contextlib.ExitStack() as held, basics.ending(), closing(self._evaluator), closing(self._feed):
+                self._train(resume, init, held)
         except BaseException as error:
             self._sum_up(error)
             raise
@@ -106,7 +109,7 @@ class _Fit:
             basics.guard.before_exit, basics.services.epoch_progress = None, EpochProgress
         return self._sum_up(None)
 
-    def _train(self, resume: Source, init: Source) -> None:
+    def _train(self, resume: Source, init: Source, held: contextlib.ExitStack) -> None:
         basics, run = self._basics, self._run
         processes = counted(run.world_size, "process")
         run.say(f"device: {basics.accel.describe()}; {processes}; {self._settings.precision}")
@@ -115,6 +118,7 @@ class _Fit:
         toggles = Toggles(run.task)
         basics.peers.on_rank_zero(basics.remote.check)
         state = self._place_weights(resume, init)
+        self._save_memory(held)
         self._find_position(state)
         self._make_plan(state)
         loop = self._build_loop(state, toggles)
@@ -152,6 +156,17 @@ class _Fit:
         state.register_per_process("buffers", parallel.own_buffers)
         state.register_per_process("batches_trained", lambda: parallel.batches_trained)
         return state
+
+    def _save_memory(self, held: contextlib.ExitStack) -> None:
+        """Set up what `parallel=fsdp` and `recompute` need for as long as the fit lasts."""
+        basics, run, fsdp = self._basics, self._run, self._setup.fsdp
+        if fsdp is not None:
+            run.say(basics.parallel.describe())
+            new_line = functools.partial(self._setup.launch.peers, lambda: "saving a checkpoint")
+            self._depot = held.enter_context(depot_for(run.run_dir, self._settings.remote, basics.peers, new_line))
+        if self._settings.recompute:
+            blocks = held.enter_context(recomputing(run.task, fsdp, basics.accel.recomputed))
+            run.say(f"recompute: {counted(blocks, 'block')}")
 
     def _find_position(self, state: RunState) -> None:
         feed, latest = self._feed, self._basics.record.latest
@@ -210,6 +225,7 @@ class _Fit:
             peers=basics.peers,
             requests=basics.requests,
             activity=basics.activity,
+            depot=self._depot,
         )
         return Loop(
             run=run,
@@ -253,7 +269,7 @@ class _Fit:
             scaling=scaling,
             before_update=basics.hooks.caller("on_before_update"),
         )
-        schedules = Schedules(phases, self._setup.schedule, run)
+        schedules = Schedules(phases, self._setup.schedule, run, parallel)
         modes = Modes(run.optimizers, basics.accel.flush)
         modes.train()  # Before their state is loaded, so that the switch moves no weight.
         stepper = Stepper(
@@ -294,7 +310,8 @@ class _Fit:
 
     def _look_over(self, loop: Loop) -> None:
         run = self._run
-        self._finite.exempt(self._basics.parallel.weights.state_dict())
+        for name, part in self._basics.parallel.weights.parts():
+            self._finite.exempt({name: part})
         trained = [each for each in run.task.modules() if any(p.requires_grad for p in each.parameters(recurse=False))]
         if trained and not any(module.training for module in trained):
             run.warn(
@@ -347,7 +364,8 @@ class _Fit:
         basics.generators.seed()
         hooks.call("on_start")
         own = state.earlier_own("callbacks") or {}
-        state.register_value("callbacks", hooks.state_dict, lambda shared: hooks.load_state_dict(shared | own))
+        fitted = functools.partial(basics.parallel.weights.fitted, own=hooks.state_dict)
+        state.register_value("callbacks", hooks.state_dict, lambda shared: hooks.load_state_dict(fitted(shared | own)))
         state.register_per_process("callbacks", lambda: hooks.states_unlike_rank_zeros(basics.peers))
         state.register_value("warnings", self._warnings, self._earlier_warnings.update)
         state.register_per_process("generators", _randomness.capture)
@@ -357,7 +375,7 @@ class _Fit:
             self._restore_generators(state)
         state.finish_loading()
         basics.accel.flush(adopt=self._held_tensors())
-        if run.rank == 0 and run.run_dir is not None and hooks.named("on_save"):
+        if run.rank == 0 and run.run_dir is not None and hooks.named("on_save") and self._depot is None:
             basics.accel.expect_snapshots(self._held_tensors)
 
     def _held_tensors(self) -> list[Tensor]:
@@ -395,6 +413,12 @@ class _Fit:
     def _copy_state(self, state: RunState) -> dict[str, Any]:
         accel = self._basics.accel
         self._finite.check()
+        if self._depot is not None:
+            pieces = state.collect(
+                accel.to_host, everywhere=True, shared_to_host=self._basics.parallel.weights.snapshot
+            )
+            check = functools.partial(self._finite.check_weights, self._run.step)
+            return in_pieces(pieces, self._depot, self._basics.peers, check)
         # All of XLA's hosts take part in fetching a tensor.
         copy = state.collect(accel.snapshot, everywhere=accel.one_program)
         self._basics.peers.on_rank_zero(lambda: self._finite.check_weights(self._run.step, copy["model"]))
@@ -453,7 +477,7 @@ class _Fit:
         if folder is not None and (self._started or not folder.summary.exists()):
             with basics.record.surviving():
                 run_folder.write_summary(folder.path, result)
-        if status == "interrupted" and folder is not None and folder.checkpoints.last.exists():
+        if status == "interrupted" and folder is not None and run_folder.on_disk(folder.checkpoints.last).exists():
             self._run.say(
                 f"{result.reason} stopped the run at step {result.steps:,}; resume={str(folder.path)!r} carries it on"
             )

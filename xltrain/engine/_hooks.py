@@ -14,9 +14,24 @@ from xltrain._digests import digest
 from xltrain._peers import Peers
 from xltrain.engine import _misnamed
 from xltrain.engine._class_names import by_class
+from xltrain.errors import CheckpointError
 from xltrain.hooks import Callback, Run
 
 Hook = Callable[..., Any]
+
+
+def _unless_split(tensors: Sequence[Tensor]) -> list[Any]:
+    """A tensor that is split over the processes is one value, though each holds other elements of it."""
+    return [None if hasattr(tensor, "device_mesh") else tensor for tensor in tensors]
+
+
+def _refuse_split(tensors: Sequence[Tensor]) -> list[Tensor]:
+    if any(each is None for each in _unless_split(tensors)):
+        raise CheckpointError(
+            "A callback's state has tensors that are split over the processes, and differs between the processes in "
+            "other ways too. Keep the two in separate callbacks."
+        )
+    return list(tensors)
 
 
 class Hooks:
@@ -112,9 +127,11 @@ class Hooks:
         if peers.world_size == 1:
             return {}
         states = self.state_dict()
-        digests = {name: digest(_portable.pack(state, list)) for name, state in states.items()}
+        digests = {name: digest(_portable.pack(state, _unless_split)) for name, state in states.items()}
         first = peers.broadcast(digests)
-        return {name: state for name, state in states.items() if digests[name] != first.get(name)}
+        own = {name: state for name, state in states.items() if digests[name] != first.get(name)}
+        _portable.pack(own, _refuse_split)
+        return own
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         named = by_class(self._callbacks)

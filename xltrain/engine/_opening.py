@@ -158,7 +158,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
         hooks = Hooks(setup.callbacks, run)
         remote = RemoteCopy(folder, settings.remote, setup.keep, launch.timeout, console)
         stack.callback(remote.close)
-        fetcher = Fetcher(setup.run_dir, settings.remote, remote.mirror, peers, console.warn)
+        fetcher = Fetcher(setup.run_dir, settings.remote, remote.mirror, peers, console.warn, setup.fsdp is not None)
         stack.callback(fetcher.discard_downloads)
         tracking = list(setup.trackers) if records else []
         if remote.mirror is not None:
@@ -169,7 +169,8 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
         stack.callback(record.close)
         run._services = services = RunServices(record, trackers, hooks, peers, requests, console)
         stack.enter_context(_lent(task, run))
-        sharing = parallel.choose(task, accel, peers)
+        sharing = parallel.choose(task, accel, peers, setup.fsdp, launch.timeout)
+        stack.push(lambda kind, error, traceback: sharing.close(error))
         captures = stack.enter_context(contextlib.closing(Captures(settings, run, sharing, record)))
         yield Basics(
             settings=settings,

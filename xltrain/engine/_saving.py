@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xltrain._peers import SAVE, Peers, Requests
+from xltrain.checkpoint._depot import Depot
 from xltrain.engine._activity import Activity
 from xltrain.engine._hooks import Hooks
 from xltrain.errors import XltrainError
@@ -29,6 +30,7 @@ class Saver:
         peers: Peers,
         requests: Requests,
         activity: Activity,
+        depot: Depot | None,
     ) -> None:
         self._collect = collect
         self._flush = flush
@@ -37,6 +39,7 @@ class Saver:
         self._peers = peers
         self._requests = requests
         self._activity = activity
+        self._depot = depot
         self._wanted = self._evaluation_alters = False
         self._saved_at: int | None = None
         self._writes: list[concurrent.futures.Future[Any]] = []
@@ -65,10 +68,13 @@ class Saver:
         if state is None:
             state = self._copy_state()
         self._flush()
-        for hook in self._hooks.named("on_save"):
-            write = hook(self._run, Snapshot(state, resumable))
-            if isinstance(write, concurrent.futures.Future):
-                self._writes.append(write)
+        with contextlib.ExitStack() as stack:
+            if self._depot is not None:
+                stack.enter_context(self._depot.serving(state, self._writes))
+            for hook in self._hooks.named("on_save"):
+                write = hook(self._run, Snapshot(state, resumable))
+                if isinstance(write, concurrent.futures.Future):
+                    self._writes.append(write)
         self._activity.doing = doing
 
     def save_best(self) -> None:

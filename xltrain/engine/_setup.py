@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from xltrain._settings import Settings
+from xltrain._sharding import Fsdp
 from xltrain.accel import Accelerator
 from xltrain.epochs._policies import Policy
 from xltrain.hooks import Callback, Run, Tracker
@@ -21,6 +22,7 @@ from xltrain.task import Schedule
 class Setup:
     accel: Accelerator
     launch: Launch
+    fsdp: Fsdp | None
     settings: Settings
     policy: Policy | None
     optimizer: Callable[..., Optimizer]

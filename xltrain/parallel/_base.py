@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from xltrain import _lazy, _portable
 from xltrain._digests import digest
 from xltrain._peers import Peers
-from xltrain.accel import Accelerator, Scalar
+from xltrain.accel import Accelerator, Scalar, Stepper
 from xltrain.parallel._gradients import Batches, Forward, Gradients, LossScaling
 from xltrain.parallel._weights import Weights
 
@@ -20,6 +21,9 @@ class Parallel:
 
     All processes must call each method together. The engine touches the task's weights through `weights` alone.
     """
+
+    is_split = False
+    """Whether this is `parallel=fsdp`, under which checkpoints are written and read in pieces."""
 
     def __init__(self, task: nn.Module, accel: Accelerator, peers: Peers) -> None:
         self.weights = Weights(task, accel)
@@ -35,6 +39,10 @@ class Parallel:
     def place(self) -> None:
         """Put this process's share of the model on its device."""
         self._accel.place(self._task)
+
+    def describe(self) -> str:
+        """A line on how the placed model is shared."""
+        return "parallel: replicate"
 
     def take_rank_zeros_weights(self) -> None:
         """Start all processes from the same weights, however each seeded its model."""
@@ -64,6 +72,14 @@ class Parallel:
         """What runs one phase's backward passes. With `only_own`, other parameters than the phase's get nothing."""
         return Gradients(forward, only_own, scaling)
 
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
+        """As `Accelerator.stepper`. It refuses an optimizer that would go wrong on this process's share."""
+        return self._accel.stepper(optimizer, must_hold=must_hold, fuse=fuse)
+
+    def shares(self, grads: list[Tensor]) -> list[Tensor]:
+        """Plain tensors through which this process's share of the gradients can be measured and scaled."""
+        return grads
+
     def norm(self, grads: list[Tensor]) -> Scalar:
         """The norm of the whole gradient, of which this process holds `grads`."""
         return self._accel.norm(grads)
@@ -78,3 +94,6 @@ class Parallel:
     def own_buffers(self) -> dict[str, Tensor]:
         """The buffers that may differ from the agreed ones, and that a resumed process needs back."""
         return {}
+
+    def close(self, error: BaseException | None) -> None:
+        """End the run. After an `error` of this process alone, the others must not be left waiting."""

@@ -27,14 +27,14 @@ _LARGE_ELEMENTS = 1 << 18
 os.register_at_fork(after_in_child=gc.freeze)
 
 
-def _patience(timeout: float) -> timedelta:
+def patience(timeout: float) -> timedelta:
     """A little over `timeout`, so that a process whose loader is stuck gets to tell the others."""
     return timedelta(seconds=timeout + min(timeout, 5))
 
 
 def time_to_meet(timeout: float) -> timedelta:
     """Hosts can be slow to start, which is no reason to raise the timeout of every later wait."""
-    return max(_patience(timeout), timedelta(minutes=5))
+    return max(patience(timeout), timedelta(minutes=5))
 
 
 class _Splitter(pickle.Pickler):
@@ -77,7 +77,7 @@ class GlooPeers(Peers):
     def another_group(self, backend: str = "gloo") -> Any:
         with self.explaining():
             group: Any = dist.new_group(backend=backend, timeout=time_to_meet(self._timeout))
-        group.set_timeout(_patience(self._timeout))
+        group.set_timeout(patience(self._timeout))
         self._groups.append(group)
         return group
 
@@ -145,15 +145,19 @@ class GlooPeers(Peers):
 
     def close(self, abruptly: bool) -> None:
         while self._groups:
-            group = self._groups.pop(0)
-            if abruptly and dist.get_backend(group) == "nccl":
-                group.abort()
-            elif abruptly:
-                self._hang_up(group)
-            dist.destroy_process_group(group)
+            end_group(self._groups.pop(0), abruptly)
 
-    def _hang_up(self, group: Any) -> None:
-        """Gloo's `abort` does nothing, and a kept traceback keeps its sockets open. A timed-out wait closes them."""
-        for other in set(range(self.world_size)) - {self.rank}:
-            with contextlib.suppress(RuntimeError):
-                group.recv([torch.empty(1, device="cpu")], other, 0).wait(timedelta(milliseconds=1))
+
+def end_group(group: Any, abruptly: bool) -> None:
+    if abruptly and dist.get_backend(group) == "nccl":
+        group.abort()
+    elif abruptly:
+        _hang_up(group)
+    dist.destroy_process_group(group)
+
+
+def _hang_up(group: Any) -> None:
+    """Gloo's `abort` does nothing, and a kept traceback keeps its sockets open. A timed-out wait closes them."""
+    for other in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            group.recv([torch.empty(1, device="cpu")], other, 0).wait(timedelta(milliseconds=1))

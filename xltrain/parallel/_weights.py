@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from xltrain import _portable
 from xltrain._patterns import some
@@ -58,6 +59,21 @@ class Weights:
     def on_host(self) -> dict[str, Any]:
         return _portable.pack(self.state_dict(), self._accel.to_host)
 
+    def parts(self) -> Iterator[tuple[str, Any]]:
+        """The `state_dict`'s items, with each part that this process has in place of a weight that is split."""
+        return iter(self.state_dict().items())
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """Copies on the host for a checkpoint, with `Pieces` for those that are split."""
+        return self._accel.snapshot(tensors)
+
+    def fitted(self, saved: Any, own: Callable[[], Any]) -> Any:
+        """A `saved` state, with each tensor split if the one in its place in the present state, `own()`, is."""
+        return saved
+
+    def read_state(self, optimizer: Optimizer) -> None:
+        """Finish loading an optimizer's state, where that has `Pieces` in it."""
+
     def buffers(self) -> dict[str, Tensor]:
         """The buffers that belong to the `state_dict`."""
         ids = set(map(id, self._task.buffers()))
@@ -72,7 +88,7 @@ class Weights:
         found = _differences(weights, own)
         if not found:
             try:
-                self._task.load_state_dict(weights)
+                self._load_state_dict(weights)
             except RuntimeError as error:
                 found = " ".join(str(error).split())
         if found:
@@ -91,7 +107,7 @@ class Weights:
         own = self.state_dict()
         for name, value in match_names(weights, own).items():
             if name in own:
-                own[name].copy_(value)
+                self._put(own[name], value)
         self._accel.flush()
 
     @contextlib.contextmanager
@@ -106,3 +122,9 @@ class Weights:
             yield
         finally:
             self.assign(before)
+
+    def _load_state_dict(self, weights: Mapping[str, Any]) -> None:
+        self._task.load_state_dict(weights)
+
+    def _put(self, weight: Tensor, value: Any) -> None:
+        weight.copy_(value)

@@ -8,11 +8,21 @@ from xltrain.run_folder._metrics import MetricsFile
 from xltrain.run_folder._mirror import Mirror
 from xltrain.run_folder._names import SWEEP_JOBS, CheckpointFolder, RunFolder
 from xltrain.run_folder._remote import NAMES, Remote, split_checkpoint_url
+from xltrain.run_folder._spellings import MANIFEST, is_checkpoint_folder, on_disk
 from xltrain.run_folder._summary import Result, read_summary, update_summary, write_summary
 from xltrain.run_folder._uploader import Uploader, upload_records
-from xltrain.run_folder._writing import GrowingFile, disk_warning, read_json, replacing, to_json, write_json
+from xltrain.run_folder._writing import (
+    GrowingFile,
+    disk_warning,
+    read_json,
+    replacing,
+    sync_folder,
+    to_json,
+    write_json,
+)
 
 __all__ = [
+    "MANIFEST",
     "NAMES",
     "SWEEP_JOBS",
     "CheckpointFolder",
@@ -26,13 +36,16 @@ __all__ = [
     "adopt",
     "disk_warning",
     "held",
+    "is_checkpoint_folder",
     "lock",
     "make_unused",
     "occupy",
+    "on_disk",
     "read_json",
     "read_summary",
     "replacing",
     "split_checkpoint_url",
+    "sync_folder",
     "to_json",
     "update_summary",
     "upload_records",

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from xltrain.run_folder._names import RunFolder
 from xltrain.run_folder._remote import NAMES, Remote, RemoteError
+from xltrain.run_folder._spellings import MANIFEST, is_checkpoint_folder, on_disk, pack_folder
 from xltrain.run_folder._writing import replacing
 
 Version = tuple[int, int, int]
@@ -29,6 +30,12 @@ _LOGS = (NAMES.log, NAMES.job_output)
 
 def _version(status: os.stat_result) -> Version:
     return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _version_at(path: Path) -> Version:
+    if path.is_dir():
+        return _version((path / MANIFEST).stat())
+    return _version(path.stat())
 
 
 def _is_copied(name: Path) -> bool:
@@ -51,6 +58,10 @@ def _is_result(name: Path) -> bool:
 
 def _pin(file: Path, pinned: Path) -> Version:
     """Keep a file's present bytes under another name. Checkpoints are replaced whole, so a link serves for them."""
+    if file.is_dir():
+        version = _version_at(file)
+        pack_folder(file, pinned)
+        return version
     if file.parent.name == NAMES.checkpoints.path.name:
         with contextlib.suppress(OSError):
             os.link(file, pinned)
@@ -213,11 +224,13 @@ class Mirror:
         versions = {}
         for path, folders, files in os.walk(below):
             parent = Path(path).relative_to(self.folder.path)
-            folders[:] = [each for each in folders if _is_copied(parent / each)]
+            packed = [each for each in folders if _is_checkpoint(parent) and is_checkpoint_folder(Path(path, each))]
+            folders[:] = [each for each in folders if _is_copied(parent / each) and each not in packed]
+            files += [f"{each}.pt" for each in packed if not NAMES.checkpoints.is_behind_best(each)]
             for name in filter(_is_copied, (parent / each for each in files)):
                 with contextlib.suppress(FileNotFoundError):
-                    if (self.folder.path / name).is_file():
-                        versions[name] = _version((self.folder.path / name).stat())
+                    if (self.folder.path / name).is_file() or name.stem in packed:
+                        versions[name] = _version_at(on_disk(self.folder.path / name))
         return versions
 
     def _upload_records(self, but: list[Path]) -> None:
@@ -236,24 +249,26 @@ class Mirror:
                     pinned.unlink()
 
     def _pin_changed(self, names: list[Path], scratch: Path) -> dict[Path, tuple[Path, Version]]:
-        pinned = {}
+        pinned: dict[Path, tuple[Path, Version]] = {}
         for name in names:
-            file = self.folder.path / name
+            file = on_disk(self.folder.path / name)
             with contextlib.suppress(FileNotFoundError):
-                if self._sent.get(name) != _version(file.stat()):
-                    pinned[name] = scratch / name.name, _pin(file, scratch / name.name)
+                version = _version_at(file)
+                if self._sent.get(name) != version:
+                    twin = next((each for each in pinned.values() if file.is_dir() and each[1] == version), None)
+                    pinned[name] = twin or (scratch / name.name, _pin(file, scratch / name.name))
         return pinned
 
     def _send(self, name: Path, pinned: Path, version: Version) -> None:
         self._sent.pop(name, None)  # An upload that seems to fail may have arrived.
         twin = next((other for other, sent in self._sent.items() if sent == version), None)
         self.remote.put(pinned, name, twin)
-        self._sent[name], self._there[name] = version, version[0]
+        self._sent[name], self._there[name] = version, pinned.stat().st_size
 
     def _prune(self, keep: int) -> None:
         halves = [name for name in self._there if _is_checkpoint(name) and name.suffix == ".partial"]
         outranked = [
-            name for name in NAMES.checkpoints.top_among(self._there) if not (self.folder.path / name).exists()
+            name for name in NAMES.checkpoints.top_among(self._there) if not on_disk(self.folder.path / name).exists()
         ]
         for name in [*list(NAMES.checkpoints.numbered_among(self._there).values())[keep:], *halves, *outranked]:
             self._remove(name)

@@ -8,6 +8,8 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from xltrain.run_folder._spellings import on_disk
+
 SWEEP_JOBS = "jobs.json"
 """What makes a folder a sweep's."""
 
@@ -32,15 +34,29 @@ class CheckpointFolder:
         return self.named(f"top-{step:09}")
 
     def top(self) -> list[Path]:
-        return self.top_among(self.path.glob("top-*"))
+        return sorted({path.with_suffix(".pt") for path in self.top_among(self.path.glob("top-*"))})
 
     def top_among(self, paths: Iterable[Path]) -> list[Path]:
         """As `top`, for a listing."""
         return sorted(path for path in paths if path.parent == self.path and re.fullmatch(r"top-\d+(\.pt)?", path.name))
 
+    def folder_behind(self, name: Path, step: int) -> Path:
+        """The folder of a checkpoint of format 2. The last's and the best's names are links to it."""
+        if name == self.last:
+            return self.at_step(step).with_suffix("")
+        if name == self.best:
+            return self.path / f"best-at-{step:09}"
+        return name.with_suffix("")
+
+    def is_behind_best(self, folder_name: str) -> bool:
+        return folder_name.startswith("best-at-")
+
     def numbered(self) -> dict[int, Path]:
         """The checkpoints that are named by their step, newest first."""
-        return self.numbered_among(self.path.glob("step-*.pt"))
+        names = self.numbered_among(
+            path.with_name(f"{path.name.removesuffix('.pt')}.pt") for path in self.path.glob("step-*")
+        )
+        return {step: on_disk(name) for step, name in names.items()}
 
     def numbered_among(self, paths: Iterable[Path]) -> dict[int, Path]:
         """As `numbered`, for a listing."""
@@ -49,7 +65,9 @@ class CheckpointFolder:
 
     def newest_first(self) -> list[Path]:
         """The checkpoints that exist, in the order in which a resume tries them."""
-        return [path for path in (self.last, *self.numbered().values(), self.best) if path.exists()]
+        paths = (on_disk(self.last), *self.numbered().values(), on_disk(self.best))
+        by_target = {path.resolve(): path for path in reversed(paths)}
+        return [path for path in paths if path.exists() and by_target[path.resolve()] == path]
 
     def newest_among(self, paths: Collection[Path]) -> list[Path]:
         """As `newest_first`, for the listing of a copy, where the last arrives after the same step's numbered one."""
@@ -97,7 +115,7 @@ class RunFolder:
         return None
 
     def has_checkpoint(self) -> bool:
-        return any(self.checkpoints.path.glob("*.pt"))
+        return any(self.checkpoints.path.glob("*.pt")) or bool(self.checkpoints.newest_first())
 
     def has_results(self) -> bool:
         return self.metrics.exists() or self.has_checkpoint()

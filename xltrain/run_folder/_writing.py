@@ -27,6 +27,16 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def sync_folder(folder: Path) -> None:
+    """Get the names in `folder` onto the disk."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 class GrowingFile:
     """A file of records. A write that fails leaves nothing behind, so the next can follow the last good one."""
 

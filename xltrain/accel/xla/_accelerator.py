@@ -17,10 +17,12 @@ from xltrain._batches import map_tensors
 from xltrain._console import counted
 from xltrain.accel._base import Accelerator
 from xltrain.accel._recorder import Recorder
-from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
+from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Splitter, Stepper
 from xltrain.accel.xla import _batch_norm, _compiler, _layers, _optimizers
 from xltrain.accel.xla._compiles import CompileWatch
+from xltrain.accel.xla._recomputing import recomputed
 from xltrain.accel.xla._recorder import XlaRecorder
+from xltrain.accel.xla._splitter import XlaSplitter
 from xltrain.accel.xla._startup import start_runtime
 from xltrain.accel.xla._uneven import UnevenBatches
 from xltrain.errors import ConfigError
@@ -74,6 +76,12 @@ class Xla(Accelerator):
         if compile:
             self.options.say("compile: XLA compiles every step as it is, so the setting changes nothing")
         return super().prepare(step, precision, False)
+
+    def recomputed(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return recomputed(self._runtime, run, args, kwargs)
+
+    def splitter(self, shards: int) -> Splitter:
+        return XlaSplitter(self._runtime, shards)
 
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
         return _optimizers.stepper(self._runtime, optimizer, must_hold, fuse)

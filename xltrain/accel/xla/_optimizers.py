@@ -72,10 +72,13 @@ def _fuse_adam(runtime: Runtime, optimizer: Optimizer) -> Kernel | None:
     def zeros(shape: tuple[int, ...]) -> Tensor:
         return runtime.settle(runtime.send_whole(torch.zeros(shape)))
 
+    def zeros_like(param: Tensor) -> Tensor:
+        return runtime.split_like(runtime.send_whole(torch.zeros(param.shape)), param)
+
     def state_of(param: Tensor) -> dict[str, Tensor]:
         state = optimizer.state[param]
         if not state:
-            state.update(step=zeros(()), exp_avg=zeros(param.shape), exp_avg_sq=zeros(param.shape))
+            state.update(step=zeros(()), exp_avg=zeros_like(param), exp_avg_sq=zeros_like(param))
         return state
 
     never = zeros(())

@@ -55,6 +55,7 @@ class Runtime:
         self.generator = XlaGenerator(xla.core.xla_model)
         self.mesh = self._spmd.Mesh(list(range(self.device_count)), (self.device_count,), ("data",))
         self.adam_operator: Callable[..., None] | None = getattr(self._bindings, "_xla_adam_optimizer_step_", None)
+        self._layouts: dict[str, tuple[Any, int]] = {}
         self._device_names = [str(self.device)]
         self._splits: dict[tuple[int, bool], Any] = {}
 
@@ -108,6 +109,37 @@ class Runtime:
         if not self._bindings._get_xla_sharding_spec(tensor):
             self._spmd.mark_sharding(tensor, self.mesh, (None,) * tensor.dim())
         return tensor
+
+    def mesh_of_copies(self, shards: int) -> Any:
+        """The devices in rows of so many, each of which holds one copy of a model."""
+        return self._spmd.Mesh(list(range(self.device_count)), (self.device_count // shards, shards), ("copy", "shard"))
+
+    def split(self, tensor: Tensor, mesh: Any, axis: int) -> None:
+        """Spread a device tensor's `axis` over each row of a `mesh_of_copies`."""
+        self._spmd.mark_sharding(tensor, mesh, tuple("shard" if at == axis else None for at in range(tensor.dim())))
+        self._layouts[self._bindings._get_xla_sharding_spec(tensor)] = mesh, axis
+
+    def split_like(self, tensor: Tensor, other: Tensor) -> Tensor:
+        """Spread a device tensor as `split` has spread the `other`, or else `settle` it."""
+        layout = self._layouts.get(self._bindings._get_xla_sharding_spec(other))
+        if layout is not None:
+            self.split(tensor, *layout)
+        return self.settle(tensor)
+
+    def is_split(self, tensor: Tensor) -> bool:
+        return "devices=" in self._bindings._get_xla_sharding_spec(tensor)
+
+    def first_copies(self, tensor: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
+        """This host's parts of a split tensor, each with its first index, less those that an earlier device has too."""
+        parts = []
+        for shard in self._spmd.XLAShardedTensor(tensor.detach()).local_shards:
+            if shard.replica_id == 0:
+                parts.append((tuple(each.start for each in shard.indices), shard.unpadded_data))
+        return parts
+
+    def barrier(self, tensors: list[Tensor]) -> None:
+        """Keep the compiler from moving or merging work across the point where all of `tensors` are there."""
+        self._xla.core.xla_model.optimization_barrier_(tensors)
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Device tensors on the host, in one transfer."""

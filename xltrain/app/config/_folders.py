@@ -7,7 +7,19 @@ from pathlib import Path
 from xltrain._root import bundled_root
 
 SUFFIXES = (".yaml", ".yml")
-GROUPS = ("dataset", "model", "loader", "accel", "epoch", "optim", "schedule", "callbacks", "tracker", "debug")
+GROUPS = (
+    "dataset",
+    "model",
+    "loader",
+    "accel",
+    "parallel",
+    "epoch",
+    "optim",
+    "schedule",
+    "callbacks",
+    "tracker",
+    "debug",
+)
 
 
 def config_folders(project: Path) -> list[Path]:

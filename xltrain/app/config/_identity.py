@@ -28,6 +28,7 @@ _SCHEMAS = {
     "engine": Settings,
     "epoch": _schema.Epoch,
     "loader": _schema.LoaderKeys,
+    "parallel": _schema.Parallel,
 }
 _ABSENT = object()
 

@@ -20,7 +20,7 @@ from xltrain.app.config._quoting import literal
 from xltrain.app.config._record import Record
 from xltrain.app.config._refusals import resolving
 from xltrain.errors import ConfigError
-from xltrain.run_folder import RunFolder, split_checkpoint_url
+from xltrain.run_folder import RunFolder, is_checkpoint_folder, split_checkpoint_url
 
 
 @dataclass(frozen=True)
@@ -111,10 +111,11 @@ def run_folder(path: Path) -> Path | None:
     if not os.path.exists(path):
         raise ConfigError(f"resume={path} does not exist. {_remedy_for_absent(path)}")
     # Asked about a file in it, `around` tells whether `path` is a run's folder of checkpoints.
-    run = RunFolder.around(path if path.is_file() else path / "any")
+    is_checkpoint = path.is_file() or is_checkpoint_folder(path)
+    run = RunFolder.around(path if is_checkpoint else path / "any")
     if run and (run.record.exists() or run.summary.exists()):
         return run.path
-    if path.is_file():
+    if is_checkpoint:
         return None
     run = RunFolder(path)
     if run.checkpoints.path.is_dir() or run.record.exists():

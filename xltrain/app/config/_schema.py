@@ -35,6 +35,13 @@ class OwnAccel:
 
 
 @dataclass(frozen=True)
+class Parallel:
+    name: Literal["replicate", "fsdp"] = "replicate"
+    shards: Positive | None = None
+    blocks: Any = "auto"
+
+
+@dataclass(frozen=True)
 class Epoch:
     name: Literal["auto", "length", "steps", "exhaust"] = "auto"
     steps: Positive | None = None
@@ -54,6 +61,7 @@ class Config:
     detect_anomaly: bool = False
     vars: Any = None
     accel: Any = None
+    parallel: Parallel = Parallel()
     epoch: Epoch = Epoch()
     engine: Any = field(default_factory=dict)
     # Once validated, `accel` is an `Accel` or an `OwnAccel`, `dataset` maps each split that is present to a node or

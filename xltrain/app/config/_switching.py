@@ -22,7 +22,7 @@ def keep_what_applies(parent: DictConfig, name: Any, option: Any) -> None:
             # No file lists these, as a target of the user's would be handed them too.
             if (name, key) == ("optim", "no_decay") or (key == "warmup_ratio" and "warmup_steps" in offered):
                 continue
-            names_the_option = key == "_target_" or (key == "name" and name in ("accel", "epoch"))
+            names_the_option = key == "_target_" or (key == "name" and name in ("accel", "parallel", "epoch"))
             if names_the_option or key not in offered:
                 del node[key]
             else:

@@ -8,6 +8,7 @@ from typing import Any
 
 from xltrain._nearest import nearest
 from xltrain._settings import Settings
+from xltrain._sharding import Fsdp
 from xltrain.app.config._remedy import SYNONYMS, remedy
 from xltrain.app.config._schema import (
     BUILT_IN_CALLBACKS,
@@ -19,6 +20,7 @@ from xltrain.app.config._schema import (
     LoaderKeys,
     Node,
     OwnAccel,
+    Parallel,
     ScheduleKeys,
     SplitLoaderKeys,
     TargetKeys,
@@ -47,6 +49,7 @@ def validate(values: Node) -> Config:
     config = replace(
         config,
         accel=_accel(mapping(config.accel, "accel")),
+        parallel=_parallel(config.parallel),
         engine=_engine(mapping(config.engine, "engine")),
         loader=_loaders(config.loader),
         optim=_node_unless_empty(config.optim, "optim"),
@@ -96,6 +99,13 @@ def _accel(node: Node) -> Accel | OwnAccel:
     # `name` comes from the group's option, which the target takes the place of.
     own = {key: value for key, value in node.items() if key != "name"}
     return OwnAccel(_node(own, "accel", TargetKeys))
+
+
+def _parallel(given: Parallel) -> Parallel:
+    Fsdp(given.shards, given.blocks)
+    if given.name == "replicate" and given != Parallel():
+        raise ConfigError("parallel.shards and parallel.blocks say how to split a model. Add parallel=fsdp.")
+    return given
 
 
 def _engine(node: Node) -> Node:

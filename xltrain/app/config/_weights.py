@@ -11,7 +11,7 @@ from xltrain.app.config import _remote
 from xltrain.app.config._job import Job
 from xltrain.app.config._resume import run_folder
 from xltrain.errors import ConfigError
-from xltrain.run_folder import RunFolder
+from xltrain.run_folder import RunFolder, is_checkpoint_folder, on_disk
 
 _NAMED = ("best", "last", "average")
 _MODES = ("validate", "test", "predict", "export")
@@ -31,7 +31,7 @@ def require_checkpoint(job: Job) -> None:
         _remote.require_checkpoint(config.checkpoint)
         return
     path = Path(config.checkpoint)
-    if path.exists() or path.is_relative_to(job.folder):
+    if on_disk(path).exists() or path.is_relative_to(job.folder):
         return
     advice = "Give best, last, average or a checkpoint file."
     match = nearest(path.name, _NAMED)
@@ -59,7 +59,7 @@ def _checkpoint(job: Job) -> str | None:
         return which
     if is_url(source):
         return _remote.checkpoint_under(source, config.checkpoint)
-    if Path(source).is_file() and config.checkpoint is None:
+    if (Path(source).is_file() or is_checkpoint_folder(Path(source))) and config.checkpoint is None:
         return source
     folder = run_folder(Path(source))
     if folder is None:
@@ -67,6 +67,6 @@ def _checkpoint(job: Job) -> str | None:
     if folder == job.folder:
         return which
     checkpoints = RunFolder(folder).checkpoints
-    if which == "average" or checkpoints.named(which).exists():
-        return str(checkpoints.named(which))
-    return str(checkpoints.last)
+    if which == "average" or on_disk(checkpoints.named(which)).exists():
+        return str(on_disk(checkpoints.named(which)))
+    return str(on_disk(checkpoints.last))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
 from xltrain.app.run import _targets
 from xltrain.engine.step._no_decay import NoDecay
 from xltrain.errors import ConfigError
+from xltrain.parallel import parameters_on_disk
 
 T = TypeVar("T")
 
@@ -29,6 +31,8 @@ def engine_keywords(config: Config) -> dict[str, Any]:
     """`Engine`'s keywords, but for `accel`, `config` and `run_dir`."""
     keywords = {**config.engine, "epoch": epoch(config.epoch), "callbacks": _callbacks(config.callbacks)}
     keywords["trackers"] = [_instance(node, key, xt.Tracker, "xltrain.Tracker") for key, node in config.tracker.items()]
+    if config.parallel.name == "fsdp":
+        keywords["parallel"] = xt.Fsdp(config.parallel.shards, config.parallel.blocks)
     if config.optim:
         keywords["optimizer"] = _optimizer(config.optim)
     if config.schedule:
@@ -91,7 +95,8 @@ def task(config: Config) -> xt.Task:
     seed = int(config.engine.get("seed", 0))
     _randomness.seed(seed)
     torch.manual_seed(seed)  # The devices' generators too, for a model that is built on one.
-    made = _targets.build(config.model, "model")
+    with parameters_on_disk() if config.parallel.name == "fsdp" else contextlib.nullcontext():
+        made = _targets.build(config.model, "model")
     if not isinstance(made, xt.Task):
         raise ConfigError(
             f"model._target_={config.model['_target_']} must make an xltrain.Task, and made a {type(made).__name__}. "

@@ -29,7 +29,7 @@ from xltrain.checkpoint._finding import Saved
 from xltrain.checkpoint._loading import loading
 from xltrain.errors import ConfigError
 from xltrain.parallel._weights import Weights
-from xltrain.run_folder import RunFolder
+from xltrain.run_folder import RunFolder, is_checkpoint_folder
 
 Source = str | os.PathLike[str]
 
@@ -55,7 +55,7 @@ def load(run: Source, checkpoint: Source, task: xt.Task | None) -> xt.Task:
         raise ConfigError(f"task is a {type(task).__name__}, but it must be an xltrain.Task, or None.")
     path = Path(run).expanduser().absolute()
     folder = RunFolder.around(path)
-    if folder is None and not path.is_file():
+    if folder is None and not (path.is_file() or is_checkpoint_folder(path)):
         folder = _run_folder(path)
     elif checkpoint == "best":
         checkpoint = path

@@ -32,6 +32,10 @@ class Captures:
             self._refusal = "fp16's loss scaler reads on the host; bf16 needs none"
         elif parallel.step_peers.world_size > 1:
             self._refusal = "several processes exchange their gradients"
+        elif parallel.is_split and not run.accel.one_program:
+            self._refusal = "parallel=fsdp gathers weights from the host"
+        elif settings.recompute:
+            self._refusal = "recompute sets the random generators from the host"
 
     def make(self, stage: str, roots: Mapping[str, Any], optimizers: Sequence[Optimizer] = ()) -> Capture | None:
         """None if the run records nothing. `stage` is `training` or `evaluation`."""

@@ -45,7 +45,7 @@ def build_updates(
             check_possible(optimizer, settings, accel)
             kind = ClosureUpdate
         if optimizer not in steppers:
-            steppers[optimizer] = accel.stepper(optimizer, must_hold=rules.skipping, fuse=not rules.sparse)
+            steppers[optimizer] = parallel.stepper(optimizer, must_hold=rules.skipping, fuse=not rules.sparse)
         step = parallel.wrap(phase.step, settings.precision, settings.compile)
         updates.append(kind(phase, step, steppers[optimizer], rules, parallel, figures))
     task.zero_grad()

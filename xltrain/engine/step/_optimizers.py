@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from xltrain.engine.step._named_state import by_name, by_place
 from xltrain.engine.step._no_decay import NoDecay
 from xltrain.engine.step._schedules import Scheduled
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
+from xltrain.parallel import Parallel
 from xltrain.task import Phase, Schedule, Task
 
 
@@ -69,7 +71,9 @@ def phases_of(task: Task, factory: Callable[..., Optimizer]) -> list[Phase]:
 class Schedules:
     """Each optimizer once, with its schedule."""
 
-    def __init__(self, phases: list[Phase], default: Schedule | None, run: Run) -> None:
+    def __init__(self, phases: list[Phase], default: Schedule | None, run: Run, parallel: Parallel) -> None:
+        self._task = run.task
+        self._parallel = parallel
         self._pairs: dict[Optimizer, Scheduled] = {}
         for phase in phases:
             if phase.optimizer not in self._pairs:
@@ -83,7 +87,11 @@ class Schedules:
             scheduled.advance()
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [each.state_dict() for each in self._pairs.values()]
+        states = [each.state_dict() for each in self._pairs.values()]
+        if self._parallel.is_split:
+            for optimizer, state in zip(self._pairs, states, strict=True):
+                state["optimizer"] = by_name(state["optimizer"], optimizer, self._task)
+        return states
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         if len(states) != len(self._pairs):
@@ -91,8 +99,9 @@ class Schedules:
                 f"The checkpoint has {len(states)} optimizers, but the task makes {len(self._pairs)}. "
                 "Use init in place of resume to take the weights alone."
             )
-        for scheduled, state in zip(self._pairs.values(), states, strict=True):
-            scheduled.load_state_dict(state)
+        for (optimizer, scheduled), state in zip(self._pairs.items(), states, strict=True):
+            scheduled.load_state_dict({**state, "optimizer": by_place(state["optimizer"], optimizer, self._task)})
+            self._parallel.weights.read_state(optimizer)
 
 
 class Modes:

@@ -112,7 +112,7 @@ class Update:
         """Leave the clipped, weighted mean in each `grad`. Also gives the total weight, and whether it is spoiled."""
         rules = self._rules
         total, losses = self._gradients.compute(batches, params)
-        grads = _dense_gradients(params, rules.sparse)
+        grads = self._parallel.shares(_dense_gradients(params, rules.sparse))
         if not grads or not (isinstance(total, Tensor) or total):
             return None, total, False
         self._average(grads, total, losses)

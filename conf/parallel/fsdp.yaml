@@ -1,0 +1,3 @@
+name: fsdp
+shards: null
+blocks: auto

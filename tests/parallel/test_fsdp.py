@@ -1,0 +1,200 @@
+"""`parallel=fsdp` over gloo, against one replicated process. Each start of the processes runs many cases."""
+
+import functools
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import xltrain as xt
+from tests.parallel.models import ADAMW, UNEQUAL, Deep, Phased, Routed, Tied, fit, own, whole
+from tests.ranks import Ranks, on_ranks
+from tests.support import SGD, At, assert_same, engine, place, quietly
+from xltrain.callbacks import EMA
+
+slow = pytest.mark.slow
+
+
+class Spoiled(Deep):
+    def step(self, batch):
+        return super().step(batch) * (float("nan") if len(batch) == 8 and self.training else 1)
+
+
+class Checkpointed(Deep):
+    def chosen(self, ids):
+        return [functools.partial(checkpoint, block, use_reentrant=False) for block in self.blocks]
+
+
+def thaw(run):
+    run.task.first.requires_grad_(True)
+
+
+def cases():
+    return {
+        "clipped, with EMA": (Deep, {"gradient_clip_val": 0.3, "callbacks": [EMA(0.5)], "epoch": xt.Exhaust()}),
+        "tied and thawed": (Tied, {"epoch": xt.Length(), "callbacks": [At(2, thaw)]}),
+        "routed": (Routed, {"epoch": xt.Steps(3), "recompute": True}),
+        "phases": (Phased, {"optimizer": functools.partial(SGD, momentum=0.9)}),
+        "skipping": (Spoiled, {"nonfinite": "skip"}),
+        "the task's own checkpointing": (Checkpointed, {}),
+    }
+
+
+def train_cases(parallel, accumulate, names):
+    found = {}
+    for name, (kind, settings) in cases().items():
+        if name in names:
+            if parallel == "replicate":
+                settings.pop("recompute", None)
+            weights, result = fit(kind(), parallel=parallel, accumulate_grad_batches=accumulate, **settings)
+            found[name] = weights, result.metrics, result.steps, result.skipped_steps
+    return found
+
+
+@pytest.mark.parametrize(
+    ("world", "shards", "accumulate", "names"),
+    [
+        (2, None, 1, ["clipped, with EMA", "tied and thawed", "routed"]),
+        pytest.param(2, None, 2, list(cases()), marks=slow),
+        pytest.param(3, None, 1, list(cases()), marks=slow),
+        pytest.param(4, 2, 1, list(cases()), marks=slow),
+        pytest.param(2, 1, 1, ["routed"], marks=slow),
+    ],
+)
+def test_split_processes_equal_one_on_unequal_batches_with_a_dry_rank(world, shards, accumulate, names):
+    expected = train_cases("replicate", world * accumulate, names)
+    for found in on_ranks(world, train_cases, xt.Fsdp(shards), accumulate, names):
+        for name in names:
+            assert_same(found[name][0], expected[name][0], 1e-5)
+            assert found[name][1] == pytest.approx(expected[name][1], abs=1e-5), name
+            assert found[name][2:] == expected[name][2:], name
+
+
+def life_of_a_task():
+    task, run = Deep(seed=place()[0]), engine(parallel="fsdp", optimizer=ADAMW, max_steps=2)
+    run.fit(task, own(UNEQUAL))
+    run.fit(task, own(UNEQUAL))
+    rows = task.blocks[0].up.weight.to_local().shape[0]
+    metrics, outputs = run.evaluate(task, own(UNEQUAL)), list(run.predict(task, own(UNEQUAL)))
+    called = task(UNEQUAL[0])
+    with pytest.raises(xt.ConfigError, match=r"Fsdp\.gather"):
+        engine().evaluate(task, own(UNEQUAL))
+    xt.Fsdp.gather(task)
+    in_bf16 = [fit(Deep(), parallel=each, precision="bf16", optimizer=SGD)[0] for each in ("fsdp", "replicate")]
+    assert_same(*in_bf16, 1e-5)
+    return task.state_dict(), rows, metrics, outputs, called
+
+
+def test_a_split_task_starts_from_rank_zeros_weights_and_serves_later_runs():
+    task, run = Deep(seed=0), engine(optimizer=ADAMW, max_steps=2, accumulate_grad_batches=2)
+    run.fit(task, UNEQUAL)
+    run.fit(task, UNEQUAL)
+    for rank, (weights, rows, metrics, outputs, called) in enumerate(on_ranks(2, life_of_a_task)):
+        assert_same(weights, task, 1e-5)
+        assert rows == 5 and metrics == pytest.approx(run.evaluate(task, UNEQUAL), abs=1e-5)
+        torch.testing.assert_close(outputs, list(run.predict(task, UNEQUAL[rank::2])))
+        torch.testing.assert_close(called, task(UNEQUAL[0]))
+
+
+def changed(change):
+    task = Deep()
+    change(task)
+    return task
+
+
+def with_step(step):
+    return type("Odd", (Deep,), {"step": step})()
+
+
+def penalty(task, batch):
+    x = torch.ones(2, 5, requires_grad=True)
+    return torch.autograd.grad(task.blocks[0](x).sum(), x, create_graph=True)[0].square().mean()
+
+
+def clamping(task, batch):
+    task.last.weight.data.clamp_(-0.01, 0.01)
+    return Deep.step(task, batch)
+
+
+def early_optimizer():
+    task = Deep()
+    optimizer = SGD(task.parameters())
+    task.optimizers = lambda make: optimizer
+    return task
+
+
+def reentrant(task, ids):
+    return [functools.partial(checkpoint, block, use_reentrant=True) for block in task.blocks]
+
+
+def refusals():
+    traps = [
+        (r"shape \(1,\)", changed(lambda task: setattr(task, "scale", nn.Parameter(torch.tensor(1.0)))), {}),
+        ("one type", changed(lambda task: task.last.double()), {}),
+        ("gradient hook", changed(lambda task: task.last.weight.register_hook(torch.neg)), {}),
+        ("untie", changed(lambda task: setattr(task.blocks[0].up.weight, "data", task.blocks[1].up.weight.data)), {}),
+        ("different models", Deep(width=5 + place()[0]), {}),
+        ("Adafactor may need a whole weight", Deep(), {"optimizer": torch.optim.Adafactor}),
+        ("LBFGS may need", Deep(), {"optimizer": torch.optim.LBFGS}),
+        ("would not be trained", early_optimizer(), {}),
+        ("blocks=Block", Deep(), {"parallel": xt.Fsdp(blocks="Blok")}),
+        ("must divide", Deep(), {"parallel": xt.Fsdp(shards=3)}),
+        ("Use precision=bf16", Deep(), {"precision": "fp16"}),
+        ("outside that block", with_step(lambda task, ids: Deep.step(task, ids) + task.blocks[0].up.weight.norm()), {}),
+        ("outside that block", with_step(lambda task, ids: task.blocks[0].up(torch.ones(1, 5)).sum()), {}),
+        ("gradient penalty", with_step(penalty), {}),
+        ("changes the parameter last.weight", with_step(clamping), {}),
+        ("use_reentrant=False", type("Odd", (Deep,), {"chosen": reentrant})(), {}),
+    ]
+    for remedy, task, settings in traps:
+        with pytest.raises((xt.ConfigError, xt.PeerError)) as raised:
+            fit(task, val=None, **{"parallel": "fsdp", **settings})
+        said = [None, None]
+        dist.all_gather_object(said, str(raised.value))
+        assert any(re.search(remedy, text) for text in said), (remedy, said)
+    from torch.distributed.fsdp import fully_shard
+
+    with pytest.raises(xt.ConfigError, match="split its own weights"):
+        fit(fully_shard(Deep()))
+    return fit(with_step(penalty), val=None, parallel=xt.Fsdp(blocks=[]))[0]
+
+
+@slow
+def test_each_trap_is_refused_with_its_remedy():
+    expected, _ = fit(with_step(penalty), val=None, accumulate_grad_batches=2)
+    assert_same(on_ranks(2, refusals)[0], expected, 1e-5)
+
+
+def fail_in_a_block():
+    def fail(module, args, output):
+        if place()[0] == 1:
+            raise ZeroDivisionError
+
+    fit(changed(lambda task: task.blocks[1].up.register_forward_hook(fail)), parallel="fsdp")
+
+
+@slow
+def test_a_failure_on_one_process_ends_the_others():
+    assert [outcome.kind for outcome in Ranks(2, fail_in_a_block).outcomes()] == ["PeerError", "ZeroDivisionError"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_recomputing_changes_nothing_but_runs_each_block_again(precision):
+    found = {}
+    for recompute in (False, True):
+        task, calls = Deep(dropout=0.3, norm=True), []
+        task.first.requires_grad_(False)
+        task.blocks[0].up.register_forward_hook(lambda *_, calls=calls: calls.append(1))
+        fit(task, UNEQUAL[:5], None, recompute=recompute, precision=precision)
+        found[recompute] = whole(task), len(calls)
+        assert "forward" not in vars(task.blocks[0])
+    assert_same(found[True][0], found[False][0])
+    assert (found[True][1], found[False][1]) == (20, 10)
+
+
+def test_recomputing_needs_blocks():
+    with quietly(), pytest.raises(xt.ConfigError, match="ModuleList"):
+        fit(changed(lambda task: setattr(task, "blocks", nn.Sequential(*task.blocks))), recompute=True)

@@ -1,0 +1,110 @@
+"""A tensor of which a process has only some pieces, or has not read them yet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xltrain._portable import rebuilt
+from xltrain.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A box of a tensor's elements, which begins at the index `offset`. `read` gives them, on the CPU."""
+
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, offset: Sequence[int], values: Tensor) -> Piece:
+        return cls(tuple(offset), tuple(values.shape), lambda: values)
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """Stands for a split tensor in a snapshot, and in a checkpoint that a split model is loading."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    pieces: Sequence[Piece]
+    is_copy: bool = False
+    """Whether another process has the same pieces, and saves them."""
+    label: Any = None
+    """The same on all processes, for one tensor of one snapshot."""
+    depot: Any = None
+    """What can have the other processes write their pieces."""
+
+    @classmethod
+    def of(cls, values: Tensor | Pieces) -> Pieces:
+        if isinstance(values, Pieces):
+            return values
+        return cls(values.shape, values.dtype, [Piece.of((0,) * values.dim(), values.detach())])
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def to(self, dtype: torch.dtype) -> Pieces:
+        """The same pieces, to be read as another type."""
+        return replace(self, dtype=dtype)
+
+    def box(self, offset: Sequence[int], shape: Sequence[int]) -> Tensor:
+        """A new tensor with the elements of that `shape` from `offset` on."""
+        box, filled = torch.empty(tuple(shape), dtype=self.dtype, device="cpu"), 0
+        for piece in self.pieces:
+            starts = list(map(max, offset, piece.offset))
+            stops = list(map(min, _ends(offset, shape), _ends(piece.offset, piece.shape)))
+            if all(start < stop for start, stop in zip(starts, stops, strict=True)):
+                common = piece.read()[_slices(starts, stops, piece.offset)]
+                box[_slices(starts, stops, offset)] = common
+                filled += common.numel()
+        if filled != box.numel():
+            raise CheckpointError(
+                f"Other processes hold the rest of this tensor of shape {list(self.shape)}. Read it from a checkpoint."
+            )
+        return box
+
+    def whole(self) -> Tensor:
+        return self.box((0,) * len(self.shape), self.shape)
+
+
+def _ends(offset: Sequence[int], shape: Sequence[int]) -> list[int]:
+    return [start + size for start, size in zip(offset, shape, strict=True)]
+
+
+def _slices(starts: Sequence[int], stops: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(start - at, stop - at) for start, stop, at in zip(starts, stops, origin, strict=True))
+
+
+def map_state(change: Callable[[Any, tuple[Any, ...]], Any], state: Any, path: tuple[Any, ...] = ()) -> Any:
+    """A copy of a checkpoint's `state`, with each tensor and `Pieces` changed, given the keys that lead to it."""
+    if isinstance(state, (Tensor, Pieces)):
+        return change(state, path)
+    if isinstance(state, dict):
+        return rebuilt(state, {key: map_state(change, value, (*path, key)) for key, value in state.items()})
+    if type(state) in (list, tuple):
+        return type(state)(map_state(change, value, (*path, at)) for at, value in enumerate(state))
+    return state
+
+
+def made_whole(state: Any) -> Any:
+    """`state`, with a tensor for each `Pieces`. One that appears twice is read once."""
+    tensors: dict[int, Tensor] = {}
+
+    def whole(value: Tensor | Pieces, path: object) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        if id(value) not in tensors:
+            tensors[id(value)] = value.whole()
+        return tensors[id(value)]
+
+    return map_state(whole, state)

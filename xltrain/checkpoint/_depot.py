@@ -1,0 +1,191 @@
+"""Lets rank 0, which alone decides what is saved and under which name, have the others write their pieces."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+import tempfile
+import threading
+import uuid
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from xltrain._peers import Peers
+from xltrain._pieces import Pieces, map_state
+from xltrain.checkpoint._transfer import send_file
+from xltrain.errors import XltrainError
+
+Entry = dict[str, Any]
+"""One piece in a manifest."""
+
+Label = tuple[int, tuple[Any, ...]]
+"""A snapshot's number, and the keys that lead to a tensor in it."""
+
+
+@dataclass(frozen=True)
+class _Order:
+    folder: Path
+    labels: list[Label | None]
+
+
+@dataclass(frozen=True)
+class _Release:
+    """No more will be written now. Only the snapshots to `keep` may be asked for again."""
+
+    keep: list[int]
+
+
+def _sees(path: Path) -> bool:
+    return path.exists()
+
+
+def ranks_without(folder: Path, peers: Peers) -> list[int]:
+    """The ranks on whose hosts rank 0's `folder` is not to be seen. All processes must call this."""
+    token = peers.broadcast(folder / f".{uuid.uuid4().hex}.partial")
+    if peers.world_size == 1:
+        return []
+    try:
+        if peers.rank == 0:
+            token.touch()
+        peers.gather(None)
+        return [rank for rank, sees in enumerate(peers.gather(_sees(token))) if not sees]
+    finally:
+        if peers.rank == 0:
+            token.unlink(missing_ok=True)
+
+
+class Depot:
+    """Its `peers` are a line of its own, as it works in the background. The pieces of `far` ranks go by rank 0."""
+
+    def __init__(self, peers: Peers, far: Sequence[int] = ()) -> None:
+        self._peers = peers
+        self._far = far
+        self._snapshots = 0
+        self._stock: dict[Label, Pieces] = {}
+        self._unwritten: weakref.WeakValueDictionary[Label, Pieces] = weakref.WeakValueDictionary()
+        self._pool = concurrent.futures.ThreadPoolExecutor(1, "xltrain-pieces")
+        self._lock = threading.Lock()
+        self._is_served = peers.world_size == 1
+
+    def labelled(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A new snapshot's `state`, with a label on each of its `Pieces` by which all processes know it."""
+        self._snapshots += 1
+        done: dict[int, Pieces] = {}
+
+        def label(value: Tensor | Pieces, path: tuple[Any, ...]) -> Tensor | Pieces:
+            if isinstance(value, Tensor):
+                return value
+            return done.setdefault(id(value), replace(value, label=(self._snapshots, path), depot=self))
+
+        return map_state(label, state)
+
+    @contextlib.contextmanager
+    def serving(self, state: dict[str, Any], writes: list[concurrent.futures.Future[Any]]) -> Iterator[None]:
+        """All processes enter this around their `on_save` hooks, which add their work in the background to `writes`."""
+        if self._peers.rank:
+            writes.append(self._pool.submit(self._serve, _by_label(state)))
+            yield
+            return
+        self._pool.submit(lambda: None).result()  # The earlier snapshot has been released.
+        self._is_served = True
+        try:
+            yield
+        finally:
+            writes.append(self._pool.submit(self._release, list(writes)))
+
+    @contextlib.contextmanager
+    def writing(self, folder: Path, tensors: list[Pieces]) -> Iterator[list[list[Entry]]]:
+        """On rank 0: write all processes' pieces, and yield each tensor's entries. After a failure, they are kept."""
+        labels = [each.label for each in tensors]
+        self._unwritten.update({each.label: each for each in tensors if each.label})
+        with self._lock:
+            if not self._is_served:
+                raise OSError("a split model can be saved only from on_save, or by the future that it returns")
+            try:
+                self._peers.broadcast(_Order(folder, labels))
+                reports = self._write(folder, list(tensors))
+            except XltrainError as error:
+                raise OSError(str(error).rstrip(".")) from error
+        for report in reports:
+            if isinstance(report, OSError):
+                raise report
+        yield [[entry for report in reports for entry in report[at]] for at in range(len(tensors))]
+        for label in filter(None, labels):
+            self._unwritten.pop(label, None)
+
+    def close(self) -> None:
+        """Wait for the last write."""
+        self._pool.shutdown()
+        self._stock.clear()
+
+    def _release(self, writes: list[concurrent.futures.Future[Any]]) -> None:
+        concurrent.futures.wait(writes)
+        with self._lock:
+            self._is_served = False
+            self._peers.broadcast(_Release([snapshot for snapshot, _ in self._unwritten]))
+
+    def _serve(self, stock: dict[Label, Pieces]) -> None:
+        self._stock.update(stock)
+        stock.clear()
+        while True:
+            message: Any = self._peers.broadcast(None)
+            if isinstance(message, _Release):
+                self._stock = {label: each for label, each in self._stock.items() if label[0] in message.keep}
+                return
+            self._write(message.folder, [self._stock.get(label) for label in message.labels])
+
+    def _write(self, folder: Path, tensors: list[Pieces | None]) -> list[Any]:
+        """Each process's entries by tensor, or its error."""
+        peers, report = self._peers, None
+        with contextlib.ExitStack() as stack:
+            file = None
+            try:
+                if peers.rank in self._far:
+                    file = stack.enter_context(tempfile.TemporaryFile())
+                else:
+                    file = stack.enter_context(open(folder / _file_of(peers.rank), "wb"))
+                report = _write_pieces(file, _file_of(peers.rank), tensors)
+            except OSError as error:
+                report, file = error, None  # type: ignore[assignment]
+                with contextlib.suppress(OSError):  # Closing it tries to write again.
+                    stack.close()
+            for rank in self._far:
+                target = folder / _file_of(rank) if peers.rank == 0 else None
+                report = send_file(peers, rank, file, target) or report  # type: ignore[assignment]
+        return peers.gather(report)
+
+
+def _file_of(rank: int) -> str:
+    return f"pieces-{rank}.bin"
+
+
+def _by_label(state: dict[str, Any]) -> dict[Label, Pieces]:
+    found: list[Any] = []
+    map_state(lambda value, path: found.append(value), state)
+    return {each.label: each for each in found if isinstance(each, Pieces) and each.label}
+
+
+def _write_pieces(file: IO[bytes], name: str, tensors: list[Pieces | None]) -> list[list[Entry]]:
+    report: list[list[Entry]] = []
+    for tensor in tensors:
+        report.append([])
+        if tensor is None or tensor.is_copy:
+            continue
+        for piece in tensor.pieces:
+            values = piece.read().resolve_conj().contiguous().view(-1)
+            if values.numel():
+                content = values.view(torch.uint8).numpy().data
+                place = {"offset": piece.offset, "shape": piece.shape, "type": str(values.dtype).removeprefix("torch.")}
+                report[-1].append({**place, "file": name, "start": file.tell(), "crc32": zlib.crc32(content)})
+                file.write(content)
+    file.flush()
+    os.fsync(file.fileno())
+    return report

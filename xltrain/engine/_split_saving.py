@@ -1,0 +1,45 @@
+"""Snapshots of a model that is split over devices, to which each process gives its own pieces."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from xltrain._peers import Peers
+from xltrain._pieces import Pieces
+from xltrain.checkpoint._depot import Depot, ranks_without
+from xltrain.checkpoint._folder_format import FORMAT
+from xltrain.errors import ConfigError, NonFiniteError
+
+
+@contextlib.contextmanager
+def depot_for(run_dir: Path | None, remote: str | None, peers: Peers, new_line: Callable[[], Peers]) -> Iterator[Depot]:
+    """A fit's depot. It is left once the last checkpoint is written."""
+    far = [] if run_dir is None else ranks_without(run_dir, peers)
+    if far and remote is None:
+        raise ConfigError(
+            f"Rank {far[0]} does not see rank 0's folder {run_dir}, and under parallel=fsdp each process saves its own "
+            "pieces. Use a folder on a disk that all hosts share, or set engine.remote."
+        )
+    line = new_line()
+    with contextlib.ExitStack() as stack:
+        stack.push(lambda kind, *_: line.close(abruptly=kind is not None))
+        yield stack.enter_context(contextlib.closing(Depot(line, far)))
+
+
+def in_pieces(
+    state: dict[str, Any], depot: Depot, peers: Peers, check_weights: Callable[[Mapping[str, Any]], None]
+) -> dict[str, Any]:
+    """A collected `state` as one of format 2. `check_weights` sees every piece, and stops all processes or none."""
+    failure = None
+    try:
+        for name, value in state["model"].items():
+            for part in [piece.read() for piece in value.pieces] if isinstance(value, Pieces) else [value]:
+                check_weights({name: part})
+    except NonFiniteError as error:
+        failure = error
+    for found in filter(None, peers.gather(failure)):
+        raise found
+    return depot.labelled({**state, "format": FORMAT})

@@ -1,0 +1,58 @@
+"""The weights of a task that is split over processes, each of which has some rows of every parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from xltrain import _portable
+from xltrain._pieces import Piece, Pieces
+from xltrain.errors import CheckpointError
+from xltrain.parallel._split_weights import SplitWeights
+from xltrain.parallel.fsdp._unit import first_row
+
+
+def local(tensor: Any) -> Any:
+    """This process's rows, in the same memory; or the value itself, if it is not split."""
+    if isinstance(tensor, DTensor):
+        return tensor.detach().to_local()
+    return tensor
+
+
+def _offset(tensor: DTensor) -> tuple[int, ...]:
+    *copies, last = tensor.placements
+    if not (last.is_shard(0) and all(placement.is_replicate() for placement in copies)):
+        raise CheckpointError(
+            f"The state to be saved has a tensor of shape {list(tensor.shape)} that is spread over the processes as "
+            f"{tensor.placements}, unlike the weights. Keep its full_tensor() instead."
+        )
+    return (first_row(tensor),) + (0,) * (tensor.dim() - 1)
+
+
+class RowWeights(SplitWeights):
+    def is_split(self, tensor: object) -> bool:
+        return isinstance(tensor, DTensor)
+
+    def parts(self) -> Iterator[tuple[str, Any]]:
+        return ((name, local(value)) for name, value in super().parts())
+
+    def on_host(self) -> dict[str, Any]:
+        return _portable.pack(self.state_dict(), lambda tensors: self._copies(tensors, self._accel.to_host))
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[Any]:
+        return self._copies(tensors, self._accel.snapshot)
+
+    def share(self, saved: Pieces, like: Any) -> Tensor:
+        rows = saved.box(_offset(like), local(like).shape).to(self._accel.device)
+        return DTensor.from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+    def _copies(self, tensors: Sequence[Tensor], to_host: Any) -> list[Any]:
+        copies = to_host([local(tensor) for tensor in tensors])
+        for at, tensor in enumerate(tensors):
+            if isinstance(tensor, DTensor):
+                is_copy = any((tensor.device_mesh.get_coordinate() or ())[:-1])
+                copies[at] = Pieces(tensor.shape, tensor.dtype, [Piece.of(_offset(tensor), copies[at])], is_copy)
+        return copies

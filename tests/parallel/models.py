@@ -1,12 +1,13 @@
 """Tasks with blocks, and what the tests of `parallel=fsdp` share."""
 
 import functools
+import os
 
 import torch
 from torch import nn
 
 import xltrain as xt
-from tests.support import Claims, engine, features, place, quietly
+from tests.support import Claims, engine, features, quietly
 
 ADAMW = functools.partial(torch.optim.AdamW, lr=0.02, weight_decay=0.1, eps=1e-3)
 SIZES = (3, 5, 2, 8, 4, 1, 6)
@@ -78,6 +79,11 @@ class Phased(Deep):
     def optimizers(self, make):
         rest = [*self.first.parameters(), *self.blocks[1:].parameters(), *self.last.parameters()]
         return [xt.Phase("a", make(self.blocks[0]), self.step), xt.Phase("b", make(rest), self.step, every=2)]
+
+
+def place():
+    """The rank and the number of processes, also before they have joined."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def whole(task):

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import xltrain as xt
-from tests.parallel.models import ADAMW, UNEQUAL, Deep, Tied, fit, own
+from tests.parallel.models import ADAMW, UNEQUAL, Deep, Tied, fit, own, place
 from tests.ranks import on_ranks
-from tests.support import At, assert_same, engine, place
+from tests.support import At, assert_same, engine
 from xltrain.callbacks import EMA, Checkpoint
 from xltrain.checkpoint import _depot, _retention, _transfer
 from xltrain.checkpoint._formats import AnyFormat

@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import xltrain as xt
-from tests.parallel.models import ADAMW, UNEQUAL, Deep, Phased, Routed, Tied, fit, own, whole
+from tests.parallel.models import ADAMW, UNEQUAL, Deep, Phased, Routed, Tied, fit, own, place, whole
 from tests.ranks import Ranks, on_ranks
-from tests.support import SGD, At, assert_same, engine, place, quietly
+from tests.support import SGD, At, assert_same, engine, quietly
 from xltrain.callbacks import EMA
 
 slow = pytest.mark.slow

@@ -114,16 +114,16 @@ class Runtime:
         """The devices in rows of so many, each of which holds one copy of a model."""
         return self._spmd.Mesh(list(range(self.device_count)), (self.device_count // shards, shards), ("copy", "shard"))
 
-    def split(self, tensor: Tensor, mesh: Any, axis: int) -> None:
+    def spread(self, tensor: Tensor, mesh: Any, axis: int) -> None:
         """Spread a device tensor's `axis` over each row of a `mesh_of_copies`."""
         self._spmd.mark_sharding(tensor, mesh, tuple("shard" if at == axis else None for at in range(tensor.dim())))
         self._layouts[self._bindings._get_xla_sharding_spec(tensor)] = mesh, axis
 
     def split_like(self, tensor: Tensor, other: Tensor) -> Tensor:
-        """Spread a device tensor as `split` has spread the `other`, or else `settle` it."""
+        """Spread a device tensor as `spread` has the `other`, or else `settle` it."""
         layout = self._layouts.get(self._bindings._get_xla_sharding_spec(other))
         if layout is not None:
-            self.split(tensor, *layout)
+            self.spread(tensor, *layout)
         return self.settle(tensor)
 
     def is_split(self, tensor: Tensor) -> bool:

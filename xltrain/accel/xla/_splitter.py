@@ -25,7 +25,7 @@ class XlaSplitter:
         even = [axis for axis, size in enumerate(tensor.shape) if size and size % self._shards == 0]
         if self._shards == 1 or not even or self.is_split(tensor):
             return
-        self._runtime.split(tensor, self._mesh, even[0])
+        self._runtime.spread(tensor, self._mesh, even[0])
 
     def send(self, tensor: Tensor) -> Tensor:
         sent = self._runtime.send_whole(tensor)

@@ -100,8 +100,10 @@ def on_xla(width: int, parallel: str) -> Figures:
     figures: Figures = {}
 
     def measure(run: xt.Run) -> None:
+        from torch_xla.core.xla_model import wait_device_ops
         from torch_xla.distributed.spmd import XLAShardedTensor
 
+        wait_device_ops()
         state = [value for entry in run.optimizers[0].state.values() for value in entry.values()]
         tensors = [*run.task.parameters(), *state]
         held = sum(XLAShardedTensor(each.detach()).local_shards[0].data.nbytes for each in tensors)

@@ -16,8 +16,10 @@ EVEN = list(torch.arange(16).split(8))
 
 
 def share_of_a_device(run):
+    from torch_xla.core.xla_model import wait_device_ops
     from torch_xla.distributed.spmd import XLAShardedTensor
 
+    wait_device_ops()
     state = [value for entry in run.optimizers[0].state.values() for value in entry.values() if value.dim()]
     tensors = [*run.task.parameters(), *state]
     held = sum(XLAShardedTensor(each.detach()).local_shards[0].data.numel() for each in tensors)

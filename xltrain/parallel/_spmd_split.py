@@ -31,6 +31,7 @@ class _DeviceWeights(SplitWeights):
         return self._splitter.send(saved.whole())
 
     def parts(self) -> Iterator[tuple[str, Any]]:
+        self._accel.flush()
         for name, value in super().parts():
             if self.is_split(value):
                 yield from ((name, part) for _, part in self._splitter.own_parts(value))
@@ -38,6 +39,7 @@ class _DeviceWeights(SplitWeights):
                 yield name, value
 
     def snapshot(self, tensors: Sequence[Tensor]) -> list[Any]:
+        self._accel.flush()  # Only a tensor that has been computed has parts.
         split = [self.is_split(tensor) for tensor in tensors]
         others = iter(super().snapshot([each for each, is_split in zip(tensors, split, strict=True) if not is_split]))
         return [self._pieces(each) if is_split else next(others) for each, is_split in zip(tensors, split, strict=True)]

@@ -131,6 +131,7 @@ class Runtime:
 
     def first_copies(self, tensor: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
         """This host's parts of a split tensor, each with its first index, less those that an earlier device has too."""
+        self._xla.core.xla_model.wait_device_ops()
         parts = []
         for shard in self._spmd.XLAShardedTensor(tensor.detach()).local_shards:
             if shard.replica_id == 0:

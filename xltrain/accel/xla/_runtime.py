@@ -47,6 +47,7 @@ class Runtime:
         self.xla = xla
         self._spmd = xla.distributed.spmd
         self._bindings = xla._XLAC
+        self._xla_model = xla.core.xla_model
         self.device = xla.device()
         self.device_type: str = xla.runtime.device_type()
         self.device_count: int = xla.runtime.global_runtime_device_count()
@@ -131,7 +132,7 @@ class Runtime:
 
     def first_copies(self, tensor: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
         """This host's parts of a split tensor, each with its first index, less those that an earlier device has too."""
-        self._xla.core.xla_model.wait_device_ops()
+        self._xla_model.wait_device_ops()
         parts = []
         for shard in self._spmd.XLAShardedTensor(tensor.detach()).local_shards:
             if shard.replica_id == 0:
@@ -140,7 +141,7 @@ class Runtime:
 
     def barrier(self, tensors: list[Tensor]) -> None:
         """Keep the compiler from moving or merging work across the point where all of `tensors` are there."""
-        self._xla.core.xla_model.optimization_barrier_(tensors)
+        self._xla_model.optimization_barrier_(tensors)
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Device tensors on the host, in one transfer."""

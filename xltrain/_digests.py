@@ -62,6 +62,22 @@ def as_array(tensor: Tensor) -> np.ndarray:
         return tensor.dequantize().float().numpy(force=True)
 
 
+def some_values(array: Any, most: int) -> np.ndarray:
+    """An even sample of a tensor's or array's values, at a bounded cost.
+
+    A tensor is left as it is: one that NumPy has seen can no longer be resized.
+    """
+    if not isinstance(array, Tensor):
+        array = np.asarray(array)
+        return array.flat[:: array.size // most * 2 + 1]  # type: ignore[no-any-return]
+    array = array.detach()
+    if not is_dense(array):
+        return some_values(as_array(array), most)
+    while not array.is_contiguous() and array.numel() > 16 * most:
+        array = array.movedim(array.shape.index(max(array.shape)), 0)[::3]
+    return as_array(array.reshape(-1)[:: array.numel() // most * 2 + 1].clone())
+
+
 def _bytes(part: Any) -> bytes:
     if isinstance(part, Tensor):
         if part.is_nested:

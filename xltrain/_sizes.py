@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import numbers
 from collections import Counter
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from xltrain._batches import ARRAYS, ATOMS, columns
+from xltrain._batches import ARRAYS, ATOMS, attribute_of, columns, is_referred_to
+from xltrain._tree import branches
 
 # What PyTorch Geometric, TensorDict and DGL call the size of their batches.
 _SIZE_ATTRIBUTES = ("num_samples", "batch_size", "num_graphs")
@@ -29,14 +31,24 @@ def size_of(batch: Any) -> int | None:
     kind = type(batch)
     if kind is Tensor:
         return rows_of(batch)
-    if (kind is list or kind is tuple) and len(batch) == 2 and type(batch[0]) is type(batch[1]) is Tensor:
-        rows = rows_of(batch[0])
-        if rows is not None and rows == rows_of(batch[1]):
-            return rows
+    if kind is list or kind is tuple or kind is dict:
+        rows = None
+        for part in batch.values() if kind is dict else batch:
+            shape = part.shape if type(part) is Tensor and not part.is_nested else ()
+            if not shape or (rows is not None and shape[0] != rows):
+                break
+            rows = shape[0]
+        else:
+            if rows is not None:
+                return rows
+    return _size_by_parts(batch)
+
+
+def _size_by_parts(batch: Any) -> int | None:
     stated = _stated_size(batch)
     if stated is not None:
         return stated
-    parts = list(columns(batch, whole=_stated_size))
+    parts = list(columns(batch, whole=lambda part: is_referred_to(part) or _stated_size(part)))
     stated_sizes = [size for size in map(_stated_size, parts) if size is not None]
     if len(set(stated_sizes)) == 1 and stated_sizes[0] in (_tensor_rows(parts) or stated_sizes):
         return stated_sizes[0]
@@ -72,19 +84,37 @@ def _agreed(lengths: list[int], voters: list[int]) -> int | None:
 
 def _stated_size(batch: Any) -> int | None:
     """The size of a batch whose class knows it."""
-    if type(batch) in (list, tuple, dict) or isinstance(batch, (*ARRAYS, *ATOMS)):
+    if type(batch) in (list, tuple, dict) or isinstance(batch, (*ARRAYS, *ATOMS)) or is_referred_to(batch):
         return None
     if isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])
     for name in _SIZE_ATTRIBUTES:
-        stated = getattr(batch, name, None)
+        stated = attribute_of(batch, name)
         if isinstance(stated, torch.Size) and stated:
             return stated[0]
-        if isinstance(stated, int):
-            return stated
-    # The length of a container, or of what has keys, is its number of fields.
-    counts_fields = isinstance(batch, (list, tuple, set, bytearray)) or hasattr(batch, "keys")
-    return len(batch) if isinstance(batch, Sized) and not counts_fields else None
+        if isinstance(stated, numbers.Integral):
+            return int(stated)
+    if not isinstance(batch, Sized):
+        return None
+    try:
+        return None if _counts_fields(batch) else len(batch)
+    except Exception:  # SciPy's sparse arrays refuse to give a length.
+        return None
+
+
+def _counts_fields(batch: Any) -> bool:
+    """Whether its length is that of a container, of what has keys, or of what unpacks as `x, y = batch`."""
+    if isinstance(batch, (list, tuple, set, frozenset, bytearray)) or attribute_of(batch, "keys") is not None:
+        return True
+    fields = (branches(batch) or getattr(batch, "__dict__", {})).values()
+    unpacks = isinstance(batch, Iterable) or hasattr(type(batch), "__getitem__")
+    if not unpacks or isinstance(batch, Iterator) or not 0 < len(batch) <= len(fields):
+        return False
+    try:
+        first = next(iter(batch))
+    except Exception:
+        return False
+    return isinstance(first, ARRAYS) and any(first is field for field in fields)
 
 
 def _unstacked_size(batch: Any) -> int | None:

@@ -35,7 +35,7 @@ def with_branches(node: Any, children: dict[Any, Any]) -> Any:
         return getattr(node, "_make", type(node))(children.values())
     if isinstance(node, Mapping) and not isinstance(node, (dict, UserDict)):
         return _unknown_mapping(node, children)
-    clone = copy.copy(node)
+    clone = _shallow_copy(node)
     for name, child in children.items():
         if isinstance(node, (list, Mapping)):
             clone[name] = child
@@ -54,6 +54,15 @@ def map_leaves(change: Callable[[Any], Any], node: Any, leaves: tuple[type, ...]
     if children is None:
         return change(node)
     return with_branches(node, {name: map_leaves(change, child, leaves) for name, child in children.items()})
+
+
+def _shallow_copy(node: Any) -> Any:
+    try:
+        return copy.copy(node)
+    except (KeyError, RecursionError):  # `copy` asks a blank instance for a method, which trips many a `__getattr__`.
+        clone = type(node).__new__(type(node))  # type: ignore[call-overload]
+        vars(clone).update(vars(node))
+        return clone
 
 
 def _unknown_mapping(mapping: Mapping[Any, Any], values: dict[Any, Any]) -> Any:

@@ -96,9 +96,9 @@ def test_refilled_buffers_give_the_plain_loops_values_in_every_stage(kind, width
         assert told(result) == []
 
 
-@pytest.mark.parametrize("kind", ["tensor", "array"])
-def test_a_buffer_that_a_worker_refills_is_not_overwritten_on_its_way(kind):
-    fill, first = refilling(kind, 4)
+@pytest.mark.parametrize(("kind", "width"), [("tensor", 4), ("array", 4), ("view", LARGE)])
+def test_a_buffer_that_a_worker_refills_is_not_overwritten_on_its_way(kind, width):
+    fill, first = refilling(kind, width)
     task = Firsts(first)
     engine(max_epochs=1).fit(task, DataLoader(range(40), num_workers=2, collate_fn=lambda numbers: fill(numbers[0])))
     assert task.seen["train"] == [*range(40)]
@@ -120,6 +120,90 @@ def test_large_batches_in_new_memory_are_not_copied_for_long():
     task = Firsts(lambda batch: any(batch is each for each in made))
     engine(max_epochs=1).fit(task, (made.append(torch.zeros(LARGE)) or made[-1] for _ in range(10)))
     assert all(task.seen["train"][4:])
+
+
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros])
+def test_slices_of_a_chunk_that_is_refilled_give_the_plain_loops_values(make):
+    def stream():
+        chunk = make((6, LARGE))
+        for start in range(0, 18, 6):
+            for row in range(6):
+                chunk[row] = start + row
+            yield from chunk
+
+    task = Firsts()
+    assert told(engine(max_epochs=1).fit(task, stream)) == [] and task.seen["train"] == [*range(18)]
+
+
+def test_a_refilled_chunk_that_cannot_be_seen_is_warned_of():
+    def stream():
+        chunk = np.zeros((6, LARGE))
+        for start in range(3):
+            chunk[:] = start
+            yield from map(torch.from_numpy, chunk)
+
+    assert "refill" in told(engine(max_epochs=1).fit(Firsts(), stream))[0]
+
+
+def test_a_large_tensor_that_comes_again_is_copied_only_when_it_has_changed():
+    table, made, given = torch.zeros(LARGE), [], []
+
+    def stream():
+        for number in range(30):
+            if number == 20:
+                table[7] = 1
+            made.append(torch.zeros(LARGE))
+            yield {"table": table, "x": made[-1]}
+
+    task = Firsts(lambda batch: given.append(batch) or batch["table"][7])
+    assert told(engine(max_epochs=1).fit(task, stream)) == [] and task.seen["train"] == [0] * 20 + [1] * 10
+    assert len({id(batch["table"]) for batch in given[1:]}) == 2 and given[10]["x"] is made[10]
+
+
+def test_a_buffer_can_still_be_resized_after_the_engine_has_looked_at_it():
+    buffer = torch.zeros(LARGE)
+    task = Firsts()
+    engine(max_epochs=1).fit(task, lambda: (buffer.resize_(LARGE + number).fill_(number) for number in range(8)))
+    assert task.seen["train"] == [*range(8)]
+
+
+@pytest.mark.parametrize("keys", [[0], torch.zeros(1, dtype=torch.int64)])
+@pytest.mark.parametrize("role", ["sampler", "batch_sampler"])
+def test_a_sampler_may_refill_its_batch_of_keys(keys, role):
+    class Refilling:
+        def __iter__(self):
+            for keys[0] in range(40):
+                yield keys
+
+    task, options = Firsts(), {"sampler": {"batch_size": None}, "batch_sampler": {}}[role]
+    engine(max_epochs=1).fit(task, DataLoader(torch.arange(40), **{role: Refilling()}, **options))
+    assert task.seen["train"] == [*range(40)]
+
+
+class AttributeDict(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Delegates:
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def __getattr__(self, name):
+        return self.fields[name]
+
+
+@pytest.mark.parametrize("kind", [AttributeDict, Delegates])
+def test_a_batch_whose_class_trips_copying_is_copied_all_the_same(kind):
+    buffer, task = torch.zeros(3), Firsts(lambda batch: batch.x[0])
+    result = engine(max_epochs=1).fit(task, (kind(x=buffer.fill_(number)) for number in range(5)))
+    assert (task.seen["train"], result.epochs[0]["samples"]) == ([*range(5)], 15)
+
+
+def test_what_a_batch_only_refers_to_is_not_copied():
+    dataset, learnt = Made(torch.zeros(LARGE), 100), torch.zeros(2, requires_grad=True)
+    task = Firsts(lambda batch: batch[0] is learnt and batch[1] is dataset)
+    result = engine(max_epochs=1).fit(task, ((learnt, dataset) for _ in range(3)))
+    assert (task.seen["train"], result.epochs[0]["samples"]) == ([True] * 3, 6)
 
 
 def reads_at_each_step(delay, width=2, **options):

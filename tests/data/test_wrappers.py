@@ -216,6 +216,22 @@ class Flattened:
         return 3
 
 
+class Unpacks:
+    def __init__(self):
+        self.x, self.y = torch.ones(3, 8), torch.ones(3)
+
+    def __iter__(self):
+        return iter((self.x, self.y))
+
+    def __len__(self):
+        return 2
+
+
+class Ambiguous:
+    def __len__(self):
+        raise TypeError("sparse array length is ambiguous")
+
+
 PACKED = pack_sequence([torch.ones(length, 2) for length in (9, 4, 2)])
 
 
@@ -233,6 +249,8 @@ def size_and_warnings(batch, weight=None):
         {"inputs": {"audio": PACKED, "text": PACKED}},
         Graphs(torch.ones(40, 2), torch.ones(2, 90)),
         (Flattened(), torch.ones(3)),
+        Unpacks(),
+        (Ambiguous(), torch.ones(3)),
         (torch.ones(3, 8), [{"boxes": torch.ones(count, 4), "labels": torch.ones(count)} for count in (5, 5, 7)]),
         {"image": torch.ones(3, 8), "shape": (8, 8), "names": ["a", "b", "c"]},
     ],

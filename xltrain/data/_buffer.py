@@ -104,10 +104,11 @@ class Buffer:
     def _read(self, count: int, burst: int) -> None:
         ready, items, refills = self._ready, self._items, self._refills
         watch, requests = self._context.watch, self._context.requests
-        measuring, size = burst > 1 or refills is not None, 0
-        while self.read < self.stop:
+        measuring, size, read, stop = burst > 1 or refills is not None, 0, self.read, self.stop
+        wanted = read + count - len(ready)
+        while read < stop:
             # A run that is stopping trains on nothing that a burst would add.
-            if len(ready) >= count and (self.read % burst == 0 or size > SMALL_BYTES or requests.received):
+            if read >= wanted and (read % burst == 0 or size > SMALL_BYTES or requests.received):
                 return
             watch.since = monotonic()
             item = next(items)
@@ -115,4 +116,4 @@ class Buffer:
             if measuring:
                 size = bytes_in(item)
             ready.append(item if refills is None else refills.own(item, size))
-            self.read += 1
+            self.read = read = read + 1

@@ -15,6 +15,7 @@ from xltrain._digests import digest
 from xltrain._settings import Limit
 from xltrain.data import _layout
 from xltrain.data._context import Context
+from xltrain.data._epochs import listeners
 from xltrain.data._length import Extent, PassLength
 from xltrain.data._makeup import Makeup
 from xltrain.data._opening import open_reader
@@ -243,6 +244,8 @@ class Feed:
         return self.data.reload or self._built_for > 0 or self.reader.is_spent(cut)
 
     def _makeup(self) -> dict[str, int]:
+        if not (self._begun or is_function(self.data.source) or listeners(self.data.source)):
+            return {}  # Measuring has done nothing that would have to be done again.
         return Makeup((self.data.source, self.reader.source)).fingerprints()
 
     def _follow_changes(self) -> None:

@@ -12,9 +12,10 @@ import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from xltrain._batches import copy_of
+from xltrain._batches import copy_of, copy_of_array, is_dense
 from xltrain.data import _worker_process
 from xltrain.data._makeup import Makeup
+from xltrain.data._refills import SMALL_BYTES
 from xltrain.data._scope import lazily
 from xltrain.data._share import Share, set_share
 from xltrain.errors import DataError
@@ -92,8 +93,17 @@ class _GuardedCollate(Proxy):
             raise stray_stop("collate_fn") from error
         # A worker sends a batch in the background, and shares its memory, while it makes the next.
         if self._wrapped is not default_collate and get_worker_info() is not None:
-            return copy_of(batch)
+            return copy_of(batch, _copy_to_send)
         return batch
+
+
+def _copy_to_send(array: Any) -> Any:
+    """A copy. A large tensor's is made in shared memory, which saves copying it there."""
+    plain = type(array) is torch.Tensor and array.is_cpu and is_dense(array) and not array.requires_grad
+    if not plain or array.is_quantized or not array.is_contiguous() or array.nbytes <= SMALL_BYTES:
+        return copy_of_array(array)
+    shared = torch.UntypedStorage._new_shared(array.nbytes)
+    return array.new_empty(0).set_(shared).view(array.shape).copy_(array)
 
 
 class StandIn(Proxy):
@@ -189,15 +199,18 @@ class LoaderCopy:
 
     def end_pass(self) -> None:
         if self.loader.persistent_workers:
-            self._dataset_at_rest = Makeup(self._original.dataset, code=False).fingerprints()
+            self._dataset_at_rest = self._what_workers_hold()
         else:
             self.close()
 
     def refresh_workers(self) -> None:
         """Between two passes: end persistent workers if their copies of the dataset have gone out of date."""
         before, self._dataset_at_rest = self._dataset_at_rest, None
-        if before is not None and before != Makeup(self._original.dataset, code=False).fingerprints():
+        if before is not None and before != self._what_workers_hold():
             self.close()
+
+    def _what_workers_hold(self) -> dict[str, int]:
+        return Makeup((self._original.dataset, self._original.collate_fn), code=False).fingerprints()
 
     def close(self, abruptly: bool = False) -> None:
         """End the workers; `abruptly`, without waiting for those that are stuck."""

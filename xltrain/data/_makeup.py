@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from xltrain._batches import ARRAYS, ATOMS, is_dense
-from xltrain._digests import as_array, hashed
+from xltrain._batches import ARRAYS, ATOMS
+from xltrain._digests import hashed, some_values
 from xltrain._users_code import GENERATORS, globals_named_by, is_users
 from xltrain.hooks import Run
 
@@ -29,6 +29,7 @@ _DEEPEST = 8
 _SAMPLED_OBJECTS = 256
 _SAMPLED_VALUES = 65_536
 _SAMPLED_FROM_DISK = 1024
+_MOST_CHARACTERS = 8 << 20
 _LISTED_ITEMS = 32_768
 
 _SEQUENCES = (list, tuple, deque)
@@ -54,7 +55,10 @@ class Makeup:
                 self.generators.append(value)
             if _is(value, _LEFT_OUT) or id(value) in seen:
                 continue
-            members = _members(value, code)
+            try:
+                members = _members(value, code)
+            except Exception:  # Such as a dict that a thread is changing. The samples are compared all the same.
+                continue
             if members is None:
                 self.parts[path] = value
             else:
@@ -100,7 +104,8 @@ def _is(value: Any, kinds: type | tuple[type, ...]) -> bool:
 
 
 def _is_table(value: Any) -> bool:
-    return hasattr(type(value), "iloc")
+    # Dask's tables have an `iloc` too, but reading one runs a computation.
+    return hasattr(type(value), "iloc") and any(kind.__module__.startswith("pandas") for kind in type(value).__mro__)
 
 
 def _is_plain(value: Any) -> bool:
@@ -181,6 +186,14 @@ class _Description:
 
     def of(self, value: Any, depth: int = 0) -> str:
         self._left -= 1
+        try:
+            return self._of(value, depth)
+        except Exception:  # A plain loop reads none of this, so what can't be read is no fault.
+            return type(value).__name__
+
+    def _of(self, value: Any, depth: int) -> str:
+        if _is(value, (str, bytes)) and len(value) > _SAMPLED_VALUES:
+            return f"{len(value)}{_evenly(value, _SAMPLED_VALUES)!r}"
         if _is(value, (*ATOMS, range)):
             return repr(value)
         if self._left < 0 or depth == _DEEPEST or _is(value, (*_LEFT_OUT, type)):
@@ -199,20 +212,17 @@ class _Description:
 
     def _sequence(self, items: Any, depth: int) -> str:
         sample = _evenly(items, _SAMPLED_OBJECTS if depth else _SAMPLED_VALUES)
-        if all(issubclass(kind, ATOMS) for kind in set(map(type, sample))):
+        kinds = set(map(type, sample))
+        characters = sum(len(item) for item in sample if type(item) in (str, bytes)) if kinds & {str, bytes} else 0
+        if characters <= _MOST_CHARACTERS and all(issubclass(kind, ATOMS) for kind in kinds):
             return f"{len(items)}{sample!r}"
         return f"{len(items)}{[self.of(item, depth + 1) for item in _evenly(items, _SAMPLED_OBJECTS)]}"
 
     def _array(self, array: Any, depth: int) -> str:
         shape = () if getattr(array, "is_nested", False) else tuple(getattr(array, "shape", ()))
-        if _is(array, Tensor):
-            if array.device.type not in ("cpu", "cuda") or torch.nn.parameter.is_lazy(array):
-                return "tensor"  # Reading it would run a graph.
-            needs_copy = not array.is_cpu or array.dtype == torch.bfloat16
-            array = as_array(_evenly(array, _SAMPLED_OBJECTS) if shape and needs_copy and is_dense(array) else array)
-        most = _SAMPLED_FROM_DISK if _is(array, np.memmap) else _SAMPLED_VALUES
-        array = np.asarray(array)
-        sample = array.flat[:: array.size // most * 2 + 1]
+        if _is(array, Tensor) and (array.device.type not in ("cpu", "cuda") or torch.nn.parameter.is_lazy(array)):
+            return "tensor"  # Reading it would run a graph.
+        sample = some_values(array, _SAMPLED_FROM_DISK if _is(array, np.memmap) else _SAMPLED_VALUES)
         if sample.dtype.hasobject:
             return self._sequence(sample.tolist(), depth)
         return f"{shape}{zlib.crc32(sample.tobytes())}.{zlib.adler32(sample.tobytes())}"

@@ -6,6 +6,7 @@ Data order then depends neither on dropout nor on how far ahead the engine reads
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from xltrain import _randomness
@@ -13,12 +14,13 @@ from xltrain.data._share import Share, set_share
 
 
 class Scope:
-    """While it is entered, the global generators and the share are the data's own."""
+    """While it is entered, the global generators and the share are the data's own, and `also` is entered."""
 
-    def __init__(self, seed: int, share: Share) -> None:
+    def __init__(self, seed: int, share: Share, also: AbstractContextManager[None] | None = None) -> None:
         self.state: _randomness.State | None = None
         self._seed = seed
         self._share = share
+        self._also = also or nullcontext()
 
     def __enter__(self) -> None:
         self._outer = _randomness.capture(), set_share(self._share)
@@ -26,8 +28,10 @@ class Scope:
             _randomness.seed(self._seed)
         else:
             _randomness.restore(self.state)
+        self._also.__enter__()
 
     def __exit__(self, *error: object) -> None:
+        self._also.__exit__(None, None, None)
         self.state = _randomness.capture()
         _randomness.restore(self._outer[0])
         set_share(self._outer[1])

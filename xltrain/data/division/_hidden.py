@@ -43,23 +43,10 @@ class HiddenWorkers:
     def __exit__(self, *error: object) -> None:
         _entered.pop()
 
-    def watching(self, batches: Iterator[Any], audit: Callable[[], None]) -> Iterator[Any]:
-        """`batches`, each read while this is entered. `audit` is called once the first has come."""
-        searched = False
-        while True:
-            _entered.append(self)
-            try:
-                batch = next(batches)
-            except StopIteration:
-                return
-            finally:
-                _entered.pop()
-            if not searched:
-                # Workers that were spawned, or started before the run, have reported nothing.
-                reported = self._cells[_IGNORED] or self._cells[_ASKED]
-                searched, self._out_of_sight = True, not reported and _reads_stream_in_workers(batches)
-                audit()
-            yield batch
+    def search(self, batches: Iterator[Any]) -> None:
+        """After the first batch: look for workers that have reported nothing, being spawned or older than the run."""
+        reported = self._cells[_IGNORED] or self._cells[_ASKED]
+        self._out_of_sight = not reported and _reads_stream_in_workers(batches)
 
     def doubt(self) -> str:
         """Why the hidden workers may repeat each other, if they may."""

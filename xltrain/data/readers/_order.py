@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
+from xltrain._batches import ARRAYS, copy_of_array
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._loaders import index_sampler
@@ -40,9 +41,18 @@ def default_order(loader: DataLoader[Any], seed: int, places: slice) -> Iterable
 def sampled(loader: DataLoader[Any], seed: int, share: Share, burst: int) -> Iterator[list[Any]]:
     """Each batch's keys, drawn under generators of the sampler's own. A loader that doesn't batch has one each."""
     sampler = with_seed(index_sampler(loader), seed)
-    if loader.batch_sampler is None:
-        batches = ([key] for key in lazily(lambda: sampler))
-    else:
-        batches = (list(batch) for batch in lazily(lambda: sampler))  # It may hand out one list again and again.
+    batches = map(_own, lazily(lambda: sampler))
+    batches = map(_alone if loader.batch_sampler is None else list, batches)
     buffer = Buffer(batches, Context(), Scope(seed, share), burst)
     return itertools.chain.from_iterable(iter(lambda: buffer.take(1), []))
+
+
+def _own(keys: Any) -> Any:
+    """A sampler may refill one list or array, and hand it out again."""
+    if isinstance(keys, ARRAYS):
+        return copy_of_array(keys)
+    return keys.copy() if type(keys) is list else keys
+
+
+def _alone(key: Any) -> list[Any]:
+    return [key]

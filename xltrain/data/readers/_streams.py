@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterator
 from time import monotonic, thread_time
@@ -161,24 +162,26 @@ class StreamReader(Reader):
 
     def _open(self, snapshot: Snapshot | None = None) -> Buffer:
         """Make the buffer. Nothing is read until it is asked."""
-        self._scope = Scope(self._seed("stream"), self._share())
+        self._scope = Scope(self._seed("stream"), self._share(), self._hidden)
         in_workers = self._workers is not None and not has_own_iteration(self.source)
         # Where the source can tell its place, reading ahead would blur it.
         burst = self._read_ahead if self._workers is None and not self._passes.is_stateful else 1
         at = 0
         if snapshot is not None and snapshot["pass"] == self._index:
             self._scope.state, at = snapshot["generators"], snapshot["at"]
-        batches = self._batches(snapshot and snapshot["state"])
+        batches = itertools.chain.from_iterable(self._stretches(snapshot and snapshot["state"]))
         self._buffer = Buffer(batches, self.context, None if in_workers else self._scope, burst, self._refills(), at)
         return self._buffer
 
-    def _batches(self, state: Any) -> Iterator[Any]:
+    def _stretches(self, state: Any) -> Iterator[Iterator[Any]]:
+        """The first batch of the pass, and the rest. No code of ours runs between the batches of either."""
         first_seed = _randomness.derive(self.context.seed, self.name, "workers")
         batches = self._passes.open(self._index, self._seed("workers"), first_seed, state)
-        if self._hidden is None:
-            yield from batches
-        else:
-            yield from self._hidden.watching(batches, self._audit_hidden_workers)
+        if self._hidden is not None:
+            yield itertools.islice(batches, 1)
+            self._hidden.search(batches)
+            self._audit_hidden_workers()
+        yield batches
 
     def _audit_hidden_workers(self) -> None:
         reason = "" if self._hidden is None else self._hidden.doubt()

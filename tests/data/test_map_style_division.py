@@ -113,6 +113,29 @@ def unseeded():
     return random.Random().random()
 
 
+def beyond_reach():
+    return os.urandom(1)[0] / 256
+
+
+class Bare(DistributedSampler):
+    def __init__(self, own):
+        self.own = own
+
+    def __iter__(self):
+        return iter(self.own)
+
+    def __len__(self):
+        return len(self.own)
+
+
+class Redrawn(Augmented):
+    """Its parts are true parts in the first pass only."""
+
+    def set_epoch(self, epoch):
+        if epoch:
+            self.ids = random.Random(place()[0]).sample(range(COUNT), len(self.ids))
+
+
 def exact_cases():
     rank = place()[0]
     everything, own = [*range(COUNT)], [*range(rank, COUNT, 2)]
@@ -122,6 +145,11 @@ def exact_cases():
     used[rank + 1]
     datasets = {
         "noise made on the spot": Augmented(everything, unseeded),
+        "noise beyond reach": Augmented(everything, beyond_reach),
+        "noise made on the spot, and a rank": Augmented(
+            everything, lambda: unseeded() * np.random.default_rng().random(), rank=rank
+        ),
+        "divided, noise made on the spot": Augmented(own, unseeded),
         "a generator of its own": Augmented(everything, np.random.default_rng().random),
         "a generator seeded by rank": Augmented(everything, random.Random(rank).random, seed=rank),
         "a path and a pid of its own": Augmented(everything, noise, path=f"/cache/{rank}", pid=os.getpid()),
@@ -141,6 +169,7 @@ def exact_cases():
         ),
         "shuffled by rank": DataLoader(everything, 8, sampler=shuffled_by_rank),
         "a DistributedSampler for one": DataLoader(everything, 8, sampler=DistributedSampler(everything, 1, 0)),
+        "a DistributedSampler in name only": DataLoader(everything, 8, sampler=Bare(own)),
         "keys": DataLoader(ByKey(), 8, sampler=list(map(str, everything))),
         "divided keys": DataLoader(ByKey(), 8, sampler=list(map(str, own))),
         "keys that print alike": DataLoader(SizedByKey(), 8, sampler=keys),
@@ -156,7 +185,8 @@ def unclear_cases():
     half = RandomSampler(everything, num_samples=COUNT // 2, generator=torch.Generator().manual_seed(rank))
     mostly_common = ConcatDataset([range(41), Subset(everything, [41 + rank]), range(43, COUNT)])
     return {
-        "divided, noise made on the spot": DataLoader(Augmented(own, unseeded), 8),
+        "divided, noise beyond reach": DataLoader(Augmented(own, beyond_reach), 8),
+        "parts that overlap in the second pass": DataLoader(Redrawn(own, noise), 8),
         "another order": DataLoader(Augmented(reordered, noise), 8),
         "an unseeded split": DataLoader(Subset(Augmented(everything, noise), reordered[:70]), 8),
         "one sample of its own": DataLoader([*range(41), 41 + rank, *range(43, COUNT)], 8),
@@ -189,7 +219,7 @@ def test_ordinary_and_divided_data_comes_once_without_a_warning():
 
 def test_unclear_data_is_warned_of():
     first, second = on_ranks(2, read_all, unclear_cases)
-    for name in ("divided, noise made on the spot", "divided by collate_fn", "divided by the loader"):
+    for name in ("divided, noise beyond reach", "divided by collate_fn", "divided by the loader"):
         assert sorted(first[name][0] + second[name][0]) == sorted([*range(COUNT)] * 2), name
     assert [name for name, (_, warnings) in first.items() if not any("shard=" in text for text in warnings)] == []
 

@@ -6,46 +6,21 @@ loads. Samples that match don't prove enough if the makeup differs, and makeups 
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
-from xltrain._batches import columns
-from xltrain._digests import digest, mostly_distinct
+from xltrain._digests import mostly_distinct
 from xltrain._peers import Peers
-from xltrain.data._loaders import act_as_worker, has_own_iteration
 from xltrain.data._makeup import Makeup, differing, items_of, length_of
 from xltrain.data._scope import Scope
 from xltrain.data.division._aside import aside
+from xltrain.data.division._loaded import LOADED_SAMPLES, Loaded, load
 from xltrain.data.division._verdict import DEALT, LIKELY_PARTS, PARTS, Verdict, doubtful
 
-LOADED_SAMPLES = 16
 _COMPARED_LISTS = 16
-
-Sample = list[int | None]
-"""A fingerprint for each column of a sample; None where two loads of it differ."""
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    """What one process's fork has found."""
-
-    samples: list[Sample]
-    first_batch: Sample
-    """The loader's own, if its code could drop samples."""
-    inner: Sample
-    """The first sample of each inner dataset whose makeup differs, as the others may have passed it over."""
-    exact_columns: set[int]
-    """Those that hold no floating-point numbers."""
-    scratch: set[str]
-    """The parts of the makeup that loading changes, such as caches."""
 
 
 @dataclass(frozen=True)
@@ -72,25 +47,31 @@ class DatasetComparison:
         self._peers = peers
         self._scratch: set[str] = set()
         self._verdict = DEALT
-        self._judged: tuple[bool, set[str]] | None = None
+        self._judged: object = None
+        """How the processes differed when `_verdict` was reached."""
 
     def judge(self, keys: list[Any] | None, scope: Callable[[], Scope]) -> Verdict:
         """`keys` are some that the sampler gives on every process, if the dataset is not indexed by position."""
         makeup, size = Makeup(self._loader.dataset), size_of_dataset(self._loader.dataset)
         sizes, views = zip(*self._peers.gather((size, makeup.fingerprints())), strict=True)
-        same_size, paths = len(set(sizes)) == 1, differing(list(views))
-        if (same_size, paths - self._scratch) == self._judged:
+        if self._differences(sizes, views) == self._judged:
             return self._verdict
-        if keys is None:
-            keys = sorted({at * ((size or 0) - 1) // (LOADED_SAMPLES - 1) for at in range(LOADED_SAMPLES) if size})
+        paths = differing(list(views))
+        keys = _spread_over(size or 0) if keys is None else keys
         inner = [each for at, each in makeup.datasets.items() if at and any(path.startswith(at) for path in paths)]
-        loaded = self._peers.gather(aside(lambda: _load(self._loader, keys, inner, scope)))
-        self._scratch.update(*(each.scratch for each in loaded if each is not None))
+        found = self._peers.gather(aside(lambda: load(self._loader, keys, inner, scope)))
+        loaded = [each for each in found if each is not None]
+        self._scratch.update(*(each.scratch for each in loaded))
         paths -= self._scratch
-        samples = _Samples([each for each in loaded if each is not None] if all(loaded) else [])
-        self._judged = same_size, paths
-        self._verdict = _verdict(same_size, bool(paths), self._compare_lists(makeup, paths, size), samples)
+        samples = _Samples(loaded if len(loaded) == len(found) else [])
+        self._judged = self._differences(sizes, views)
+        self._verdict = _verdict(len(set(sizes)) == 1, bool(paths), self._compare_lists(makeup, paths, size), samples)
         return self._verdict
+
+    def _differences(self, sizes: tuple[int | None, ...], views: tuple[dict[str, int], ...]) -> object:
+        """All in which the processes differ. A part that is drawn anew for each pass must be judged anew."""
+        paths = differing(list(views)) - self._scratch
+        return len(set(sizes)) == 1, {path: [view.get(path) for view in views] for path in paths}
 
     def _compare_lists(self, makeup: Makeup, paths: set[str], size: int | None) -> _Lists:
         if not paths:
@@ -117,6 +98,12 @@ class DatasetComparison:
         return _Lists(disjoint, overlapping, nearly_equal)
 
 
+def _spread_over(size: int) -> list[int]:
+    if not size:
+        return []
+    return sorted({at * (size - 1) // (LOADED_SAMPLES - 1) for at in range(LOADED_SAMPLES)})
+
+
 def _names_samples(part: Any, size: int | None) -> bool:
     """Whether a list seems to hold the dataset's samples, indices or files, rather than settings or offsets."""
     return length_of(part) == size or (isinstance(part, (list, tuple)) and not isinstance(part[0], (int, float)))
@@ -125,26 +112,33 @@ def _names_samples(part: Any, size: int | None) -> bool:
 class _Samples:
     """What the samples that all processes have loaded show. With none, all of it is false."""
 
-    def __init__(self, loaded: list[_Loaded]) -> None:
+    def __init__(self, loaded: list[Loaded]) -> None:
         rows = [sample for each in loaded for sample in each.samples]
         # Noise can come out the same twice, so one unsteady sample discredits its column in all.
         noisy = {at for sample in rows for at, value in enumerate(sample) if value is None}
-        steady = [
-            [{at: value for at, value in enumerate(sample) if at not in noisy} for sample in each.samples]
-            for each in loaded
-        ]
-        places = {at for samples in steady for sample in samples for at in sample}
-        varying = {at for at in places if len({tuple(sample.get(at) for sample in each) for each in steady}) > 1}
-        wholes = [[hash(tuple(sample.values())) for sample in samples] for samples in steady]
-        batches = [each.first_batch for each in loaded if None not in each.first_batch]
-        self.differ = bool(varying) or (len(batches) == len(loaded) and len(set(map(tuple, batches))) > 1)
-        inner_differ = len({tuple(each.inner) for each in loaded}) > 1
+        steady = {at for sample in rows for at in range(len(sample))} - noisy
+        varying = {at for at in steady if _vary([_values(each, {at}) for each in loaded])}
+        wholes = [_values(each, steady) for each in loaded]
+        batches = [each.first_batch for each in loaded]
+        batches_differ = all(None not in batch for batch in batches) and _vary(batches)
+        inner_differ = _vary([each.inner for each in loaded])
+
+        self.differ = bool(varying) or batches_differ
         self.match = bool(rows) and not (noisy or self.differ or inner_differ) and mostly_distinct(wholes[0])
-        distinct = bool(varying) and all(len(set(samples)) == len(samples) for samples in wholes)
-        self.meet = distinct and sum(map(len, wholes)) > len(set().union(*wholes))
+        distinct = all(len(set(samples)) == len(samples) for samples in wholes)
+        self.meet = bool(varying) and distinct and sum(map(len, wholes)) > len(set().union(*wholes))
         """Whether one sample was loaded on several processes."""
-        self.differ_wholly = varying == places and any(varying & each.exact_columns for each in loaded)
+        self.differ_wholly = varying == steady and any(varying & each.exact_columns for each in loaded)
         """Whether they differ in more than a random transform would change."""
+
+
+def _values(loaded: Loaded, places: set[int]) -> list[int]:
+    """A fingerprint of each sample, from its columns at `places`."""
+    return [hash(tuple(value for at, value in enumerate(sample) if at in places)) for sample in loaded.samples]
+
+
+def _vary(views: list[Any]) -> bool:
+    return any(view != views[0] for view in views)
 
 
 def _verdict(same_size: bool, makeups_differ: bool, lists: _Lists, samples: _Samples) -> Verdict:
@@ -159,62 +153,3 @@ def _verdict(same_size: bool, makeups_differ: bool, lists: _Lists, samples: _Sam
     if not same_size or samples.differ_wholly:
         return LIKELY_PARTS
     return doubtful("its samples differ between them, but perhaps only by a random transform")
-
-
-def _load(loader: DataLoader[Any], keys: list[Any], inner: list[Any], scope: Callable[[], Scope]) -> _Loaded:
-    """In the fork: load each sample twice, under generators that are alike on all processes."""
-    dataset = loader.dataset
-    before = Makeup(dataset).fingerprints()
-    act_as_worker(loader)
-    generators = Makeup((dataset, loader.collate_fn)).generators
-
-    def twice(load: Callable[[], Any]) -> tuple[Sample, list[Any]]:
-        fingerprints = []
-        for _ in range(2):
-            for generator in generators:
-                _reseed(generator)
-            with scope():
-                parts = list(columns(load()))
-            fingerprints.append(list(map(digest, parts)))
-        pairs = zip(*fingerprints, strict=False)
-        return [first if first == second else None for first, second in pairs], parts
-
-    samples, exact_columns = [], set()
-    for key in keys:
-        sample, parts = twice(lambda key=key: dataset[key])  # type: ignore[misc]
-        samples.append(sample)
-        exact_columns |= {at for at, part in enumerate(parts) if not _is_float(part)}
-    first_batch: Sample = []
-    if loader.batch_size and (has_own_iteration(loader) or loader.collate_fn is not default_collate):
-        with contextlib.suppress(Exception):
-            first_batch, _ = twice(lambda: _first_batch(loader, keys))
-    inner_samples: Sample = []
-    for each in inner[:LOADED_SAMPLES]:
-        with contextlib.suppress(Exception):
-            inner_samples += twice(lambda each=each: each[0])[0]  # type: ignore[misc]
-    scratch = differing([before, Makeup(dataset).fingerprints()])
-    return _Loaded(samples, first_batch, inner_samples, exact_columns, scratch)
-
-
-def _first_batch(loader: DataLoader[Any], keys: list[Any]) -> Any:
-    size = loader.batch_size or 1
-    batches = [[keys[(start + at) % len(keys)] for at in range(size)] for start in range(len(keys))]
-    alone = copy.copy(loader)
-    changes = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "pin_memory": False}
-    vars(alone).update(changes, batch_sampler=batches, timeout=0, _iterator=None)
-    return next(iter(alone))
-
-
-def _reseed(generator: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(0)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(0).state
-    elif isinstance(generator, (random.Random, np.random.RandomState)):
-        generator.seed(0)
-
-
-def _is_float(part: Any) -> bool:
-    if isinstance(part, torch.Tensor):
-        return part.is_floating_point()
-    return np.asarray(part).dtype.kind == "f"

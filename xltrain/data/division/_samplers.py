@@ -22,7 +22,7 @@ _MOST_LISTED = 10_000_000
 _CHECKED_EVERY = 256
 
 DEALT_FROM_RANK_0 = Verdict(True, "its order differs between processes, so the engine deals rank 0's batches")
-_DIVIDES = "its sampler divides it among the processes"
+SAMPLER_DIVIDES = "its sampler divides it among the processes"
 
 
 def own_generator(sampler: Any) -> torch.Generator | None:
@@ -82,44 +82,62 @@ class Draws:
     def keys(self) -> list[Any]:
         return [key for batch in self.batches for key in batch]
 
+    @property
+    def are_plain(self) -> bool:
+        return all(map(_are_plain, self.batches[:1]))
+
+    @property
+    def are_positions(self) -> bool:
+        return all(hasattr(key, "__index__") and not getattr(key, "ndim", 0) for key in self.keys[:1])
+
 
 def _are_plain(batch: list[Any]) -> bool:
     return not batch or isinstance(batch[0], (int, str, tuple)) or hasattr(batch[0], "__index__")
+
+
+@dataclass(frozen=True)
+class _Order:
+    """What one process tells the others of its draws."""
+
+    keys: list[int]
+    complete: bool
+    shuffles_all: bool
+    """Whether it seems to have each index of the dataset once. It is then meant for all, however it is seeded."""
+    can_be_listed: bool
+
+    @classmethod
+    def of(cls, draws: Draws, dataset_size: int | None) -> _Order:
+        keys, total = keys_of(draws.keys), draws.total
+        if total is None:
+            return cls(keys, draws.complete, shuffles_all=False, can_be_listed=False)
+        about_all = bool(dataset_size) and abs(total - (dataset_size or 0)) <= total / 10
+        return cls(keys, draws.complete, about_all and len(set(keys)) == len(keys), total <= _MOST_LISTED)
 
 
 def judge(
     draws: Draws, peers: Peers, dataset_size: int | None, split: bool, seeded_by_rank: bool, padding: int
 ) -> Verdict:
     """What the samplers alone suggest, beyond repeats that are known as `padding`. All processes must call this."""
-    same_order = len(set(peers.gather((hash(tuple(map(fingerprint, draws.batches))), draws.complete)))) == 1
-    if same_order and padding <= 0 and not seeded_by_rank and all(map(_are_plain, draws.batches[:1])):
+    beginnings = peers.gather((hash(tuple(map(fingerprint, draws.batches))), draws.complete))
+    same_order = len(set(beginnings)) == 1 and not padding
+    if same_order and (split or (draws.are_plain and not seeded_by_rank)):
         return DEALT
-    keys = keys_of(draws.keys)
-    # A sampler that has each index of the dataset once is meant for all processes, however it is seeded.
-    permutes = len(set(keys)) == len(keys) and abs((draws.total or 0) - (dataset_size or -1)) <= (draws.total or 0) / 10
-    listable = draws.total is not None and draws.total <= _MOST_LISTED
-    parts, completes, permuting, listables = zip(*peers.gather((keys, draws.complete, permutes, listable)), strict=True)
-    if same_order and padding <= 0:
-        if keys and not all(map(_are_plain, draws.batches[:1])) and not mostly_distinct(keys) and not split:
+    orders: list[_Order] = peers.gather(_Order.of(draws, dataset_size))
+    meant_for_all = split or all(order.shuffles_all for order in orders)
+    if same_order:
+        if not draws.are_plain and not mostly_distinct(orders[0].keys):
             return doubtful("its sampler's keys are too much alike to tell")
-        if seeded_by_rank and not (split or all(permuting)):
+        if seeded_by_rank and not meant_for_all:
             return doubtful("its sampler draws at random, from a generator that is seeded differently on each")
         return DEALT
-    same_keys = all(completes) and all(sorted(part) == sorted(parts[0]) for part in parts)
-    if padding <= 0 and (same_keys or (all(listables) and (split or all(permuting)))):
+    complete = all(order.complete for order in orders)
+    same_keys = complete and all(sorted(order.keys) == sorted(orders[0].keys) for order in orders)
+    if not padding and (same_keys or (meant_for_all and all(order.can_be_listed for order in orders))):
         return DEALT_FROM_RANK_0
-    if sum(len(set(part)) for part in parts) > len(set().union(*parts)) + max(padding, 0):
+    parts = [set(order.keys) for order in orders]
+    if sum(map(len, parts)) > len(set().union(*parts)) + padding:
         return doubtful("its sampler gives them different but overlapping samples")
-    return Verdict(False, _DIVIDES, watch=not all(completes))
-
-
-def with_dataset(order: Verdict, dataset: Verdict) -> Verdict:
-    """The verdict on a loader, from those on its sampler and its dataset."""
-    if dataset.by_engine:
-        return order
-    if order.finding == _DIVIDES and not dataset.doubt:
-        return doubtful("both its sampler and its dataset differ between them, so it may be divided twice")
-    return dataset
+    return Verdict(False, SAMPLER_DIVIDES, watch=not complete)
 
 
 class RunningCheck:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler
 
 from xltrain import _randomness
 from xltrain._digests import digest, sample_digests
@@ -16,12 +15,11 @@ from xltrain.data._context import Context
 from xltrain.data._loaders import LoaderCopy, has_own_iteration, index_sampler
 from xltrain.data._scope import Scope
 from xltrain.data._source import Data
-from xltrain.data.division import _samplers
 from xltrain.data.division._aside import aside
-from xltrain.data.division._datasets import LOADED_SAMPLES, DatasetComparison, size_of_dataset
+from xltrain.data.division._map_style import MapStyleDivision
 from xltrain.data.division._overlap import RankOverlap
-from xltrain.data.division._samplers import DEALT_FROM_RANK_0, Draws, RunningCheck
-from xltrain.data.division._verdict import DEALT, PARTS, Verdict
+from xltrain.data.division._samplers import DEALT_FROM_RANK_0, SAMPLER_DIVIDES, Draws, RunningCheck, keys_of
+from xltrain.data.division._verdict import Verdict
 from xltrain.data.readers import _order
 from xltrain.data.readers._base import Reader
 from xltrain.data.readers._fetching import BatchSupply, SeededBatch, SeededDataset, whole_batches
@@ -34,7 +32,7 @@ class IndexedReader(Reader):
 
     def __init__(self, source: Any, name: str, data: Data, context: Context) -> None:
         super().__init__(source, name, data, context)
-        self._datasets = DatasetComparison(source, context.peers)
+        self._division = MapStyleDivision(source, self.shard, context.peers)
         self._copy: LoaderCopy | None = None
         self._buffer: Buffer | None = None
         self._begun_order: Iterator[list[Any]] | None = None
@@ -48,7 +46,7 @@ class IndexedReader(Reader):
         if self.shard != "self" and not _order.has_default_samplers(self.source):
             self._order_seed = self._seed("order")
             draws = aside(lambda: Draws.of(self._sampled(), self.length()))
-            if None in self.context.peers.gather(draws and True):
+            if any(self.context.peers.gather(draws is None)):
                 return False
         self.by_engine = self._judge(draws).by_engine
         return True
@@ -154,71 +152,48 @@ class IndexedReader(Reader):
 
     def _divide(self) -> None:
         """Settle who divides the pass, and go on from the keys that were drawn to find that out."""
-        peers = self.context.peers
         if _order.has_default_samplers(self.source):
-            self._settle(self._judge(None), by_keys=False)
+            self._settle(self._judge(None))
             return
         rest = self._sampled()
         draws = None if self.shard == "self" else Draws.of(rest, self.length())
         verdict = self._judge(draws)
-        by_keys = verdict.watch and verdict.finding != PARTS.finding
-        self._settle(verdict, by_keys)
-        if not verdict.by_engine and self._seeded_by_rank and (verdict.doubt or self.shard == "self"):
-            self._order_seed = _randomness.derive(self._order_seed, peers.rank)
+        self._settle(verdict)
+        if self._division.seeded_by_rank and (verdict.doubt or self.shard == "self"):
+            # The sampler is to draw differently on each process, as it would under the user's own generator.
+            self._order_seed = _randomness.derive(self._order_seed, self.context.peers.rank)
         elif draws is not None:
-            self._begun_order = itertools.chain(draws.batches, rest)
-            if verdict is DEALT_FROM_RANK_0:
-                self._begun_order = iter(peers.broadcast([] if peers.rank else list(self._begun_order)))
-            elif verdict.by_engine and not draws.complete:
-                self._running_check = RunningCheck(peers)
-                self._begun_order = self._running_check.noting(self._begun_order)
-            elif by_keys and self._overlap is not None:
-                self._begun_order = _noting(self._begun_order, self._overlap)
+            self._begun_order = self._followed(itertools.chain(draws.batches, rest), verdict, draws.complete)
 
-    def _settle(self, verdict: Verdict, by_keys: bool) -> None:
-        if self._padding() > 0:
+    def _judge(self, draws: Draws | None) -> Verdict:
+        return self._division.judge(draws, lambda: Scope(self._seed("look"), self._share()))
+
+    def _settle(self, verdict: Verdict) -> None:
+        padding = self._division.padding()
+        if padding:
             self._warn(
                 "padding",
-                f"The {self.name} loader's DistributedSampler repeats {self._padding()} of the samples to even out the "
+                f"The {self.name} loader's DistributedSampler repeats {padding} of the samples to even out the "
                 'processes. Leave the sampler out, and the engine divides the data without repeats (shard="auto").',
             )
         self._adopt(verdict)
-        if verdict.watch:
-            self._watches_samples = not by_keys
-            self._watch(_samplers.keys_of if by_keys else sample_digests)
+        if verdict.watch and verdict.finding == SAMPLER_DIVIDES:
+            self._watch(keys_of)
+        elif verdict.watch:
+            self._watches_samples = True
+            self._watch(sample_digests)
 
-    def _distributed_sampler(self) -> DistributedSampler[Any] | None:
-        sampler = getattr(self.source.batch_sampler, "sampler", self.source.sampler)
-        return sampler if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 else None
-
-    def _padding(self) -> int:
-        sampler = self._distributed_sampler()
-        return 0 if sampler is None else sampler.total_size - len(sampler.dataset)  # type: ignore[arg-type]
-
-    def _judge(self, draws: Draws | None) -> Verdict:
-        """Compare the samplers, unless they are the defaults and so have no `draws`; and then the datasets."""
-        peers, size = self.context.peers, size_of_dataset(self.source.dataset)
-        self._seeded_by_rank = _samplers.is_seeded_by_rank(index_sampler(self.source), peers)
-        if self.shard == "self":
-            return Verdict(False)
-        order = DEALT
-        if draws is not None:
-            split = self.shard == "split" and self._distributed_sampler() is None
-            order = _samplers.judge(draws, peers, size, split, self._seeded_by_rank, self._padding())
-        if self.shard == "split":
-            return order
-        by_position = size is not None and (draws is None or all(map(_is_position, draws.keys[:1])))
-        if not all(peers.gather(by_position)) and not order.by_engine:
-            return order  # Without common keys, there are no samples to compare.
-        keys = None if by_position or draws is None else draws.keys[:LOADED_SAMPLES]
-        if order is DEALT_FROM_RANK_0:
-            keys = peers.broadcast(keys)
-        dataset = self._datasets.judge(keys, lambda: Scope(self._seed("look"), self._share()))
-        return _samplers.with_dataset(order, dataset)
-
-
-def _is_position(key: Any) -> bool:
-    return hasattr(key, "__index__") and not getattr(key, "ndim", 0)
+    def _followed(self, order: Iterator[list[Any]], verdict: Verdict, compared_in_full: bool) -> Iterator[list[Any]]:
+        """The keys that this process goes by, under whatever watch the verdict still needs."""
+        peers = self.context.peers
+        if verdict is DEALT_FROM_RANK_0:
+            return iter(peers.broadcast([] if peers.rank else list(order)))
+        if verdict.by_engine and not compared_in_full:
+            self._running_check = RunningCheck(peers)
+            return self._running_check.noting(order)
+        if self._overlap is not None and not self._watches_samples:
+            return _noting(order, self._overlap)
+        return order
 
 
 def _handed_over(items: list[Any]) -> Iterator[Any]:

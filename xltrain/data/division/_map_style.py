@@ -1,0 +1,77 @@
+"""Who divides a map-style loader among the processes, from what its sampler and its dataset show."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+from xltrain._peers import Peers
+from xltrain.data._loaders import index_sampler
+from xltrain.data._scope import Scope
+from xltrain.data.division import _samplers
+from xltrain.data.division._datasets import DatasetComparison, size_of_dataset
+from xltrain.data.division._loaded import LOADED_SAMPLES
+from xltrain.data.division._samplers import DEALT_FROM_RANK_0, SAMPLER_DIVIDES, Draws
+from xltrain.data.division._verdict import DEALT, Verdict, doubtful
+
+
+class MapStyleDivision:
+    """All processes must call `judge` together."""
+
+    def __init__(self, loader: DataLoader[Any], shard: str, peers: Peers) -> None:
+        self.seeded_by_rank = False
+        """Whether the sampler has a generator that differs between the processes, as of the latest `judge`."""
+        self._loader = loader
+        self._shard = shard
+        self._peers = peers
+        self._datasets = DatasetComparison(loader, peers)
+
+    def judge(self, draws: Draws | None, scope: Callable[[], Scope]) -> Verdict:
+        """Compare the samplers, unless they are the defaults and so have no `draws`; and then the datasets.
+
+        `scope` gives the generators under which samples are loaded for that.
+        """
+        self.seeded_by_rank = _samplers.is_seeded_by_rank(index_sampler(self._loader), self._peers)
+        if self._shard == "self":
+            return Verdict(by_engine=False)
+        size = size_of_dataset(self._loader.dataset)
+        order = DEALT
+        if draws is not None:
+            split = self._shard == "split" and self._distributed_sampler() is None
+            order = _samplers.judge(draws, self._peers, size, split, self.seeded_by_rank, self.padding())
+        if self._shard == "split":
+            return order
+        if draws is None or all(self._peers.gather(size is not None and draws.are_positions)):
+            return _combined(order, self._datasets.judge(None, scope))
+        if not order.by_engine:
+            return order  # Without common keys, there are no samples to compare.
+        keys = draws.keys[:LOADED_SAMPLES]
+        if order is DEALT_FROM_RANK_0:
+            keys = self._peers.broadcast(keys)
+        return _combined(order, self._datasets.judge(keys, scope))
+
+    def padding(self) -> int:
+        """How many samples a `DistributedSampler` repeats."""
+        sampler = self._distributed_sampler()
+        size = size_of_dataset(getattr(sampler, "dataset", None))
+        if size is None:
+            return 0
+        return max(0, getattr(sampler, "total_size", size) - size)
+
+    def _distributed_sampler(self) -> DistributedSampler[Any] | None:
+        sampler = getattr(self._loader.batch_sampler, "sampler", self._loader.sampler)
+        # Subclasses often skip their base's `__init__`, and so have none of its attributes.
+        if isinstance(sampler, DistributedSampler) and getattr(sampler, "num_replicas", 1) > 1:
+            return sampler
+        return None
+
+
+def _combined(order: Verdict, dataset: Verdict) -> Verdict:
+    """The verdict on a loader, from those on its sampler and its dataset."""
+    if dataset.by_engine:
+        return order
+    if order.finding == SAMPLER_DIVIDES and not dataset.doubt:
+        return doubtful("both its sampler and its dataset differ between them, so it may be divided twice")
+    return dataset

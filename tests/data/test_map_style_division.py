@@ -202,8 +202,8 @@ def unclear_cases():
     }
 
 
-def read_all(cases):
-    run, found = engine(max_epochs=2), {}
+def read_all(cases, epoch=None):
+    run, found = engine(max_epochs=2, epoch=epoch), {}
     for name, data in cases().items():
         task = Notes()
         found[name] = task.ids, told(run.fit(task, data))
@@ -218,7 +218,8 @@ def test_ordinary_and_divided_data_comes_once_without_a_warning():
 
 
 def test_unclear_data_is_warned_of():
-    first, second = on_ranks(2, read_all, unclear_cases)
+    # A loader that drops batches has a false length, and an epoch by length would read it twice.
+    first, second = on_ranks(2, read_all, unclear_cases, xt.Exhaust())
     for name in ("divided, noise beyond reach", "divided by collate_fn", "divided by the loader"):
         assert sorted(first[name][0] + second[name][0]) == sorted([*range(COUNT)] * 2), name
     assert [name for name, (_, warnings) in first.items() if not any("shard=" in text for text in warnings)] == []

@@ -151,6 +151,13 @@ def xla_gpt2(options: Options) -> Iterator[Comparison]:
     yield _xla_table(options, "Hugging Face's GPT-2, with 2 layers of width 32, on 1 device.", "tiny_gpt2", 1, 8)
 
 
+def xla_memory(options: Options) -> Iterator[Comparison]:
+    host, names = _xla_host(options, devices=1), {"xltrain": "xltrain", "capture": "xltrain with `capture`"}
+    rows = [Contender(names[loop], "xla:memory", {"loop": loop, "size": options.size}, host=host) for loop in names]
+    caption = "The memory of 8 steps of 34M parameters with AdamW, whose state is 384 MiB, on 1 device."
+    yield Comparison(caption, rows, unit="a run", time_share=0, most_rounds=1)
+
+
 def _xla_table(options: Options, caption: str, work: str, devices: int, steps: int) -> Comparison:
     names = {"plain": "plain loop with `MpDeviceLoader`", "xltrain": "xltrain", "capture": "xltrain with `capture`"}
     if work == "mnist_ready":
@@ -365,6 +372,7 @@ WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "xla-step": xla_step,
     "xla-layers": xla_layers,
     "xla-gpt2": xla_gpt2,
+    "xla-memory": xla_memory,
     "resume": resume,
     "streams": streams,
     **_GPU,

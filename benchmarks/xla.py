@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import random
+import resource
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -79,6 +80,18 @@ def varying(loop: str, size: float) -> dict[str, float]:
         _fit(loop, replace(work, batches=padded), _PaddedClassifier(work.model), 1)
     xm.wait_device_ops()
     return {"seconds": perf_counter() - began, "compiles": _compiles() - compiles, **loss()}
+
+
+def memory(loop: str, size: float) -> dict[str, float]:
+    """A short run whose weights and optimizer state outweigh all else. On XLA:CPU they lie in the process."""
+    width = 2048 if size == 1 else 32
+    model = nn.Sequential(*[nn.Linear(width, width) for _ in range(8)])
+    batches = [(torch.randn(8, width), torch.randint(width, (8,))) for _ in range(8)]
+    engine = xt.Engine(accel=xt.accel.XlaCpu(devices=1), max_epochs=1, capture=loop == "capture")
+    began = perf_counter()
+    engine.fit(Classifier(model), batches)
+    xm.wait_device_ops()
+    return {"seconds": perf_counter() - began, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
 
 
 def _varying_work(size: float) -> Work:

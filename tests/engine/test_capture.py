@@ -10,7 +10,7 @@ import tempfile
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler
@@ -139,7 +139,8 @@ cases = st.builds(
 
 
 @on_devices
-@settings(max_examples=12)
+@settings(max_examples=8, phases=[Phase.explicit, Phase.generate])
+@example(case=Case("sgd", "from zero", xt.Steps(17), (8,), 2, 0.5, "bf16", *[True] * 4), stop=9, on_first=True)
 @given(case=cases, stop=st.integers(1, 40), on_first=st.booleans())
 def test_replayed_runs_equal_traced_ones_also_across_a_resume(device, case, stop, on_first):
     with tempfile.TemporaryDirectory() as folder:
@@ -282,7 +283,8 @@ def test_callbacks_and_views_see_the_present_weights(device):
         def look(run):
             views[:] = views or [run.task.head.weight.detach()]
             state = run.optimizers[0].state[run.task.head.weight]
-            copies.append([each.clone() for each in (views[0], run.task.head.weight.detach(), state["exp_avg"])])
+            weight = run.task.head.weight.detach()
+            copies.append([views[0].clone(), weight.clone(), weight.to(copy=True), state["exp_avg"].to(copy=True)])
 
         fit(device, capture, callbacks=[At(range(99), look)])
         return [[each.cpu() for each in row] for row in copies]

@@ -61,8 +61,9 @@ class _Before:
     def of(cls, graphs: Graphs, tensors: list[Tensor]) -> _Before:
         graphs.wait()
         ids = {id(tensor): graphs.id_of(tensor) for tensor in tensors}
-        handles = dict(zip(map(id, tensors), graphs.handles(tensors), strict=True))
-        return cls(ids, handles, (tensors, graphs.inputs_of(tensors)))
+        owners, data = graphs.inputs_of(tensors)
+        by_owner = dict(zip(owners, graphs.handles(data), strict=True))
+        return cls(ids, {each: by_owner[owner] for each, owner in ids.items() if owner in by_owner}, (tensors, data))
 
 
 class XlaRecorder:
@@ -83,7 +84,8 @@ class XlaRecorder:
         graphs = self.graphs
         self._flush()
         held, viewed = _without_views(inputs.held)
-        self._give_own_buffers(held)
+        self._separate_numbers(held)
+        self._separate_copies([*held, *_in_slots(state_slots(inputs.optimizers))])
         before = _Before.of(graphs, [*inputs.tensors, *held, *_in_slots(state_slots(inputs.optimizers))])
         seed, reads, finder = self.runtime.generator.get_state(), graphs.host_reads(), ReadFinder(graphs.host_reads)
         with finder if locate else contextlib.nullcontext():
@@ -127,10 +129,11 @@ class XlaRecorder:
                 return False
         return True
 
-    def settle(self, batch_tensors: int) -> None:
+    def settle(self, trace: XlaTrace, batch_tensors: int) -> None:
         """Compute what callbacks have traced since the last step, while the buffers that it starts from exist."""
         if self.graphs.tensors_made() != self._tensors_made + batch_tensors:
             self._flush()
+            self._separate_copies([*trace.held, *_in_slots(trace.slots)])
 
     def run(self, trace: XlaTrace, given: list[Any], seed: int, training: bool) -> list[Tensor]:
         outputs = self.graphs.run(trace.key[0], given)
@@ -143,7 +146,17 @@ class XlaRecorder:
         self._tensors_made = self.graphs.tensors_made()
         return outputs
 
-    def _give_own_buffers(self, held: list[Tensor]) -> None:
+    @torch.no_grad()
+    def _separate_copies(self, tensors: list[Tensor]) -> None:
+        """A copy may share its original's buffer, and then takes it over. Donating that would destroy the copy."""
+        owners = set(self.graphs.inputs_of(tensors)[0])
+        shared = [tensor for tensor in tensors if self.graphs.id_of(tensor) not in owners]
+        for tensor in shared:
+            tensor.add_(torch.zeros_like(tensor))
+        if shared:
+            self._flush()
+
+    def _separate_numbers(self, held: list[Tensor]) -> None:
         """Equal numbers share one buffer on the device, so a graph could not tell a held one from a constant."""
         numbers = [tensor for tensor in held if not tensor.dim() and id(tensor) not in self._separated]
         values = [self.runtime.settle(self.runtime.send_whole(each)) for each in self.runtime.fetch(numbers)]
@@ -226,7 +239,7 @@ class XlaRecording:
 
     def replay(self, inputs: StepInputs, work: Work) -> list[Tensor]:
         recorder, trace = self._recorder, self._trace
-        recorder.settle(len(inputs.tensors))
+        recorder.settle(trace, len(inputs.tensors))
         for place, value in self._moving.items():
             self._given[place] = recorder.runtime.send_whole(torch.tensor(value, dtype=trace.scalars[place].dtype))
         self._moving = {}

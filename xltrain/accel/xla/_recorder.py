@@ -61,9 +61,8 @@ class _Before:
     def of(cls, graphs: Graphs, tensors: list[Tensor]) -> _Before:
         graphs.wait()
         ids = {id(tensor): graphs.id_of(tensor) for tensor in tensors}
-        owners, data = graphs.inputs_of(tensors)
-        by_owner = dict(zip(owners, graphs.handles(data), strict=True))
-        return cls(ids, {each: by_owner[owner] for each, owner in ids.items() if owner in by_owner}, (tensors, data))
+        data = {id(tensor): graphs.inputs_of([tensor])[1] for tensor in tensors}
+        return cls(ids, {each: graphs.handles(own)[0] for each, own in data.items() if own}, (tensors, data))
 
 
 class XlaRecorder:

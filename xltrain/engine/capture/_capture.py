@@ -44,6 +44,7 @@ class _Kind:
     traced_in_round: int = -1
     run_step: int = 0
     disagreements: int = 0
+    was_obstructed: bool = False
 
 
 class Capture:
@@ -75,7 +76,8 @@ class Capture:
         self._steps = 0
         self._round = 0
         self._expects_changes = True
-        self._was_obstructed = False
+        self._obstructed = 0
+        """How many traced steps in a row have met an obstacle."""
         self._stopped = ""
 
     def begin_round(self) -> None:
@@ -200,8 +202,9 @@ class Capture:
     def _trace(self, kind: _Kind, inputs: StepInputs, work: Any, made: list[Results], reason: str) -> list[Tensor]:
         assert self._state is not None
         guards = Guards(self._run, self._state, self._optimizers)
-        locate = self._was_obstructed or kind.recording is not None
-        with guards.watching(locate=self._was_obstructed):
+        suspect = kind.was_obstructed or self._obstructed > 0
+        locate = suspect or kind.recording is not None
+        with guards.watching(locate=suspect):
             tensors, trace = self._recorder.trace(inputs, work, locate)
         self._account.traced[reason] += 1
         if not self._state.is_unchanged():
@@ -215,8 +218,10 @@ class Capture:
         earlier, recording = kind.trace, kind.recording
         same_results = kind.results is not None and kind.results.pattern() == results.pattern()
         kind.trace, kind.results = None if obstacle else trace, results
-        # A first step may set things up, so only a second in a row shows a habit.
-        habit, self._was_obstructed = self._was_obstructed, bool(obstacle)
+        # A kind's first step may set things up, so only a second in a row shows a habit.
+        self._obstructed = self._obstructed + 1 if obstacle else 0
+        habit = kind.was_obstructed or self._obstructed > _MOST_DISAGREEMENTS
+        kind.was_obstructed = bool(obstacle)
         if recording is not None:
             if obstacle or not (same_results and recording.agrees_with(trace)):
                 self._warn(_warnings.stale(kind.run_step, self._run.step, self._training, obstacle), "capture stale")

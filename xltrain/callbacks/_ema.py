@@ -74,8 +74,9 @@ class EMA(Callback):
         self._readers = {name: readers[id(weights[name])] for name in self._aliases.values()}
         self._parameters = {name for name in self._readers if isinstance(weights[name], nn.Parameter)}
         # In half precision, a small step of the average would round to nothing.
+        # On XLA, only `clone` is sure to give a buffer that a step cannot take from the weight.
         self._averages = {
-            name: weights[name].detach().to(torch.promote_types(weights[name].dtype, torch.float32), copy=True)
+            name: weights[name].detach().clone().to(torch.promote_types(weights[name].dtype, torch.float32))
             for name in self._readers
         }
         run.accel.flush()

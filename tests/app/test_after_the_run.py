@@ -73,6 +73,17 @@ def test_the_loaded_task_and_the_exported_file_give_the_best_loss(project, accel
     assert validation_loss(fresh) == expected
 
 
+@pytest.mark.slow
+def test_a_sharded_run_loads_and_exports_too(project):
+    split = "parallel=fsdp accel=cpu accel.processes=2 optim.no_decay=auto"
+    project.run(f"experiment=toy model._target_=tasks.Tied {split} callbacks.ema.decay=0.5 hydra.run.dir=run")
+    project.run("mode=export resume=run")
+    expected = pytest.approx(project.json("run/summary.json")["best"]["metrics"]["val/loss"], abs=1e-6)
+    task = xt.load("run")
+    assert validation_loss(task) == expected
+    assert_same(task, load_file("run/export/model.safetensors"))
+
+
 def test_a_tasks_own_export_takes_the_place_of_the_file_and_no_export_is_lost(project):
     project.run("experiment=toy callbacks.checkpoint.keep_best=2 hydra.run.dir=run")
     project.run("mode=export resume=run checkpoint=average")
@@ -94,6 +105,7 @@ def test_validating_gives_the_best_loss_and_saves_nothing(project):
     assert {file: file.read_bytes() for file in Path("run/checkpoints").iterdir()} == files
 
 
+@pytest.mark.slow
 def test_the_best_is_tested_although_a_layer_that_it_leaves_out_has_thawed(project):
     for name, saves in (("lean", "false"), ("full", "true")):
         thaws = "experiment=toy model._target_=tasks.Thaws"

@@ -159,6 +159,7 @@ def test_built_in_callbacks_and_trackers_use_no_private_member_of_the_run():
 
 DOCUMENTED = [xt.Engine, xt.Engine.fit, xt.Engine.evaluate, xt.Engine.predict, xt.Out, xt.Phase, xt.Schedule, xt.Mean]
 DOCUMENTED += [xt.Sum, xt.Steps, xt.Exhaust, xt.Result, xt.trackers.TensorBoard, xt.checkpoint.Retention]
+DOCUMENTED += [xt.load, xt.Engine.validate, xt.trackers.WandB, xt.trackers.MLflow, xt.checkpoint.FrozenWeights]
 DOCUMENTED += [getattr(module, name) for module in (xt.callbacks, xt.schedules) for name in module.__all__]
 
 

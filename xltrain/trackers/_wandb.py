@@ -32,7 +32,7 @@ class WandB(Tracker):
         self, project: str | None = None, name: str | None = None, group: str | None = None, **options: Any
     ) -> None:
         _facts.require("wandb")
-        given = {"project": project, "name": name, "group": group, **options}
+        given: dict[str, Any] = {"project": project, "name": name, "group": group, **options}
         self._options = {key: value for key, value in given.items() if value is not None}
         self._run: Any = None
         self._record: Any = None
@@ -42,7 +42,7 @@ class WandB(Tracker):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        defaults = {
+        defaults: dict[str, Any] = {
             "project": os.environ.get("WANDB_PROJECT", "xltrain"),
             "name": os.environ.get("WANDB_NAME", _facts.name_of(run)),
             "group": os.environ.get("WANDB_RUN_GROUP", _facts.sweep_of(run)),

@@ -71,14 +71,8 @@ def run_page(page, folder):
     return process.returncode, output
 
 
-def with_examples():
-    for page in PAGES:
-        if MARK.search(page.read_text("utf-8")):
-            # That page runs a sweep.
-            yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "after-the-run.md"))
-
-
-@pytest.mark.parametrize("page", list(with_examples()))
+@pytest.mark.parametrize("page", [p for p in PAGES if MARK.search(p.read_text("utf-8"))], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path):
     status, output = run_page(page, tmp_path)
     assert status == 0, output

@@ -4,6 +4,7 @@ import itertools
 import tempfile
 from dataclasses import dataclass
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
@@ -100,6 +101,7 @@ def test_ids_and_epochs_match_the_reference(case):
     check(case, [observe(case)])
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(cases(), st.integers(2, 3))
 def test_ids_and_epochs_match_the_reference_on_several_processes(case, world):
@@ -125,6 +127,7 @@ def check_resume(case, stops, folder):
 stops = st.sets(st.integers(1, 12), min_size=1, max_size=3)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(cases(), stops)
 def test_stopping_and_resuming_changes_no_bit(case, stops):
@@ -132,6 +135,7 @@ def test_stopping_and_resuming_changes_no_bit(case, stops):
         check_resume(case, stops, folder)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(cases(), stops, st.integers(2, 3))
 def test_stopping_and_resuming_changes_no_bit_on_several_processes(case, stops, world):

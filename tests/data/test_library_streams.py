@@ -62,6 +62,7 @@ def hugging_face(tmp_path):
 
 
 @with_any_loader
+@pytest.mark.slow
 def test_a_hugging_face_stream(hugging_face, options):
     assert_once_in_a_new_order(DataLoader(hugging_face, batch_size=4, **options), lambda batch: batch["id"])
 
@@ -80,6 +81,7 @@ def shards(tmp_path):
 
 @with_any_loader
 @pytest.mark.parametrize("own_loader", [False, True])
+@pytest.mark.slow
 def test_a_webdataset(shards, options, own_loader):
     webdataset = pytest.importorskip("webdataset")
     samples = webdataset.WebDataset(shards, shardshuffle=FILES).shuffle(8, initial=8).decode().to_tuple("cls")
@@ -107,6 +109,7 @@ def on_this_rank(hugging_face, shards):
     return found
 
 
+@pytest.mark.slow
 def test_these_streams_come_once_on_two_processes(hugging_face, shards):
     pytest.importorskip("webdataset")
     first, second = on_ranks(2, on_this_rank, hugging_face, shards)

@@ -60,6 +60,7 @@ def test_a_plain_loop_reads_everything_once_in_a_new_order(persistent, told):
     assert len(set(orders)) == 3
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_knows_its_rank():
     data = source(range(10)).map(partial(np.full, 2)).filter(len).sort(3).batch(2, buckets=[4]).pad()
     loader = DataLoader(data, batch_size=None, num_workers=1, multiprocessing_context="spawn", timeout=120)

@@ -158,6 +158,7 @@ def test_shard_overrules_the_finding():
     assert once(read(IdStream(20, ["worker"]), "split")[0], range(20))
 
 
+@pytest.mark.slow
 def test_spawned_workers_are_watched_too():
     epochs, _ = read(IdStream(30), epochs=1, num_workers=2, multiprocessing_context="spawn")
     assert once(epochs, range(30))

@@ -142,6 +142,7 @@ def test_a_resumed_run_equals_the_unbroken_one(accel, kind, tmp_path):
             assert_same(saved(folder, name)["model"], saved(tmp_path / "whole", name)["model"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["map, workers", "stream", "divided, workers"])
 def test_two_processes_resume_exactly(kind, tmp_path):
     whole, broken = (

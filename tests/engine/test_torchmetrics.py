@@ -64,6 +64,7 @@ def fit(**settings):
     return engine(max_epochs=1, val_check_interval=2, **settings).fit(Scored(), DataLoader(Ids(50), 4), val).metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [1, 3])
 def test_metric_objects_are_exact_and_kept_apart_by_stage_and_loader(world):
     for found in on_ranks(world, fit):

@@ -123,6 +123,7 @@ def test_steps_and_max_steps_end_an_endless_stream():
     assert (shape(result), result.reason, told(result)) == ([(30, "stopped")], "max_steps", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "step"),
     [(EndlessWithLength(), 10), (Varying(3, 1000), 3 + 6), (Endless(), 10_000)],

@@ -91,6 +91,7 @@ def test_the_error_rate_is_edits_over_characters_whatever_the_batches():
     assert metrics["test/error_rate"] == pytest.approx(sum(map(text.edit_distance, said, heard)) / len("".join(said)))
 
 
+@pytest.mark.slow
 def test_it_learns_the_digits():
     torch.manual_seed(0)
     engine = xt.Engine(
@@ -110,6 +111,7 @@ def run_command(folder, *arguments):
     return json.loads((folder / "run/summary.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_command_trains_on_a_manifest_alone(tmp_path):
     folder = bundled_root() / "experiments/speech/recordings"
     lines = [json.dumps({"wav": str(folder / f"{digit}.wav"), "txt": str(digit)}) for digit in range(10)]

@@ -111,7 +111,7 @@ class Engine:
             `"medium"`. None leaves it as the device has it.
         compile: Whether to `torch.compile` the task's steps, or the mode to do so in, such as `"reduce-overhead"`.
         capture: Whether to record the step on XLA or a GPU, and replay it without its Python. It is your promise that
-            the step depends on tensors alone.
+            the step depends on tensors alone. `"xla"` records on XLA only.
         recompute: Whether the model's blocks keep no activations, and run again in the backward pass.
         seed: Seeds the data's order, its workers, and all that steps draw, such as dropout.
         log_every_n_steps: How often training metrics are logged. Each epoch's end logs too.
@@ -152,7 +152,7 @@ class Engine:
         channels_last: bool = False,
         matmul_precision: str | None = None,
         compile: bool | str = False,
-        capture: bool = False,
+        capture: bool | str = False,
         recompute: bool = False,
         seed: int = 0,
         log_every_n_steps: int = 50,

@@ -9,5 +9,5 @@ defaults:
 loader:
   batch_size: 64
 engine:
-  capture: true
+  capture: xla
   max_epochs: 5

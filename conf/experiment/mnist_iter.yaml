@@ -16,5 +16,5 @@ epoch:
 optim:
   lr: 2e-3
 engine:
-  capture: true
+  capture: xla
   max_epochs: 10

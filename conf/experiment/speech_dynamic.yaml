@@ -16,7 +16,7 @@ schedule:
   warmup_steps: 20
 
 engine:
-  capture: true
+  capture: xla
   max_epochs: 3
   gradient_clip_val: 1.0
 

@@ -335,7 +335,7 @@ def test_torchmetrics_are_updated_by_replays(device):
 
 @on_devices
 def test_the_run_says_how_many_steps_were_replayed(device, tmp_path, capsys):
-    _, result = fit(device, True, run_dir=tmp_path)
+    _, result = fit(device, "xla" if device == "xla_cpu" else True, run_dir=tmp_path)
     traced = to_record(device)
     share = (24 - traced) / 24
     account = {"steps": 24, "replayed": 24 - traced, "share": share, "traced": {"to record": traced}}
@@ -419,5 +419,5 @@ def test_on_the_cpu_it_changes_nothing():
 
 
 def test_a_bad_value_is_refused():
-    with pytest.raises(xt.ConfigError, match="capture='yes' must be true or false"):
+    with pytest.raises(xt.ConfigError, match="capture='yes' must be true, false, or xla"):
         engine(capture="yes")

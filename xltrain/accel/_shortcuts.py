@@ -15,7 +15,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from xltrain.accel._types import Kernel, Stepper
 
-TESTED_RELEASES = ("2.9", "2.11", "2.13", "2.14")
+TESTED_RELEASES = ("2.9", "2.13", "2.14")
 
 
 def private(name: str) -> Any:

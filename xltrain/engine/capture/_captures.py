@@ -21,7 +21,7 @@ class Captures:
     """Makes each stage's `Capture`, and keeps the accounts."""
 
     def __init__(self, settings: Settings, run: Run, parallel: Parallel, record: Record) -> None:
-        self._recorder = run.accel.recorder(settings.compile) if settings.capture else None
+        self._recorder = run.accel.recorder(settings.compile) if settings.capture in (True, run.accel.kind) else None
         self._run = run
         self._parallel = parallel
         self._record = record

@@ -88,6 +88,7 @@ def life_of_a_task():
     return task.state_dict(), rows, metrics, outputs, called
 
 
+@slow
 def test_a_split_task_starts_from_rank_zeros_weights_and_serves_later_runs():
     task, run = Deep(seed=0), engine(optimizer=ADAMW, max_steps=2, accumulate_grad_batches=2)
     run.fit(task, UNEQUAL)

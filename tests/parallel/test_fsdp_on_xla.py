@@ -37,21 +37,20 @@ def test_a_device_holds_an_eighth_and_a_resume_changes_no_bit(tmp_path, optimize
             Deep(16, depth=1, dropout=0.2), EVEN, None, "auto", run_dir=tmp_path / name, max_epochs=epochs, **settings
         )
 
-    expected, result = train("whole", 2)
+    expected, _ = train("whole", 2)
     train("broken", 1)
     assert_same(train("broken", 2)[0], expected)
     assert len(shares) == 8 and max(shares) < 0.15
-    assert result.compiles <= (1 if optimizer is ADAMW else 2)
     assert_same(fit(Deep(16, depth=1), init=tmp_path / "whole", max_steps=0)[0], expected)
 
 
-def test_replayed_steps_equal_traced_ones():
+def test_a_step_is_one_graph_and_replayed_steps_equal_traced_ones():
     settings = {"accel": "xla_cpu", "parallel": "fsdp", "max_epochs": 4}
-    (found, result), (expected, _) = (
-        fit(Deep(16, depth=1), EVEN, None, capture=each, **settings) for each in (True, False)
+    (expected, traced), (found, result) = (
+        fit(Deep(16, depth=1), EVEN, None, capture=each, **settings) for each in (False, True)
     )
     assert_same(found, expected, 1e-6)
-    assert result.capture["training"]["replayed"] > 0
+    assert result.capture["training"]["replayed"] > 0 and traced.compiles <= 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

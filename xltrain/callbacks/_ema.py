@@ -74,9 +74,9 @@ class EMA(Callback):
         self._readers = {name: readers[id(weights[name])] for name in self._aliases.values()}
         self._parameters = {name for name in self._readers if isinstance(weights[name], nn.Parameter)}
         # In half precision, a small step of the average would round to nothing.
-        # On XLA, only `clone` is sure to give a buffer that a step cannot take from the weight.
+        # On XLA a mere copy shares its weight's memory, and its first update would take that from a frozen weight.
         self._averages = {
-            name: weights[name].detach().clone().to(torch.promote_types(weights[name].dtype, torch.float32))
+            name: weights[name].detach().to(torch.promote_types(weights[name].dtype, torch.float32)) * 1
             for name in self._readers
         }
         run.accel.flush()

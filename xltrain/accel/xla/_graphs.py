@@ -32,7 +32,7 @@ class Graphs:
         self.layouts = bindings._get_xla_sharding_specs
         self.handles = bindings._get_tensors_handle
         self.run = bindings._run_cached_graph
-        self.wait = xla.core.xla_model.wait_device_ops
+        self._wait = xla.core.xla_model.wait_device_ops
 
     def tensors_made(self) -> int:
         """A count that goes up whenever anything is traced."""
@@ -50,6 +50,7 @@ class Graphs:
 
     def inputs_of(self, outputs: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:
         """The data that the graph of `outputs` starts from, each with the id of the tensor that it came from."""
+        self._wait()  # Data that is still being computed would crash the process.
         return self._bindings._get_tensors_xla_device_data_node(outputs)
 
     def compile(self, outputs: Sequence[Tensor], donated: Sequence[Tensor]) -> bytes:

@@ -59,7 +59,6 @@ class _Before:
 
     @classmethod
     def of(cls, graphs: Graphs, tensors: list[Tensor]) -> _Before:
-        graphs.wait()
         ids = {id(tensor): graphs.id_of(tensor) for tensor in tensors}
         data = {id(tensor): graphs.inputs_of([tensor])[1] for tensor in tensors}
         return cls(ids, {each: graphs.handles(own)[0] for each, own in data.items() if own}, (tensors, data))

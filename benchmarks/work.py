@@ -154,8 +154,10 @@ class Gpt2(nn.Module):
         from transformers import GPT2Config, GPT2LMHeadModel
 
         super().__init__()
-        shape = {"vocab_size": 128, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2}
-        self.model = GPT2LMHeadModel(GPT2Config(**shape, bos_token_id=0, eos_token_id=0))
+        config = GPT2Config(
+            vocab_size=128, n_positions=16, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+        )
+        self.model = GPT2LMHeadModel(config)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.model(tokens).logits.flatten(0, 1)

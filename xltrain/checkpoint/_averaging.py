@@ -35,7 +35,7 @@ def averaged(best: dict[str, Any], others: Iterator[dict[str, Any]]) -> dict[str
             total += weights[name]
         steps.append(state.get("step"))
     model.update({name: (total / len(steps)).to(model[name].dtype) for name, total in sums.items()})
-    kept = {key: best[key] for key in ("step", "epoch", "frozen") if key in best}
+    kept: dict[str, Any] = {key: best[key] for key in ("step", "epoch", "frozen") if key in best}
     return {**kept, "model": model, "averaged": steps}
 
 

@@ -146,7 +146,7 @@ class Depot:
         """Each process's entries by tensor, or its error."""
         peers, report = self._peers, None
         with contextlib.ExitStack() as stack:
-            file = None
+            file: Any = None
             try:
                 if peers.rank in self._far:
                     file = stack.enter_context(tempfile.TemporaryFile())

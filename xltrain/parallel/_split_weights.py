@@ -36,7 +36,7 @@ class SplitWeights(Weights):
         def fit(value: Tensor | Pieces, path: tuple[Any, ...]) -> Tensor:
             like: Any = None
             with contextlib.suppress(LookupError, TypeError):
-                like = functools.reduce(operator.getitem, path, present)
+                like = functools.reduce(operator.getitem, path, present)  # type: ignore[arg-type]
             if like is not None and self.is_split(like) and like.shape == value.shape:
                 return self.share(Pieces.of(value), like)
             return made_whole(value)

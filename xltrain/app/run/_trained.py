@@ -59,7 +59,7 @@ def load(run: Source, checkpoint: Source, task: xt.Task | None) -> xt.Task:
         folder = _run_folder(path)
     elif checkpoint == "best":
         checkpoint = path
-    saved = read(checkpoint, folder and folder.path)
+    saved = read(checkpoint, None if folder is None else folder.path)
     if task is None:
         task = _built(folder, path)
     return with_weights(task, saved)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -18,7 +18,7 @@ from xltrain.parallel.fsdp._unit import first_row
 def local(tensor: Any) -> Any:
     """This process's rows, in the same memory; or the value itself, if it is not split."""
     if isinstance(tensor, DTensor):
-        return tensor.detach().to_local()
+        return cast(DTensor, tensor.detach()).to_local()
     return tensor
 
 

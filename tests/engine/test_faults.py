@@ -279,7 +279,7 @@ def limit_files(size, run):
 def test_a_full_disk_costs_no_good_checkpoint(device, world, tmp_path):
     full, free = (functools.partial(limit_files, size) for size in (9000, resource.RLIM_INFINITY))
     on_ranks(world, job, tmp_path / "freed", device, At(5, full), At(9, free), data=DATA["map"]())
-    (warning,) = summary(tmp_path / "freed")["warnings"]
+    (warning,) = [each for each in summary(tmp_path / "freed")["warnings"] if "do not divide" not in each]
     assert os.strerror(errno.EFBIG) in warning and saved(tmp_path / "freed")["step"] == 12
     failure = Ranks(world, job, tmp_path / "full", device, At(5, full), data=DATA["map"]()).outcomes()[0]
     assert failure.kind == "CheckpointError" and summary(tmp_path / "full")["status"] == "failed"

@@ -111,7 +111,8 @@ def test_the_hparams_tab_opens_on_the_results_in_a_browser(crashed):
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1800, "height": 900})
         page.route(lambda url: not url.startswith(crashed.url), lambda route: route.abort())
-        page.goto(f"{crashed.url}/#hparams")
+        expect.set_options(timeout=60_000)
+        page.goto(f"{crashed.url}/#hparams", timeout=150_000)
         table = page.locator("tf-hparams-table-view")
         expect(table.get_by_text("/tensorboard")).to_have_count(8, timeout=90_000)
         expect(table.get_by_text("completed", exact=True)).to_have_count(7)

@@ -222,6 +222,7 @@ def test_off_a_terminal_progress_is_plain_lines(capsys):
         "device",
         "data",
         "epoch",
+        "parameters",
         "epoch 1/2",
         "epoch 2/2",
     ]

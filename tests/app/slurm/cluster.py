@@ -40,6 +40,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=60
+MinJobAge=3600
 ReturnToService=2
 NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=16
 PartitionName=usual Nodes=node Default=YES PriorityTier=1
@@ -68,7 +69,7 @@ class Cluster:
     def job(self, number):
         return dict(re.findall(r"(\w+)=(\S*)", self.call("scontrol", "show", "job", "--oneliner", number)))
 
-    def ended(self, number, seconds=200):
+    def ended(self, number, seconds=250):
         eventually(lambda: self.job(number)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"), seconds)
         return self.job(number)
 

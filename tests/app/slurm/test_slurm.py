@@ -1,4 +1,4 @@
-"""Runs and sweeps under a real Slurm. Its shortest time limit is a minute, so those jobs start first, and wait."""
+"""Runs and sweeps under a real Slurm. Time limits are whole minutes, so those jobs start first, and wait."""
 
 import contextlib
 import json
@@ -44,12 +44,15 @@ def sweeping(slurm, project, *overrides):
 
 @pytest.fixture(scope="module", autouse=True)
 def limited(slurm, tmp_path_factory):
-    """Jobs that run into their time limit, in the partition that nothing pre-empts."""
+    """Jobs that run into their time limit, in the partition that nothing pre-empts.
+
+    Slurm warns half a minute early, so a limit of one minute would end a job that starts slowly before it trains.
+    """
     project = Project(tmp_path_factory.mktemp("limited"))
-    flags = "--partition=urgent", "--time=1"
+    flags = "--partition=urgent", "--time=2"
     warned = slurm.submit(f"{HELD} hydra.run.dir=warned", *flags, "--signal=USR1@1", cwd=project.folder)
     unwarned = slurm.submit(f"{HELD} hydra.run.dir=unwarned", *flags, cwd=project.folder)
-    limits = [f"hydra.launcher.{each}" for each in ("timeout_min=1", "signal_delay_s=1", "max_num_timeout=1")]
+    limits = [f"hydra.launcher.{each}" for each in ("timeout_min=2", "signal_delay_s=1", "max_num_timeout=1")]
     with sweeping(slurm, project, *limits, "hydra.launcher.partition=urgent") as sweep:
         yield SimpleNamespace(project=project, warned=warned, unwarned=unwarned, sweep=sweep)
 

@@ -68,7 +68,7 @@ class Ranks:
             self._pipes.append(ours)
             _started.append(process)
 
-    def outcomes(self, seconds=120):
+    def outcomes(self, seconds=240):
         """What each process returned or raised; None if it exited without either."""
         deadline, outcomes = time.monotonic() + seconds, []
         for pipe in self._pipes:

@@ -70,7 +70,7 @@ class Cluster:
         return dict(re.findall(r"(\w+)=(\S*)", self.call("scontrol", "show", "job", "--oneliner", number)))
 
     def ended(self, number, seconds=250):
-        eventually(lambda: self.job(number)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"), seconds)
+        eventually(lambda: self.job(number)["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"), seconds)
         return self.job(number)
 
     def is_idle(self):

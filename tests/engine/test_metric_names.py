@@ -5,7 +5,6 @@ import torch
 
 import xltrain as xt
 from tests.support import SGD, At, Net, batches, curves, engine, logged, told
-from xltrain._sizes import Doubtful
 from xltrain.engine.metrics import _throughput
 
 DATA = batches(range(8), 2)
@@ -114,12 +113,10 @@ def test_a_name_that_is_no_string_is_refused(way):
 
 @pytest.mark.parametrize(("weight", "warnings"), [(None, 1), (2, 0)])
 def test_a_size_in_doubt_is_warned_of_if_it_is_the_weight(weight, warnings, tmp_path):
-    class Unsure:
-        num_samples = Doubtful(2)
-
+    unsure = {"x": torch.zeros(2), "y": torch.zeros(2), "extra": torch.zeros(3)}
     task = Net()
     task.step = lambda batch: xt.Out(task.loss(torch.arange(2)), weight)
-    result = engine(max_steps=2, run_dir=tmp_path).fit(task, [Unsure()] * 3, [Unsure()])
+    result = engine(max_steps=2, run_dir=tmp_path).fit(task, [unsure] * 3, [unsure])
     assert ["Out(loss, weight=...)" in text and "num_samples" in text for text in told(result)] == [True] * warnings
 
 

@@ -62,7 +62,7 @@ def every_kind_of_stream(path):
     return found
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize("world", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_way_of_dividing_a_stream_gives_each_sample_once(world, tmp_path):
     (tmp_path / "ids").write_text("".join(f"{each}\n" for each in range(3000)))
     outcomes = on_ranks(world, every_kind_of_stream, tmp_path / "ids")

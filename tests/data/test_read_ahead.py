@@ -334,6 +334,7 @@ def every_curriculum(folder):
 
 
 @pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.slow
 def test_what_on_epoch_start_changes_holds_for_that_epoch_and_after_a_resume(world, tmp_path):
     on_ranks(world, every_curriculum, tmp_path)
 

@@ -8,6 +8,7 @@ import gzip
 import json
 import random
 import re
+import shutil
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -17,8 +18,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from isal import igzip
 
-from xltrain.data import Data, records
+import xltrain as xt
+from xltrain.data import Data, Packed, records
 from xltrain.data._context import Context
 from xltrain.data._feed import Feed
 
@@ -52,8 +55,8 @@ def tokenize(record: dict[str, Any]) -> np.ndarray:
     return np.frombuffer(record["text"].encode(), np.uint8)
 
 
-def _read(path: str) -> Iterator[dict[str, Any]]:
-    with gzip.open(path, "rt", encoding="utf-8") as lines:
+def _read(path: str, library: Any = gzip) -> Iterator[dict[str, Any]]:
+    with library.open(path, "rt", encoding="utf-8") as lines:
         yield from map(json.loads, lines)
 
 
@@ -84,10 +87,10 @@ def _packed(documents: Iterable[Any]) -> Iterator[torch.Tensor]:
             waiting, count = [joined[count - count % size :]], count % size
 
 
-def _plain(pattern: str) -> Iterable[Any]:
+def _plain(pattern: str, library: Any = gzip) -> Iterable[Any]:
     paths = glob.glob(pattern)
     random.shuffle(paths)
-    return _packed(_shuffled(tokenize(record) for path in paths for record in _read(path)))
+    return _packed(_shuffled(tokenize(record) for path in paths for record in _read(path, library)))
 
 
 def _plain_with_segments(pattern: str) -> Iterator[Any]:
@@ -156,6 +159,7 @@ def _grain(pattern: str) -> Iterable[Any]:
 
 PIPELINES: dict[str, Callable[[str], Iterable[Any]]] = {
     "plain": _plain,
+    "isal": functools.partial(_plain, library=igzip),
     "segments": _plain_with_segments,
     "xltrain": _xltrain,
     "engine": _engine,
@@ -179,6 +183,34 @@ def resume(pattern: str, share: float) -> Figures:
     chain.load_state_dict(state)
     next(iter(chain))
     return {"seconds": perf_counter() - began, "loaded": _tokenised - before}
+
+
+def resume_run(pattern: str, share: float) -> Figures:
+    """`fit(resume=...)` on a run that stopped when `share` of the pass had been read, with one more step."""
+    folder, steps = _stopped_run(pattern, share)
+    shutil.copytree(folder, "run", symlinks=True)
+    began, before = perf_counter(), _tokenised
+    result = xt.Engine(accel="cpu", max_steps=steps + 1, run_dir="run").fit(_Mean(), _xltrain(pattern), resume="run")
+    assert result.steps == steps + 1
+    return {"seconds": perf_counter() - began, "loaded": _tokenised - before}
+
+
+class _Mean(xt.Task):
+    """Next to no model, which would hide the time that the data takes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mean = torch.nn.Parameter(torch.zeros(1))
+
+    def step(self, batch: Packed) -> torch.Tensor:
+        return (self.mean - batch.tokens[0]).square().mean()
+
+
+@functools.cache
+def _stopped_run(pattern: str, share: float) -> tuple[Path, int]:
+    folder, steps = Path("stopped").absolute(), _position(pattern, share)["given"]
+    xt.Engine(accel="cpu", max_steps=steps, run_dir=folder).fit(_Mean(), _xltrain(pattern))
+    return folder, steps
 
 
 @functools.cache

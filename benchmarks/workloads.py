@@ -259,10 +259,11 @@ def streams(options: Options) -> Iterator[Comparison]:
         yield Comparison(
             "### Streams\n\nGzipped JSON Lines shards of 512 Python functions and classes become byte tokens, go "
             "through a buffer of 1,000 and are packed into batches of 16 rows of 1,024. xltrain also makes "
-            "segments and positions, which the baseline and the peers don't. "
+            "segments and positions, and decompresses with `isal`; the baseline and the peers do neither. "
             "Tokens a second are the inverse of the ratio.",
             [
                 row("plain generator", "plain"),
+                row("plain generator, with `isal`", "isal"),
                 row("plain generator, with segments and positions", "segments"),
                 row("xltrain", "xltrain"),
                 row("xltrain, as the engine reads it, noting each position", "engine"),
@@ -272,17 +273,17 @@ def streams(options: Options) -> Iterator[Comparison]:
             ],
             unit="a batch",
         )
+        ways = {
+            "streams:resume_run": "Resuming a run on {} such shards: `fit(resume=...)`, a step, and its checkpoint.",
+            "streams:resume": "The chain alone, on {} shards: from building it to its first batch.",
+        }
         for count, pattern in zip(counts, patterns, strict=True):
-            yield Comparison(
-                f"Resuming that stream, of {count} shards: from building the chain to its first batch.",
-                [
-                    Contender(
-                        f"xltrain, at {share:.0%} of the pass", "streams:resume", {"pattern": pattern, "share": share}
-                    )
+            for function, caption in ways.items():
+                rows = [
+                    Contender(f"at {share:.0%} of the pass", function, {"pattern": pattern, "share": share})
                     for share in (0.1, 0.9)
-                ],
-                unit="time",
-            )
+                ]
+                yield Comparison(caption.format(count), rows, unit="time")
 
 
 def gpu_step(model: str, options: Options) -> Iterator[Comparison]:

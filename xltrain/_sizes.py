@@ -41,6 +41,8 @@ def size_of(batch: Any) -> int | None:
         else:
             if rows is not None:
                 return rows
+    elif isinstance(batch, tuple) and type(getattr(batch, "num_samples", None)) is int:
+        return batch.num_samples  # type: ignore[attr-defined]
     return _size_by_parts(batch)
 
 

@@ -28,9 +28,11 @@ class LanguageModel(xt.Task):
             batch = {"inputs": batch.tokens[:, :-1], "targets": targets[:, 1:]}
         # Without a cache, the model reads its positions on the host, which makes a GPU or TPU wait in every step.
         logits = self.model(input_ids=batch["inputs"], use_cache=True).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), ignore_index=IGNORED)
+        targets = batch["targets"].flatten()
+        total = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets, ignore_index=IGNORED, reduction="sum")
+        count = (targets != IGNORED).sum()
         # Weighted by tokens, so that the result is the same however the blocks fall into batches.
-        return xt.Out(loss, weight=(batch["targets"] != IGNORED).sum())
+        return xt.Out(total / count.clamp(min=1), weight=count)
 
     def finalize(self, metrics: dict[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(metrics["loss"])}
@@ -43,7 +45,7 @@ class LanguageModel(xt.Task):
 def packed_text(path: str, tokenizer: str, block: int, shuffle: int = 0) -> xt.data.Stream:
     """Rows for `block` predictions from the files that match `path`, mixed in a buffer of `shuffle` rows.
 
-    The lines of a text file run on, and a record of JSON Lines or Parquet is a document in its field `text`.
+    A text file's lines run on, without the blank ones. A record of JSON Lines or Parquet is a document in `text`.
     """
     tokenize = partial(_tokens_of, tokenizer=AutoTokenizer.from_pretrained(tokenizer))
     rows = xt.data.records(path, shuffle=shuffle > 0).map(tokenize, random=False).pack(block + 1)
@@ -54,13 +56,15 @@ def _tokens_of(record: str | dict[str, Any], tokenizer: Any) -> list[int]:
     encode = partial(tokenizer, add_special_tokens=False, verbose=False)
     if isinstance(record, str):
         return encode(record + "\n")["input_ids"]
+    if not isinstance(record.get("text"), str):
+        raise xt.DataError(f"The record {record!r:.80} has no field `text`. Rename its field, or change lm.py.")
     return [*encode(record["text"])["input_ids"], tokenizer.eos_token_id]
 
 
 def text_blocks(path: str, tokenizer: str, block: int, shuffle: int = 0) -> xt.data.Stream:
     """Blocks of `block` tokens from the UTF-8 files that match `path`, mixed in a buffer of `shuffle` blocks.
 
-    They overlap by a token, so a perplexity counts every token. Saved runs name this function, and need its order.
+    They overlap by a token. Stored runs name this function and need its order; new ones use `packed_text`.
     """
     files = sorted(glob.glob(path, recursive=True))
     if not files:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_wor
 
 import xltrain as xt
 from xltrain.app.run._data_report import check
-from xltrain.data import _check, source
+from xltrain.data import _check, mix, source
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -75,6 +75,13 @@ def test_sound_map_style_data(checked):
     assert float(rows["speed"].split()[0].replace(",", "")) > 0
     assert rows["use"].startswith("epoch=length")
     assert (rows["status"], rows["warning"]) == (0, "")
+
+
+def test_a_mixtures_shares_and_its_way_to_resume(checked):
+    parts = {"long": source([[1] * 3] * 10, seek=True), "short": source([[2]] * 10, seek=True)}
+    rows = checked(lambda: mix(parts).pack(5).batch(2))
+    assert "long 75" in rows["corpora"] and "short 25" in rows["corpora"]
+    assert rows["resume"].startswith("by position")
 
 
 @pytest.mark.parametrize("stated", [6, 15])

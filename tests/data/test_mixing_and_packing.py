@@ -56,6 +56,30 @@ def test_no_reader_runs_out_of_an_endless_corpus_that_is_too_small_for_all(tmp_p
             assert set(islice(tiny.repeat(), 30)) == {0, 1}
 
 
+@pytest.mark.parametrize(("files", "readers"), [(12, 8), (5, 4), (7, 2), (2, 4)])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_repeat_gives_all_of_equal_files_before_any_record_comes_again(tmp_path, files, readers, shuffle):
+    chain, rounds = records(write_corpus(tmp_path, [8] * files, "txt"), shuffle).map(int).repeat(), [[], [], []]
+    chain.set_epoch(0)
+    for reader in range(readers):
+        with as_reader(reader, readers):
+            items = iter(chain)
+            for each in rounds:
+                each += islice(items, 8 * files // readers)
+    assert [sorted(each) for each in rounds] == [list(range(8 * files))] * 3
+
+
+@both_kinds
+def test_a_chain_inside_a_divided_one_is_refused_as_it_would_lose_records(tmp_path, seek):
+    write_corpus(tmp_path, [2, 2], "txt")
+    files = sorted(tmp_path.iterdir())
+    assert list(source(files, seek=seek).flat_map(records)) == list("0123")
+    with as_reader(1, 2):
+        assert list(stream(files).flat_map(records)) == list("13")
+        with pytest.raises(DataError, match="divide each reader's part among the readers again"):
+            list(source(files, seek=seek).flat_map(records))
+
+
 @both_kinds
 def test_repeating_nothing_ends_with_a_warning(seek):
     with pytest.warns(XltrainWarning, match="gives nothing"):

@@ -221,6 +221,31 @@ def test_a_position_that_does_not_fit_is_refused(tmp_path):
         records(pattern).load_state_dict(state)
 
 
+def test_a_list_of_names_may_move_but_not_change_its_order():
+    state = source(["/old/a/x", "/old/b/x"], seek=True).state_dict()
+    moved = [Path("/new/a/x"), Path("/new/b/x")]
+    assert list(resumed(lambda: source(moved, seek=True), state)) == moved
+    with pytest.raises(ConfigError, match="other files or other stages"):
+        source(["/old/b/x", "/old/a/x"], seek=True).load_state_dict(state)
+
+
+@pytest.mark.parametrize("how", ["after an interrupt", "in a signal's handler"])
+def test_a_state_from_the_middle_of_a_batch_is_refused(how):
+    def read(number):
+        if number == 5 and how == "after an interrupt":
+            raise KeyboardInterrupt
+        if number == 5:
+            chain.state_dict()
+        return [number]
+
+    chain = source(range(9), seek=True).map(read).pack(2).batch(2)
+    with pytest.raises(ConfigError, match="would lose records"):
+        try:
+            list(chain)
+        except KeyboardInterrupt:
+            chain.state_dict()
+
+
 def test_a_moved_corpus_still_resumes(tmp_path):
     chain = records(write_corpus(tmp_path / "old", [5, 5], "txt"))
     assert list(islice(chain, 7)) == list("0123456")

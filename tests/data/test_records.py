@@ -2,16 +2,26 @@
 
 import bz2
 import gzip
+import http.server
 import json
 import lzma
+import os
+import shutil
+import tarfile
+import threading
 import tracemalloc
 import zipfile
+from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import fsspec
 import pytest
+from torch.utils.data import DataLoader
 
+from tests import s3
 from tests.data.chains import as_reader, write_corpus
+from tests.ranks import on_ranks
 from tests.support import noise
 from xltrain.data import records
 from xltrain.data.stages import _lines
@@ -135,6 +145,100 @@ def test_patterns_lists_links_and_odd_names(tmp_path):
     (tmp_path / "sub/broken").symlink_to(tmp_path / "gone")
     with pytest.raises(ConfigError, match="broken"):
         records(tmp_path / "sub/*")
+
+
+def test_wildcards_match_what_a_shell_would_and_each_file_once(tmp_path, monkeypatch):
+    here = tmp_path / "here[1]"
+    for name in ("c/a/x.txt", "c/a/.ipynb_checkpoints/x.txt", "c/.old/z.txt", "disk/y.txt"):
+        (here / name).parent.mkdir(parents=True, exist_ok=True)
+        (here / name).write_text(name)
+        fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/{name}", name.encode())
+    (here / "c/b").symlink_to(here / "disk")
+    (here / "c/latest").symlink_to(here / "c/a")
+    monkeypatch.chdir(here)
+    assert list(records("c/*/*.txt")) == list(records("c/**/*.txt")) == ["c/a/x.txt", "disk/y.txt"]
+    assert list(records(f"memory://{tmp_path.name}/c/**/*.txt")) == ["c/a/x.txt"]
+    assert list(records("c/.*/*.txt")) == list(records(f"memory://{tmp_path.name}/c/.*/*.txt")) == ["c/.old/z.txt"]
+
+
+def test_archives_whose_members_have_one_name_are_all_read(tmp_path):
+    for number in range(12):
+        (tmp_path / "train.txt").write_text(f"{number}a\n{number}b")
+        with tarfile.open(tmp_path / f"{number}.tar.gz", "w:gz") as archive:
+            archive.add(tmp_path / "train.txt", "train.txt")
+
+    def build():
+        return records([f"tar://*.txt::{tmp_path}/{number % 12}.tar.gz" for number in range(13)]).shuffle(9)
+
+    first, second = build(), build()
+    head = list(islice(first, 5))
+    second.load_state_dict(first.state_dict())
+    assert sorted([*head, *second]) == sorted(f"{number}{line}" for number in range(12) for line in "ab")
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_a_cut_archive_of_files_is_named(tmp_path, kind):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.txt").write_text("".join(f"{number}\n" for number in range(5000)))
+    archive = Path(shutil.make_archive(tmp_path / "cut", kind, tmp_path / "in", "a.txt"))
+    archive.write_bytes(archive.read_bytes()[:3000])
+    with pytest.raises((ConfigError, DataError), match=rf"cut\.{kind}.*cut short"):
+        list(records(f"{kind}://*.txt::{archive}"))
+
+
+@pytest.mark.parametrize("kind", ["txt", "parquet"])
+def test_a_file_that_has_gone_is_named(tmp_path, kind):
+    chain = records(write_corpus(tmp_path, [9], kind)).shuffle(3)
+    next(iter(chain))
+    chain.load_state_dict(chain.state_dict())
+    (tmp_path / f"00.{kind}").unlink()
+    for _ in ("on resuming", "in a new pass"):
+        with pytest.raises(DataError, match=rf"00\.{kind}, .*out of reach"):
+            list(chain)
+
+
+@pytest.mark.slow
+def test_a_links_query_hides_neither_format_nor_position(tmp_path, monkeypatch):
+    write_corpus(tmp_path, [9], "jsonl.gz")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            first, second = (records(f"http://127.0.0.1:{server.server_port}/00.jsonl.gz?key={n}") for n in (1, 2))
+            head = list(islice(first, 4))
+            second.load_state_dict(first.state_dict())
+            assert [*head, *second] == [{"id": number} for number in range(9)]
+        finally:
+            server.shutdown()
+
+
+def _read_from_s3(folder, environment):
+    os.environ.update(environment)
+    fsspec.config.set_conf_env(fsspec.config.conf)
+    for kind, first in (("jsonl.gz", 0), ("parquet", 20)):
+        write_corpus(folder, [10, 10], kind, first)
+    fsspec.filesystem("s3").put(f"{folder}/*", f"{s3.BUCKET}/corpus/")
+    first, second = (records(f"s3://{s3.BUCKET}/corpus/*", shuffle=True).shuffle(15) for _ in range(2))
+    head = list(islice(first, 7))
+    second.load_state_dict(first.state_dict())
+    return [*head, *second], list(DataLoader(first, batch_size=None, num_workers=2, timeout=60))
+
+
+@pytest.mark.slow
+def test_a_bucket_is_read_by_workers_and_resumed(tmp_path):
+    pytest.importorskip("moto")
+    with s3.Server() as server:
+        for read in on_ranks(1, _read_from_s3, tmp_path, server.environment)[0]:
+            assert sorted(record["id"] for record in read) == list(range(40))
+
+
+def test_memory_does_not_grow_with_a_parquet_file(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    texts = [os.urandom(1000).hex() for _ in range(10_000)]
+    parquet.write_table(arrow.table({"text": texts}), tmp_path / "big.parquet", write_batch_size=64)
+    before = arrow.total_allocated_bytes()
+    assert max(arrow.total_allocated_bytes() for _ in records(tmp_path / "big.parquet")) - before < 8 * 2**20
 
 
 def test_urls_and_a_stated_format(tmp_path):

@@ -19,7 +19,7 @@ from tests.data import chains
 from tests.data.chains import tokenize, tokens_of, write_corpus
 from tests.ranks import Ranks, on_ranks
 from tests.support import Net, assert_same, engine, noise, quietly, stop_at, told, weights
-from xltrain.data import mix, records, source
+from xltrain.data import mix, records, source, stream
 from xltrain.data._check import examine
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -145,6 +145,33 @@ def test_other_files_start_the_pass_again_with_a_warning(tmp_path):
     assert len(seen) == 15 and "its stages and files" in warning
 
 
+def test_other_rows_in_a_batch_lose_nothing_and_the_warning_says_so(tmp_path):
+    first = train(lambda: numbers().pack(4).batch(2), tmp_path, stop=3)[0]
+    rest, _, (warning,) = train(lambda: numbers().pack(4).batch(3), tmp_path)
+    assert sorted(itertools.chain(*first, *rest)) == [token for number in range(40) for token in tokenize(number)]
+    assert "each record still comes once" in warning
+
+
+@pytest.mark.parametrize(("shard", "times", "warned"), [("auto", 2, True), ("split", 1, False)])
+def test_a_part_of_a_mixture_that_nothing_divides_is_warned_of(shard, times, warned):
+    chain = mix({"files": source([[1]] * 30, seek=True), "own": stream([[2]] * 10)}).pack(4).batch(2)
+    task = Tokens()
+    with quietly():
+        result = engine(max_epochs=1).fit(task, xt.Data(DataLoader(chain, None, num_workers=2), shard=shard))
+    assert sorted(itertools.chain(*task.seen)) == [1] * 30 + [2] * 10 * times
+    assert any("'own'. Its samples come 2 times" in text for text in result.warnings) == warned
+
+
+def test_a_chain_that_draws_nothing_resumes_exactly_beside_dropout(tmp_path):
+    def build():
+        return source(range(60), shuffle=True, seek=True).map(tokenize, random=False).shuffle(5).repeat(2).pack(9)
+
+    unbroken, expected, _ = train(build, None)
+    first, (rest, last, warnings) = train(build, tmp_path, stop=30)[0], train(build, tmp_path)
+    assert first + rest == unbroken and not warnings
+    assert_same(last, expected)
+
+
 def stateful():
     counter = itertools.count()
     return numbers().filter(lambda _: next(counter) % 3, stateful=True)
@@ -228,9 +255,15 @@ def without_repeats(stateful=False):
     return source(range(20), seek=True).filter(is_new, stateful=stateful).map(torch.tensor)
 
 
+def every_third():
+    counter = itertools.count()
+    return source(range(2000), seek=True).filter(lambda _: next(counter) % 3 == 0, random=False).batch(500)
+
+
 @pytest.mark.parametrize(
     ("build", "says"),
     [
+        (every_third, "filter(<lambda>) gives another result"),
         (without_repeats, "filter(is_new) gives another result"),
         (lambda: numbers().map(chains.shuffle_tokens, random=False), "map(shuffle_tokens) draws random numbers"),
         (lambda: numbers().flat_map(chains.halves).pack(4).batch(2), None),

@@ -34,7 +34,7 @@ def save_tiny_model(folder):
 
 
 @pytest.mark.slow
-def test_it_learns_and_its_perplexity_counts_every_token_once(accel, tmp_path, monkeypatch):
+def test_it_learns_and_its_perplexity_is_that_of_the_packed_records(accel, tmp_path, monkeypatch):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("outputs"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -42,15 +42,14 @@ def test_it_learns_and_its_perplexity_counts_every_token_once(accel, tmp_path, m
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     model = save_tiny_model("tiny")
     Path("train.txt").write_text("one two three four five\n" * 60)
-    Path("val.txt").write_bytes(b"\xef\xbb\xbf" + b"one two three four five\r\n\r\n" * 7)
-    data = ["dataset.train.path=train.txt", "dataset.val.path=val.txt", "dataset.block=8", f"accel={accel}"]
+    Path("val.jsonl").write_bytes(b"\xef\xbb\xbf" + b'{"text": "%s"}\r\n\r\n' % (b"one two three four five " * 7))
+    data = ["dataset.train.path=train.txt", "dataset.val.path=val.jsonl", "dataset.block=8", f"accel={accel}"]
     assert main(["experiment=finetune_lm", "model.name=tiny", *data, "optim.lr=0.02", "hydra.run.dir=run"]) == 0
 
     weights = torch.load("run/checkpoints/last.pt")["model"]
     model.load_state_dict({name.removeprefix("model."): value for name, value in weights.items()})
-    tokens = torch.tensor([0, *[1, 2, 3, 4, 5] * 7, 0])
-    logits = torch.cat([model.eval()(block[None]).logits[0] for block in tokens[:-1].split(8)])
-    expected = math.exp(torch.nn.functional.cross_entropy(logits, tokens[1:]).item())
+    rows = torch.tensor([*[1, 2, 3, 4, 5] * 7, 0]).view(4, 9)
+    expected = math.exp(model.eval()(rows, labels=rows).loss.item())
     assert json.loads(Path("run/summary.json").read_text())["metrics"]["val/perplexity"] == pytest.approx(
         expected, 1e-4
     )

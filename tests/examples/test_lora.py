@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import xltrain as xt
 from tests.examples.test_finetune_lm import EXAMPLE, save_tiny_model
@@ -51,8 +50,7 @@ def test_small_checkpoints_resume_exactly_and_export_what_from_pretrained_loads(
     assert max(file.stat().st_size for file in Path("run/checkpoints").iterdir()) < 2_000_000
 
     tokenizer = AutoTokenizer.from_pretrained("run/export")
-    words = tokenizer("one two three four five", add_special_tokens=False)["input_ids"]
-    tokens = torch.tensor([[tokenizer.eos_token_id, *words, tokenizer.eos_token_id]])
+    tokens = tokenizer("one two three four five\n", add_special_tokens=False, return_tensors="pt")["input_ids"]
     best = json.loads(Path("run/summary.json").read_text())["best"]["metrics"]["val/loss"]
     base = AutoModelForCausalLM.from_pretrained(name)
     assert base(tokens, labels=tokens).loss.item() > best + 1e-4

@@ -12,7 +12,7 @@ from typing import Any
 from xltrain._batches import bytes_in
 from xltrain.data._context import Context
 from xltrain.data._refills import SMALL_BYTES, Refills
-from xltrain.data._scope import Scope
+from xltrain.data._scope import Scope, ShareScope
 from xltrain.errors import Interrupted
 
 LOOKING_BYTES = 32 << 20
@@ -31,7 +31,7 @@ class Buffer:
         self,
         items: Iterator[Any],
         context: Context,
-        scope: Scope | None = None,
+        scope: Scope | ShareScope | None = None,
         burst: int = 1,
         refills: Refills | None = None,
         first: int = 0,

@@ -21,7 +21,7 @@ from xltrain.data._makeup import Makeup
 from xltrain.data._opening import open_reader
 from xltrain.data._source import Data, is_function
 from xltrain.data._window import Window
-from xltrain.data.readers._base import Reader, differs
+from xltrain.data.readers._base import Reader
 from xltrain.errors import Interrupted, PeerError
 
 _AUDIT_WINDOWS = 256
@@ -300,7 +300,7 @@ class Feed:
         if window.error is not None:
             return window
         if self._expected is not None and [self._expected] != [digest(batch) for batch in self.reader.upcoming[:1]]:
-            self._context.console.warn(f"{self.name} differs", differs(self.name))
+            self._context.console.warn(f"{self.name} differs", self.reader.differs())
         self._bookmark = None
         if window.count:
             return window

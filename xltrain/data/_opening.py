@@ -18,6 +18,8 @@ from xltrain.data.readers._base import Reader
 from xltrain.data.readers._indexed import IndexedReader
 from xltrain.data.readers._lists import ListReader
 from xltrain.data.readers._streams import StreamReader
+from xltrain.data.stages._mixing import Mix
+from xltrain.data.stages._stream import last_stage
 
 
 def open_reader(data: Data, name: str, context: Context, pass_index: int) -> Reader:
@@ -34,7 +36,23 @@ def open_reader(data: Data, name: str, context: Context, pass_index: int) -> Rea
         return ListReader(source, name, data, context)
     if _seeking.suits(source, data):
         return _seeking.SeekingReader(source, name, data, context)
+    _warn_of_undivided_parts(source, data, name, context)
     return StreamReader(source, name, data, context, hidden)
+
+
+def _warn_of_undivided_parts(source: Any, data: Data, name: str, context: Context) -> None:
+    """Looking can't find these repeats: the other parts make the readers differ, and `pack` hides equal samples."""
+    last, readers = last_stage(source), context.peers.world_size * max(getattr(source, "num_workers", 0), 1)
+    if last is None or data.shard != "auto" or readers == 1:
+        return
+    parts = [part for stage in last.walk() if isinstance(stage, Mix) for part in stage.undivided_parts]
+    if parts:
+        context.console.warn(
+            f"{name} mixture",
+            f"The {name} data mixes a part that is divided among its {readers} readers with a stream(...), which is "
+            f"not: {', '.join(map(repr, parts))}. Its samples come {readers} times, unless it divides itself. If it "
+            'does, set shard="self". If not, begin it with records(...) or source(...), or set shard="split".',
+        )
 
 
 def _call(function: Callable[[], Any], context: Context, pass_index: int) -> Any:

@@ -37,6 +37,19 @@ class Scope:
         set_share(self._outer[1])
 
 
+class ShareScope:
+    """Takes the place of a `Scope` for data that draws nothing, at a hundredth of the cost."""
+
+    def __init__(self, share: Share) -> None:
+        self._share = share
+
+    def __enter__(self) -> None:
+        self._outer = set_share(self._share)
+
+    def __exit__(self, *error: object) -> None:
+        set_share(self._outer)
+
+
 def lazily(make: Callable[[], Iterable[Any]]) -> Iterator[Any]:
     """What `for item in make()` gives. Nothing is called before the first item is wanted.
 

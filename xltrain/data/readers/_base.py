@@ -137,6 +137,14 @@ class Reader:
         """How a resumed run would find its place."""
         return "by skipping to it; no skipped sample is loaded"
 
+    def differs(self) -> str:
+        """The warning for a resumed pass that does not give the batch that was due."""
+        return (
+            f"The {self.name} data differs from what the run read before it stopped, so the rest of this pass may "
+            "repeat or miss samples. For an exact resume, keep the data as it is, and shuffle it with the global "
+            "generators or with a seed made from set_epoch."
+        )
+
     def speed_advice(self) -> str:
         """What would make the batches come faster."""
         if not isinstance(self.source, DataLoader):
@@ -211,11 +219,3 @@ class Reader:
 
     def _warn(self, cause: str, text: str) -> None:
         self.context.console.warn(f"{self.name} {cause}", text)
-
-
-def differs(name: str) -> str:
-    return (
-        f"The {name} data differs from what the run read before it stopped, so the rest of this pass may repeat or "
-        "miss samples. For an exact resume, keep the data as it is, and shuffle it with the global generators or "
-        "with a seed made from set_epoch."
-    )

@@ -21,11 +21,11 @@ from xltrain.data.division._overlap import RankOverlap
 from xltrain.data.division._samplers import DEALT_FROM_RANK_0, SAMPLER_DIVIDES, Draws, RunningCheck, keys_of
 from xltrain.data.division._verdict import Verdict
 from xltrain.data.readers import _order
-from xltrain.data.readers._base import Reader
+from xltrain.data.readers._buffered import BufferedReader
 from xltrain.data.readers._fetching import BatchSupply, SeededBatch, SeededDataset, whole_batches
 
 
-class IndexedReader(Reader):
+class IndexedReader(BufferedReader):
     """A DataLoader over a map-style dataset."""
 
     map_style = True
@@ -33,8 +33,6 @@ class IndexedReader(Reader):
     def __init__(self, source: Any, name: str, data: Data, context: Context) -> None:
         super().__init__(source, name, data, context)
         self._division = MapStyleDivision(source, self.shard, context.peers)
-        self._copy: LoaderCopy | None = None
-        self._buffer: Buffer | None = None
         self._begun_order: Iterator[list[Any]] | None = None
         """The pass's keys, if comparing the processes has drawn some of them."""
         self._running_check: RunningCheck | None = None
@@ -92,22 +90,6 @@ class IndexedReader(Reader):
                 'but later it differs between them, and samples are missed. Set shard="self" if it divides itself '
                 "among the processes, and seed it alike on all if not.",
             )
-
-    def end(self) -> None:
-        if self._buffer is not None:
-            self._buffer.close()
-        if self._copy is not None:
-            self._copy.end_pass()
-
-    def close(self, abruptly: bool = False) -> None:
-        if self._copy is not None:
-            self._copy.close(abruptly)
-        if self._buffer is not None:
-            self._buffer.close()
-
-    def _refresh_workers(self) -> None:
-        if self._copy is not None:
-            self._copy.refresh_workers()
 
     def _open(self, first: int, stop: int | None, stride: int) -> Buffer:
         workers = self.source.num_workers

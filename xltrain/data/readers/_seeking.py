@@ -7,9 +7,10 @@ import ctypes
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from multiprocessing.sharedctypes import RawValue
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert, get_worker_info
 
@@ -19,18 +20,21 @@ from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._epochs import set_epoch
 from xltrain.data._loaders import LoaderCopy, StandIn, stray_stop
-from xltrain.data._scope import Scope
+from xltrain.data._refills import Refills
+from xltrain.data._scope import Scope, ShareScope
 from xltrain.data._share import Share
 from xltrain.data._source import Data
-from xltrain.data.readers._base import Reader
+from xltrain.data.readers._buffered import BufferedReader
 from xltrain.data.readers._replay import REMEDY, replay
 from xltrain.data.stages._mixing import Mix
 from xltrain.data.stages._packing import Pack
-from xltrain.data.stages._position import Cursor, Position, deal, keeps_state, signature
+from xltrain.data.stages._position import Cursor, Move, Position, deal, keeps_state, signature
 from xltrain.data.stages._replayed import Replayed
 from xltrain.data.stages._stage import Stage
 from xltrain.data.stages._stream import Stream, last_stage
 from xltrain.errors import DataError
+
+_TORCHS_COLLATING = (default_collate, default_convert)
 
 
 def suits(source: Any, data: Data) -> bool:
@@ -41,12 +45,13 @@ def suits(source: Any, data: Data) -> bool:
     return last.divides_itself and (type(source) is DataLoader or isinstance(source, Stream))
 
 
-class _Progress(NamedTuple):
-    """What travels with each batch."""
+@dataclass(slots=True)
+class _Progress:
+    """What travels with each batch. It is no tuple, which a DataLoader's `pin_memory` would take apart."""
 
     worker: int
-    changes: bytes
-    corpora: dict[str, int]
+    move: Move
+    corpora: dict[str, int] | None
 
 
 class _Batches(StandIn, IterableDataset[Any]):
@@ -85,10 +90,8 @@ class _Batches(StandIn, IterableDataset[Any]):
         cursor = Cursor(last, start, self._share, borrows_generators=False)
         is_mixed = _is_mixed(last)
         for keys, batch in self._collated(last, cursor):
-            corpora: Counter[str] = Counter()
-            for key in keys if is_mixed else ():
-                last.count_corpora(key, "", 1, corpora)
-            yield batch, _Progress(worker, cursor.take_changes(), dict(corpora))
+            corpora = _corpora_of(last, keys) if is_mixed else None
+            yield batch, _Progress(worker, cursor.take_move(), corpora)
 
     def _collated(self, last: Stage, cursor: Cursor) -> Iterator[tuple[list[Any], Any]]:
         entries = cursor.entries()
@@ -96,7 +99,7 @@ class _Batches(StandIn, IterableDataset[Any]):
             yield from (([key], item) for key, item in entries)
             return
         size, drop_last, collate = self._loader
-        may_draw = last.positioned and collate not in (default_collate, default_convert)
+        may_draw = last.positioned and collate not in _TORCHS_COLLATING
         seed = _randomness.derive(cursor.lane.common_seed(last), "collate_fn")
         while group := list(islice(entries, size or 1)):
             if drop_last and len(group) < size:
@@ -111,7 +114,7 @@ class _Batches(StandIn, IterableDataset[Any]):
             yield keys, batch
 
 
-class SeekingReader(Reader):
+class SeekingReader(BufferedReader):
     """Each worker of each process is a reader with a position. A chain that can't seek is replayed instead."""
 
     def __init__(self, source: Any, name: str, data: Data, context: Context) -> None:
@@ -122,8 +125,6 @@ class SeekingReader(Reader):
         self._last: Stage = self._chain._last
         self.seeks = self._last.positioned and not keeps_state(self._last)
         self.is_mixed = _is_mixed(self._last)
-        self._copy: LoaderCopy | None = None
-        self._buffer: Buffer | None = None
         self._positions: list[Position] = []
         """Each worker's, at the start of the latest `take`."""
         self._next_worker = 0
@@ -155,10 +156,12 @@ class SeekingReader(Reader):
         first = skip - self._to_replay
         if self._loader is not None and self._loader.num_workers:
             self._buffer = Buffer(batches, self.context, first=first)
+        elif self._draws_nothing():
+            # With no generators to swap, a burst would gain nothing, and push its batches out of the processor's cache.
+            self._buffer = Buffer(batches, self.context, ShareScope(self._share()), 1, self._refills(), first)
         else:
             scope = Scope(_randomness.derive(self._seed("stream"), self.context.peers.rank), self._share())
-            refills = None if self._is_fresh_memory() else self._refills()
-            self._buffer = Buffer(batches, self.context, scope, self._read_ahead, refills, first)
+            self._buffer = Buffer(batches, self.context, scope, self._read_ahead, self._refills(), first)
         self._buffer.stop = sys.maxsize if stop is None else max(stop, first)
 
     def take(self, count: int) -> list[Any]:
@@ -171,7 +174,8 @@ class SeekingReader(Reader):
         for _ in range(self._taken):
             progress = self._progress.popleft()
             self._advance(progress)
-            self.corpora.update(progress.corpora)
+            if progress.corpora:
+                self.corpora.update(progress.corpora)
         self._taken = 0
         self.upcoming = self._buffer.take(count, kept=True)
         self._taken = len(self.upcoming)
@@ -188,26 +192,22 @@ class SeekingReader(Reader):
             return "by position, also on other workers and processes"
         return f"by a replay of the pass so far; {self._replay_remedy()}"
 
+    def differs(self) -> str:
+        if not self.seeks:
+            return super().differs()
+        return (
+            f"The {self.name} data resumed by position, but not with the batch that was due. After a change of "
+            "weights, buffers or batch sizes that is normal, and each record still comes once. Otherwise a file or a "
+            "function has changed, or a function keeps state (give it stateful=True): records may repeat or be lost."
+        )
+
     def end(self) -> None:
         self._positions = []
-        if self._buffer is not None:
-            self._buffer.close()
-        if self._copy is not None:
-            self._copy.end_pass()
-
-    def close(self, abruptly: bool = False) -> None:
-        if self._copy is not None:
-            self._copy.close(abruptly)
-        if self._buffer is not None:
-            self._buffer.close()
+        super().end()
 
     @property
     def _workers(self) -> int:
         return max(getattr(self._loader, "num_workers", 0), 1)
-
-    def _refresh_workers(self) -> None:
-        if self._copy is not None:
-            self._copy.refresh_workers()
 
     def _compare_ranks(self) -> None:
         views = self.context.peers.gather((signature(self._last), self._workers))
@@ -253,11 +253,17 @@ class SeekingReader(Reader):
             yield batch
 
     def _advance(self, progress: _Progress) -> None:
-        self._positions[progress.worker].advance(progress.changes)
+        self._positions[progress.worker].advance(progress.move)
         self._next_worker = (progress.worker + 1) % len(self._positions)
 
-    def _is_fresh_memory(self) -> bool:
-        return isinstance(self._last, Pack) and getattr(self._loader, "collate_fn", default_convert) is default_convert
+    def _draws_nothing(self) -> bool:
+        collates = getattr(self._loader, "collate_fn", default_convert) not in _TORCHS_COLLATING
+        return self.seeks and not collates and not any(stage.random for stage in self._last.walk())
+
+    def _refills(self) -> Refills | None:
+        if isinstance(self._last, Pack) and getattr(self._loader, "collate_fn", default_convert) is default_convert:
+            return None
+        return super()._refills()
 
     def _replay_remedy(self) -> str:
         if self._last.positioned:
@@ -274,6 +280,13 @@ def _beginnings(last: Stage, share: Share, pass_index: int, workers: int) -> lis
 
 def _is_mixed(last: Stage) -> bool:
     return any(isinstance(stage, Mix) and len(stage.inputs) > 1 for stage in last.walk())
+
+
+def _corpora_of(last: Stage, keys: list[Any]) -> dict[str, int]:
+    corpora: Counter[str] = Counter()
+    for key in keys:
+        last.count_corpora(key, "", 1, corpora)
+    return dict(corpora)
 
 
 def _unbatched(loader: DataLoader[Any]) -> DataLoader[Any]:

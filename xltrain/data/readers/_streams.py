@@ -23,7 +23,7 @@ from xltrain.data.division._board import ALL, ALONE, ONE, UNKNOWN
 from xltrain.data.division._hidden import HiddenWorkers
 from xltrain.data.division._verdict import Verdict
 from xltrain.data.division._workers import Workers
-from xltrain.data.readers._base import Reader, differs
+from xltrain.data.readers._base import Reader
 from xltrain.data.readers._passes import Passes
 from xltrain.data.readers._replay import REMEDY, replay
 
@@ -313,6 +313,6 @@ class StreamReader(Reader):
         if not skip:
             return
         if self._saved.get("first") not in (None, self._first):
-            self._warn("differs", differs(self.name))
+            self._warn("differs", self.differs())
         for _ in replay(buffer, skip, REMEDY, self._say, self.context.requests):
             pass

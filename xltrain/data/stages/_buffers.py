@@ -62,7 +62,7 @@ class Sort(Holder):
         super().__init__(before)
         self.capacity = window
         self._length = length
-        self._random = random and before.positioned
+        self.random = random and before.positioned
 
     def held(self, state: State) -> Sequence[tuple[Key, int]]:
         return [(key, 0) for key in state.get("window", ())[state.get("given", 0) :]]
@@ -80,7 +80,7 @@ class Sort(Holder):
 
     def _next_window(self, lane: Lane, entries: Iterator[Entry]) -> list[Entry]:
         window = list(islice(entries, self.capacity))
-        if window and self._random:
+        if window and self.random:
             lane.seeder.seed(lane.common_seed(self), self.input.identify(window[0][0]))
         return sorted(window, key=lambda entry: self._length(entry[1]))
 

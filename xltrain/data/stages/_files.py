@@ -1,16 +1,19 @@
-"""Finds the files that `records` is given, and opens them, all through fsspec."""
+"""Finds the files that `records` is given, and opens them through fsspec."""
 
 from __future__ import annotations
 
+import glob
 import importlib.util
 import os
 import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from fsspec.compression import compr
 from fsspec.core import OpenFile, url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
 from xltrain.errors import ConfigError
@@ -30,9 +33,21 @@ class File:
     size: int | None
     format: str
 
+    @property
+    def name(self) -> str:
+        """What a message calls it: its path, and the archive that it is in."""
+        _, separator, archive = self.pattern.partition("::")
+        return _without_query(self.path) + separator + _without_query(archive)
+
+    @property
+    def short_name(self) -> str:
+        """The same without folders, so that it survives a move."""
+        return "::".join(map(posixpath.basename, self.name.split("::")))
+
     def open(self) -> OpenFile:
         """A context that gives the file's bytes, decompressed."""
-        return OpenFile(url_to_fs(self.pattern)[0], self.path, "rb", compression="infer")
+        compression = infer_compression(_without_query(self.path))
+        return OpenFile(url_to_fs(self.pattern)[0], self.path, "rb", compression=compression)
 
 
 def find(patterns: Patterns, format: str | None) -> list[File]:
@@ -45,14 +60,22 @@ def find(patterns: Patterns, format: str | None) -> list[File]:
         raise ConfigError(
             f"records() needs a path, a pattern such as 'corpus/*.jsonl', or a list of those, not {patterns!r:.80}."
         )
-    files: dict[tuple[int, str], File] = {}
+    files: dict[object, File] = {}
     for pattern in [os.fspath(each) for each in given]:
         system, matches = _matches(pattern)
         for path in sorted(matches):
             file = File(pattern, path, matches[path].get("size"), format or _format_of(path))
             _check_readable(file)
-            files.setdefault((id(system), path), file)
+            files.setdefault(_identity(system, file), file)
     return [file for file in files.values() if file.size != 0]
+
+
+def _identity(system: Any, file: File) -> object:
+    if isinstance(system, LocalFileSystem):
+        # A folder can be reached twice, through a link to it.
+        folder, name = os.path.split(file.path)
+        return os.path.realpath(folder), name
+    return system.unstrip_protocol(file.path), system.storage_options.get("host"), file.pattern.partition("::")[2]
 
 
 def _matches(pattern: str) -> tuple[Any, dict[str, dict[str, Any]]]:
@@ -61,17 +84,12 @@ def _matches(pattern: str) -> tuple[Any, dict[str, dict[str, Any]]]:
         # A file may have brackets in its name.
         if system.isfile(path):
             return system, {path: system.info(path)}
-        found = system.glob(path, detail=True)
-        # A link's own entry says nothing of what it leads to.
-        found |= {name: system.info(name) for name, info in found.items() if info.get("islink")}
-    except (ImportError, ValueError, OSError) as error:
-        raise ConfigError(f"records() cannot list {pattern}: {error}") from error
-    hidden_too = posixpath.basename(path).startswith(".")
-    matches = {
-        name: info
-        for name, info in found.items()
-        if info["type"] != "directory" and (hidden_too or not posixpath.basename(name).startswith("."))
-    }
+        found = _listed(system, pattern, path)
+    except Exception as error:  # Each file system and kind of archive has errors of its own.
+        raise ConfigError(
+            f"records() cannot list {pattern}: {error}. Check the name, and that an archive is not cut short."
+        ) from error
+    matches = {name: info for name, info in found.items() if info["type"] != "directory"}
     if matches:
         return system, matches
     if system.isdir(path):
@@ -79,24 +97,47 @@ def _matches(pattern: str) -> tuple[Any, dict[str, dict[str, Any]]]:
     raise ConfigError(f"No file matches {pattern}. Give records() a file, or a pattern such as 'corpus/*.jsonl.gz'.")
 
 
+def _listed(system: Any, pattern: str, path: str) -> dict[str, dict[str, Any]]:
+    """What a shell would match: a wildcard goes through links, and leaves out names that begin with a dot."""
+    if isinstance(system, LocalFileSystem):
+        # As it was typed, since the working folder may have brackets in its name.
+        typed = path if "://" in pattern else os.path.expanduser(pattern)
+        return {os.path.abspath(name): system.info(name) for name in glob.glob(typed, recursive=True)}
+    return {name: info for name, info in system.glob(path, detail=True).items() if not _is_hidden(name, path)}
+
+
+def _is_hidden(name: str, pattern: str) -> bool:
+    asked_for = [part for part in pattern.split("/") if part.startswith(".")]
+    dotted = [part for part in name.split("/") if part.startswith(".") and part != "."]
+    return not all(any(fnmatchcase(part, each) for each in asked_for) for part in dotted)
+
+
+def _without_query(path: str) -> str:
+    """A link's query says nothing of the format, and may hold a secret that changes."""
+    if path.startswith(("http://", "https://")):
+        return path.partition("?")[0]
+    return path
+
+
 def _format_of(path: str) -> str:
+    path = _without_query(path)
     if infer_compression(path):
         path = posixpath.splitext(path)[0]
     return _SUFFIXES.get(posixpath.splitext(path)[1].lower(), "text")
 
 
 def _check_readable(file: File) -> None:
-    name = file.path.lower()
+    name = _without_query(file.path).lower()
     # fsspec would read a zip's first member alone, and a tar's headers as text.
     if name.endswith((".zip", ".tar", ".tgz")) or posixpath.splitext(name)[0].endswith(".tar"):
         kind = "zip" if name.endswith(".zip") else "tar"
         raise ConfigError(
-            f"{file.path} is an archive of files. Unpack it, or name its members: '{kind}://*.jsonl::{file.path}'."
+            f"{file.name} is an archive of files. Unpack it, or name its members: '{kind}://*.jsonl::{file.name}'."
         )
     # fsspec's other reader of Zstandard takes a file that is cut short for a whole one.
     if name.endswith(".zst") and getattr(compr.get("zstd"), "__name__", "") != "ZstdFile":
-        raise ConfigError(f"Reading {file.path} needs Zstandard: pip install --upgrade fsspec backports.zstd")
+        raise ConfigError(f"Reading {file.name} needs Zstandard: pip install --upgrade fsspec backports.zstd")
     if name.endswith(".lz4") and "lz4" not in compr:
-        raise ConfigError(f"Reading {file.path} needs LZ4: pip install lz4")
+        raise ConfigError(f"Reading {file.name} needs LZ4: pip install lz4")
     if file.format == "parquet" and importlib.util.find_spec("pyarrow") is None:
-        raise ConfigError(f"Reading {file.path} needs pyarrow, which the extra `parquet` has: pip install pyarrow")
+        raise ConfigError(f"Reading {file.name} needs pyarrow, which the extra `parquet` has: pip install pyarrow")

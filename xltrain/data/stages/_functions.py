@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, islice
 from typing import Any
 
 from xltrain.data.stages._notes import Notes
+from xltrain.data.stages._origins import undivided
 from xltrain.data.stages._stage import Entry, Holder, Key, Lane, Link, Stage, changed_item, rebuilt_once
 
 
@@ -115,11 +116,11 @@ class FlatMap(Calling, Holder):
 
     def outputs(self, lane: Lane, seed: int, key: Key, item: Any) -> Iterator[Any]:
         if not self.random:
-            yield from self.function(item)
+            yield from self._called(item)
             return
         identity = self.input.identify(key)
         lane.seeder.seed(seed, identity)
-        outputs = iter(self.function(item))
+        outputs = iter(self._called(item))
         # Other stages use the generators between two outputs, so each output is seeded anew.
         for number in count(1):
             try:
@@ -128,3 +129,7 @@ class FlatMap(Calling, Holder):
                 return
             yield output
             lane.seeder.seed(seed, (identity, number))
+
+    def _called(self, item: Any) -> Iterable[Any]:
+        outputs = self.function(item)
+        return undivided(outputs) if self.divides_itself else outputs

@@ -10,15 +10,18 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from xltrain.data.stages._origins import undivided
+
 
 def mapped(items: Iterator[Any], function: Callable[[Any], Any]) -> Iterator[Any]:
     for item in items:
         yield function(item)
 
 
-def flattened(items: Iterator[Any], function: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
+def flattened(items: Iterator[Any], function: Callable[[Any], Iterable[Any]], divided: bool) -> Iterator[Any]:
     for item in items:
-        yield from function(item)
+        outputs = function(item)
+        yield from undivided(outputs) if divided else outputs
 
 
 def filtered(items: Iterator[Any], keep: Callable[[Any], object]) -> Iterator[Any]:

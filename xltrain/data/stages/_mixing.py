@@ -35,6 +35,14 @@ class Mix(Stage):
         self._finite = {number for number in self._drawn_parts if not self.inputs[number].endless}
         self.endless = not self._finite
 
+    @property
+    def undivided_parts(self) -> list[str]:
+        """The parts that each reader reads in full, if others are divided: readers differ, and yet repeat these."""
+        drawn = {self.names[number]: self.inputs[number] for number in self._drawn_parts}
+        if not any(part.divides_itself for part in drawn.values()):
+            return []
+        return [name for name, part in drawn.items() if not part.divides_itself]
+
     def describe(self) -> str:
         return f"Mix({self.names}, seed {self.seed:08x})"
 

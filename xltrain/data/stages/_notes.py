@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from typing import Any
 
@@ -30,7 +31,7 @@ class Notes:
 
     def of_restarted_input(self, saved: State) -> Notes:
         """The notes of an input that forgets where it was, and starts from `saved`."""
-        self.written["input"] = saved
+        self.written["input"] = copy.deepcopy(saved)  # `apply` goes on to change it.
         self._inputs["input"] = Notes(saved)
         return self._inputs["input"]
 

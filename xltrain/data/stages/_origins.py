@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from xltrain.data._share import Share
+from xltrain.data._share import Share, current_share
 from xltrain.data.stages._seeding import permutation
+from xltrain.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,17 @@ def this_reader(share: Share) -> tuple[int, int]:
     worker = get_worker_info()
     index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
     return share.rank + index * share.world_size, workers * share.world_size
+
+
+def undivided(outputs: Iterable[Any]) -> Iterable[Any]:
+    """What a `flat_map` makes of an item that only this reader has."""
+    if getattr(outputs, "_divides_itself", False) and this_reader(current_share())[1] > 1:
+        raise DataError(
+            "flat_map() was given a function that returns a chain from records() or source(). That would divide each "
+            "reader's part among the readers again, and lose the rest. Give records() the list of all the files, or "
+            "return a list or a generator of your own."
+        )
+    return outputs
 
 
 def forward_epoch(items: object, pass_index: int) -> None:

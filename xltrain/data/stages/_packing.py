@@ -6,11 +6,11 @@ import array
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from operator import sub
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import from_numpy
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from xltrain.data.stages._notes import Notes
@@ -65,13 +65,13 @@ class Pack(Holder):
         self.separator = separator
         self.rows = rows
         self.tokens = self._room = length * (rows or 1)
-        self._ending = np.array([] if separator is None else [separator], np.int64)
+        self._extra = int(separator is not None)
 
     def describe(self) -> str:
         return f"Pack({self.length}, separator={self.separator}, batched={self.rows is not None})"
 
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
-        written, begun, room, extra = notes.written, self._begun(notes), self._room, len(self._ending)
+        written, begun, room, extra = notes.written, self._begun(notes), self._room, self._extra
         pieces: list[_Piece] = []
         documents: list[np.ndarray] = []
         for key, sequence in self._take_in(lane, notes):
@@ -100,7 +100,7 @@ class Pack(Holder):
         pieces = [piece for key in keys for piece in key]
         found = rebuilt_once(self.input, lane, [key for key, _, _ in pieces])
         documents = {key: _as_array(sequence) for key, sequence in found.items()}
-        if any(len(documents[key]) + len(self._ending) < stop for key, _, stop in pieces):
+        if any(len(documents[key]) + self._extra < stop for key, _, stop in pieces):
             raise changed_item("pack")
         return [self._lay_out(key, [documents[piece[0]] for piece in key]) for key in keys]
 
@@ -112,40 +112,32 @@ class Pack(Holder):
             self.input.count_corpora(document, corpus, stop - start, counts)
 
     def _lay_out(self, pieces: Sequence[_Piece], documents: list[np.ndarray]) -> Packed:
-        """A few calls to NumPy make the fields, since a call for each segment would take several times as long."""
-        length, ending = self.length, self._ending
-        tokens, starts, count = [], [], 0
-        for (_, start, stop), document in zip(pieces, documents, strict=True):
-            if stop <= len(document):
-                tokens.append(document[start:stop])
-            elif start:
-                tokens += document[start:], ending
-            else:
-                tokens += document, ending
-            starts.append(count)
-            count += stop - start
-        starts = sorted({*starts, *range(0, count, length)})
-        sizes = list(map(sub, [*starts[1:], count], starts))
-        positions = list(map(_countings(length).__getitem__, sizes))
-        segments, segment = [], 0
-        for start in starts:
-            segment = segment + 1 if start % length else 1
-            segments.append(segment)
+        length, count = self.length, sum([stop - start for _, start, stop in pieces])
         used = -(-count // length)
         # A batch that was saved in a buffer may be from a run with larger batches.
         rows = max(used, self.rows or 1)
+        # Three arrays of one size, freed together, would make the C library shrink the heap and fault it in again.
+        fields = np.empty((3, rows * length), np.int64)
+        tokens, segments, positions = fields[0], fields[1], fields[2]
         if count < rows * length:
-            padding = np.zeros(rows * length - count, np.int64)
-            tokens.append(padding)
-            positions.append(padding)
-            segments.append(0)
-            sizes.append(len(padding))
-        # Three arrays of one size, freed together, make the C library shrink the heap and fault it in again.
-        both = np.concatenate(tokens + positions, dtype=np.int64, casting="unsafe")
-        shape = (length,) if self.rows is None else (rows, length)
-        both = both.reshape(2, *shape)
-        numbers = np.array(segments, np.int64).repeat(sizes).reshape(shape)
-        return Packed(torch.from_numpy(both[0]), torch.from_numpy(numbers), torch.from_numpy(both[1]), used, count)
+            fields[:, count:] = 0
+        at, segment, row_end, counting = 0, 0, length, _countings(length)
+        for (_, start, stop), document in zip(pieces, documents, strict=True):
+            end = at + stop - start
+            if stop <= len(document):
+                tokens[at:end] = document[start:stop]
+            else:
+                tokens[at : end - 1] = document[start:]
+                tokens[end - 1] = self.separator
+            while at < end:
+                if at == row_end:
+                    segment, row_end = 0, row_end + length
+                segment, until = segment + 1, min(end, row_end)
+                segments[at:until] = segment
+                positions[at:until] = counting[until - at]
+                at = until
+        shaped = fields if self.rows is None else fields.reshape(3, rows, length)
+        return Packed(from_numpy(shaped[0]), from_numpy(shaped[1]), from_numpy(shaped[2]), used, count)
 
 
 def _as_array(sequence: Any) -> np.ndarray:

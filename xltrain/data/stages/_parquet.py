@@ -27,19 +27,20 @@ def read(file: File, index: int, phase: int, stride: int, after: Key | None) -> 
         yield (index, number), record
 
 
-def fetch(file: File, keys: Sequence[Key]) -> Iterator[Any]:
+def fetch(file: File, keys: Sequence[Key]) -> list[Any]:
     """The records with these keys, which are in the file's order."""
     numbers = [number for _, number in keys]
-    for _, record in _rows(file, lambda start, stop: numbers[bisect_left(numbers, start) : bisect_left(numbers, stop)]):
-        yield record
+    rows = _rows(file, lambda start, stop: numbers[bisect_left(numbers, start) : bisect_left(numbers, stop)])
+    return [record for _, record in rows]
 
 
 def _rows(file: File, wanted: Callable[[int, int], Sequence[int]]) -> Iterator[tuple[int, Any]]:
     """`wanted(start, stop)` picks rows from a stretch. Row groups with none of them are not read."""
     import pyarrow.parquet
 
-    with file.open() as opened:
+    with contextlib.ExitStack() as stack:
         with _reading(file, 0):
+            opened = stack.enter_context(file.open())
             table = pyarrow.parquet.ParquetFile(opened, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         end = 0
         for group in range(table.num_row_groups):
@@ -67,6 +68,6 @@ def _reading(file: File, row: int) -> Iterator[None]:
         yield
     except Exception as error:  # pyarrow, each decompressor and each file system have errors of their own.
         raise DataError(
-            f"{file.path}, row {row + 1} or soon after: the file is cut short, damaged or not Parquet ({error}). "
+            f"{file.name}, row {row + 1} or soon after: the file is cut short, out of reach or not Parquet ({error}). "
             "Copy it again, or leave it out."
         ) from error

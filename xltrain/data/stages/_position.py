@@ -16,6 +16,9 @@ from xltrain.errors import ConfigError
 
 _FORMAT = 1
 
+Move = tuple[int, _notes.Changes]
+"""How many items a reader has given by now, and what its stages have noted meanwhile."""
+
 
 @dataclass
 class Position:
@@ -33,10 +36,10 @@ class Position:
     """How many items the reader has given out since the pass began or was dealt."""
     stages: _notes.State = field(default_factory=dict)
 
-    def advance(self, changes: bytes) -> None:
-        """Take in what `Cursor.take_changes` gave, in the order in which it did."""
-        self.given, stages = pickle.loads(changes)
-        _notes.apply(self.stages, stages)
+    def advance(self, move: Move) -> None:
+        """Take in what `Cursor.take_move` gave, in the order in which it did."""
+        self.given, changes = move
+        _notes.apply(self.stages, changes)
 
     def to_dict(self) -> dict[str, Any]:
         """Numbers and strings only."""
@@ -60,6 +63,8 @@ class Cursor:
     def __init__(self, last: Stage, start: Position, share: Share, borrows_generators: bool) -> None:
         self.lane = start.lane(share, Seeder(borrows_generators))
         self.given = start.given
+        self.is_between_items = True
+        """False while an item is being made, and after that has failed: the notes then leave out what it has taken."""
         self._last = last
         if keeps_state(last):
             self._replayed, self._notes = start.given, _notes.Notes({})
@@ -70,6 +75,7 @@ class Cursor:
     def entries(self) -> Iterator[Entry]:
         seeder, skip = self.lane.seeder, self._replayed
         try:
+            self.is_between_items = False
             for entry in self._last.read(self.lane, self._notes):
                 if skip:
                     skip -= 1
@@ -77,13 +83,16 @@ class Cursor:
                 if seeder.borrowed is not None:
                     seeder.give_back()
                 self.given += 1
+                self.is_between_items = True
                 yield entry
+                self.is_between_items = False
+            self.is_between_items = True
         finally:
             seeder.give_back()
 
-    def take_changes(self) -> bytes:
-        """How the position has moved since the last call. Bytes cross from a worker at next to no cost."""
-        return pickle.dumps((self.given, self._notes.take_changes()))
+    def take_move(self) -> Move:
+        """How the position has moved since the last call."""
+        return self.given, self._notes.take_changes()
 
 
 def signature(last: Stage) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import random
 from collections.abc import Iterator
 from itertools import islice
 from time import monotonic
@@ -35,7 +36,8 @@ def broken_promise(last: Stage) -> str | None:
             continue
         # The generators are seeded here as well, so that only what a stage keeps to itself can differ.
         first = [_result(stage, entry, seed=0) for entry in _for_a_while(entries)]
-        pairs = list(zip(entries, first, strict=False))[::-1]
+        pairs = list(zip(entries, first, strict=False))
+        random.Random(0).shuffle(pairs)  # In any regular order, some counter would give the same results again.
         if any(_result(stage, entry, seed=0) != result for entry, result in pairs):
             return (
                 f"{stage.label} gives another result when it sees an item again, so it keeps state or has a generator "

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import posixpath
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ from xltrain.data.stages._stage import Entry, Key, Lane, Stage, cut
 from xltrain.errors import DataError
 
 _READERS = {"jsonl": _lines, "text": _lines, "parquet": _parquet}
+_FILES_AT_ONCE = 4
+_NAMES_COMPARED = 1000
 
 
 class _Piece(NamedTuple):
@@ -38,7 +41,7 @@ class Records(Stage):
         self.seed = derive(seed)
         self._files = files
         self._shuffle = shuffle
-        self._contents = derive([(posixpath.basename(file.path), file.size, file.format) for file in files])
+        self._contents = derive([(file.short_name, file.size, file.format) for file in files])
 
     def describe(self) -> str:
         return f"Records({len(self._files)} files {self._contents:08x}, shuffle={self._shuffle}, seed {self.seed:08x})"
@@ -53,13 +56,12 @@ class Records(Stage):
             written.update(finished=finished, last=None)
 
     def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
+        by_file = [list(own) for _, own in groupby(sorted(set(keys)), key=lambda key: key[0])]
         found: dict[Key, Any] = {}
-        for index, grouped in groupby(sorted(set(keys)), key=lambda key: key[0]):
-            file, own = self._files[index], list(grouped)
-            records = list(_READERS[file.format].fetch(file, own))
-            if len(records) < len(own):
-                raise DataError(f"{file.path} has fewer records than when the position was saved. Restore the file.")
-            found.update(zip(own, records, strict=True))
+        # Waiting for storage and decompressing need no interpreter lock. A stuck thread of this pool holds up no exit.
+        with ThreadPool(min(len(by_file), _FILES_AT_ONCE)) as pool:
+            for records in pool.imap(self._fetch, by_file):
+                found.update(records)
         return [found[key] for key in keys]
 
     def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
@@ -72,15 +74,28 @@ class Records(Stage):
     def identify(self, key: Key) -> object:
         return key[:2]
 
-    def _left(self, lane: Lane, state: State) -> list[_Piece]:
+    def _fetch(self, keys: list[Key]) -> dict[Key, Any]:
+        file = self._files[keys[0][0]]
+        records = _READERS[file.format].fetch(file, keys)
+        if len(records) < len(keys):
+            raise DataError(f"{file.name} has fewer records than when the position was saved. Restore the file.")
+        return dict(zip(keys, records, strict=True))
+
+    def _pieces(self, lane: Lane, state: State) -> list[_Piece]:
         if "pieces" in state:
-            pieces = [_Piece(*piece) for piece in state["pieces"]]
-        else:
-            files: Sequence[int] = range(len(self._files))
-            if self._shuffle:
-                files = _order(self, len(self._files), lane, lane.readers).tolist()
-            pieces = _part([_Piece(file) for file in files], lane.turn, lane.readers)
-        pieces = pieces[state.get("finished", 0) :]
+            return [_Piece(*piece) for piece in state["pieces"]]
+        count = whole = len(self._files)
+        if lane.rounds:
+            # A reader with a file less would begin its next round while the others still have unread records.
+            whole -= count % lane.readers
+        files: Sequence[int] = range(count)
+        if self._shuffle:
+            files = _order(self, count, whole, lane, lane.readers).tolist()
+        pieces = [_Piece(file) for file in files]
+        return _part(pieces[:whole], lane.turn, lane.readers) + _part(pieces[whole:], lane.turn, lane.readers)
+
+    def _left(self, lane: Lane, state: State) -> list[_Piece]:
+        pieces = self._pieces(lane, state)[state.get("finished", 0) :]
         if state.get("last"):
             pieces[0] = pieces[0]._replace(after=state["last"])
         return pieces
@@ -105,7 +120,9 @@ class Indices(Stage):
         self._shuffle = shuffle
 
     def describe(self) -> str:
-        return f"Indices({len(self._items)} items, shuffle={self._shuffle}, seed {self.seed:08x})"
+        return (
+            f"Indices({len(self._items)} items{_contents(self._items)}, shuffle={self._shuffle}, seed {self.seed:08x})"
+        )
 
     def set_epoch(self, pass_index: int) -> None:
         forward_epoch(self._items, pass_index)
@@ -143,11 +160,22 @@ class Indices(Stage):
             for places in self._left(lane, state):
                 yield from places
             return
-        order = _order(self, len(self._items), lane, state.get("first_readers", lane.readers))
+        order = _order(self, len(self._items), len(self._items), lane, state.get("first_readers", lane.readers))
         for places in self._left(lane, state):
             for start in range(0, len(places), 1024):
                 some = places[start : start + 1024]
                 yield from order[some.start : some.stop : some.step].tolist()
+
+
+def _contents(items: Any) -> str:
+    """A fingerprint of a list of names or numbers, which an unsorted `glob` gives in another order on another day."""
+    if type(items) not in (list, tuple):
+        return ""
+    sample = items[:: len(items) // _NAMES_COMPARED + 1]
+    names = [str(each) for each in sample if isinstance(each, (str, os.PathLike, int))]
+    # The files may have been moved. `commonpath` would refuse names that are no paths.
+    shared = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
+    return f" {derive([name[shared:][-200:] for name in names]):08x}"
 
 
 def _between(ranges: list[range], start: int, stop: int) -> list[range]:
@@ -159,11 +187,11 @@ def _between(ranges: list[range], start: int, stop: int) -> list[range]:
     return [each for each in kept if each]
 
 
-def _order(stage: Stage, size: int, lane: Lane, readers: int) -> torch.Tensor:
-    """A pass's order, of which each reader takes every n-th. A round or a salt reorders each of those parts."""
+def _order(stage: Stage, size: int, unshared: int, lane: Lane, readers: int) -> torch.Tensor:
+    """A pass's order. Each reader takes every n-th of the first `unshared`, which a round or a salt reorders."""
     order = permutation(size, lane.division_seed(stage))
     if lane.salt or any(lane.rounds):
-        for turn in range(min(readers, size)):
-            part = order[turn::readers]
-            order[turn::readers] = part[permutation(len(part), derive(lane.common_seed(stage), turn))]
+        for turn in range(min(readers, unshared)):
+            part = order[turn:unshared:readers]
+            order[turn:unshared:readers] = part[permutation(len(part), derive(lane.common_seed(stage), turn))]
     return order

@@ -75,6 +75,8 @@ class Stage:
     endless = False
     positioned = True
     """Whether all of its data comes from `records` or from `source(seek=True)`."""
+    random = False
+    """Whether it seeds the global generators, for a function that may draw from them."""
     tokens: int | None = None
     """How many tokens each item has room for, if it is packed."""
 

@@ -57,7 +57,7 @@ class Stream(IterableDataset[Any]):
     ) -> Stream:
         """Replace each item by all that `function(item)` yields. `random` and `stateful` are as in `map`."""
         stage = FlatMap(self._last, _function("flat_map", function), random, stateful)
-        return self._then(stage, Step(partial(_items.flattened, function=function)))
+        return self._then(stage, Step(partial(_items.flattened, function=function, divided=self._divides_itself)))
 
     def filter(self, keep: Callable[[Any], object], *, random: bool = True, stateful: bool = False) -> Stream:
         """Keep the items for which `keep(item)` is true. `random` and `stateful` are as in `map`."""
@@ -197,7 +197,9 @@ class SeekingStream(Stream):
         if self._position is None:
             return self._start(self._share()).to_dict()
         if self._cursor is not None:
-            self._position.advance(self._cursor.take_changes())
+            if not self._cursor.is_between_items:
+                raise ConfigError(_IN_MID_ITEM)
+            self._position.advance(self._cursor.take_move())
         return self._position.to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -246,6 +248,10 @@ class SeekingStream(Stream):
         vars(self).update(state, _read_by_workers=mmap.mmap(-1, 1))
 
 
+_IN_MID_ITEM = (
+    "The stream failed or was interrupted while it made an item, so a state from now would lose records. Keep the "
+    "last state that you saved. To stop on a signal, set a flag in its handler, and call state_dict() in the loop."
+)
 _WORKERS_HAVE_COPIES = (
     "A DataLoader's workers read copies of the stream, so its own state_dict() and load_state_dict() don't reach "
     "them. Train with xltrain's Engine, use torchdata's StatefulDataLoader and its state_dict(), or set num_workers=0."

@@ -16,7 +16,7 @@ dataset:
     block: ${dataset.block}
     shuffle: 256
   val:
-    _target_: lm.text_blocks
+    _target_: lm.packed_text
     path: null
     tokenizer: ${model.name}
     block: ${dataset.block}

@@ -1,6 +1,8 @@
 """Training on several real processes, checked against one."""
 
 import functools
+import gc
+import os
 
 import pytest
 import torch
@@ -228,3 +230,18 @@ def with_a_logger_on_rank_0(folder):
 
 def test_a_callback_on_one_rank_alone_upsets_nothing(tmp_path):
     assert on_ranks(2, with_a_logger_on_rank_0, tmp_path) == [6, 6]
+
+
+def _collections_in_a_fork_that_see_the_parents_objects():
+    engine(max_steps=1).fit(Net(), batches(range(4)))
+    parent, frozen, early = os.getpid(), gc.get_freeze_count(), []
+    gc.callbacks.append(lambda *_: early.append(os.getpid() != parent and gc.get_freeze_count() <= frozen))
+    gc.set_threshold(1)
+    child = os.fork()
+    if not child:
+        os._exit(any(early) or not gc.isenabled())
+    return os.waitpid(child, 0)[1], gc.isenabled()
+
+
+def test_a_worker_never_collects_an_ended_runs_group_which_would_hang_it():
+    assert on_ranks(2, _collections_in_a_fork_that_see_the_parents_objects) == [(0, True)] * 2

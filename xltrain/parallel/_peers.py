@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import io
-import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -17,14 +15,14 @@ import torch.distributed as dist
 from xltrain import _durations
 from xltrain._peers import Peers
 from xltrain.errors import PeerError, StallError
+from xltrain.parallel._forking import spare_groups_in_forks
 
 T = TypeVar("T")
 
 
 _LARGE_ELEMENTS = 1 << 18
 
-# A forked worker must not collect an ended run's group, whose destructor waits for threads that only the parent has.
-os.register_at_fork(after_in_child=gc.freeze)
+spare_groups_in_forks()
 
 
 def patience(timeout: float) -> timedelta:

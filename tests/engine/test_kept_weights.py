@@ -1,5 +1,6 @@
 """`keep_best`, `average`, `save_frozen` and `init_skip`."""
 
+import copy
 import functools
 
 import pytest
@@ -93,6 +94,32 @@ def test_frozen_weights_that_have_moved_or_came_from_init_are_saved(tmp_path):
     assert list(saved(tmp_path / "moved")["frozen"]) == ["net.0.weight"]
     lean(tmp_path / "from", steps=2).fit(frozen_base(), DATA, init=tmp_path / "moved")
     assert xt.load(tmp_path / "from", task=frozen_base()).net[0].bias.equal(task.net[0].bias)
+
+
+@pytest.mark.parametrize("saves_frozen", [True, False])
+def test_what_an_earlier_fit_has_trained_is_saved_once_it_is_frozen(tmp_path, saves_frozen):
+    def built():
+        task = Net()
+        task.net[0].bias.requires_grad_(False)
+        return task
+
+    first = built()
+    engine(max_steps=2, run_dir=tmp_path / "first", callbacks=[Checkpoint(save_frozen=saves_frozen)]).fit(first, DATA)
+    second = copy.deepcopy(first)
+    second.net[0].requires_grad_(False)
+    lean(tmp_path / "second", steps=2).fit(second, DATA)
+    assert_same(xt.load(tmp_path / "second", task=built()), second)
+    assert ("net.0.bias" in saved(tmp_path / "second")["model"]) == saves_frozen
+
+
+def test_the_best_by_an_earlier_metric_is_archived(tmp_path, capsys):
+    task = Scripted([1, 5, 3, 4])
+    scripted(tmp_path, 2).fit(task, DATA, DATA[:1])
+    scripted(tmp_path, 4, mode="max").fit(task, DATA, DATA[:1], resume="auto")
+    [archived] = tmp_path.glob("previous/*/*")
+    assert_same(torch.load(archived)["model"], task.validated[1])
+    assert saved(tmp_path, "best")["step"] == 4
+    assert f"the best by val/loss (min) is now in {archived.parent}" in capsys.readouterr().out
 
 
 class Headed(Net):

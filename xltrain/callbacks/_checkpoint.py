@@ -87,6 +87,8 @@ class Checkpoint(Watcher):
         self._top = {step: each["value"] for step, each in top.items() if each == self._record(run, each["value"])}
         if record is not None and record == self._record(run, record["value"]):
             self._best, run.best = record["value"], best
+        elif record is not None and self._retention is not None:
+            self._retention.spare_best()
 
     def on_step_end(self, run: Run) -> None:
         if self._steps and run.step % self._steps == 0:

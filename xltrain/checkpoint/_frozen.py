@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,12 @@ from xltrain._pieces import Pieces
 from xltrain._weight_names import match_names
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
+
+_AS_BUILT = "_xltrain_as_built"
+"""The attribute of a module that has been in a fit: the digests, by name, of parameters that were frozen before it.
+
+It is the module's own, so that it goes along into a copy, or into another task.
+"""
 
 
 class FrozenWeightsChanged(ConfigError):
@@ -33,21 +39,51 @@ def _is_plain(weight: object) -> bool:
     return type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided and not weight.is_quantized  # type: ignore[attr-defined]
 
 
+def _owners(task: nn.Module) -> Iterator[nn.Module]:
+    return (module for module in task.modules() if next(module.parameters(recurse=False), None) is not None)
+
+
+def note_fit(task: nn.Module) -> None:
+    """A fit may change any weight, so from here on only a digest taken before it shows that one is as built."""
+    for module in _owners(task):
+        vars(module).setdefault(_AS_BUILT, {})
+
+
+def _may_be_left_out(weight: object) -> bool:
+    return isinstance(weight, nn.Parameter) and _is_plain(weight) and not weight.requires_grad
+
+
 class FrozenWeights:
     """The frozen parameters that building the task gives again. Make it on all processes, in `on_start`.
 
     Args:
-        run: A fit. What it took from `init` or `resume` is not among them, as that file may be gone next time.
+        run: A fit. What it took from `init` or `resume` is not among them, as that file may be gone next time. Nor is
+            what an earlier fit of the same modules may have changed.
     """
 
     def __init__(self, run: Run) -> None:
         self._warn = run.warn
-        self._digests = {
-            name: _digest(run.accel.to_host([weight])[0])
-            for name, weight in run.task.state_dict(keep_vars=True).items()
-            if isinstance(weight, nn.Parameter) and _is_plain(weight)
-            if not weight.requires_grad and name not in run.loaded_weights
-        }
+        weights = run.task.state_dict(keep_vars=True)
+        loaded = {id(weights[name]) for name in run.loaded_weights if name in weights}
+        frozen = {id(each) for each in weights.values() if _may_be_left_out(each)} - loaded
+        known: dict[int, str] = {}
+        unknown: set[int] = set()
+        for module in _owners(run.task):
+            own = module.named_parameters(recurse=False, remove_duplicate=False)
+            candidates = {name: weight for name, weight in own if id(weight) in frozen}
+            if _AS_BUILT not in vars(module):
+                vars(module)[_AS_BUILT] = {
+                    name: _digest(run.accel.to_host([weight])[0]) for name, weight in candidates.items()
+                }
+            as_built = vars(module)[_AS_BUILT]
+            known |= {id(weight): as_built[name] for name, weight in candidates.items() if name in as_built}
+            unknown |= {id(weight) for name, weight in candidates.items() if name not in as_built}
+        # A tied weight is as built only if each of its modules says so.
+        lean = known.keys() - unknown
+        self._digests = {name: known[id(weight)] for name, weight in weights.items() if id(weight) in lean}
+        if unknown:
+            names = [name for name, weight in weights.items() if id(weight) in unknown]
+            run.say(f"checkpoints: an earlier fit may have changed {some(names)}, which are saved although frozen")
 
     def left_out_of(self, state: dict[str, Any]) -> dict[str, Any]:
         """The state without those that are still as they were built. A teacher that follows its student is not.

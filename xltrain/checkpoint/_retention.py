@@ -49,6 +49,7 @@ class Retention:
         self._best: State | None = None
         """It stays until it is written: a failed best, unlike a failed last, has no successor."""
         self._top: State | None = None
+        self._spares_best = False
         self._failure: str | None = None
         if run.resumed_from is not None:
             self._take_over(run.resumed_from, run.step)
@@ -66,6 +67,10 @@ class Retention:
         """The entry `"best"` of each of the several best, by its step."""
         found = {self._store.peek(path, "step"): self._store.peek(path, "best") for path in self._folder.top()}
         return {step: record for step, record in found.items() if record is not None}
+
+    def spare_best(self) -> None:
+        """Have the best that is there move to the run's archive once another is due, as another metric chose it."""
+        self._spares_best = True
 
     def put(self, last: State | None, best: State | None, top: State | None = None) -> Future[None] | None:
         """Write checkpoints. A failure is a warning, since the next save may work.
@@ -128,6 +133,13 @@ class Retention:
         if self._keep_best > 1 and self.best_record() is not None:
             self._store.link(self._folder.best, self._folder.top_at(self._store.peek(self._folder.best, "step")))
 
+    def _archive_best(self) -> None:
+        record, archive = self.best_record(), self._run_folder.next_archive()
+        self._store.link(self._folder.best, archive / self._folder.best.name)
+        self._spares_best = False
+        if record is not None:
+            self._run.say(f"checkpoints: the best by {record['monitor']} ({record['mode']}) is now in {archive}")
+
     def _write_top(self, state: State, is_best: bool) -> None:
         folder, store, criterion = self._folder, self._store, state["best"]
         if is_best:
@@ -170,6 +182,8 @@ class Retention:
         # The best goes first: a run that resumes from the last would not come by that step again.
         is_best, top_is_best = self._best is self._last, self._top is self._best
         if self._best is not None:
+            if self._spares_best:
+                self._archive_best()
             store.write(self._best, folder.best)
             self._best = None
         if self._top is not None:

@@ -18,6 +18,7 @@ from xltrain import _randomness, run_folder
 from xltrain._console import counted
 from xltrain._patterns import some
 from xltrain.checkpoint._depot import Depot
+from xltrain.checkpoint._frozen import note_fit
 from xltrain.checkpoint._loading import loading
 from xltrain.checkpoint._state import RunState
 from xltrain.data._feed import closing
@@ -55,6 +56,7 @@ _COMPARED_SETTINGS = (
     "matmul_precision",
     "gradient_clip_val",
     "limit_train_batches",
+    "limit_val_batches",
 )
 
 
@@ -301,7 +303,7 @@ class _Fit:
         return {**settings, "epoch": repr(self._controller.policy)}
 
     def _warn_of_changes(self, before: dict[str, Any]) -> None:
-        now = self._compared_settings()
+        now = {name: value for name, value in self._compared_settings().items() if name in before}
         changes = [
             f"{name} was {before.get(name)} and is now {now[name]}" for name in now if now[name] != before.get(name)
         ]
@@ -363,6 +365,7 @@ class _Fit:
         basics, run, hooks = self._basics, self._run, self._basics.hooks
         basics.generators.seed()
         hooks.call("on_start")
+        note_fit(run.task)
         own = state.earlier_own("callbacks") or {}
         fitted = functools.partial(basics.parallel.weights.fitted, own=hooks.state_dict)
         state.register_value("callbacks", hooks.state_dict, lambda shared: hooks.load_state_dict(fitted(shared | own)))

@@ -9,7 +9,6 @@ import re
 from xltrain._nearest import nearest
 from xltrain.errors import ConfigError
 
-_EXTRAS = {"s3fs": "'xltrain[s3]'", "gcsfs": "'xltrain[gcs]'"}
 # A password may hold slashes, and is told from a port by that. Over HTTP, a token may stand in for the user.
 _CREDENTIALS = re.compile(r":/+[^/]*:(?!\d+/).*@|https?://[^/]*@|://.*\?", re.DOTALL)
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD")
@@ -72,6 +71,4 @@ def _require_library(setting: str, protocol: str) -> None:
         raise ConfigError(f"{setting} has the protocol {protocol}, which fsspec does not know. Try {match}://.")
     package = re.split("[.:]", known_implementations[protocol]["class"])[0]
     if importlib.util.find_spec(package) is None:
-        raise ConfigError(
-            f"{setting} needs the package {package}, which is missing. Run: pip install {_EXTRAS.get(package, package)}"
-        )
+        raise ConfigError(f"{setting} needs the package {package}, which is missing. Run: pip install {package}")

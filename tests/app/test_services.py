@@ -5,6 +5,7 @@ import json
 import struct
 from pathlib import Path
 
+import filelock
 import pytest
 
 from tests.support import Net, batches, engine, logged
@@ -20,7 +21,13 @@ class Draws(xt.Callback):
     def on_epoch_end(self, run, ended_by):
         run.writer.add_image("picture", torch.ones(3, 2, 2), run.step)
         run.log("odd name@5", 1.0)
+
+class Fails(xt.Callback):
+    def on_eval_start(self, run):
+        if run.stage == "test":
+            raise KeyError
 """
+FAILS = " callbacks.fails._target_=pictures.Fails"
 FIRST = (
     "experiment=toy hydra.run.dir=run 'vars.token=${oc.env:TOKEN}' 'vars.copy=${vars.token}' 'vars.lr=${optim.lr}' "
     "callbacks.draws._target_=pictures.Draws 'callbacks.stop={_target_:toy.Signal,name:SIGTERM,step:8}' "
@@ -78,12 +85,20 @@ def test_wandb_has_one_run_across_a_resume_and_tests(project):
         project.run(FIRST + "tracker=wandb", status=143)
         project.run("resume=run mode=test")
         project.run("resume=run engine.max_epochs=3")
+        project.run("resume=run mode=test" + FAILS, status=1)
+        project.run("experiment=toy tracker=wandb hydra.run.dir=failed" + FAILS, status=1)
         project.run("-m experiment=toy tracker=wandb engine.seed=0,1 dataset.test=null hydra.sweep.dir=sweep")
     finally:
         wandb.teardown()
     assert [text for text in project.json("run/summary.json")["warnings"] if "tracker" in text] == []
     assert {each.run_id for each in wandb_parts("run", "run")} == {project.json("run/trackers.json")["WandB"]}
-    assert [each.exit_code for each in wandb_parts("run", "exit")] == [255, 255, 0, 0]
+    assert [each.exit_code for each in wandb_parts("run", "exit")] == [255, 255, 0, 0, 0]
+    assert [each.exit_code for each in wandb_parts("failed", "exit")] == [0, 1]
+    for folder, status in (("run", "completed"), ("failed", "failed")):
+        shown = {key: value for each in wandb_parts(folder, "summary") for key, value in values(each.update).items()}
+        summary = project.json(f"{folder}/summary.json")
+        assert shown["xltrain/status"] == summary["status"] == status
+        assert shown["best/val/loss"] == summary["best"]["metrics"]["val/loss"]
     history = [values(each.item) for each in wandb_parts("run", "history")]
     assert [(row["xltrain/step"], row["val/loss"]) for row in history if "val/loss" in row] == validations()
     assert [row["xltrain/step"] for row in history if "test/loss" in row] == [8, 18]
@@ -99,12 +114,13 @@ def test_mlflow_has_one_run_across_a_resume_and_tests(project):
     mlflow = pytest.importorskip("mlflow")
     uri = f"sqlite:///{project.root}/mlflow.db"
     tracker = f"tracker=mlflow tracker.uri={uri} "
-    project.run(FIRST + tracker, status=143)
+    project.run(FIRST + tracker + "'tracker.tags={fold:0,ok:false}'", status=143)
     client = mlflow.MlflowClient(uri)
     experiment = [client.get_experiment_by_name("xltrain").experiment_id]
     project.run("resume=run mode=test")
     assert [run.info.status for run in client.search_runs(experiment)] == ["KILLED"]
     project.run("resume=run engine.max_epochs=3")
+    project.run("resume=run mode=test" + FAILS, status=1)
     summary, [run] = project.json("run/summary.json"), client.search_runs(experiment)
     assert (run.info.status, [text for text in summary["warnings"] if "tracker" in text]) == ("FINISHED", [])
     assert [(each.step, each.value) for each in client.get_metric_history(run.info.run_id, "val/loss")] == validations()
@@ -112,10 +128,20 @@ def test_mlflow_has_one_run_across_a_resume_and_tests(project):
     assert run.data.metrics["best/val/loss"] == summary["best"]["metrics"]["val/loss"]
     assert (run.data.params["engine.max_epochs"], run.data.tags["resumed.engine.max_epochs"]) == ("2", "3")
     assert len(client.list_artifacts(run.info.run_id, "picture")) == 3
+    assert (run.data.tags["fold"], run.data.tags["ok"]) == ("0", "False")
 
     project.run(f"-m experiment=toy {tracker} +model.poison=false,true hydra.sweep.dir=sweep", status=1)
     jobs = client.search_runs(experiment, "tags.`group` = 'project/sweep'")
     assert sorted(job.info.status for job in jobs) == ["FAILED", "FINISHED"]
+
+
+def test_one_process_at_a_time_opens_an_sqlite_store(tmp_path, monkeypatch):
+    def client(uri):
+        filelock.FileLock(tmp_path / "new" / "store.db.lock").acquire(blocking=False)
+
+    monkeypatch.setattr(pytest.importorskip("mlflow"), "MlflowClient", client)
+    with pytest.raises(filelock.Timeout):
+        trackers.MLflow(uri=f"sqlite:///{tmp_path}/new/store.db").start(None, None)
 
 
 def test_a_store_that_cannot_be_opened_costs_a_warning(tmp_path):

@@ -288,7 +288,7 @@ def test_a_remote_that_cannot_serve_is_refused_before_training(tmp_path, before_
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(known_implementations, "bucket", {"class": "gcsfs.GCSFileSystem"})
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with pytest.raises(xt.ConfigError, match=r"pip install 'xltrain\[gcs\]'"):
+    with pytest.raises(xt.ConfigError, match="pip install gcsfs"):
         engine(run_dir=tmp_path, remote="bucket://runs/first")
 
 

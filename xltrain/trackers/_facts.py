@@ -13,7 +13,9 @@ from xltrain.run_folder import SWEEP_JOBS, read_summary
 def require(module: str) -> None:
     """Refuse before training: once the run has begun, a tracker's failure is only a warning."""
     if importlib.util.find_spec(module) is None:
-        raise ConfigError(f"This tracker needs {module}, which is not installed. Run: pip install 'xltrain[{module}]'")
+        raise ConfigError(
+            f"This tracker needs {module}, which is not installed. In xltrain's clone, run: pip install '.[{module}]'"
+        )
 
 
 def _short(folder: Path) -> str:
@@ -35,11 +37,13 @@ def sweep_of(run: Run) -> str | None:
 
 
 def status_of(run: Run, status: str) -> str:
-    """The run's status, after a fit or test that ended with `status`. A test does not complete a broken-off run."""
-    if status != "completed" or run.run_dir is None or run.stage == "train":
+    """The run's status, after a fit or test that ended with `status`. A later test leaves it as training did."""
+    # On the command line, a fit is complete only once its final test is.
+    is_part_of_fit = run.stage == "train" or (isinstance(run.config, dict) and run.config.get("mode") == "fit")
+    if is_part_of_fit or run.run_dir is None:
         return status
     summary = read_summary(run.run_dir) or {}
-    if summary.get("steps") and summary.get("status") in ("interrupted", "failed"):
+    if summary.get("steps") and summary.get("status") in ("completed", "interrupted", "failed"):
         return summary["status"]
     return status
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import tempfile
@@ -16,6 +17,7 @@ from xltrain.trackers import _facts
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 # Each sending is a round trip on the training thread.
 _SENDING_SECONDS = 10.0
+_OPENING_SECONDS = 300.0
 # MLflow's limits.
 _KEY_LENGTH = 250
 _VALUE_LENGTH = 6000
@@ -35,6 +37,16 @@ def _params(config: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
         else:
             flat[_key(f"{prefix}{key}")] = str(value)[:_VALUE_LENGTH]
     return flat
+
+
+def _one_at_a_time(uri: str) -> contextlib.AbstractContextManager[Any]:
+    """Opening a new SQLite store makes its tables, which fails if another job of a sweep is doing so too."""
+    match = re.match(r"sqlite(?:\+\w+)?:///([^?]+)", str(uri))
+    if match is None or match[1] == ":memory:":
+        return contextlib.nullcontext()
+    from filelock import FileLock
+
+    return FileLock(f"{match[1]}.lock", timeout=_OPENING_SECONDS)
 
 
 class MLflow(Tracker):
@@ -68,12 +80,14 @@ class MLflow(Tracker):
     def start(self, run: Run, run_id: str | None) -> str:
         """Open MLflow's run `run_id` again, or a new one for `run`."""
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        from mlflow import MlflowClient
+        from mlflow import MlflowClient, get_tracking_uri
 
-        self._run, self._client = run, MlflowClient(self._uri)
+        with _one_at_a_time(self._uri or get_tracking_uri()):
+            self._run, self._client = run, MlflowClient(self._uri)
         self._points, self._due = [], time.monotonic() + _SENDING_SECONDS
         if run_id is None:
-            tags = {key: value for key, value in {"group": _facts.sweep_of(run), **self._tags}.items() if value}
+            given = {"group": _facts.sweep_of(run), **self._tags}
+            tags = {str(key): str(value) for key, value in given.items() if value is not None}
             made = self._client.create_run(self._experiment_id(), tags=tags, run_name=self._name or _facts.name_of(run))
             self._id = made.info.run_id
         else:

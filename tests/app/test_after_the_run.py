@@ -87,6 +87,7 @@ def test_a_sharded_run_loads_and_exports_too(project):
 def test_a_tasks_own_export_takes_the_place_of_the_file_and_no_export_is_lost(project):
     project.run("experiment=toy callbacks.checkpoint.keep_best=2 hydra.run.dir=run")
     project.run("mode=export resume=run checkpoint=average")
+    assert Path("run/export/model.safetensors").stat().st_mode == Path("run/summary.json").stat().st_mode
     first, second = (project.weights("run", f"top-{step:09}") for step in (6, 12))
     project.run("mode=export resume=run model._target_=tasks.Exports")
     assert {file.name: file.read_text() for file in Path("run/export").iterdir()} == {"mine.txt": "False"}
@@ -160,3 +161,29 @@ def test_an_output_whose_samples_cannot_be_told_is_refused(tmp_path):
         _json_lines.write(tmp_path / "lines", [(0, [torch.ones(2), torch.ones(2)], 2)], rank=0, world_size=1)
     with pytest.raises(xt.ConfigError, match=r"\['states'\] is a Tensor with 7 entries for a batch of 2"):
         _json_lines.write(tmp_path / "lines", [(0, {"states": torch.ones(7, 2)}, 2)], rank=0, world_size=1)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    "output",
+    [
+        {"pred": torch.tensor([1, 2]), "loss": torch.tensor(0.5)},
+        {"inner": {"pred": torch.tensor([1, 2])}, "loss": 0.5},
+        (torch.tensor([1, 2]), None),
+        [torch.tensor([1, 2]), None],
+        (torch.tensor(0.5), torch.tensor(1.0)),
+    ],
+)
+def test_two_fields_are_not_taken_for_a_batch_of_two(tmp_path, output, count):
+    with pytest.raises(xt.ConfigError, match="safe in the .pt files"):
+        _json_lines.write(tmp_path / "lines", [(index, output, 2) for index in range(count)], rank=0, world_size=1)
+
+
+def test_a_resume_with_other_validation_data_is_warned_of(project):
+    project.run("experiment=toy dataset.test=null +vars.first=100 'dataset.val.first=${vars.first}' hydra.run.dir=run")
+    project.run("resume=run engine.max_epochs=3")
+    assert project.json("run/summary.json")["warnings"] == []
+    project.run("resume=run engine.max_epochs=4 vars.first=5 engine.limit_val_batches=1")
+    limit, data = sorted(project.json("run/summary.json")["warnings"])
+    assert "limit_val_batches was None and is now 1" in limit
+    assert "dataset.val.first" in data and "best checkpoint" in data

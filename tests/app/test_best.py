@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import json
+import shutil
 import statistics
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import xltrain as xt
 from tests.support import Net, batches, engine, logged, saved, summary
 from xltrain.app.launch import _start
 
@@ -68,6 +70,7 @@ def test_a_sweep_chooses_the_job_with_the_best_checkpoint(project):
     out = project.run(SWEEP + "optim.lr=0.005,0.05").out
     assert out.split("Jobs by best/val/loss, lowest first:\n")[1].splitlines()[1].split()[:2] == ["1", "0.05"]
     winner, other = rows()
+    assert "#1 completed: best/val/loss 0\n" in out and "#0 completed: best/val/loss 0.3672\n" in out
     assert (winner["job"], winner["best/step"]) == ("1", "1")
     assert float(winner["best/val/loss"]) < float(other["best/val/loss"])
     assert float(winner["val/loss"]) > float(other["val/loss"])
@@ -77,6 +80,18 @@ def test_a_sweep_chooses_the_job_with_the_best_checkpoint(project):
 
     assert "Jobs by val/loss" in project.run(SWEEP + "optim.lr=0.005 objective=val/loss").out
     assert rows()[0]["job"] == "0"
+    assert "sweep/0?" in project.refusal("mode=export resume=sweep")
+    with pytest.raises(xt.ConfigError, match="such as .*sweep/0"):
+        xt.load("sweep")
+
+    project.run("resume=sweep/0 engine.max_steps=6")
+    answer = project.run("compare sweep")
+    header, first, _ = (line.split() for line in answer.out.splitlines())
+    shown = dict(zip(header, first, strict=True))
+    # Each step takes the weight 1% of its way to 10.
+    assert (shown["steps"], shown["best/val/loss"]) == ("6", f"{(9 - 10 * 0.99**6) ** 2:.4g}")
+    assert "sweep/0 has changed since its sweep" in answer.err and "sweep/1" not in answer.err
+
     project.write("conf/experiment/toy.yaml", Path("conf/experiment/toy.yaml").read_text() + "objective: val/loss")
     assert "Jobs by val/loss" in project.run(SWEEP + "optim.lr=0.005").out
 
@@ -109,6 +124,17 @@ def test_compare_shows_what_differs_and_the_mean_over_seeds(project, monkeypatch
     losses = [summary(Path("all", run))["best"]["metrics"]["val/loss"] for run in ("sweep/0", "sweep/1", "third")]
     for text, values in ((lines[-1], losses), (swept, losses[:2])):
         assert f"{statistics.mean(values):.4g} +/- {statistics.stdev(values):.2g}" in text
+
+
+def test_compare_finds_runs_at_any_depth_and_goes_on_after_a_damaged_one(toy_project):
+    engine(max_steps=1, run_dir="all/a/b/c/d/deep").fit(Net(), batches(range(2)))
+    Path("all/a/circle").symlink_to("..")
+    shutil.copytree("all/a/b/c/d/deep", "all/sweep/0")
+    for name in ("jobs.json", "0/run.json"):
+        toy_project.write(f"all/sweep/{name}", "{")
+    answer = toy_project.run("compare all")
+    assert [line.split()[0] for line in answer.out.splitlines()] == ["run", "all/a/b/c/d/deep", "all/sweep/0"]
+    assert "jobs.json" in answer.err and "0/run.json" in answer.err
 
 
 @pytest.mark.parametrize(("path", "words"), [("conf", "is no run"), ("toy.py", "is no run"), ("gone", "not exist")])

@@ -15,7 +15,7 @@ def load(run: str | os.PathLike[str], checkpoint: str | os.PathLike[str] = "best
     Building the task runs the code that the run's config names, so load only runs that you trust.
 
     Args:
-        run: A run folder; or a checkpoint, which then takes the place of `"best"`.
+        run: A run folder or the URL of its copy; or a checkpoint, which then takes the place of `"best"`.
         checkpoint: `"best"`, `"last"`, `"average"` or a path.
         task: A task to load the weights into. By default it is built from the run's config, which only a run from
             the command line has.

@@ -6,10 +6,11 @@ For xltrain's own use. It needs no torch, so that the command line can look at a
 from xltrain.run_folder._lock import adopt, held, lock, make_unused, occupy
 from xltrain.run_folder._metrics import MetricsFile
 from xltrain.run_folder._mirror import Mirror
-from xltrain.run_folder._names import SWEEP_JOBS, CheckpointFolder, RunFolder
+from xltrain.run_folder._names import SWEEP_JOBS, SWEEP_TABLE, CheckpointFolder, RunFolder
 from xltrain.run_folder._remote import NAMES, Remote, split_checkpoint_url
 from xltrain.run_folder._spellings import MANIFEST, is_checkpoint_folder, on_disk
 from xltrain.run_folder._summary import Result, read_summary, update_summary, write_summary
+from xltrain.run_folder._sweeps import likeliest_run
 from xltrain.run_folder._uploader import Uploader, upload_records
 from xltrain.run_folder._writing import (
     GrowingFile,
@@ -25,6 +26,7 @@ __all__ = [
     "MANIFEST",
     "NAMES",
     "SWEEP_JOBS",
+    "SWEEP_TABLE",
     "CheckpointFolder",
     "GrowingFile",
     "MetricsFile",
@@ -37,6 +39,7 @@ __all__ = [
     "disk_warning",
     "held",
     "is_checkpoint_folder",
+    "likeliest_run",
     "lock",
     "make_unused",
     "occupy",

@@ -12,6 +12,8 @@ from xltrain.run_folder._spellings import on_disk
 
 SWEEP_JOBS = "jobs.json"
 """What makes a folder a sweep's."""
+SWEEP_TABLE = "sweep.csv"
+"""A sweep's jobs, best first."""
 
 
 class CheckpointFolder:
@@ -108,11 +110,14 @@ class RunFolder:
 
     @classmethod
     def around(cls, checkpoint: Path) -> RunFolder | None:
-        """The run folder that `checkpoint` lies in, if it lies in one."""
+        """The run folder that `checkpoint` lies in, if any. Users keep whole runs in a `checkpoints/` too."""
         folder = cls(checkpoint.parent.parent)
-        if folder.checkpoints.path == checkpoint.parent:
+        if folder.checkpoints.path == checkpoint.parent and not cls(checkpoint).is_run():
             return folder
         return None
+
+    def is_run(self) -> bool:
+        return self.checkpoints.path.is_dir() or self.record.exists()
 
     def has_checkpoint(self) -> bool:
         return any(self.checkpoints.path.glob("*.pt")) or bool(self.checkpoints.newest_first())

@@ -9,18 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xltrain.app._exit import complain
 from xltrain.app.config import _identity, _record
 from xltrain.app.config._keys import flatten
 from xltrain.app.config._secrets import without_secrets
 from xltrain.app.run import _summary
 from xltrain.app.sweep import _text
-from xltrain.app.sweep._ledger import Ledger
+from xltrain.app.sweep._ledger import Entry, Ledger
 from xltrain.errors import ConfigError
 from xltrain.run_folder import SWEEP_JOBS, Result, RunFolder
 
 _USAGE = "Usage: xltrain compare PATH... Each is a run folder, a sweep's, or a folder that holds such."
-_LEVELS = 3
-"""How far down runs are looked for, as in `outputs/<experiment>/<time>`."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class _Run:
     status: str
     result: Result | None
     settings: dict[str, Any] | None
-    """None for a run from Python, which has no saved config."""
+    """None for a run from Python, which has no saved config, and for one whose config is damaged."""
     choices: dict[str, Any]
 
     @property
@@ -65,28 +64,70 @@ def _runs_at(argument: str) -> list[_Run]:
     path = Path(os.path.expanduser(argument))
     if not os.path.exists(path):
         raise ConfigError(f"{argument} does not exist. {_USAGE}")
-    runs = list(_search(path, _LEVELS))
+    runs = list(_search(path, seen=set()))
     if not runs:
         raise ConfigError(f"{argument} is no run and holds none: a run has a summary.json or a run.json. {_USAGE}")
     return runs
 
 
-def _search(folder: Path, levels: int) -> Iterator[_Run]:
-    files = RunFolder(folder)
-    if os.path.isfile(folder / SWEEP_JOBS):
-        for entry in Ledger(folder).entries:
-            yield _read(entry.folder, entry.status, entry.result, entry.settings)
+def _search(folder: Path, seen: set[str]) -> Iterator[_Run]:
+    """Links may lead in a circle, so each folder is `seen` once."""
+    if os.path.realpath(folder) in seen:
+        return
+    seen.add(os.path.realpath(folder))
+    files, jobs = RunFolder(folder), _jobs_of(folder)
+    if jobs:
+        yield from map(_job, jobs)
     elif os.path.isfile(files.summary) or os.path.isfile(files.record):
-        result = _summary.of_run(folder)
-        yield _read(folder, result.status if result else "unfinished", result, None)
-    elif levels:
+        yield _as_it_stands(folder)
+    else:
         for inner in sorted(folder.glob("[!.]*/")):
-            yield from _search(inner, levels - 1)
+            yield from _search(inner, seen)
+
+
+def _jobs_of(folder: Path) -> list[Entry]:
+    if not os.path.isfile(folder / SWEEP_JOBS):
+        return []
+    try:
+        return Ledger(folder).entries
+    except ConfigError as error:
+        complain(f"Warning: {_first_line(error)} Its jobs are shown as single runs.")
+        return []
+
+
+def _first_line(error: ConfigError) -> str:
+    return _text.printable(str(error).partition("\n")[0])
+
+
+def _job(entry: Entry) -> _Run:
+    """The figures go with the weights that are in its folder now, which `xt.load` and an export give."""
+    ended, now = entry.result, _summary.of_run(entry.folder)
+    if ended is None or not ended.steps or (now is not None and _training(now) == _training(ended)):
+        return _read(entry.folder, entry.status, ended, entry.settings)
+    complain(
+        f"Note: {_text.printable(str(entry.folder))} has changed since its sweep. It is shown as it is now; "
+        "the sweep's own table has it as it was."
+    )
+    return _as_it_stands(entry.folder)
+
+
+def _training(result: Result) -> tuple[Any, ...]:
+    """What a later test leaves as it is."""
+    return result.steps, result.best, result.metrics.get("train/loss")
+
+
+def _as_it_stands(folder: Path) -> _Run:
+    result = _summary.of_run(folder)
+    return _read(folder, result.status if result else "unfinished", result, None)
 
 
 def _read(folder: Path, status: str, result: Result | None, planned: dict[str, Any] | None) -> _Run:
-    """A sweep's job is shown as it was `planned`, like its result, whatever was done in its folder later."""
-    record = _record.read(folder)
+    """`planned` has the settings of a sweep's job, which may not have started."""
+    try:
+        record = _record.read(folder)
+    except ConfigError as error:
+        complain(f"Warning: {_first_line(error)}")
+        record = None
     choices, settings = {}, planned
     if record is not None:
         choices = record.choices

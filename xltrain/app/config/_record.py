@@ -91,7 +91,9 @@ def _this_start(job: Job) -> dict[str, Any]:
     return {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "command": shlex.join(job.command),
+        "mode": job.config.mode,
         "folder": str(job.project),
+        "run_dir": str(job.folder),
         "host": platform.node(),
         "versions": {"python": platform.python_version(), "xltrain": xltrain.__version__, **versions},
         "git": _git_state(job.project),

@@ -20,7 +20,7 @@ from xltrain.app.config._quoting import literal
 from xltrain.app.config._record import Record
 from xltrain.app.config._refusals import resolving
 from xltrain.errors import ConfigError
-from xltrain.run_folder import RunFolder, is_checkpoint_folder, split_checkpoint_url
+from xltrain.run_folder import RunFolder, is_checkpoint_folder, likeliest_run, split_checkpoint_url
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,8 @@ def run_folder(path: Path) -> Path | None:
     """The folder of the run that `path` is, or is a checkpoint of. A checkpoint may also lie on its own."""
     if not os.path.exists(path):
         raise ConfigError(f"resume={path} does not exist. {_remedy_for_absent(path)}")
+    if RunFolder(path).is_run():
+        return path
     # Asked about a file in it, `around` tells whether `path` is a run's folder of checkpoints.
     is_checkpoint = path.is_file() or is_checkpoint_folder(path)
     run = RunFolder.around(path if is_checkpoint else path / "any")
@@ -117,12 +119,9 @@ def run_folder(path: Path) -> Path | None:
         return run.path
     if is_checkpoint:
         return None
-    run = RunFolder(path)
-    if run.checkpoints.path.is_dir() or run.record.exists():
-        return path
-    inner = sorted(folder for folder in path.glob("*") if RunFolder(folder).record.is_file())
+    inner = likeliest_run(path)
     if inner:
-        raise ConfigError(f"resume={path} is not a run folder. Did you mean {inner[-1]}?")
+        raise ConfigError(f"resume={path} is not a run folder. Did you mean {inner}?")
     raise ConfigError(f"resume={path} is not a run folder. Give the folder that holds checkpoints/.")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import shutil
 import warnings
@@ -37,6 +38,7 @@ def export(job: Job) -> None:
             _save(task, partial / "model.safetensors")
         if not any(partial.iterdir()):
             raise ConfigError(f"{type(task).__name__}.export(folder) wrote nothing there. Save into that folder.")
+        _follow_umask(partial)
         if folder.export.exists():
             archive = folder.next_archive() / folder.export.name
             folder.export.rename(archive)
@@ -46,6 +48,14 @@ def export(job: Job) -> None:
         shutil.rmtree(partial, ignore_errors=True)
     files = some(sorted(file.name for file in folder.export.iterdir()), 6)
     logger.info(f"Exported {_output.nearby(job, Path(saved.origin))} to {_output.nearby(job, folder.export)}: {files}")
+
+
+def _follow_umask(folder: Path) -> None:
+    """safetensors makes files that only their owner can read. The new folder's mode tells what the umask allows."""
+    for file in folder.rglob("*.safetensors"):
+        if file.is_file() and not file.is_symlink():
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                file.chmod(folder.stat().st_mode & 0o666)
 
 
 def _exports_itself(task: xt.Task) -> bool:

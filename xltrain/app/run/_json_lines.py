@@ -75,15 +75,27 @@ def _samples(parts: list[Any], sizes: list[int | None], name: str) -> list[Any]:
 
 def _are_samples(parts: list[Any], children: list[dict[Any, Any]], sizes: list[int | None], name: str) -> bool:
     """For containers that have as many entries as their batch has samples. Those may be fields all the same."""
-    entries = [(child, size) for each, size in zip(children, sizes, strict=True) for child in each.values()]
-    if not isinstance(parts[0], list):
-        return not all(isinstance(child, Mapping) or _length(child) == size for child, size in entries)
-    if all(not isinstance(child, Mapping) and _length(child) == size != 1 for child, size in entries):
-        raise ConfigError(
-            f"predictions=jsonl cannot tell whether {name}, a list of {sizes[0]} times {sizes[0]} entries, holds "
-            "samples or fields. Return a tensor, or a tuple of fields. The outputs are safe in the .pt files."
-        )
-    return True
+    columns = [
+        key
+        for key in children[0]
+        if all(_length(each[key]) == size for each, size in zip(children, sizes, strict=True))
+    ]
+    if isinstance(parts[0], list):
+        if sizes[0] != 1 and any(not isinstance(children[0][key], Mapping) for key in columns):
+            raise ConfigError(
+                f"predictions=jsonl cannot tell whether {name}, a list of {sizes[0]} with an entry of that length too, "
+                "holds samples or fields. Return a tensor, a tuple of fields, or a list with a dict for each sample. "
+                "The outputs are safe in the .pt files."
+            )
+        return True
+    entries = [child for each in children for child in each.values()]
+    if columns or any(isinstance(child, Mapping) for child in entries):
+        return False
+    if sizes[0] == 1:
+        return True
+    if isinstance(parts[0], tuple):  # A tensor of one number is a figure of the whole batch, such as its loss.
+        return not any(isinstance(child, _ARRAYS) and not child.ndim for child in entries)
+    return len(parts) == 1  # Keys that come again in each batch name fields.
 
 
 def _length(part: Any) -> int | None:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +15,20 @@ import xltrain as xt
 from xltrain import _randomness
 from xltrain._peers import Peers
 from xltrain._tree import map_leaves
+from xltrain._urls import checked_url, is_url
 from xltrain.accel import choose
-from xltrain.app.config import _record, _resolvers
+from xltrain.app.config import _record, _remote, _resolvers
 from xltrain.app.config._quoting import literal
 from xltrain.app.config._refusals import resolving
 from xltrain.app.config._schema import Config
-from xltrain.app.run import _build
+from xltrain.app.run import _build, _project
+from xltrain.app.run._idle_run import idle_run, is_idle
 from xltrain.checkpoint._fetching import Fetcher
 from xltrain.checkpoint._finding import Saved
 from xltrain.checkpoint._loading import loading
 from xltrain.errors import ConfigError
 from xltrain.parallel._weights import Weights
-from xltrain.run_folder import RunFolder, is_checkpoint_folder
+from xltrain.run_folder import RunFolder, is_checkpoint_folder, likeliest_run, on_disk
 
 Source = str | os.PathLike[str]
 
@@ -43,8 +42,12 @@ def read(checkpoint: Source, folder: Path | None, remote: str | None = None) -> 
 
 
 def with_weights(task: xt.Task, saved: Saved) -> xt.Task:
-    weights = Weights(task.cpu(), choose("cpu"))
+    accel = choose("cpu")
+    weights = Weights(task.cpu(), accel)
     weights.load(loading(saved, weights.state_dict()).weights, saved.origin)
+    run = vars(task).get("run")
+    if run is None or is_idle(run):  # One that an engine gave it may be in progress.
+        task.run = idle_run(task, accel, saved.state)
     return task.eval()
 
 
@@ -53,45 +56,60 @@ def load(run: Source, checkpoint: Source, task: xt.Task | None) -> xt.Task:
         raise ConfigError(f"load needs the path of a run folder, but got a {type(run).__name__}. Pass its run_dir.")
     if not isinstance(task, xt.Task | None):
         raise ConfigError(f"task is a {type(task).__name__}, but it must be an xltrain.Task, or None.")
-    path = Path(run).expanduser().absolute()
-    folder = RunFolder.around(path)
-    if folder is None and not (path.is_file() or is_checkpoint_folder(path)):
+    if is_url(run):
+        return _load_under(checked_url("run", run), checkpoint, task)
+    path = on_disk(Path(os.path.abspath(os.path.expanduser(run))))
+    folder: Path | None = None
+    if path.is_file() or is_checkpoint_folder(path):
+        around = RunFolder.around(path)
+        if around is not None:
+            folder = around.path
+        if checkpoint == "best":
+            checkpoint = path
+    else:
         folder = _run_folder(path)
-    elif checkpoint == "best":
-        checkpoint = path
-    saved = read(checkpoint, None if folder is None else folder.path)
+    saved = read(checkpoint, folder)
     if task is None:
-        task = _built(folder, path)
+        task = _built(folder and _record.read(folder), folder, str(path))
     return with_weights(task, saved)
 
 
-def _run_folder(path: Path) -> RunFolder:
-    folder = RunFolder(path)
-    if folder.checkpoints.path.is_dir():
-        return folder
+def _load_under(url: str, checkpoint: Source, task: xt.Task | None) -> xt.Task:
+    if checkpoint == "average":
+        raise ConfigError(f"checkpoint=average needs the run on a disk, but {url} is a URL. Download that folder.")
+    if checkpoint == "best":
+        checkpoint = _remote.checkpoint_under(url, None)
+    elif checkpoint == "last":
+        checkpoint = _remote.checkpoint_under(url, "last")
+    saved = read(checkpoint, None)
+    if task is None:
+        task = _built(_remote.record_under(url), None, url)
+    return with_weights(task, saved)
+
+
+def _run_folder(path: Path) -> Path:
+    if RunFolder(path).checkpoints.path.is_dir():
+        return path
     if not path.exists():
         raise ConfigError(f"{path} does not exist. Give a run folder.")
-    inner = sorted(each for each in path.glob("*") if RunFolder(each).has_checkpoint())
+    inner = likeliest_run(path)
     if inner:
-        raise ConfigError(f"{path} is no run, but holds some. Give one of them, such as {inner[-1]}.")
+        raise ConfigError(f"{path} is no run, but holds some. Give one of them, such as {inner}.")
     raise ConfigError(f"{path} is no run that has saved a checkpoint. Give the folder that holds checkpoints/.")
 
 
-def _built(folder: RunFolder | None, path: Path) -> xt.Task:
-    record = folder and _record.read(folder.path)
-    if not folder or not record:
+def _built(record: _record.Record | None, folder: Path | None, origin: str) -> xt.Task:
+    if record is None:
         raise ConfigError(
-            f"{path} has no saved config to build the task from, as only runs from the command line have. "
+            f"{origin} has no saved config to build the task from, as only runs from the command line have. "
             "Build it yourself, and pass task=..."
         )
-    project = next((str(start["folder"]) for start in reversed(record.starts) if "folder" in start), os.getcwd())
-    if not os.path.isdir(project):
-        project = os.getcwd()
-    places = {"cwd": project, "output_dir": str(folder.path)}
+    project = _project.of_run(record, folder)
+    places = {"cwd": str(project), "output_dir": str(folder or origin)}
     written = map_leaves(lambda leaf: _with_places(leaf, places), record.values())
     generators = _randomness.capture()
     try:
-        with _importing_from(project):
+        with _project.entered(project):
             cfg = OmegaConf.create(written)
             _resolvers.import_missing(cfg, written)
             # Only what the model needs is resolved: the data's variables need not be set here.
@@ -108,13 +126,3 @@ def _with_places(leaf: Any, places: dict[str, str]) -> Any:
     if not isinstance(leaf, str):
         return leaf
     return re.sub(r"\$\{hydra:runtime\.(cwd|output_dir)\}", lambda match: literal(places[match[1]]), leaf)
-
-
-@contextlib.contextmanager
-def _importing_from(project: str) -> Iterator[None]:
-    """The folder that the run was started in has its modules."""
-    sys.path.insert(0, project)
-    try:
-        yield
-    finally:
-        sys.path.remove(project)

@@ -31,7 +31,7 @@ class Dispatcher:
         self._composer = composer
         self._ledger = ledger
         self._objective = objective
-        self._objectiveing = searching
+        self._searching = searching
         self._refused: set[int] = set()
         self._due: dict[tuple[str, ...], tuple[Entry, Sequence[str]]] = {}
 
@@ -40,6 +40,7 @@ class Dispatcher:
         pool = getattr(launcher, "pool", None)
         if isinstance(pool, Pool):
             pool.compose, pool.on_job_end, pool.devices = self._composed, self._write_table, devices
+            pool.objective = self._objective.name
         return self
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
@@ -112,7 +113,7 @@ class Dispatcher:
         value = self._objective.value(entry)
         result = JobReturn(overrides=entry.overrides, status=JobStatus.COMPLETED, _return_value=value)
         # A grid stops at a failed result, and has no use for values. A search must hear of a failure.
-        if self._objectiveing and (value is None or not math.isfinite(value)):
+        if self._searching and (value is None or not math.isfinite(value)):
             complaint = self._objective.complaint([entry])
             if complaint:
                 raise ConfigError(complaint)

@@ -62,6 +62,8 @@ class Pool:
     def __init__(self, n_jobs: int) -> None:
         self.devices = Devices(side_by_side(n_jobs))
         self.on_job_end: Callable[[], None] = lambda: None
+        self.objective = ""
+        """The metric that the sweep ranks by, which a job's own config may leave to the default."""
         self._quiet = n_jobs > 1
         self._running: dict[Attempt, tuple[_Slot, Grant]] = {}
         self._signal: int | None = None
@@ -155,10 +157,11 @@ class Pool:
         line = f"{slot.label} {status}"
         if status == "completed":
             slot.result.return_value = None
-            objective = str(slot.job.config.objective)
-            if result and result.metrics.get(objective) is not None:
-                slot.result.return_value = result.metrics[objective]
-                line += f": {objective} {result.metrics[objective]:.4g}"
+            objective = self.objective or str(slot.job.config.objective)
+            value = _summary.figures(result).get(objective)
+            if value is not None:
+                slot.result.return_value = value
+                line += f": {objective} {value:.4g}"
         else:
             if status == "failed":
                 line += f": {_summary.headline(result)}"

@@ -17,7 +17,7 @@ from xltrain.app.run._summary import headline
 from xltrain.app.sweep import _text
 from xltrain.app.sweep._ledger import Entry, Ledger
 from xltrain.app.sweep._objective import Objective
-from xltrain.run_folder import Result, replacing
+from xltrain.run_folder import SWEEP_TABLE, Result, replacing
 
 _MOST_METRICS_SHOWN = 5
 _OWN_COLUMNS = ("job", "status", "steps", "seconds", "error", "folder", "overrides")
@@ -102,7 +102,7 @@ def write_csv(ledger: Ledger, objective: Objective) -> None:
             shlex.join(row.entry.overrides),
         ]
         writer.writerow(map(_inert, cells))
-    with replacing(ledger.folder / "sweep.csv") as file:
+    with replacing(ledger.folder / SWEEP_TABLE) as file:
         file.write(text.getvalue().encode(errors="backslashreplace"))
 
 
@@ -135,7 +135,7 @@ def report(ledger: Ledger, objective: Objective) -> None:
         *_text.aligned(table),
         *_text.over_seeds(trials, keys, metrics),
         *(f"#{row.entry.number} failed: {headline(row.result)}" for row in rows if row.status == "failed"),
-        f"Table: {shown(ledger.folder / 'sweep.csv')}",
+        f"Table: {shown(ledger.folder / SWEEP_TABLE)}",
         f"Curves: tensorboard --logdir {shlex.quote(shown(ledger.folder))}",
     ]
     logger.info("\n".join(lines))

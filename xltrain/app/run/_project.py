@@ -23,7 +23,7 @@ _NEVER_A_PROJECTS = {"__main__", "xltrain", *sys.stdlib_module_names}
 def of_run(record: Record, folder: Path | None) -> Path:
     """The folder with the run's code. A project that was copied or moved with its run goes before the original."""
     trainings = [start for start in record.starts if "folder" in start and start.get("mode", "fit") == "fit"]
-    start = next(reversed(trainings), {})
+    start: dict[str, Any] = next(reversed(trainings), {})
     original = Path(str(start.get("folder", Path.cwd())))
     places, others = [original], [Path.cwd()]
     if folder is not None:

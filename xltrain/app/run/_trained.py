@@ -70,7 +70,8 @@ def load(run: Source, checkpoint: Source, task: xt.Task | None) -> xt.Task:
         folder = _run_folder(path)
     saved = read(checkpoint, folder)
     if task is None:
-        task = _built(folder and _record.read(folder), folder, str(path))
+        record = None if folder is None else _record.read(folder)
+        task = _built(record, folder, str(path))
     return with_weights(task, saved)
 
 

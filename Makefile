@@ -6,6 +6,10 @@ ARGS ?=
 
 BIN := .venv/bin
 XLA := .venv-xla/bin
+# The tests start many Pythons, which should find each other's bytecode.
+TESTING := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
+# XLA partitions and fuses as usual, but spends no time on tuning the machine code of the tests' tiny graphs.
+QUICK_COMPILES := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 PYTEST := -m pytest -n $(JOBS) --dist loadgroup
 LIBRARIES := tests/libraries
 PACKAGING := pyproject.toml hatch_build.py hydra_plugins/xltrain_launcher/__init__.py
@@ -16,13 +20,13 @@ demo: .venv/.has-core
 	$(BIN)/python -m xltrain experiment=mnist_iter $(ARGS)
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not slow and not xla" $(ARGS)
+	$(TESTING) $(BIN)/python $(PYTEST) -m "not slow and not xla" $(ARGS)
 
 # All that `test` leaves out.
 test-all: test-slow test-xla
 
 test-slow: .venv/.has-libraries
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "slow and not xla" $(ARGS)
+	$(TESTING) $(BIN)/python $(PYTEST) -m "slow and not xla" $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
@@ -34,7 +38,7 @@ demo-xla: .venv-xla/.has-xla
 	$(XLA)/python -m xltrain experiment=mnist_iter accel=xla_cpu $(ARGS)
 
 test-xla: .venv-xla/.has-xla
-	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU $(XLA)/python $(PYTEST) -m xla $(ARGS)
+	$(TESTING) $(QUICK_COMPILES) PJRT_DEVICE=CPU $(XLA)/python $(PYTEST) -m xla $(ARGS)
 
 test-gpu: .venv/.has-dev
 	$(BIN)/python -m pytest -m gpu -rs $(ARGS)

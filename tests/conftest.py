@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -23,6 +24,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all that has been imported.
 
 
 def pytest_runtest_setup(item):

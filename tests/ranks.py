@@ -15,9 +15,7 @@ import traceback
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "torch.utils.tensorboard", "xltrain.api", "pytest", "hypothesis"]
-)
+_context.set_forkserver_preload(["tests.preloaded"])
 _started = []
 
 
@@ -109,6 +107,22 @@ def on_ranks(world, function, *args, **kwargs):
     assert not any(isinstance(outcome, Failed) for outcome in outcomes), "\n".join(map(repr, outcomes))
     assert ranks.exit_codes == [0] * world
     return outcomes
+
+
+def _alone(function, args):
+    os.setsid()
+    multiprocessing.set_start_method("fork", force=True)
+    function(*args)
+
+
+def exit_code_of(function, *args, seconds=280):
+    """Calls it in a process that is no rank."""
+    process = _context.Process(target=_alone, args=(function, args))
+    process.start()
+    _started.append(process)
+    process.join(seconds)
+    assert process.exitcode is not None, "the process hangs"
+    return process.exitcode
 
 
 def wait_for(condition, seconds=60, must=True):

@@ -7,12 +7,14 @@ lasts for the rest of the page.
 
 import os
 import re
-import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
+
+from tests.ranks import exit_code_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
@@ -52,23 +54,24 @@ def program(page):
     return "\n".join(lines)
 
 
+def _run(code, folder, environment, log):
+    os.chdir(folder)
+    os.environ.update(environment, PATH=f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}")
+    with open(log, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.path.insert(0, "")
+    exec(code, vars(sys.modules["__main__"]))
+
+
 def run_page(page, folder):
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    with subprocess.Popen(
-        [sys.executable, "-c", program(page)],
-        cwd=folder,
-        env=env,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            output = process.communicate(timeout=280)[0]
-        except BaseException:
-            os.killpg(process.pid, signal.SIGKILL)
-            raise
-    return process.returncode, output
+    with tempfile.NamedTemporaryFile("r") as log:
+        return exit_code_of(_run, program(page), folder, dict(os.environ), log.name), log.read()
+
+
+@pytest.mark.slow
+def test_the_readmes_example_runs_in_a_python_that_has_imported_nothing(tmp_path):
+    subprocess.run([sys.executable, "-c", program(ROOT / "README.md")], cwd=tmp_path, check=True, timeout=280)
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if MARK.search(p.read_text("utf-8"))], ids=lambda page: page.name)

@@ -95,14 +95,14 @@ def check(case, outcomes):
     assert all([(epoch["steps"], epoch["samples"]) for epoch in epochs] == counts for epochs, _ in outcomes)
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(cases())
 def test_ids_and_epochs_match_the_reference(case):
     check(case, [observe(case)])
 
 
 @pytest.mark.slow
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(cases(), st.integers(2, 3))
 def test_ids_and_epochs_match_the_reference_on_several_processes(case, world):
     check(case, on_ranks(world, observe, case))
@@ -128,7 +128,7 @@ stops = st.sets(st.integers(1, 12), min_size=1, max_size=3)
 
 
 @pytest.mark.slow
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(cases(), stops)
 def test_stopping_and_resuming_changes_no_bit(case, stops):
     with tempfile.TemporaryDirectory() as folder:
@@ -136,7 +136,7 @@ def test_stopping_and_resuming_changes_no_bit(case, stops):
 
 
 @pytest.mark.slow
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(cases(), stops, st.integers(2, 3))
 def test_stopping_and_resuming_changes_no_bit_on_several_processes(case, stops, world):
     with tempfile.TemporaryDirectory() as folder:

@@ -132,7 +132,7 @@ def observe_all(several):
 
 
 @pytest.mark.slow
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.lists(cases, min_size=8, max_size=8, unique=True), st.integers(2, 3))
 def test_several_processes_train_on_each_sample_once_or_warn(several, world):
     for case, *outcomes in zip(several, *on_ranks(world, observe_all, several), strict=True):

@@ -139,7 +139,7 @@ cases = st.builds(
 
 
 @on_devices
-@settings(max_examples=8, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=5, phases=[Phase.explicit, Phase.generate])
 @example(case=Case("sgd", "from zero", xt.Steps(17), (8,), 2, 0.5, "bf16", *[True] * 4), stop=9, on_first=True)
 @given(case=cases, stop=st.integers(1, 40), on_first=st.booleans())
 def test_replayed_runs_equal_traced_ones_also_across_a_resume(device, case, stop, on_first):

@@ -6,10 +6,11 @@ import xltrain as xt
 from tests.ranks import on_ranks
 from tests.support import Ids, Net, engine, logged, stop_at
 
-torchmetrics = pytest.importorskip("torchmetrics")
+pytestmark = pytest.mark.slow
 
 
 def metrics():
+    torchmetrics = pytest.importorskip("torchmetrics")
     pair = {"precision": torchmetrics.Precision("binary"), "recall": torchmetrics.Recall("binary")}
     return {
         "auroc": torchmetrics.AUROC("binary"),
@@ -64,7 +65,6 @@ def fit(**settings):
     return engine(max_epochs=1, val_check_interval=2, **settings).fit(Scored(), DataLoader(Ids(50), 4), val).metrics
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("world", [1, 3])
 def test_metric_objects_are_exact_and_kept_apart_by_stage_and_loader(world):
     for found in on_ranks(world, fit):

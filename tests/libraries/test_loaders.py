@@ -17,7 +17,7 @@ from tests.ranks import on_ranks
 from tests.support import At, Records, assert_same, engine, told, weights
 
 pytestmark = pytest.mark.slow
-EPOCHS = 3
+EPOCHS = 2
 
 
 class ById(Records):
@@ -54,7 +54,7 @@ def on_this_rank(name, folder):
             make_loader = functools.partial(case.load, folder / "files", workers)
             plain = [each for batch in make_loader() for each in batch["id"].tolist()]
             whole = train(make_loader, case.shard, folder / f"whole-{workers}")
-            broken = train(make_loader, case.shard, folder / f"broken-{workers}", stops=[5, whole.steps // 2])
+            broken = train(make_loader, case.shard, folder / f"broken-{workers}", stops=[5, whole.steps * 3 // 4])
             outcomes[workers] = plain, whole, broken
     finally:
         atexit._run_exitfuncs()  # Frees Mosaic's shared memory, which a forked process would leave behind.

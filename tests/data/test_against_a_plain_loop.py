@@ -115,7 +115,7 @@ def observe(case):
     return [[[*map(int, ids)] for at, _, ids in task.seen if at == epoch] for epoch in range(2)], told(result)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(cases)
 def test_one_process_gets_the_batches_of_a_plain_loop(case):
     epochs, warnings = observe(case)

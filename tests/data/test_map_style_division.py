@@ -210,6 +210,7 @@ def read_all(cases, epoch=None):
     return found
 
 
+@pytest.mark.slow
 def test_ordinary_and_divided_data_comes_once_without_a_warning():
     first, second = on_ranks(2, read_all, exact_cases)
     found = {name: (sorted(ids + second[name][0]), warnings) for name, (ids, warnings) in first.items()}
@@ -217,6 +218,7 @@ def test_ordinary_and_divided_data_comes_once_without_a_warning():
     assert {name: (len(each[0]), each[1]) for name, each in found.items() if each != once} == {}
 
 
+@pytest.mark.slow
 def test_unclear_data_is_warned_of():
     # A loader that drops batches has a false length, and an epoch by length would read it twice.
     first, second = on_ranks(2, read_all, unclear_cases, xt.Exhaust())
@@ -302,6 +304,7 @@ def with_a_long_sampler(kind):
     return task.ids, drawn[0], told(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["endless", "unseeded", "parts late"])
 def test_a_long_sampler_is_compared_by_its_beginning(kind):
     (first, drawn, warnings), (second, _, _) = on_ranks(2, with_a_long_sampler, kind)

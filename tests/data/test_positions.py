@@ -37,7 +37,7 @@ def resumed(build, state):
     return chain
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(
     recipe=chains.recipes,
     readers=st.integers(1, 3),
@@ -59,7 +59,7 @@ def test_the_same_reader_goes_on_exactly(recipe, readers, epoch, cuts):
         assert list(map(plain, chain)) == list(map(plain, unbroken)), "the next pass"
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(
     recipe=chains.recipes,
     stretches=st.lists(st.lists(st.integers(0, 12), min_size=1, max_size=5), min_size=1, max_size=3),

@@ -62,7 +62,7 @@ def every_kind_of_stream(path):
     return found
 
 
-@pytest.mark.parametrize("world", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("world", [1, *(pytest.param(world, marks=pytest.mark.slow) for world in (2, 3))])
 def test_every_way_of_dividing_a_stream_gives_each_sample_once(world, tmp_path):
     (tmp_path / "ids").write_text("".join(f"{each}\n" for each in range(3000)))
     outcomes = on_ranks(world, every_kind_of_stream, tmp_path / "ids")
@@ -84,6 +84,7 @@ def test_where_the_first_items_are_alike_on_all_ranks_nothing_is_lost():
     assert epochs == [sorted(ids)] * 2 and "shard=" in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "divided", "common"), [(40, 20_801, 2000), (128, 17_001, 2000), (1, 521, 40)])
 def test_a_later_part_that_ignores_ranks_is_warned_of(size, divided, common):
     chain = ChainDataset([IdStream(divided, ["rank"]), IdStream(range(30_000, 30_000 + common))])
@@ -163,7 +164,7 @@ def every_kind_of_map_style_data():
     return {name: read(data) for name, data in kinds.items()}
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_map_style_data_is_divided_without_padding(world):
     outcomes = on_ranks(world, every_kind_of_map_style_data)
     special = {"subclass": range(100, 123), "own list": range(24), "own dataset": range(24), "spent": range(6)}

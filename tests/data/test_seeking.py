@@ -194,6 +194,7 @@ def test_what_cannot_seek_is_replayed_and_the_remedy_is_named(tmp_path, capsys, 
     assert seen == unbroken and remedy in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["split", "torchdata"])
 def test_a_chain_that_another_reader_runs_resumes_in_a_later_pass(tmp_path, how):
     def run(folder, stop=None):

@@ -44,6 +44,7 @@ def test_a_shuffling_stream_comes_once_in_a_new_order(accel, shuffle):
     assert once(task.by_epoch(), range(80)) and len(set(map(tuple, task.by_epoch()))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [None, "random", "numpy"])
 def test_a_worker_init_fn_that_only_seeds_does_not_hide_a_naive_stream(shuffle):
     epochs, warnings = read(IdStream(20_000, shuffle=shuffle), size=2000, worker_init_fn=seed_worker)
@@ -87,6 +88,7 @@ def test_dividing_workers_draw_different_random_numbers():
     assert len({each % 1 for each in epoch}) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids", [[5] * 400, [0, 0, 0, 0, 1, 1, 1, 1] * 50, [0] * 300 + [*range(100)]])
 @pytest.mark.parametrize("how", [{"by": ["worker"]}, {"init": divide}], ids=["iter", "init"])
 def test_where_the_first_items_are_alike_nothing_is_lost_and_a_warning_names_shard(ids, how):

@@ -124,6 +124,7 @@ def resumed_large(folder):
     return task.large.unique().tolist()
 
 
+@pytest.mark.slow
 def test_large_tensors_reach_every_process(tmp_path):
     assert on_ranks(2, resumed_large, tmp_path) == [[1.0]] * 2
 

@@ -34,7 +34,7 @@ from tests.support import (
 )
 from xltrain.callbacks import Checkpoint
 
-SETUPS = [("cpu", 1), ("cpu", 2), pytest.param("xla_cpu", 1, marks=pytest.mark.xla)]
+SETUPS = [("cpu", 1), pytest.param("cpu", 2, marks=pytest.mark.slow), pytest.param("xla_cpu", 1, marks=pytest.mark.xla)]
 on_each_setup = pytest.mark.parametrize(("device", "world"), SETUPS)
 
 

@@ -254,6 +254,7 @@ def leg(folder, make, steps, shard):
     return task.ids, told(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "shard"),
     [

@@ -52,6 +52,7 @@ def test_a_stored_run_resumes(name, stop, tmp_path):
     assert_like_unbroken(folder, tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", programs.LOADERS)
 def test_a_new_run_repeats_the_stored_one(name, tmp_path):
     unpack(name, tmp_path)
@@ -59,7 +60,8 @@ def test_a_new_run_repeats_the_stored_one(name, tmp_path):
     assert_like_unbroken(tmp_path / "new", tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("name", ["command", pytest.param("command-mnist-iter", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["command", "command-mnist-iter"])
 def test_a_stored_run_resumes_from_the_command_line(name, tmp_path):
     unpack(name, tmp_path)
     assert saved(tmp_path / "stopped")["step"] == programs.COMMAND_STOP

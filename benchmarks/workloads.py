@@ -283,7 +283,7 @@ def streams(options: Options) -> Iterator[Comparison]:
                     Contender(f"at {share:.0%} of the pass", function, {"pattern": pattern, "share": share})
                     for share in (0.1, 0.9)
                 ]
-                yield Comparison(caption.format(count), rows, unit="time")
+                yield Comparison(caption.format(count), rows, unit="time", time_share=3)
 
 
 def gpu_step(model: str, options: Options) -> Iterator[Comparison]:

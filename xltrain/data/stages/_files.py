@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import importlib.util
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -61,20 +62,21 @@ def find(patterns: Patterns, format: str | None) -> list[File]:
             f"records() needs a path, a pattern such as 'corpus/*.jsonl', or a list of those, not {patterns!r:.80}."
         )
     files: dict[object, File] = {}
+    resolved = functools.cache(os.path.realpath)
     for pattern in [os.fspath(each) for each in given]:
         system, matches = _matches(pattern)
         for path in sorted(matches):
             file = File(pattern, path, matches[path].get("size"), format or _format_of(path))
             _check_readable(file)
-            files.setdefault(_identity(system, file), file)
+            files.setdefault(_identity(system, file, resolved), file)
     return [file for file in files.values() if file.size != 0]
 
 
-def _identity(system: Any, file: File) -> object:
+def _identity(system: Any, file: File, resolved: Callable[[str], str]) -> object:
     if isinstance(system, LocalFileSystem):
         # A folder can be reached twice, through a link to it.
         folder, name = os.path.split(file.path)
-        return os.path.realpath(folder), name
+        return resolved(folder), name
     return system.unstrip_protocol(file.path), system.storage_options.get("host"), file.pattern.partition("::")[2]
 
 

@@ -20,7 +20,7 @@ from xltrain.errors import DataError
 
 LONGEST_LINE = 64 * 2**20
 _CHUNK = 2**16
-_STRETCH = 2**20
+_STRETCH = 2**18
 """Records that begin within this many bytes are fetched in one read."""
 _BOM = codecs.BOM_UTF8
 _decode_json = json.JSONDecoder().raw_decode

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,6 +41,8 @@ class Pieces:
     """The same on all processes, for one tensor of one snapshot."""
     depot: Any = None
     """What can have the other processes write their pieces."""
+    was_split: bool = False
+    """In a checkpoint that is being loaded, whether the run that saved it had this tensor split."""
 
     @classmethod
     def of(cls, values: Tensor | Pieces) -> Pieces:
@@ -90,7 +93,12 @@ def map_state(change: Callable[[Any, tuple[Any, ...]], Any], state: Any, path: t
     if isinstance(state, (Tensor, Pieces)):
         return change(state, path)
     if isinstance(state, dict):
-        return rebuilt(state, {key: map_state(change, value, (*path, key)) for key, value in state.items()})
+        items = {key: map_state(change, value, (*path, key)) for key, value in state.items()}
+        if isinstance(state, defaultdict):
+            return defaultdict(state.default_factory, items)
+        return rebuilt(state, items)
+    if isinstance(state, deque):
+        return deque(map_state(change, list(state), path), state.maxlen)
     if type(state) in (list, tuple):
         return type(state)(map_state(change, value, (*path, at)) for at, value in enumerate(state))
     return state

@@ -1,7 +1,9 @@
 """Tasks with blocks, and what the tests of `parallel=fsdp` share."""
 
+import dataclasses
 import functools
 import os
+import types
 
 import torch
 from torch import nn
@@ -79,6 +81,61 @@ class Phased(Deep):
     def optimizers(self, make):
         rest = [*self.first.parameters(), *self.blocks[1:].parameters(), *self.last.parameters()]
         return [xt.Phase("a", make(self.blocks[0]), self.step), xt.Phase("b", make(rest), self.step, every=2)]
+
+
+class Toggling(Deep):
+    """One block runs trained and then frozen, and another the other way round."""
+
+    def step(self, batch):
+        loss = 0
+        for frozen in self.blocks[:2]:
+            frozen.requires_grad_(False)
+            loss = loss + super().step(batch)
+            frozen.requires_grad_(True)
+        return loss
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    x: torch.Tensor
+
+
+class ChangingBlock(Block):
+    calls = 0
+
+    def forward(self, x):
+        if isinstance(x, torch.Tensor):
+            self.calls += 1
+            x += self.calls
+            return super().forward(x)
+        if isinstance(x, dict):
+            x["x"] = super().forward(x.pop("x"))
+        elif isinstance(x, list):
+            x.append(super().forward(x[-1].mul_(2)))
+        else:
+            x.x = super().forward(x.x)
+        return x
+
+
+class Changing(Deep):
+    """Its blocks change their arguments, which come to them in the `way` that is named."""
+
+    def __init__(self, way, width=5, depth=2):
+        super().__init__(width, depth=depth)
+        self.way = way
+        for block in self.blocks:
+            block.__class__ = ChangingBlock
+
+    def chosen(self, ids):
+        ways = {
+            "place": lambda block, x: block(x),
+            "keyword": lambda block, x: block(x=x),
+            "dict": lambda block, x: block({"x": x})["x"],
+            "list": lambda block, x: block([x])[-1],
+            "object": lambda block, x: block(types.SimpleNamespace(x=x)).x,
+            "slots": lambda block, x: block(Slotted(x)).x,
+        }
+        return [functools.partial(ways[self.way], block) for block in self.blocks]
 
 
 def place():

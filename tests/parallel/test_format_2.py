@@ -1,9 +1,11 @@
 """Checkpoints in pieces: resuming on any layout, retention, damage, and the remote copy."""
 
+import errno
 import json
 import os
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import pytest
@@ -13,8 +15,9 @@ import xltrain as xt
 from tests.parallel.models import ADAMW, UNEQUAL, Deep, Tied, fit, own, place
 from tests.ranks import on_ranks
 from tests.support import At, assert_same, engine
+from xltrain._pieces import Pieces
 from xltrain.callbacks import EMA, Checkpoint
-from xltrain.checkpoint import _depot, _retention, _transfer
+from xltrain.checkpoint import _depot, _folder_format, _retention, _transfer
 from xltrain.checkpoint._formats import AnyFormat
 
 slow = pytest.mark.slow
@@ -72,6 +75,44 @@ def test_the_stored_run_names_its_state_and_serves_init_and_checkpoint(stored):
     for source in (stored, stored / "checkpoints/last", stored / "checkpoints/step-000000003"):
         assert_same(fit(Tied(8), init=source, max_steps=0)[0], weights, 1e-5)
     assert engine(run_dir=stored).evaluate(Tied(8), SIX, "best")["test/loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_a_split_run_loads_one_tensor_at_a_time(stored, monkeypatch):
+    read, pieces, held = _folder_format._read_piece, [], []
+
+    def reading(files, entry):
+        held.append(sum(piece() is not None for piece in pieces))
+        values = read(files, entry)
+        pieces.append(weakref.ref(values))
+        return values
+
+    made, whole = [], Pieces.whole
+
+    def making_whole(self):
+        held.append(sum(tensor() is not None for tensor in made))
+        tensor = whole(self)
+        made.append(weakref.ref(tensor))
+        return tensor
+
+    monkeypatch.setattr(_folder_format, "_read_piece", reading)
+    monkeypatch.setattr(Pieces, "whole", making_whole)
+    fit(Tied(8), init=stored, max_steps=0, parallel="fsdp")
+    assert len(made) > 10 and max(held) <= 2
+
+
+def test_a_disk_without_links_is_refused_before_the_first_step(tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "symlink", refuse)
+    with pytest.raises(xt.ConfigError, match=r"cannot hold symbolic links .* another disk"):
+        fit(Deep(), parallel="fsdp", run_dir=tmp_path, callbacks=[At(1, lambda run: pytest.fail("it has trained"))])
+
+
+def test_frozen_weights_are_saved_too_with_a_warning(tmp_path):
+    _, result = fit(Tied(), parallel="fsdp", run_dir=tmp_path, max_steps=1, callbacks=[Checkpoint(save_frozen=False)])
+    assert any("saves its frozen weights too" in text for text in result.warnings)
+    assert "first.weight" in AnyFormat().read(tmp_path / "checkpoints/last")["model"]
 
 
 def flip(file):

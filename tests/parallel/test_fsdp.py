@@ -1,5 +1,6 @@
 """`parallel=fsdp` over gloo, against one replicated process. Each start of the processes runs many cases."""
 
+import copy
 import functools
 import re
 
@@ -10,9 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import xltrain as xt
-from tests.parallel.models import ADAMW, UNEQUAL, Deep, Phased, Routed, Tied, fit, own, place, whole
+from tests.parallel.models import ADAMW, UNEQUAL, Deep, Phased, Routed, Tied, fit, own, place
 from tests.ranks import Ranks, on_ranks
-from tests.support import SGD, At, assert_same, engine, quietly
+from tests.support import SGD, At, assert_same, engine
 from xltrain.callbacks import EMA
 
 slow = pytest.mark.slow
@@ -131,27 +132,113 @@ def reentrant(task, ids):
     return [functools.partial(checkpoint, block, use_reentrant=True) for block in task.blocks]
 
 
+def clamping_in_training(task, batch):
+    return clamping(task, batch) if task.training else Deep.step(task, batch)
+
+
+def validated_first():
+    task = with_step(clamping_in_training)
+    engine(parallel="fsdp").evaluate(task, own(UNEQUAL))
+    return task
+
+
+def after_a_run(change=lambda task: None):
+    task = Deep(depth=1)
+    fit(task, val=None, parallel="fsdp", max_steps=1)
+    change(task)
+    return task
+
+
+def before_the_step(action):
+    def step(task, ids):
+        action(task)
+        return Deep.step(task, ids)
+
+    return with_step(step)
+
+
+def around_all_blocks(task, ids):
+    return [functools.partial(checkpoint, nn.Sequential(*task.blocks), use_reentrant=False)]
+
+
+def frozen_on_rank_one(task):
+    task.blocks[0].requires_grad_(place()[0] == 0)
+
+
+def call_the_next_block(task):
+    task.blocks[0].up.register_forward_pre_hook(lambda module, args: task.blocks[1](*args))
+
+
+def in_a_function(task):
+    class Square(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, weight: weight.square().sum())
+
+    held = task.last.weight
+    task.step = lambda ids: Deep.step(task, ids) + Square.apply(held)
+
+
+def new_weight(task):
+    task.last.weight = nn.Parameter(torch.zeros(1, 5))
+
+
+def new_group(run):
+    run.optimizers[0].add_param_group({"params": [nn.Parameter(torch.zeros(2))]})
+
+
+def first_step(action):
+    return {"callbacks": [At(1, lambda run: action(run.task))]}
+
+
+def traps():
+    """Each is built in its turn, as a failed run spoils the tasks that are split at that time."""
+    yield r"shape \(1,\)", changed(lambda task: setattr(task, "scale", nn.Parameter(torch.tensor(1.0)))), {}
+    yield "one type", changed(lambda task: task.last.double()), {}
+    yield "gradient hook", changed(lambda task: task.last.weight.register_hook(torch.neg)), {}
+    yield "untie", changed(lambda task: setattr(task.blocks[0].up.weight, "data", task.blocks[1].up.weight.data)), {}
+    yield "different models", Deep(width=5 + place()[0]), {}
+    yield "sparse=False", changed(lambda task: setattr(task, "table", nn.Embedding(4, 2, sparse=True))), {}
+    yield "parallel=fsdp needs", changed(lambda task: setattr(task, "last", nn.LazyLinear(1))), {}
+    yield "Adafactor may need a whole weight", Deep(), {"optimizer": torch.optim.Adafactor}
+    yield "LBFGS may need", Deep(), {"optimizer": torch.optim.LBFGS}
+    yield "Rprop assigns", Deep(), {"optimizer": torch.optim.Rprop}
+    yield "would not be trained", early_optimizer(), {}
+    yield "would not be trained", Deep(), {"callbacks": [At(1, new_group)]}
+    yield "blocks=Block", Deep(), {"parallel": xt.Fsdp(blocks="Blok")}
+    yield "must divide", Deep(), {"parallel": xt.Fsdp(shards=3)}
+    yield "Use precision=bf16", Deep(), {"precision": "fp16"}
+    yield "Use compile=false", Deep(), {"compile": True}
+    yield "Use channels_last=false", Deep(), {"channels_last": True}
+    yield "outside that block", with_step(lambda task, ids: Deep.step(task, ids) + task.blocks[0].up.weight.norm()), {}
+    yield "outside that block", with_step(lambda task, ids: task.blocks[0].up(torch.ones(1, 5)).sum()), {}
+    yield "outside that block", before_the_step(lambda task: task.blocks[0].up.weight.sum().item()), {}
+    yield "outside that block", before_the_step(lambda task: task.run.log("sum", task.blocks[0].up.weight.sum())), {}
+    yield "gradient penalty", with_step(penalty), {}
+    yield "changes the parameter last.weight", with_step(clamping), {}
+    yield "changes the parameter last.weight", validated_first(), {}
+    yield "changes the parameter blocks.0", before_the_step(lambda task: nn.init.zeros_(task.blocks[0].up.bias)), {}
+    yield "assigns to the .data", before_the_step(lambda task: setattr(task.blocks[0].up.bias, "data", None)), {}
+    yield "keeps its shape", Deep(), first_step(lambda task: setattr(task.last.bias, "data", torch.zeros(2)))
+    yield "use_reentrant=False", type("Odd", (Deep,), {"chosen": reentrant})(), {}
+    yield "more than one block at a time", type("Odd", (Deep,), {"chosen": around_all_blocks})(), {}
+    yield "calls another block", changed(call_the_next_block), {}
+    yield "frozen on some processes", changed(frozen_on_rank_one), {}
+    yield "autograd.Function", changed(in_a_function), {}
+    yield "last.weight has a gradient hook", Deep(), first_step(lambda task: task.last.weight.register_hook(torch.neg))
+    yield "cannot be copied", Deep(), first_step(lambda task: copy.deepcopy(task.blocks))
+    yield "combines a whole tensor", Deep(), first_step(lambda task: task.first.bias + torch.ones(5))
+    yield "last.weight has been added, replaced", Deep(), first_step(new_weight)
+    yield "last.weight has been added, replaced", after_a_run(new_weight), {}
+    yield "last.weight has been added", after_a_run(lambda task: setattr(task, "last", nn.Linear(5, 1))), {}
+    yield "other shards or blocks", after_a_run(), {"parallel": xt.Fsdp(shards=1)}
+    yield "outside that block", (failed := before_the_step(lambda task: float(task.blocks[0].up.bias.sum()))), {}
+    yield "a run that failed", failed, {}
+    uneven = At(1, lambda run: run.task(UNEQUAL[0]), rank=1)
+    yield "Rank 1 calls the task .* equally often", Deep(), {"callbacks": [uneven], "timeout": "1s"}
+
+
 def refusals():
-    traps = [
-        (r"shape \(1,\)", changed(lambda task: setattr(task, "scale", nn.Parameter(torch.tensor(1.0)))), {}),
-        ("one type", changed(lambda task: task.last.double()), {}),
-        ("gradient hook", changed(lambda task: task.last.weight.register_hook(torch.neg)), {}),
-        ("untie", changed(lambda task: setattr(task.blocks[0].up.weight, "data", task.blocks[1].up.weight.data)), {}),
-        ("different models", Deep(width=5 + place()[0]), {}),
-        ("Adafactor may need a whole weight", Deep(), {"optimizer": torch.optim.Adafactor}),
-        ("LBFGS may need", Deep(), {"optimizer": torch.optim.LBFGS}),
-        ("would not be trained", early_optimizer(), {}),
-        ("blocks=Block", Deep(), {"parallel": xt.Fsdp(blocks="Blok")}),
-        ("must divide", Deep(), {"parallel": xt.Fsdp(shards=3)}),
-        ("Use precision=bf16", Deep(), {"precision": "fp16"}),
-        ("outside that block", with_step(lambda task, ids: Deep.step(task, ids) + task.blocks[0].up.weight.norm()), {}),
-        ("outside that block", with_step(lambda task, ids: task.blocks[0].up(torch.ones(1, 5)).sum()), {}),
-        ("gradient penalty", with_step(penalty), {}),
-        ("changes the parameter last.weight", with_step(clamping), {}),
-        ("use_reentrant=False", type("Odd", (Deep,), {"chosen": reentrant})(), {}),
-    ]
-    for remedy, task, settings in traps:
-        with pytest.raises((xt.ConfigError, xt.PeerError)) as raised:
+    for remedy, task, settings in traps():
+        with pytest.raises((xt.ConfigError, xt.PeerError, xt.StallError)) as raised:
             fit(task, val=None, **{"parallel": "fsdp", **settings})
         said = [None, None]
         dist.all_gather_object(said, str(raised.value))
@@ -180,22 +267,3 @@ def fail_in_a_block():
 @slow
 def test_a_failure_on_one_process_ends_the_others():
     assert [outcome.kind for outcome in Ranks(2, fail_in_a_block).outcomes()] == ["PeerError", "ZeroDivisionError"]
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_recomputing_changes_nothing_but_runs_each_block_again(precision):
-    found = {}
-    for recompute in (False, True):
-        task, calls = Deep(dropout=0.3, norm=True), []
-        task.first.requires_grad_(False)
-        task.blocks[0].up.register_forward_hook(lambda *_, calls=calls: calls.append(1))
-        fit(task, UNEQUAL[:5], None, recompute=recompute, precision=precision)
-        found[recompute] = whole(task), len(calls)
-        assert "forward" not in vars(task.blocks[0])
-    assert_same(found[True][0], found[False][0])
-    assert (found[True][1], found[False][1]) == (20, 10)
-
-
-def test_recomputing_needs_blocks():
-    with quietly(), pytest.raises(xt.ConfigError, match="ModuleList"):
-        fit(changed(lambda task: setattr(task, "blocks", nn.Sequential(*task.blocks))), recompute=True)

@@ -16,7 +16,7 @@ from tests.ranks import on_ranks
 from tests.support import assert_same, summary
 from xltrain.app import main
 from xltrain.checkpoint._formats import AnyFormat
-from xltrain.parallel import parameters_on_disk
+from xltrain.parallel import _building, parameters_on_disk
 
 LM = "experiment=lm accel=cpu dataset.length=16 dataset.batch_size=8 model.width=16 model.layers=2"
 LM += " callbacks.samples.tokens=2 engine.limit_val_batches=2 engine.max_tokens=null schedule=none"
@@ -82,6 +82,14 @@ def test_a_pretrained_model_with_tied_weights_and_a_cache_is_split_and_recompute
 def test_bad_settings_are_refused(overrides, remedy, capsys):
     assert main(f"{LM} engine.max_steps=1 {overrides}".split()) == 2
     assert remedy in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("parallel", ["fsdp", "replicate"])
+def test_the_command_line_builds_a_model_on_disk_only_to_split_it(parallel, monkeypatch):
+    moved = []
+    monkeypatch.setattr(_building, "_move_to_a_file", lambda module, name, param: moved.append(name))
+    assert main(f"{LM} engine.max_steps=0 engine.limit_val_batches=0 parallel={parallel}".split()) == 0
+    assert bool(moved) == (parallel == "fsdp")
 
 
 def test_a_model_that_is_built_on_disk_has_the_same_weights():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import xltrain as xt
-from tests.parallel.models import ADAMW, UNEQUAL, Deep, Phased, Tied, fit
+from tests.parallel.models import ADAMW, UNEQUAL, Changing, Deep, Phased, Tied, fit
 from tests.support import SGD, At, assert_same
 from xltrain.callbacks import EMA
 
@@ -71,8 +71,9 @@ def test_recomputing_draws_the_same_dropout_after_a_frozen_layer(precision):
         (lambda: Tied(8), 4, {"epoch": xt.Length(), "recompute": True, "val": None}),
         (lambda: Deep(8, depth=1), None, {"epoch": xt.Exhaust(), "gradient_clip_val": 0.3, "nonfinite": "skip"}),
         (lambda: Phased(8, depth=1), None, {"epoch": xt.Steps(2), "recompute": True, "optimizer": SGD, "val": None}),
+        (lambda: Changing("place", 8, depth=1), None, {"epoch": xt.Length(), "recompute": True, "val": None}),
     ],
-    ids=["tied", "clipped", "phases"],
+    ids=["tied", "clipped", "phases", "in place"],
 )
 def test_eight_devices_equal_the_cpu_on_unequal_batches(build, shards, settings):
     train = functools.partial(

@@ -69,7 +69,7 @@ def write_folder(state: dict[str, Any], folder: Path) -> None:
         if number == len(tensors):
             tensors.append(pieces)
             names.append("/".join(map(str, path)))
-        return {_MARK: number, "type": pieces.dtype}
+        return {_MARK: number, "type": pieces.dtype, "split": isinstance(value, Pieces)}
 
     rest = io.BytesIO()
     torch.save(map_state(take_out, state), rest)
@@ -190,20 +190,22 @@ def read_folder(path: Path, verify: bool) -> dict[str, Any]:
         raise Unreadable(f"its {_STATE} holds pickled code, or is no checkpoint") from error
 
     @functools.cache
-    def pieces(number: int, dtype: torch.dtype) -> Pieces:
+    def pieces(number: int, dtype: torch.dtype, was_split: bool | None) -> Pieces:
         tensor = manifest["tensors"][number]
         parts = [
             Piece(tuple(entry["offset"]), tuple(entry["shape"]), functools.partial(_read_piece, files, entry))
             for entry in tensor["pieces"]
         ]
-        return Pieces(torch.Size(tensor["shape"]), dtype, parts)
+        if was_split is None:  # Not every checkpoint says.
+            was_split = len(parts) > 1
+        return Pieces(torch.Size(tensor["shape"]), dtype, parts, was_split=was_split)
 
     return _put_back(rest, pieces)
 
 
 def _put_back(value: Any, pieces: Any) -> Any:
     if isinstance(value, dict) and _MARK in value:
-        return pieces(value[_MARK], value["type"])
+        return pieces(value[_MARK], value["type"], value.get("split"))
     if isinstance(value, dict):
         return rebuilt(value, {key: _put_back(each, pieces) for key, each in value.items()})
     if type(value) in (list, tuple):

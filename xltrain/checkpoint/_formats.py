@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import uuid
@@ -16,6 +17,7 @@ from xltrain._pieces import Pieces, made_whole, map_state
 from xltrain.checkpoint._folder_format import FORMAT, is_packed, may_be_split, read_folder, step_of, write_folder
 from xltrain.checkpoint._single_file import SingleFile
 from xltrain.checkpoint._store import Unreadable
+from xltrain.errors import ConfigError
 from xltrain.run_folder import MANIFEST, CheckpointFolder, on_disk, sync_folder
 
 _UNFINISHED = ".unfinished-"
@@ -124,6 +126,21 @@ def _publish(name: Path, step: int, fill: Callable[[Path], None], source: Path |
         for leftover in name.parent.glob(f"{_UNFINISHED}*"):
             if leftover.resolve() not in in_use:
                 shutil.rmtree(leftover, ignore_errors=True)
+
+
+def check_links(folder: Path) -> None:
+    """Find out now, rather than at each save, whether `folder` can hold checkpoints of format 2."""
+    link = folder / f".{uuid.uuid4().hex}.partial"
+    try:
+        link.symlink_to("checkpoints")
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # That may pass, and each save warns of it.
+            return
+        raise ConfigError(
+            f"{folder} cannot hold symbolic links ({error.strerror}), and under parallel=fsdp the checkpoints last and "
+            "best are links. Put the run's folder on another disk, with engine.remote for a copy on this one."
+        ) from None
+    link.unlink()
 
 
 def _unfinished(beside: Path) -> Path:

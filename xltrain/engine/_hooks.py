@@ -14,7 +14,7 @@ from xltrain._digests import digest
 from xltrain._peers import Peers
 from xltrain.engine import _misnamed
 from xltrain.engine._class_names import by_class
-from xltrain.errors import CheckpointError
+from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Callback, Run
 
 Hook = Callable[..., Any]
@@ -67,6 +67,14 @@ class Hooks:
         try:
             for hook in hooks:
                 hook(self._run, *args)
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise ConfigError(
+                f"{getattr(hook, '__qualname__', 'A callback')} combines a whole tensor with one that parallel=fsdp "
+                "has split. Use the full_tensor() of the split one, or make the other from the weights in on_start, as "
+                "with torch.zeros_like(weight): then it also comes back split from a checkpoint of whole weights."
+            ) from error
         finally:
             self._put_off = outer
         for action in put_off:

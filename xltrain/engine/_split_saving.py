@@ -11,13 +11,17 @@ from xltrain._peers import Peers
 from xltrain._pieces import Pieces
 from xltrain.checkpoint._depot import Depot, ranks_without
 from xltrain.checkpoint._folder_format import FORMAT
+from xltrain.checkpoint._formats import check_links
 from xltrain.errors import ConfigError, NonFiniteError
 
 
 @contextlib.contextmanager
 def depot_for(run_dir: Path | None, remote: str | None, peers: Peers, new_line: Callable[[], Peers]) -> Iterator[Depot]:
     """A fit's depot. It is left once the last checkpoint is written."""
-    far = [] if run_dir is None else ranks_without(run_dir, peers)
+    far = []
+    if run_dir is not None:
+        peers.on_rank_zero(lambda: check_links(run_dir))
+        far = ranks_without(run_dir, peers)
     if far and remote is None:
         raise ConfigError(
             f"Rank {far[0]} does not see rank 0's folder {run_dir}, and under parallel=fsdp each process saves its own "

@@ -28,6 +28,10 @@ class SplitWeights(Weights):
         """The `saved` tensor on the device, split as `like` is."""
         raise NotImplementedError
 
+    def as_it_was(self, saved: Tensor | Pieces) -> Tensor:
+        """A tensor of a callback's state, for which the present state has no counterpart to go by."""
+        return made_whole(saved)
+
     def fitted(self, saved: Any, own: Callable[[], Any]) -> Any:
         present = None
         with contextlib.suppress(AttributeError):  # Some of a callback's state may not exist before the first step.
@@ -37,7 +41,9 @@ class SplitWeights(Weights):
             like: Any = None
             with contextlib.suppress(LookupError, TypeError):
                 like = functools.reduce(operator.getitem, path, present)  # type: ignore[arg-type]
-            if like is not None and self.is_split(like) and like.shape == value.shape:
+            if not isinstance(like, Tensor) or like.shape != value.shape:
+                return self.as_it_was(value)
+            if self.is_split(like):
                 return self.share(Pieces.of(value), like)
             return made_whole(value)
 

@@ -15,7 +15,19 @@ from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.metrics._tally import Tally
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run, Tracker
+from xltrain.metrics import Mean, Sum
 from xltrain.run_folder import MetricsFile, RunFolder, disk_warning
+
+
+def _whole(value: Any) -> Any:
+    """A figure made from split weights or gradients as a number. As a tensor, it is one process's part alone."""
+    if isinstance(value, Mean):
+        return Mean(_whole(value.value), _whole(value.weight))
+    if isinstance(value, Sum):
+        return Sum(_whole(value.value))
+    if hasattr(value, "device_mesh") and value.numel() == 1:
+        return value.item()
+    return value
 
 
 class Record:
@@ -57,7 +69,7 @@ class Record:
         _names.check(name)
         if "/" not in name:
             name = self._note_prefix + name
-        self.held_notes.add_metric(name, value, 1)
+        self.held_notes.add_metric(name, _whole(value), 1)
         if not self._holding:
             self.take_held_notes()
 

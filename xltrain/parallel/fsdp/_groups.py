@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from xltrain.accel import Accelerator
+from xltrain.errors import PeerError
 from xltrain.parallel._peers import end_group, patience, time_to_meet
 
 _open: dict[tuple[object, ...], Groups] = {}
@@ -25,6 +26,11 @@ def groups_for(accel: Accelerator, shards: int, timeout: float) -> Groups:
     return _open[key]
 
 
+def groups_of(mesh: DeviceMesh) -> Groups | None:
+    """None for a mesh that is not xltrain's."""
+    return next((each for each in _open.values() if each.mesh.mesh_dim_names == mesh.mesh_dim_names), None)
+
+
 class Groups:
     """Neighbouring ranks, which are likely to share a host, hold one model between them."""
 
@@ -33,7 +39,10 @@ class Groups:
         self.shards = shards
         self.copy_number, self.shard_number = divmod(dist.get_rank(), shards)
         self.is_broken = False
+        self.in_turn = False
+        """Whether a task's own code is running, in which the processes go separate ways."""
         self._hosts = _own_group(ranks.view(1, -1), "gloo", timeout)
+        self._callers = _own_group(ranks.view(1, -1), "gloo", timeout)
         self._devices = [_own_group(ranks, accel.gradient_backend, timeout)]
         # torch caches by a mesh's names, and must not take a broken mesh for this one.
         serial, kind = next(_serial), accel.device.type
@@ -45,7 +54,7 @@ class Groups:
             self.mesh = DeviceMesh.from_group(list(self._devices), kind, ranks, mesh_dim_names=names)
 
     def set_timeout(self, timeout: float) -> None:
-        for group in (self._hosts, *self._devices):
+        for group in (self._hosts, self._callers, *self._devices):
             group.set_timeout(patience(timeout))
 
     def highest(self, numbers: list[int]) -> list[int]:
@@ -53,6 +62,17 @@ class Groups:
         table = torch.tensor(numbers, dtype=torch.int32, device="cpu")
         dist.all_reduce(table, dist.ReduceOp.MAX, self._hosts)
         return table.tolist()
+
+    def meet(self, doing: str) -> None:
+        """Wait for all, before a callback uses split weights. On a line of its own, this cannot pair with a step."""
+        try:
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self._callers)
+        except RuntimeError as error:
+            raise PeerError(
+                f"Rank {dist.get_rank()} {doing} outside a step, and another process has not joined in. Under "
+                "parallel=fsdp, all processes must do that equally often: not on rank 0 alone, and in generation, on "
+                "the same prompts or for a fixed number of tokens. If they do, see the other process's error."
+            ) from error
 
     def sum_over_shards(self, value: Tensor) -> Tensor:
         dist.all_reduce(value, group=self._devices[-1])
@@ -66,7 +86,7 @@ class Groups:
     def hang_up(self) -> None:
         if not self.is_broken:
             self.is_broken = True
-            for group in (self._hosts, *self._devices):
+            for group in (self._hosts, self._callers, *self._devices):
                 end_group(group, abruptly=True)
 
 

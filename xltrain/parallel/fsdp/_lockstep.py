@@ -6,14 +6,13 @@ next. One that needs another block, or has finished, or has no batch at all, joi
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from xltrain._batches import columns, map_tensors
 from xltrain._peers import Peers
@@ -21,12 +20,13 @@ from xltrain._sharding import UNITS
 from xltrain.accel import Accelerator
 from xltrain.errors import ConfigError
 from xltrain.parallel._blocks import has_forward, intercept
-from xltrain.parallel.fsdp import _splitting
+from xltrain.parallel.fsdp import _misuse, _splitting
 from xltrain.parallel.fsdp._groups import Groups
-from xltrain.parallel.fsdp._unit import Unit
+from xltrain.parallel.fsdp._split_tensors import FEWER_BLOCKS, mend_dtensor
+from xltrain.parallel.fsdp._unit import Unit, changed_in_the_step, not_split
 
-_FEWER_BLOCKS = "Name other modules in parallel.blocks; with parallel.blocks=[], all weights are whole during the step."
-_OUTSIDE = f"The step uses a block's weights outside that block's forward, where they are split. {_FEWER_BLOCKS}"
+_TURNS_COMPARED = 3
+"""A change through `.data` leaves no mark, so the weights themselves are compared in a function's first turns."""
 
 
 class Units:
@@ -38,12 +38,17 @@ class Units:
         *of_blocks, rest = slots = _splitting.sort_weights(task, blocks)
         _splitting.check_task(task, slots, peers)
         _splitting.take_rank_zeros_values([*task.parameters(), *task.buffers()], peers)
+        mend_dtensor()
         self.groups = groups
         self.blocks = blocks
         self._task = task
         self._units = [Unit(each, groups.mesh, None) for each in of_blocks]
         self._root = Unit(rest, groups.mesh, self._units)
         self._all = [*self._units, self._root]
+        self._shares = {id(share) for unit in self._all for share in unit.shares}
+        self._turns_outside: Counter[Unit] = Counter()
+        self._earlier_turns: Counter[Unit] | None = None
+        self._at_work: set[Unit] = set()
         self._source = torch.zeros((), device=accel.device, requires_grad=True)
         self._tokens: list[Tensor] = []
         self._in_turn = self._in_block = self._in_backward = False
@@ -58,24 +63,56 @@ class Units:
             if isinstance(module, nn.RNNBase):  # It would move the gathered weights to where no update reaches them.
                 vars(module)["flatten_parameters"] = lambda: None
                 self._undo.append(functools.partial(vars(module).pop, "flatten_parameters"))
+                module._init_flat_weights()  # It has listed the empty slots of `_place_the_rest`.
 
-    def turn(self, work: Callable[[], Any]) -> Any:
-        """Do `work` with the task. All processes take each turn; with gradients on, `backward` must follow."""
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise ConfigError(
+            "A module that parallel=fsdp has split cannot be copied or pickled. Make the copy in the task's __init__ "
+            "and keep it as an attribute, so that it is split too; or call xltrain.Fsdp.gather(task) after the run."
+        )
+
+    def begin_run(self) -> None:
+        """Refuse a task whose parameters are no longer those that were split."""
+        self._turns_outside.clear()
+        for unit in self._all:
+            unit.check_slots()
+        for name, param in self._task.named_parameters():
+            if not self.has(param):
+                raise not_split(name)
+
+    def has(self, param: Tensor) -> bool:
+        return id(param) in self._shares
+
+    def turn(self, work: Callable[[], Any], earlier_turns: Counter[Unit] | None = None) -> Any:
+        """Do `work` with the task. All processes take each turn; with gradients on, `backward` must follow.
+
+        `earlier_turns` counts for each unit how often the same function has used it. An idle turn has none.
+        """
         results = []
 
         def work_and_wait() -> None:
-            with _explaining_mixed_tensors():
+            versions = [[share._version for share in unit.shares] for unit in self._units]
+            with _misuse.explaining_mixed_tensors():
                 results.append(work())
+            for unit, before in zip(self._units, versions, strict=True):
+                for name, share, version in zip(unit.names, unit.shares, before, strict=True):
+                    if share._version != version:
+                        raise changed_in_the_step(name)
             self._wait_for(0)
 
-        self._in_turn, self._tokens = True, []
+        for unit in self._all:
+            unit.follow_assignments()
+        self._tokens, self._at_work, self._earlier_turns = [], set(), earlier_turns
+        outer, self.groups.in_turn, self._in_turn = self.groups.in_turn, True, True
         try:
             self._call(self._root, work_and_wait)
         except BaseException:
             self._close_root()
             raise
         finally:
-            self._in_turn = False
+            self.groups.in_turn, self._in_turn = outer, False
+        if earlier_turns is not None:
+            earlier_turns.update(self._at_work)
         if not torch.is_grad_enabled():
             self._close_root()
         return results[0]
@@ -89,15 +126,17 @@ class Units:
             weights = [(unit, at) for unit, at in weights if id(unit.shares[at]) in chosen]
         outputs, reached = tokens, set()
         if objective is not None and objective.requires_grad:
-            outputs, reached = [objective, *tokens], _leaves_of(objective)
+            outputs, reached = [objective, *tokens], _misuse.leaves_of(objective)
+        for unit in self._all:
+            _misuse.check_no_hooks(unit.names, unit.shares)
         # A gradient must be on all processes or on none. One that is on none stays None, and makes no update.
-        own = [int(id(unit.whole[at]) in reached) for unit, at in weights]
+        own = [int(id(unit.whole[at]) in reached and unit.shares[at].requires_grad) for unit, at in weights]
         inputs = [self._source]
         for (unit, at), here, anywhere in zip(weights, own, self.groups.highest([*own, 0]), strict=False):
-            if anywhere and not unit.whole[at].requires_grad:
+            if anywhere and not (at in unit.trained and unit.shares[at].requires_grad):
                 raise ConfigError(f"{unit.names[at]} is frozen on some processes only. Freeze it on all, or on none.")
             if anywhere:
-                inputs.append(unit.whole[at])
+                inputs.append(unit.whole[at].requires_grad_())  # Its latest call may have been a frozen one.
             if anywhere and not here:
                 unit.wanted.add(at)
         self._in_backward = True
@@ -110,13 +149,14 @@ class Units:
             self._source.grad = None
             for unit in self._all:
                 unit.take_back()
+                unit.trained.clear()
 
     def dissolve(self) -> None:
         """Give the task whole weights on the CPU."""
-        for unit in self._all:
-            unit.fill_slots(
-                [nn.Parameter(each.detach().full_tensor().cpu(), each.requires_grad) for each in unit.shares]
-            )
+        whole = {key: param for unit in self._all for key, param in unit.made_whole().items()}
+        for module in self._task.modules():
+            table = module._parameters
+            table.update({name: whole[id(param)] for name, param in table.items() if id(param) in whole})
         for undo in self._undo:
             undo()
         del vars(self._task)[UNITS]
@@ -138,9 +178,12 @@ class Units:
 
     def _call(self, unit: Unit, work: Callable[[], None] | None) -> None:
         with_gradients = torch.is_grad_enabled()
+        if work is not None:
+            self._at_work.add(unit)
+        compare = self._earlier_turns is not None and self._earlier_turns[unit] < _TURNS_COMPARED
         # The gathered weights are made once, and must not be inference tensors for good.
         with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
-            token = unit(self._source, work)
+            token = unit(self._source, work, compare)
         torch.clear_autocast_cache()  # It would keep a copy of each block's weights.
         if with_gradients:
             self._tokens.append(token)
@@ -159,8 +202,9 @@ class Units:
         """A callback, or the user after the run, may call the task too."""
         if self._in_turn or self._in_backward:
             return forward(*args, **kwargs)
+        self.groups.meet("calls the task or one of its modules")
         with torch.no_grad():
-            return self.turn(functools.partial(forward, *args, **kwargs))
+            return self.turn(functools.partial(forward, *args, **kwargs), self._turns_outside)
 
     @torch.compiler.disable
     def _call_block(self, number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +219,7 @@ class Units:
         if not self._in_turn:
             return self._call_module(functools.partial(self._call_block, number, forward), *args, **kwargs)
         if self._in_block:
-            raise ConfigError(f"A block calls another block, the one with {unit.names[0]}. {_FEWER_BLOCKS}")
+            raise ConfigError(f"A block calls another block, the one with {unit.names[0]}. {FEWER_BLOCKS}")
         self._wait_for(2 * (len(self._units) - number) + torch.is_grad_enabled())
         outputs = []
         self._in_block = True
@@ -202,43 +246,5 @@ class Units:
     def _check_in_backward(self, grad: Tensor) -> None:
         if not self._in_backward:
             raise ConfigError(
-                f"The step differentiates through a block by itself, as a gradient penalty does. {_FEWER_BLOCKS}"
+                f"The step differentiates through a block by itself, as a gradient penalty does. {FEWER_BLOCKS}"
             )
-
-
-def check_whole(values: Any) -> None:
-    """Refuse a step's figure that was made from split weights, as reading it would give this process's part alone."""
-    if any(isinstance(part, DTensor) for part in columns(values)):
-        raise ConfigError(_OUTSIDE)
-
-
-@contextlib.contextmanager
-def _explaining_mixed_tensors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "mixed torch.Tensor and DTensor" in str(error):
-            raise ConfigError(_OUTSIDE) from error
-        raise
-
-
-def _leaves_of(objective: Tensor) -> set[int]:
-    """The ids of the weights that `objective` depends on."""
-    leaves, pending = set(), [objective.grad_fn]
-    seen = {None, *pending}
-    while pending:
-        node: Any = pending.pop()
-        if type(node).__name__ == "CheckpointFunctionBackward":
-            raise ConfigError(
-                "The task uses reentrant checkpointing, which hides from parallel=fsdp which weights it used. Pass "
-                "use_reentrant=False, or use engine.recompute=true in its place."
-            )
-        if hasattr(node, "variable"):
-            if isinstance(node.variable, DTensor):
-                raise ConfigError(_OUTSIDE)
-            leaves.add(id(node.variable))
-        for child, _ in getattr(node, "next_functions", ()):
-            if child not in seen:
-                seen.add(child)
-                pending.append(child)
-    return leaves

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +14,17 @@ from torch.optim import Adam, AdamW, Optimizer
 from xltrain._peers import Peers
 from xltrain._sharding import UNITS, Fsdp
 from xltrain.accel import Accelerator, Scalar, Stepper
-from xltrain.accel._adam import is_simple
+from xltrain.accel._adam import is_simple, params_of
 from xltrain.errors import ConfigError, Interrupted, NonFiniteError
 from xltrain.parallel._blocks import find_blocks
 from xltrain.parallel._gradients import Batches, Forward, Gradients, LossScaling
 from xltrain.parallel._replicated import Replicated
 from xltrain.parallel._split_weights import describe_split
 from xltrain.parallel.fsdp._groups import groups_for
-from xltrain.parallel.fsdp._lockstep import Units, check_whole
+from xltrain.parallel.fsdp._lockstep import Units
+from xltrain.parallel.fsdp._misuse import check_whole
 from xltrain.parallel.fsdp._splitting import check_optimizer
+from xltrain.parallel.fsdp._unit import Unit
 from xltrain.parallel.fsdp._weights import RowWeights, local
 
 
@@ -54,6 +57,8 @@ class Sharded(Replicated):
             raise ConfigError(
                 "An earlier run has split the task with other shards or blocks. Call xltrain.Fsdp.gather(task) first."
             )
+        else:
+            self._units.begin_run()
 
     def describe(self) -> str:
         params = list(self._task.parameters())
@@ -65,9 +70,10 @@ class Sharded(Replicated):
 
     def wrap(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         prepared = super().wrap(step, precision, compile)
+        turns: Counter[Unit] = Counter()
 
         def in_a_turn(batch: Any) -> Any:
-            out = self._turn(functools.partial(prepared, batch))
+            out = self._turn(functools.partial(prepared, batch), turns)
             check_whole(out)
             return out
 
@@ -89,6 +95,7 @@ class Sharded(Replicated):
 
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
         check_optimizer(optimizer)
+        _check_split(params_of(optimizer), self._units)
         groups = optimizer.param_groups
         if type(optimizer) in (Adam, AdamW) and self._accel.device.type in ("cpu", "cuda"):
             is_open = all(
@@ -118,9 +125,17 @@ class Sharded(Replicated):
         if self._may_be_waited_for and not ends_all:
             self._groups.hang_up()
 
-    def _turn(self, work: Callable[[], Any]) -> Any:
+    def _turn(self, work: Callable[[], Any], earlier_turns: Counter[Unit] | None = None) -> Any:
         with self._peers.explaining():
-            return self._units.turn(work)
+            return self._units.turn(work, earlier_turns)
+
+
+def _check_split(params: list[Tensor], units: Units) -> None:
+    if not all(map(units.has, params)):
+        raise ConfigError(
+            "The optimizer has a parameter that is not one of the task's as parallel=fsdp has split them, so it "
+            "would not be trained. Make the optimizer inside optimizers(), and ask the task for its parameters there."
+        )
 
 
 class _SharedGradients(Gradients):
@@ -142,6 +157,7 @@ class _SharedGradients(Gradients):
         self._peers = peers
 
     def compute(self, batches: Batches, params: list[Tensor]) -> tuple[Scalar, Scalar]:
+        _check_split(params, self._units)  # A callback may have added a group.
         only = params if self._only_own else None
         idle_turns = self._turns_without_a_batch(len(batches))
         total = torch.zeros((), dtype=torch.promote_types(params[0].dtype, torch.float32), device=self._accel.device)

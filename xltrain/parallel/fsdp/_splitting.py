@@ -6,15 +6,14 @@ from collections import defaultdict
 
 import torch
 from torch import nn, optim
-from torch.distributed.tensor import DTensor
 
 from xltrain import _lazy
 from xltrain._digests import digest
 from xltrain._peers import Peers
-from xltrain.accel._adam import params_of
 from xltrain.accel._placement import sharing_memory
 from xltrain.errors import ConfigError
-from xltrain.parallel.fsdp._unit import Slot
+from xltrain.parallel.fsdp._former import Slot
+from xltrain.parallel.fsdp._misuse import check_no_hooks
 
 _ELEMENTWISE = (
     optim.SGD,
@@ -27,7 +26,6 @@ _ELEMENTWISE = (
     optim.NAdam,
     optim.RAdam,
     optim.RMSprop,
-    optim.Rprop,
 )
 
 
@@ -65,6 +63,7 @@ def check_task(task: nn.Module, units: list[dict[str, list[Slot]]], peers: Peers
         raise ConfigError("The task has an embedding with sparse=True, which cannot be split. Use sparse=False.")
     for name, param in params.items():
         _check_parameter(name, param)
+    check_no_hooks(list(params), list(params.values()))
     for first, second in sharing_memory(dict(params)):
         raise ConfigError(
             f"{first} and {second} are two parameters in the same memory, and parallel=fsdp would untie them. Use one "
@@ -85,9 +84,6 @@ def _check_parameter(name: str, param: nn.Parameter) -> None:
         "has no dimensions. Give it the shape (1,)": param.dim() == 0,
         f"is {param.dtype}. Keep to real floating-point parameters": not param.is_floating_point(),
         "is on the meta device. Build the model as usual": param.is_meta,
-        "has a gradient hook, which would be lost. Use a callback's on_before_update": (
-            param._backward_hooks or param._post_accumulate_grad_hooks
-        ),
     }
     for obstacle, present in obstacles.items():
         if present:
@@ -107,14 +103,14 @@ def take_rank_zeros_values(tensors: list[torch.Tensor], peers: Peers) -> None:
 
 def check_optimizer(optimizer: optim.Optimizer) -> None:
     kind = type(optimizer)
+    if kind.step is optim.Rprop.step:
+        raise ConfigError(
+            f"{kind.__name__} assigns through masks, which torch cannot do on the tensors that parallel=fsdp has "
+            "split. Use another optimizer, or parallel=replicate."
+        )
     is_known = any(kind.step is known.step for known in _ELEMENTWISE) or kind in _ELEMENTWISE
     if not (is_known or getattr(optimizer, "elementwise", False)):
         raise ConfigError(
             f"{kind.__name__} may need a whole weight for its update, and under parallel=fsdp a process has only a "
             "share. Use AdamW or SGD; or, if it updates each element by itself, set elementwise = True on its class."
-        )
-    if not all(isinstance(param, DTensor) for param in params_of(optimizer)):
-        raise ConfigError(
-            f"{kind.__name__} has a parameter that is not one of the task's as parallel=fsdp has split them, so it "
-            "would not be trained. Make the optimizer inside optimizers(), and ask the task for its parameters there."
         )

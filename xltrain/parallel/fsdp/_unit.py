@@ -7,6 +7,7 @@ process that does not run the block at all.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,12 +17,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from xltrain.errors import ConfigError
-
-Slot = tuple[dict[str, Any], str]
-"""A module's table of parameters, and a name in it."""
-
-_CALLS_COMPARED = 3
-"""A change through `.data` leaves no mark, so in a unit's first calls the weights themselves are compared."""
+from xltrain.parallel.fsdp._former import Slot, reinstate, retire
+from xltrain.parallel.fsdp._split_tensors import own_rows
 
 
 class Unit(nn.Module):
@@ -34,10 +31,11 @@ class Unit(nn.Module):
         """The gathered weights. They have memory only from a call's start to its end, and in its backward pass."""
         self.wanted: set[int] = set()
         """The weights that need a gradient in the next backward pass, be it zeros, because another process has one."""
+        self.trained: set[int] = set()
+        """The weights that were not frozen in some call since the last backward pass."""
         self.is_lent = False
         self._slots = list(slots.values())
         self._is_root = inner is not None
-        self._calls = 0
         originals = [table[name] for (table, name), *_ in self._slots]
         for at, original in enumerate(originals):
             self.register_parameter(str(at), nn.Parameter(original.detach().contiguous(), original.requires_grad))
@@ -51,20 +49,35 @@ class Unit(nn.Module):
         for share, original in zip(self.shares, originals, strict=True):
             vars(share).update({key: value for key, value in vars(original).items() if key not in vars(share)})
         self.fill_slots(self.shares)
+        self._originals = list(map(weakref.ref, originals))
+        for original, slots_of_one in zip(originals, self._slots, strict=True):
+            retire(original, slots_of_one[0])
+        self._records: list[Any] = []
+        """FSDP2's own record of each share."""
+        if originals:
+            records = {id(each.sharded_param): each for each in unit._get_fsdp_state()._fsdp_param_group.fsdp_params}
+            self._records = [records[id(share)] for share in self.shares]
 
-    def forward(self, token: Tensor, work: Callable[[], None] | None) -> Tensor:
-        """Do the `work` with the weights gathered. A backward pass from the result sums their gradients."""
+    def forward(self, token: Tensor, work: Callable[[], None] | None, compare: bool) -> Tensor:
+        """Do the `work` with the weights gathered. A backward pass from the result sums their gradients.
+
+        To `compare` the weights with the shares afterwards is slow, but shows a change through `.data` too.
+        """
         self.whole = list(self.parameters(recurse=False))
         token = _Entry.apply(token, self, *self.whole)
+        if token.requires_grad:
+            self.trained.update(at for at, weight in enumerate(self.whole) if weight.requires_grad)
         if work is not None:
             marks = self._marks()
+            self.check_slots()
             self.lend()
             try:
                 work()
+                self.check_slots()
             finally:
                 if not self._is_root:
                     self.take_back()
-            self._check_unchanged(marks)
+            self._check_unchanged(marks, compare)
         token = token.clone()
         if token.requires_grad:
             token.register_hook(lambda grad: self.lend())
@@ -86,29 +99,63 @@ class Unit(nn.Module):
             for table, name in slots:
                 table[name] = weight
 
+    def check_slots(self) -> None:
+        """Refuse a parameter that has taken a weight's place, as `lend` and `take_back` would overwrite it."""
+        expected = self.whole if self.is_lent else self.shares
+        for name, slots, weight in zip(self.names, self._slots, expected, strict=True):
+            for table, key in slots:
+                if table.get(key) is not weight:
+                    raise not_split(name)
+
+    def follow_assignments(self) -> None:
+        """FSDP2 gathers from the memory that a share had at first, which `share.data = ...` leaves behind."""
+        for share, record in zip(self.shares, self._records, strict=True):
+            rows, source = share._local_tensor, record._sharded_param_data
+            if rows.numel() and rows.data_ptr() != source.data_ptr():
+                record._sharded_param_data = rows.detach().view(-1)
+                if rows.numel() < source.numel():
+                    record._sharded_param_data = nn.functional.pad(rows.view(-1), (0, source.numel() - rows.numel()))
+                record.reset_sharded_param = lambda: None  # In the first call, it would move the share once more.
+
+    def made_whole(self) -> dict[int, nn.Parameter]:
+        """By the id of each share, a parameter on the CPU: the one from before the split, if anything refers to it."""
+        params = {}
+        for share, reference in zip(self.shares, self._originals, strict=True):
+            values, original = share.detach().full_tensor().cpu(), reference()
+            if original is None:
+                params[id(share)] = nn.Parameter(values, share.requires_grad)
+            else:
+                params[id(share)] = reinstate(original, values, share.requires_grad)
+        self._originals.clear()  # torch cannot move a parameter to XLA that has a weak reference.
+        return params
+
     def _marks(self) -> list[tuple[int, int, bool]]:
         return [(weight._version, weight.data_ptr(), weight.requires_grad) for weight in self.whole]
 
-    def _check_unchanged(self, marks: list[tuple[int, int, bool]]) -> None:
-        self._calls += 1
+    def _check_unchanged(self, marks: list[tuple[int, int, bool]], compare: bool) -> None:
         for at, (before, now) in enumerate(zip(marks, self._marks(), strict=True)):
-            if before != now or (self._calls <= _CALLS_COMPARED and not self._is_as_gathered(at)):
-                raise ConfigError(
-                    f"The step changes the parameter {self.names[at]}, but under parallel=fsdp it sees a copy, and "
-                    "the change would be lost. Make the change in a callback's on_update, or make that a buffer."
-                )
+            if before != now or (compare and not self._is_as_gathered(at)):
+                raise changed_in_the_step(self.names[at])
 
     @torch.no_grad()
     def _is_as_gathered(self, at: int) -> bool:
-        own = self.shares[at].to_local()
-        start = first_row(self.shares[at])
-        return torch.equal(self.whole[at][start : start + len(own)].nan_to_num(), own.nan_to_num())
+        share = self.shares[at]
+        gathered = self.whole[at][own_rows(len(share), share.device_mesh)]
+        return torch.equal(gathered.nan_to_num(), share.to_local().nan_to_num())
 
 
-def first_row(share: Any) -> int:
-    """Where this process's rows of a split tensor begin. They are dealt as by `torch.chunk`."""
-    mesh, rows = share.device_mesh, share.shape[0]
-    return min(rows, -(-rows // mesh.shape[-1]) * mesh.get_coordinate()[-1])
+def changed_in_the_step(name: str) -> ConfigError:
+    return ConfigError(
+        f"The step changes the parameter {name}, but under parallel=fsdp it sees a copy or a part, and the change "
+        "would be lost. Make the change in a callback's on_update, or make that a buffer."
+    )
+
+
+def not_split(name: str) -> ConfigError:
+    return ConfigError(
+        f"The parameter {name} has been added, replaced or removed since parallel=fsdp split the task. Change its "
+        "values with copy_() instead; or, between runs, call xltrain.Fsdp.gather(task), and the next run splits anew."
+    )
 
 
 class _Entry(torch.autograd.Function):
@@ -122,6 +169,7 @@ class _Entry(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         unit = ctx.unit
-        wanted, unit.wanted = unit.wanted, set()
+        wanted = {at for at in unit.wanted if ctx.needs_input_grad[2 + at]}
+        unit.wanted -= wanted
         unit.take_back()
         return grad, None, *(torch.zeros_like(each) if at in wanted else None for at, each in enumerate(unit.whole))

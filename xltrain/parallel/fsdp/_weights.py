@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -12,7 +13,8 @@ from xltrain import _portable
 from xltrain._pieces import Piece, Pieces
 from xltrain.errors import CheckpointError
 from xltrain.parallel._split_weights import SplitWeights
-from xltrain.parallel.fsdp._unit import first_row
+from xltrain.parallel.fsdp._former import present
+from xltrain.parallel.fsdp._split_tensors import is_in_rows, own_rows
 
 
 def local(tensor: Any) -> Any:
@@ -23,13 +25,12 @@ def local(tensor: Any) -> Any:
 
 
 def _offset(tensor: DTensor) -> tuple[int, ...]:
-    *copies, last = tensor.placements
-    if not (last.is_shard(0) and all(placement.is_replicate() for placement in copies)):
+    if not is_in_rows(tensor):
         raise CheckpointError(
             f"The state to be saved has a tensor of shape {list(tensor.shape)} that is spread over the processes as "
             f"{tensor.placements}, unlike the weights. Keep its full_tensor() instead."
         )
-    return (first_row(tensor),) + (0,) * (tensor.dim() - 1)
+    return (own_rows(len(tensor), tensor.device_mesh).start,) + (0,) * (tensor.dim() - 1)
 
 
 class RowWeights(SplitWeights):
@@ -46,10 +47,18 @@ class RowWeights(SplitWeights):
         return self._copies(tensors, self._accel.snapshot)
 
     def share(self, saved: Pieces, like: Any) -> Tensor:
-        rows = saved.box(_offset(like), local(like).shape).to(self._accel.device)
-        return DTensor.from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+        rows, (_, *others) = own_rows(saved.shape[0], like.device_mesh), saved.shape
+        own = saved.box([rows.start] + [0] * len(others), [rows.stop - rows.start, *others]).to(self._accel.device)
+        stride = torch.empty(saved.shape, device="meta").stride()
+        return DTensor.from_local(own, like.device_mesh, like.placements, shape=saved.shape, stride=stride)
+
+    def as_it_was(self, saved: Tensor | Pieces) -> Tensor:
+        if isinstance(saved, Pieces) and saved.was_split:
+            return self.share(saved, next(self._task.parameters()))
+        return super().as_it_was(saved)
 
     def _copies(self, tensors: Sequence[Tensor], to_host: Any) -> list[Any]:
+        tensors = list(map(present, tensors))
         copies = to_host([local(tensor) for tensor in tensors])
         for at, tensor in enumerate(tensors):
             if isinstance(tensor, DTensor):

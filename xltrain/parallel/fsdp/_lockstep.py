@@ -133,7 +133,7 @@ class Units:
         own = [int(id(unit.whole[at]) in reached and unit.shares[at].requires_grad) for unit, at in weights]
         inputs = [self._source]
         for (unit, at), here, anywhere in zip(weights, own, self.groups.highest([*own, 0]), strict=False):
-            if anywhere and not (at in unit.trained and unit.shares[at].requires_grad):
+            if anywhere and not unit.shares[at].requires_grad:
                 raise ConfigError(f"{unit.names[at]} is frozen on some processes only. Freeze it on all, or on none.")
             if anywhere:
                 inputs.append(unit.whole[at].requires_grad_())  # Its latest call may have been a frozen one.
@@ -149,7 +149,6 @@ class Units:
             self._source.grad = None
             for unit in self._all:
                 unit.take_back()
-                unit.trained.clear()
 
     def dissolve(self) -> None:
         """Give the task whole weights on the CPU."""

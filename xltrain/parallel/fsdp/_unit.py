@@ -31,8 +31,6 @@ class Unit(nn.Module):
         """The gathered weights. They have memory only from a call's start to its end, and in its backward pass."""
         self.wanted: set[int] = set()
         """The weights that need a gradient in the next backward pass, be it zeros, because another process has one."""
-        self.trained: set[int] = set()
-        """The weights that were not frozen in some call since the last backward pass."""
         self.is_lent = False
         self._slots = list(slots.values())
         self._is_root = inner is not None
@@ -64,9 +62,7 @@ class Unit(nn.Module):
         To `compare` the weights with the shares afterwards is slow, but shows a change through `.data` too.
         """
         self.whole = list(self.parameters(recurse=False))
-        token = _Entry.apply(token, self, *self.whole)
-        if token.requires_grad:
-            self.trained.update(at for at, weight in enumerate(self.whole) if weight.requires_grad)
+        token = self._enter(token)
         if work is not None:
             marks = self._marks()
             self.check_slots()
@@ -129,6 +125,19 @@ class Unit(nn.Module):
         self._originals.clear()  # torch cannot move a parameter to XLA that has a weak reference.
         return params
 
+    def _enter(self, token: Tensor) -> Tensor:
+        """The entry leads to the frozen weights too, as a step may freeze them for one call.
+
+        A gradient is summed at the earliest entry that leads to its weight, which must be the same on all processes.
+        """
+        frozen = [weight for weight in self.whole if torch.is_grad_enabled() and not weight.requires_grad]
+        for weight in frozen:
+            weight.requires_grad_(True)
+        token = _Entry.apply(token, self, *self.whole)
+        for weight in frozen:
+            weight.requires_grad_(False)
+        return token
+
     def _marks(self) -> list[tuple[int, int, bool]]:
         return [(weight._version, weight.data_ptr(), weight.requires_grad) for weight in self.whole]
 
@@ -169,7 +178,6 @@ class _Entry(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         unit = ctx.unit
-        wanted = {at for at in unit.wanted if ctx.needs_input_grad[2 + at]}
-        unit.wanted -= wanted
+        wanted, unit.wanted = unit.wanted, set()
         unit.take_back()
         return grad, None, *(torch.zeros_like(each) if at in wanted else None for at, each in enumerate(unit.whole))

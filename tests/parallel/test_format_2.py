@@ -109,12 +109,6 @@ def test_a_disk_without_links_is_refused_before_the_first_step(tmp_path, monkeyp
         fit(Deep(), parallel="fsdp", run_dir=tmp_path, callbacks=[At(1, lambda run: pytest.fail("it has trained"))])
 
 
-def test_frozen_weights_are_saved_too_with_a_warning(tmp_path):
-    _, result = fit(Tied(), parallel="fsdp", run_dir=tmp_path, max_steps=1, callbacks=[Checkpoint(save_frozen=False)])
-    assert any("saves its frozen weights too" in text for text in result.warnings)
-    assert "first.weight" in AnyFormat().read(tmp_path / "checkpoints/last")["model"]
-
-
 def flip(file):
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
@@ -140,8 +134,9 @@ def broken_and_not(folder, shards):
     _retention._BACKGROUND_BYTES = 0
 
     def run(name, *callbacks):
-        settings = {"parallel": xt.Fsdp(shards), "run_dir": folder / name, "max_epochs": 3, "recompute": True}
-        return fit(Deep(dropout=0.2), resume="auto", callbacks=[EMA(0.5), Checkpoint(every=1), *callbacks], **settings)
+        settings = {"parallel": xt.Fsdp(shards), "run_dir": folder / name, "max_epochs": 2, "recompute": True}
+        settings["callbacks"] = [EMA(0.5), Checkpoint(every=1), *callbacks]
+        return fit(Deep(depth=1, dropout=0.2), val=UNEQUAL[:3], resume="auto", **settings)
 
     expected = run("whole")
     with pytest.raises(xt.Interrupted):
@@ -221,12 +216,15 @@ def with_a_full_disk(folder):
     settings = {"accumulate_grad_batches": 3, "max_epochs": 3, "parallel": "fsdp", "run_dir": folder}
     task = Tied(8)
     task.finalize = lambda metrics: {"odd": float(task.run.step != 2)}
-    return fit(task, SIX, SIX, callbacks=[Fills(), Checkpoint(monitor="val/odd")], **settings)[1].warnings
+    return fit(task, SIX, SIX, callbacks=[Fills(), Checkpoint(monitor="val/odd", save_frozen=False)], **settings)[
+        1
+    ].warnings
 
 
 @slow
 def test_a_process_that_cannot_write_costs_one_checkpoint_and_not_the_best(tmp_path):
-    assert any("No space left" in text for text in on_ranks(2, with_a_full_disk, tmp_path)[0])
+    warnings = " ".join(on_ranks(2, with_a_full_disk, tmp_path)[0])
+    assert "No space left" in warnings and "saves its frozen weights too" in warnings
     assert names(tmp_path).keys() == {"last", "best", "step-000000001", "step-000000003", "best-at-000000002"}
     expected = fit(Tied(8), SIX, None, optimizer=ADAMW, accumulate_grad_batches=6)[0]
     assert_same(AnyFormat().read(tmp_path / "checkpoints/best")["model"], expected, 1e-5)

@@ -109,7 +109,7 @@ class Beginning:
         modules = list(block.modules())
         self._held += [(vars(module), _without_graphs(_read(vars(module)))) for module in modules]
         self._buffers = [(module._buffers, _cloned(_read(module._buffers))) for module in modules if module._buffers]
-        self._flags = [
+        self._flags: list[tuple[dict[str, Any], str, bool]] = [
             (module._parameters, key, param.requires_grad)
             for module in modules
             for key, param in module._parameters.items()

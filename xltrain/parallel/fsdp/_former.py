@@ -64,4 +64,5 @@ def reinstate(param: nn.Parameter, values: Tensor, requires_grad: bool) -> nn.Pa
     _, kind = vars(param).pop(_PLACE)
     object.__setattr__(param, "__class__", kind)
     param.data = values
-    return param.requires_grad_(requires_grad)
+    param.requires_grad_(requires_grad)
+    return param

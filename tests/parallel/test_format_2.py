@@ -1,9 +1,11 @@
 """Checkpoints in pieces: resuming on any layout, retention, damage, and the remote copy."""
 
+import errno
 import json
 import os
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import pytest
@@ -13,8 +15,9 @@ import xltrain as xt
 from tests.parallel.models import ADAMW, UNEQUAL, Deep, Tied, fit, own, place
 from tests.ranks import on_ranks
 from tests.support import At, assert_same, engine
+from xltrain._pieces import Pieces
 from xltrain.callbacks import EMA, Checkpoint
-from xltrain.checkpoint import _depot, _retention, _transfer
+from xltrain.checkpoint import _depot, _folder_format, _retention, _transfer
 from xltrain.checkpoint._formats import AnyFormat
 
 slow = pytest.mark.slow
@@ -74,6 +77,38 @@ def test_the_stored_run_names_its_state_and_serves_init_and_checkpoint(stored):
     assert engine(run_dir=stored).evaluate(Tied(8), SIX, "best")["test/loss"] == pytest.approx(loss, abs=1e-5)
 
 
+def test_a_split_run_loads_one_tensor_at_a_time(stored, monkeypatch):
+    read, pieces, held = _folder_format._read_piece, [], []
+
+    def reading(files, entry):
+        held.append(sum(piece() is not None for piece in pieces))
+        values = read(files, entry)
+        pieces.append(weakref.ref(values))
+        return values
+
+    made, whole = [], Pieces.whole
+
+    def making_whole(self):
+        held.append(sum(tensor() is not None for tensor in made))
+        tensor = whole(self)
+        made.append(weakref.ref(tensor))
+        return tensor
+
+    monkeypatch.setattr(_folder_format, "_read_piece", reading)
+    monkeypatch.setattr(Pieces, "whole", making_whole)
+    fit(Tied(8), init=stored, max_steps=0, parallel="fsdp")
+    assert len(made) > 10 and max(held) <= 2
+
+
+def test_a_disk_without_links_is_refused_before_the_first_step(tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "symlink", refuse)
+    with pytest.raises(xt.ConfigError, match=r"cannot hold symbolic links .* another disk"):
+        fit(Deep(), parallel="fsdp", run_dir=tmp_path, callbacks=[At(1, lambda run: pytest.fail("it has trained"))])
+
+
 def flip(file):
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
@@ -99,8 +134,9 @@ def broken_and_not(folder, shards):
     _retention._BACKGROUND_BYTES = 0
 
     def run(name, *callbacks):
-        settings = {"parallel": xt.Fsdp(shards), "run_dir": folder / name, "max_epochs": 3, "recompute": True}
-        return fit(Deep(dropout=0.2), resume="auto", callbacks=[EMA(0.5), Checkpoint(every=1), *callbacks], **settings)
+        settings = {"parallel": xt.Fsdp(shards), "run_dir": folder / name, "max_epochs": 2, "recompute": True}
+        settings["callbacks"] = [EMA(0.5), Checkpoint(every=1), *callbacks]
+        return fit(Deep(depth=1, dropout=0.2), val=UNEQUAL[:3], resume="auto", **settings)
 
     expected = run("whole")
     with pytest.raises(xt.Interrupted):
@@ -180,12 +216,15 @@ def with_a_full_disk(folder):
     settings = {"accumulate_grad_batches": 3, "max_epochs": 3, "parallel": "fsdp", "run_dir": folder}
     task = Tied(8)
     task.finalize = lambda metrics: {"odd": float(task.run.step != 2)}
-    return fit(task, SIX, SIX, callbacks=[Fills(), Checkpoint(monitor="val/odd")], **settings)[1].warnings
+    return fit(task, SIX, SIX, callbacks=[Fills(), Checkpoint(monitor="val/odd", save_frozen=False)], **settings)[
+        1
+    ].warnings
 
 
 @slow
 def test_a_process_that_cannot_write_costs_one_checkpoint_and_not_the_best(tmp_path):
-    assert any("No space left" in text for text in on_ranks(2, with_a_full_disk, tmp_path)[0])
+    warnings = " ".join(on_ranks(2, with_a_full_disk, tmp_path)[0])
+    assert "No space left" in warnings and "saves its frozen weights too" in warnings
     assert names(tmp_path).keys() == {"last", "best", "step-000000001", "step-000000003", "best-at-000000002"}
     expected = fit(Tied(8), SIX, None, optimizer=ADAMW, accumulate_grad_batches=6)[0]
     assert_same(AnyFormat().read(tmp_path / "checkpoints/best")["model"], expected, 1e-5)

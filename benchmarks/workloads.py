@@ -103,8 +103,9 @@ def fsdp(options: Options) -> Iterator[Comparison]:
     size = {"width": 32 if options.smoke else 1024}
     names = {"hand-written FSDP2": "sharding:by_hand", "xltrain": "sharding:steady"}
     yield Comparison(
-        "### A split model\n\nTwelve residual MLPs with 101M parameters, fused AdamW, batch 32 on each of 2 processes.",
-        [Contender(name, function, size, steps=1, warm_up_steps=2, processes=2) for name, function in names.items()],
+        "### A split model\n\nTwelve residual MLPs with 101M parameters, fused AdamW, batch 32 on each of 2 processes. "
+        "On the CPU, xltrain gives FSDP2 exchanges of its own, which copy and send less than gloo's.",
+        [Contender(name, function, size, steps=1, warm_up_steps=3, processes=2) for name, function in names.items()],
     )
     host, both = Host(environment=(("MALLOC_MMAP_THRESHOLD_", "65536"),)), ("replicate", "fsdp")
     yield Comparison(

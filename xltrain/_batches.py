@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
-from xltrain._tree import branches, map_leaves, with_branches
+from xltrain._tree import attributes, branches, map_leaves, with_branches
 
 ATOMS = (str, bytes, numbers.Number, np.generic, PurePath, type(None))
 ARRAYS = (Tensor, np.ndarray)
@@ -79,7 +79,7 @@ def _copy_of_object(batch: Any, own: Callable[[Any], Any] | None, depth: int) ->
         return memoryview(np.array(batch))  # type: ignore[arg-type]
     children = branches(batch)
     if children is None and _is_holder(batch, depth):
-        children = vars(batch)
+        children = attributes(batch)
     if not children:
         return batch
     twin = with_branches(batch, {name: copy_of(child, own, depth + 1) for name, child in children.items()})
@@ -88,11 +88,12 @@ def _copy_of_object(batch: Any, own: Callable[[Any], Any] | None, depth: int) ->
 
 def _is_holder(value: Any, depth: int) -> bool:
     """Whether an object of the user's own class is there to carry the batch, rather than something it refers to."""
-    if not hasattr(value, "__dict__") or isinstance(value, (enum.Enum, *ATOMS)) or hasattr(type(value), "__del__"):
+    if isinstance(value, (enum.Enum, *ATOMS)) or hasattr(type(value), "__del__"):
         return False
     if callable(value) or is_referred_to(value):
         return False
-    return depth == 0 or any(isinstance(part, ARRAYS) for part in columns(value, _DEEPEST - 3, is_referred_to))
+    held = list(attributes(value).values())
+    return depth == 0 or any(isinstance(part, ARRAYS) for part in columns(held, _DEEPEST - 3, is_referred_to))
 
 
 def is_referred_to(value: Any) -> bool:

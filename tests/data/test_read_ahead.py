@@ -33,6 +33,13 @@ class Holder:
     pass
 
 
+class Slotted:
+    __slots__ = ("ids", "unset")
+
+    def __init__(self, ids):
+        self.ids = ids
+
+
 def refilling(kind, width):
     """A function that fills a reused batch with a number, and one that reads the number back."""
     ring = [torch.zeros(width) for _ in range(3)]
@@ -59,6 +66,8 @@ def refilling(kind, width):
         "from_numpy": (lambda number: [torch.from_numpy(in_array(number))], lambda batch: batch[0][0]),
         "dict": (lambda number: mapping.update(x=torch.full((width,), number)) or mapping, lambda b: b["x"][0]),
         "object": (in_holder, lambda batch: batch.ids[0]),
+        "slots": (lambda number: Slotted(ring[0].fill_(number)), lambda batch: batch.ids[0]),
+        "slots in a list": (lambda number: [Slotted(ring[0].fill_(number))], lambda batch: batch[0].ids[0]),
         "list": (in_list, lambda batch: batch[1][0]),
     }[kind]
 
@@ -74,7 +83,19 @@ class Made(Dataset):
         return self.make(number)
 
 
-KINDS = ["tensor", "ring", "ring of 3", "view", "array", "from_numpy", "dict", "object", "list"]
+KINDS = [
+    "tensor",
+    "ring",
+    "ring of 3",
+    "view",
+    "array",
+    "from_numpy",
+    "dict",
+    "object",
+    "slots",
+    "slots in a list",
+    "list",
+]
 
 
 @pytest.mark.parametrize("width", [4, LARGE])

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import xltrain as xt
 from tests.parallel.models import ADAMW, UNEQUAL, Deep, Phased, Routed, Tied, fit, own, place
-from tests.ranks import Ranks, on_ranks
+from tests.ranks import Ranks, on_ranks, wait_for
 from tests.support import SGD, At, assert_same, engine
 from xltrain.callbacks import EMA
 
@@ -267,3 +267,25 @@ def fail_in_a_block():
 @slow
 def test_a_failure_on_one_process_ends_the_others():
     assert [outcome.kind for outcome in Ranks(2, fail_in_a_block).outcomes()] == ["PeerError", "ZeroDivisionError"]
+
+
+def stall_in_a_backward_pass(gate):
+    def hold(grad):
+        if place()[0]:
+            wait_for(gate.exists)
+
+    def holding(x):
+        x.register_hook(hold)
+        return x
+
+    task = Deep()
+    task.chosen = lambda ids: [task.blocks[0], holding, task.blocks[1]]
+    fit(task, val=None, parallel="fsdp", timeout="2s")
+
+
+@pytest.mark.slow
+def test_a_process_that_is_stuck_between_two_exchanges_ends_the_other(tmp_path):
+    ranks = Ranks(2, stall_in_a_backward_pass, tmp_path / "gate")
+    wait_for(lambda: ranks.processes[0].exitcode is not None, 40)
+    (tmp_path / "gate").touch()
+    assert ranks.outcomes()[0].kind == "StallError"

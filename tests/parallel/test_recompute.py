@@ -51,3 +51,9 @@ def test_recomputing_needs_blocks():
     task.blocks = nn.Sequential(*task.blocks)
     with pytest.raises(xt.ConfigError, match="ModuleList"):
         fit(task, recompute=True)
+
+
+@pytest.mark.slow
+def test_a_compiled_step_is_recomputed_too():
+    plain, both = (fit(Deep(), UNEQUAL[:1] * 2, None, recompute=each, compile=each)[0] for each in (False, True))
+    assert_same(both, plain, 1e-5)

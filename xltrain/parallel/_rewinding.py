@@ -10,12 +10,12 @@ import enum
 import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from types import MemberDescriptorType
 from typing import Any
 
 from torch import Tensor, nn
 
 from xltrain._batches import ATOMS, is_referred_to
+from xltrain._tree import slot_names
 from xltrain.errors import ConfigError
 
 _DEEPEST = 8
@@ -30,8 +30,7 @@ class _Slots:
 
     def __init__(self, owner: object) -> None:
         self.owner = owner
-        kinds = [kind for kind in type(owner).__mro__ if "__slots__" in vars(kind)]
-        self.names = [name for kind in kinds for name, each in vars(kind).items() if type(each) is MemberDescriptorType]
+        self.names = slot_names(type(owner))
 
 
 def _read(holder: Any) -> _Contents:

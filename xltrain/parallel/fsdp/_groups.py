@@ -54,8 +54,9 @@ class Groups:
             self.mesh = DeviceMesh.from_group(list(self._devices), kind, ranks, mesh_dim_names=names)
 
     def set_timeout(self, timeout: float) -> None:
+        self.patience = patience(timeout)
         for group in (self._hosts, self._callers, *self._devices):
-            group.set_timeout(patience(timeout))
+            group.set_timeout(self.patience)
 
     def highest(self, numbers: list[int]) -> list[int]:
         """The highest of the processes' numbers in each place. No device is waited for."""

@@ -42,8 +42,8 @@ class Units:
         self.groups = groups
         self.blocks = blocks
         self._task = task
-        self._units = [Unit(each, groups.mesh, None) for each in of_blocks]
-        self._root = Unit(rest, groups.mesh, self._units)
+        self._units = [Unit(each, groups, None) for each in of_blocks]
+        self._root = Unit(rest, groups, self._units)
         self._all = [*self._units, self._root]
         self._shares = {id(share) for unit in self._all for share in unit.shares}
         self._turns_outside: Counter[Unit] = Counter()

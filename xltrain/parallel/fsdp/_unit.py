@@ -13,18 +13,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from xltrain.errors import ConfigError
+from xltrain.parallel.fsdp import _on_the_cpu
 from xltrain.parallel.fsdp._former import Slot, reinstate, retire
+from xltrain.parallel.fsdp._groups import Groups
 from xltrain.parallel.fsdp._split_tensors import own_rows
 
 
 class Unit(nn.Module):
     """`slots` has the places of each weight by its name, several if it is tied. Between calls they hold the shares."""
 
-    def __init__(self, slots: dict[str, list[Slot]], mesh: DeviceMesh, inner: Sequence[Unit] | None) -> None:
+    def __init__(self, slots: dict[str, list[Slot]], groups: Groups, inner: Sequence[Unit] | None) -> None:
         super().__init__()
         self.names = list(slots)
         self.whole: list[Tensor] = []
@@ -38,11 +39,14 @@ class Unit(nn.Module):
         for at, original in enumerate(originals):
             self.register_parameter(str(at), nn.Parameter(original.detach().contiguous(), original.requires_grad))
         self.inner = nn.ModuleList(inner)
-        unit: Any = fully_shard(self, mesh=mesh, reshard_after_forward=not self._is_root)
+        unit: Any = fully_shard(self, mesh=groups.mesh, reshard_after_forward=not self._is_root)
         # Gradients are summed, to be divided by their total weight. Each unit has settings of its own for that.
         if originals:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+        if originals and groups.mesh.device_type == "cpu":
+            unit.set_custom_all_gather(_on_the_cpu.AllGather(groups))
+            unit.set_custom_reduce_scatter(_on_the_cpu.ReduceScatter(groups))
         self.shares: list[Any] = list(self.parameters(recurse=False))
         for share, original in zip(self.shares, originals, strict=True):
             vars(share).update({key: value for key, value in vars(original).items() if key not in vars(share)})

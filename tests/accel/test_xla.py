@@ -159,6 +159,7 @@ def turns_of_a_pass(lengths):
     return [(each.joined, [(int(batch[0]), len(batch)) for batch in each.batches], each.sizes) for each in turns]
 
 
+@pytest.mark.slow
 def test_hosts_join_batches_that_fit_and_exchange_the_others():
     first, second = on_ranks(2, turns_of_a_pass, [[8, 8, 6, 4], [8, 4, 6]])
     assert (first[0], second[0]) == ((True, [(0, 8)], [16]), (True, [(1, 8)], [16]))

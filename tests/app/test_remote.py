@@ -10,6 +10,7 @@ import pytest
 from tests.support import assert_same, logged, saved, summary
 
 
+@pytest.mark.slow
 def test_one_command_carries_on_from_an_empty_disk_with_the_saved_config(toy_project, tmp_path):
     copy, run = tmp_path / "copy", toy_project.root / "run"
     command = f"experiment=toy resume=auto engine.remote=file://{copy} hydra.run.dir=run"
@@ -25,6 +26,7 @@ def test_one_command_carries_on_from_an_empty_disk_with_the_saved_config(toy_pro
     assert len(list(copy.glob("tensorboard/*hparams"))) == 1
 
 
+@pytest.mark.slow
 def test_a_url_gives_the_runs_config_and_weights(toy_project, tmp_path):
     moved = tmp_path / "moved"
     toy_project.run(f"experiment=toy engine.remote={tmp_path}/copy resume=auto")

@@ -179,6 +179,7 @@ def test_overrides_go_on_top_of_the_saved_config_and_stay(toy_project):
     assert saved("detect_anomaly", "debug=anomaly") == "True"
 
 
+@pytest.mark.slow
 def test_a_refused_resume_or_a_try_out_leaves_the_run_as_it_was(toy_project):
     toy_project.run(RUN)
     before = [toy_project.json(f"run/{name}.json") for name in ("run", "summary")]
@@ -187,6 +188,7 @@ def test_a_refused_resume_or_a_try_out_leaves_the_run_as_it_was(toy_project):
     assert [toy_project.json(f"run/{name}.json") for name in ("run", "summary")] == before
 
 
+@pytest.mark.slow
 def test_a_resume_whose_data_cannot_be_read_keeps_the_saved_config(toy_project):
     toy_project.run(f"{RUN} dataset.train._target_=toy.stream")
     toy_project.run("resume=run engine.max_epochs=3 dataset.train.size=many", status=1)

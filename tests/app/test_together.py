@@ -96,6 +96,7 @@ def test_one_task_that_differs_keeps_all_apart(configs):
     assert verdicts(configs, nodes=[0] * 3)[1] == [None] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [0, 1])
 def test_a_task_whose_fellow_never_comes_warns_and_runs_by_itself(toy_project, monkeypatch, number):
     monkeypatch.setattr(_srun, "_WAIT_SECONDS", 0.05)

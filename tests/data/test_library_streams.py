@@ -172,6 +172,7 @@ def test_a_generator_chain_built_in_init(options):
     assert_once_in_a_new_order(lambda: DataLoader(GeneratorChain(), batch_size=None, **options), lambda batch: batch[1])
 
 
+@pytest.mark.slow
 @with_any_loader
 @pytest.mark.parametrize(
     "begin", [lambda: source(list(utterances())), lambda: stream(utterances)], ids=["source", "own"]

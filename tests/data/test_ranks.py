@@ -70,6 +70,7 @@ def test_every_way_of_dividing_a_stream_gives_each_sample_once(world, tmp_path):
         assert together([outcome[kind] for outcome in outcomes]) == ([[*range(3000)]] * 2, []), kind
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_unseeded_stream_comes_once_when_split_and_warns_when_not(workers):
     loader = DataLoader(IdStream(2000, shuffle="unseeded"), 128, num_workers=workers)

@@ -101,6 +101,7 @@ def numbers():
     return source(range(40), shuffle=True, seek=True).map(tokenize).map(chains.shuffle_tokens).shuffle(4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"workers": 2, "persistent_workers": True}, {"accumulate": 3}])
 def test_stops_in_and_between_several_passes(tmp_path, options):
     options |= {"batch_size": 3, "drop_last": True, "epochs": 3}
@@ -182,6 +183,7 @@ def replayed_mixture():
     return mix([noisy.repeat(2), numbers()]).pack(5).batch(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     ("build", "remedy"),

@@ -106,6 +106,7 @@ class AsksLate(IterableDataset):
         yield from range(100 + info.id, 200, info.num_workers if self.count_workers else 4)
 
 
+@pytest.mark.slow
 def test_a_stream_that_divides_only_late_loses_nothing():
     epochs, warnings = read(AsksLate(count_workers=True))
     assert once(epochs, range(200)) and warnings == []
@@ -126,6 +127,7 @@ def test_a_large_shuffled_stream_that_only_mentions_its_worker_is_warned_of_in_m
     assert "every one of them" in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize("repeated", [0.003, 0.03, 0.3])
 def test_equal_samples_in_a_divided_stream_are_not_taken_for_copies(workers, repeated):
@@ -145,6 +147,7 @@ class FromOpenFile(IterableDataset):
         return (each for at, each in enumerate(self.lines) if info is None or at % info.num_workers == info.id)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"worker_init_fn": seed_worker}])
 @pytest.mark.parametrize("by_worker", [False, True])
 def test_a_generator_over_an_open_file_comes_once(tmp_path, by_worker, options):

@@ -61,6 +61,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 def test_hidden_workers_are_warned_of_only_if_they_repeat_each_other(wrap):
     for stream in (IdStream(24, noisy=True), ChainDataset([IdStream(400, ["worker"]), IdStream(range(400, 600))])):
@@ -141,6 +142,7 @@ class LibraryLoader(DataLoader):
         self.dataset.load_state_dict(state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [LibraryLoader, DataLoader])
 def test_a_stream_that_counts_its_passes_resumes_exactly(kind, workers, tmp_path, capsys):

@@ -225,6 +225,7 @@ def test_a_state_that_is_not_exact_gives_way_to_a_replay(tmp_path):
     assert (ids, warnings) == (whole, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", ["map", "stream", "divided"])
 def test_a_stateful_data_loader_resumes_exactly(tmp_path, kind, workers, capsys):

@@ -146,7 +146,8 @@ def broken_and_not(folder, shards):
     assert found[1].metrics == expected[1].metrics
 
 
-@pytest.mark.parametrize(("world", "shards"), [(2, None), pytest.param(4, 2, marks=slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("world", "shards"), [(2, None), (4, 2)])
 def test_a_signal_and_a_resume_on_the_same_layout_change_no_bit(tmp_path, world, shards):
     on_ranks(world, broken_and_not, tmp_path, shards)
     found, expected = (AnyFormat().read(tmp_path / name / "checkpoints/best") for name in ("broken", "whole"))

@@ -171,6 +171,7 @@ def test_a_job_waits_for_a_free_gpu(project, monkeypatch, capsys):
     assert "#1 starts on GPU 15" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_jobs", "seen"), [(4, ["0", "1", "0", "1"]), (1, ["0,1"] * 4)])
 def test_gpus_that_are_named_twice_reach_cuda_once(project, monkeypatch, n_jobs, seen):
     def choose(*_):

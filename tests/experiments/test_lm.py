@@ -105,6 +105,16 @@ def test_the_experiment_trains_to_its_budget_and_shows_samples_and_shares(run, t
 
 
 @pytest.mark.slow
+def test_the_experiment_as_it_comes_learns_both_corpora(tmp_path):
+    command = [sys.executable, "-m", "xltrain", "experiment=lm", "accel=cpu", "hydra.run.dir=run"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=280)
+    metrics = summary(tmp_path / "run")["metrics"]
+    # Under one bit, the model would have seen the byte that it predicts.
+    for name in ("val", "val/code", "val/prose"):
+        assert 1 < metrics[f"{name}/bits_per_byte"] < 3.5
+
+
+@pytest.mark.slow
 def test_own_files_and_a_hugging_face_tokenizer(run, tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast

@@ -6,15 +6,20 @@ That takes some of the library's private names, which stand in this file alone.
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from xltrain import _portable
 from xltrain._batches import map_tensors
+
+LONGEST_VECTOR = 100
+"""Up to this length, a vector such as the accuracy of each class is logged as one scalar for each element."""
 
 
 def is_metric(value: object) -> bool:
@@ -59,18 +64,28 @@ def _merged(member: Any, states: list[dict[str, Any]]) -> dict[str, Any]:
     return map_tensors(lambda tensor: tensor.to(member.device), merged)
 
 
-def _flat(name: str, value: Any) -> dict[str, float]:
-    if isinstance(value, Tensor) and value.numel() != 1:
-        value = value.tolist()
-    if isinstance(value, (list, tuple)):
-        value = dict(enumerate(value))
+def _flat(name: str, value: Any, longest: int = LONGEST_VECTOR) -> dict[str, float | Tensor]:
     if isinstance(value, Mapping):
-        return {key: number for part, each in value.items() for key, number in _flat(f"{name}/{part}", each).items()}
-    return {name: float(value)}
+        parts = [_flat(f"{name}/{key}", each, longest) for key, each in value.items()]
+    elif isinstance(value, list) and value and all(isinstance(each, Tensor) and each.ndim == 1 for each in value):
+        return {name: pad_sequence([each.detach().cpu().double() for each in value], True, math.nan)}
+    elif isinstance(value, (list, tuple)):
+        # The vectors of a tuple are a curve's coordinates, and its n-th point means nothing from one epoch to the next.
+        parts = [_flat(f"{name}/{at}", each, longest=1) for at, each in enumerate(value)]
+    elif not isinstance(value, Tensor) or value.numel() == 1:
+        return {name: float(value)}
+    elif value.ndim == 1 and len(value) <= longest:
+        return {f"{name}/{at}": float(each) for at, each in enumerate(value.tolist())}
+    else:
+        return {name: value.detach().to("cpu", copy=True)}
+    return {key: each for part in parts for key, each in part.items()}
 
 
-def compute(name: str, metric: Any, states: list[list[dict[str, Any]]]) -> dict[str, float]:
-    """The metric's figures over the states of all processes. The metric is reset."""
+def compute(name: str, metric: Any, states: list[list[dict[str, Any]]]) -> dict[str, float | Tensor]:
+    """The metric's values over the states of all processes. The metric is reset.
+
+    Matrices, long vectors and curves stay whole, as CPU tensors. A curve for each class is a row, padded with NaN.
+    """
     members = _members(metric)
     syncing = [member._to_sync for member in members]
     try:

@@ -9,7 +9,8 @@ import yaml
 
 import xltrain as xt
 
-MODULES = ("xltrain", "xltrain.accel", "xltrain.app", "xltrain.callbacks", "xltrain.data", "xltrain.schedules")
+PACKAGES = ("accel", "app", "callbacks", "checkpoint", "data", "schedules", "trackers")
+MODULES = ("xltrain", *(f"xltrain.{name}" for name in PACKAGES))
 MADE_BY_XLTRAIN = (xt.Run, xt.data.Stream, xt.accel.Accelerator)
 """Users get objects of these classes, and don't call their constructors."""
 
@@ -20,7 +21,7 @@ def parameters(function):
     for name, parameter in inspect.signature(function).parameters.items():
         described[name] = [parameter.kind.name]
         if parameter.default is not parameter.empty:
-            described[name].append(repr(parameter.default))
+            described[name].append("a function" if inspect.isfunction(parameter.default) else repr(parameter.default))
     return described
 
 

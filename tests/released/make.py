@@ -1,21 +1,25 @@
-"""Makes stored/ with release 0.1.0. From the repository's root:
+"""Makes a release's part of stored/, in a checkout of that release. From the repository's root:
 
-    git worktree add ../released 4bf5b5e
-    PYTHONPATH=../released:. .venv/bin/python tests/released/make.py [NAME ...]
+    git worktree add ../released 477ae4a
+    cp -r tests/released ../released/tests/
+    (cd ../released && python -m tests.released.make 477ae4a [NAME ...])
+    cp -r ../released/tests/released/stored tests/released/
 
 Each archive holds run folders that the release left on a SIGTERM, and `unbroken`, its run with no stop.
+The latest release also gives the manual's examples and the public interface.
 """
 
 import json
 import platform
 import shutil
+import subprocess
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
 import xltrain as xt
-from tests.released import interface, programs
+from tests.released import interface, programs, programs_477ae4a
 from tests.test_docs import BLOCK
 
 HERE = Path(__file__).absolute().parent
@@ -30,9 +34,19 @@ def make_runs(name, folder):
         programs.train(name, folder / f"stopped-{stop}", stop)
 
 
+def make_later_runs(name, folder):
+    if name.startswith("chain"):
+        programs_477ae4a.write_corpus(folder / "corpus")
+    programs_477ae4a.train(name, folder / "unbroken")
+    programs_477ae4a.train(name, folder / "stopped", programs_477ae4a.RUNS[name][-1])
+    if name.startswith("remote"):
+        shutil.rmtree(folder / "stopped")
+        shutil.rmtree(folder / "unbroken-copy")
+
+
 def make_command(name, folder):
     shutil.copytree(HERE / "project", folder, dirs_exist_ok=True)
-    arguments = programs.COMMANDS[name]
+    arguments = (programs.COMMANDS | programs_477ae4a.COMMANDS)[name]
     programs.command(arguments.format(stop=0) + " hydra.run.dir=unbroken", folder)
     programs.command(arguments.format(stop=programs.COMMAND_STOP) + " hydra.run.dir=stopped", folder, status=143)
 
@@ -43,7 +57,8 @@ def make_sweep(name, folder):
 
 
 def make_manual():
-    (STORED / "manual").mkdir(exist_ok=True)
+    shutil.rmtree(STORED / "manual")
+    (STORED / "manual").mkdir()
     for page in [RELEASE / "README.md", *RELEASE.glob("docs/*.md")]:
         blocks = [block[0] for block in BLOCK.finditer(page.read_text(encoding="utf-8"))]
         if blocks:
@@ -61,19 +76,20 @@ def anonymise(folder):
     """Take this machine's name and paths out of the text files and the file names."""
     changes = {
         str(folder): "/project",
-        str(HERE.parents[1]): "/repository",
         str(RELEASE): "/xltrain",
         sys.prefix: "/venv",
         f'"host": "{platform.node()}"': '"host": "host"',
     }
     for file in sorted(folder.rglob("*")):
-        if file.suffix in TEXT:
+        if file.suffix in TEXT and file.name != "manifest.json":
             text = file.read_text(encoding="utf-8")
             for old, new in changes.items():
                 text = text.replace(old, new)
             file.write_text(text, encoding="utf-8")
         elif file.name.startswith("events."):
             file.rename(file.with_name(file.name.replace(platform.node(), "host")))
+    for file in filter(Path.is_file, folder.rglob("*")):
+        assert not [text for text in changes if text.encode() in file.read_bytes()], f"{file} names this machine"
 
 
 def ownerless(member):
@@ -81,26 +97,39 @@ def ownerless(member):
 
 
 MAKERS = {
-    **dict.fromkeys(programs.LOADERS, make_runs),
-    **dict.fromkeys(programs.COMMANDS, make_command),
-    "sweep": make_sweep,
+    "4bf5b5e": {
+        **dict.fromkeys(programs.LOADERS, make_runs),
+        **dict.fromkeys(programs.COMMANDS, make_command),
+        "sweep": make_sweep,
+    },
+    "477ae4a": {
+        **dict.fromkeys(programs_477ae4a.RUNS, make_later_runs),
+        **dict.fromkeys(["command", *programs_477ae4a.COMMANDS], make_command),
+        "sweep": make_sweep,
+    },
 }
+LATEST = "477ae4a"
 
 
-def main(names):
-    if HERE.is_relative_to(RELEASE):
-        sys.exit(f"xltrain comes from {RELEASE}, but must come from a checkout of the release.\n\n{__doc__}")
-    make_manual()
-    make_interface()
-    for name in names or MAKERS:
+def main(release, *names):
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=RELEASE, text=True)
+    if not commit.startswith(release):
+        sys.exit(f"xltrain comes from {RELEASE}, which is no checkout of {release}.\n\n{__doc__}")
+    archives = STORED
+    if release == LATEST:
+        make_manual()
+        make_interface()
+        archives = STORED / release
+        archives.mkdir(exist_ok=True)
+    for name in names or MAKERS[release]:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            MAKERS[name](name, folder)
+            MAKERS[release][name](name, folder)
             anonymise(folder)
-            with tarfile.open(STORED / f"{name}.tar.xz", "w:xz") as archive:
+            with tarfile.open(archives / f"{name}.tar.xz", "w:xz") as archive:
                 for path in sorted(folder.iterdir()):
                     archive.add(path, path.name, filter=ownerless)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""What was written against release 0.1.0 still works: its names, arguments, config keys and examples."""
+"""What was written against release 477ae4a still works: its names, arguments, config keys and examples."""
 
 import json
 from pathlib import Path
@@ -10,6 +10,12 @@ from tests.support import At, Net, batches, engine
 from tests.test_docs import run_page
 
 STORED = Path(__file__).with_name("stored")
+NEW_DEFAULTS = {
+    ("xltrain.callbacks.Checkpoint", "mode"),
+    ("xltrain.callbacks.EarlyStopping", "mode"),
+    ("xltrain.callbacks.EMA", "buffers"),
+}
+"""Changed on purpose. CHANGELOG.md has an entry for each."""
 
 
 def by_position(parameters):
@@ -24,7 +30,8 @@ def test_every_public_name_takes_the_arguments_that_it_took():
         assert by_position(now)[: len(by_position(before))] == by_position(before), name
         for parameter, (_, *default) in before.items():
             assert parameter in now, f"{name} has lost {parameter}"
-            assert not default or now[parameter][1:] == default, f"{name} has another default for {parameter}"
+            if default and (name, parameter) not in NEW_DEFAULTS:
+                assert now[parameter][1:] == default, f"{name} has another default for {parameter}"
         if before:
             needed = [key for key, (kind, *default) in now.items() if not default and not kind.startswith("VAR")]
             assert set(needed) <= before.keys(), f"{name} needs a new argument"

@@ -9,6 +9,7 @@ import pytest
 
 from tests.released import programs
 from tests.support import assert_same, curves, logged, saved, summary
+from xltrain.checkpoint._formats import AnyFormat
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*waiting for the loader")
 ROUNDING = 1e-5
@@ -24,11 +25,15 @@ def seen(folder):
     return [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
 
 
+def weights_in(folder, checkpoint="last"):
+    return AnyFormat().read(folder / "checkpoints" / f"{checkpoint}.pt")["model"]
+
+
 def assert_like_unbroken(folder, unbroken):
     """Later releases may add metrics and fields, so only the stored ones are compared."""
     assert seen(folder) == seen(unbroken)
     for checkpoint in ("last", "best"):
-        assert_same(saved(folder, checkpoint)["model"], saved(unbroken, checkpoint)["model"], ROUNDING)
+        assert_same(weights_in(folder, checkpoint), weights_in(unbroken, checkpoint), ROUNDING)
     ours, theirs = summary(folder), summary(unbroken)
     assert (ours["status"], ours["steps"]) == ("completed", theirs["steps"])
     assert [text for text in ours["warnings"] if "waiting for the loader" not in text] == []
@@ -60,21 +65,18 @@ def test_a_new_run_repeats_the_stored_one(name, tmp_path):
     assert_like_unbroken(tmp_path / "new", tmp_path / "unbroken")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["command", "command-mnist-iter"])
-def test_a_stored_run_resumes_from_the_command_line(name, tmp_path):
+def resume_command(name, tmp_path):
     unpack(name, tmp_path)
     assert saved(tmp_path / "stopped")["step"] == programs.COMMAND_STOP
     programs.command("resume=stopped", tmp_path)
     assert_like_unbroken(tmp_path / "stopped", tmp_path / "unbroken")
 
 
-@pytest.mark.slow
-def test_a_stored_sweep_carries_on_without_repeating_a_job(tmp_path):
+def resume_sweep(name, tmp_path):
     def finished_job():
         return {file: file.read_bytes() for file in (sweep / "0").rglob("*") if file.is_file()}
 
-    unpack("sweep", tmp_path)
+    unpack(name, tmp_path)
     sweep = tmp_path / "sweep"
     before = finished_job()
     assert summary(sweep / "1")["status"] == "interrupted"
@@ -86,3 +88,14 @@ def test_a_stored_sweep_carries_on_without_repeating_a_job(tmp_path):
     assert not (sweep / "1/previous").exists()
     for job in "12":
         assert_like_unbroken(sweep / job, sweep / "0")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["command", "command-mnist-iter"])
+def test_a_stored_run_resumes_from_the_command_line(name, tmp_path):
+    resume_command(name, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_stored_sweep_carries_on_without_repeating_a_job(tmp_path):
+    resume_sweep("sweep", tmp_path)

@@ -27,15 +27,19 @@ class Data:
             whichever turns out to be needed (`"auto"`).
         reload: Whether to call the function before every pass, and not only when its result is spent.
         read_ahead: How many small batches are read at a time. Use 1 for data that depends on the latest steps.
+        on_change: What a resume does if the training data no longer fits the saved place: refuse (`"error"`), or start
+            that pass again (`"restart"`).
     """
 
     source: Iterable[Any] | Callable[[], Iterable[Any]]
     shard: str = "auto"
     reload: bool = False
     read_ahead: int = 32
+    on_change: str = "error"
 
     def __post_init__(self) -> None:
         one_of("shard", self.shard, ("auto", "self", "split"))
+        one_of("on_change", self.on_change, ("error", "restart"))
         if whole("read_ahead", self.read_ahead, 1) > _MOST_READ_AHEAD:
             raise ConfigError(f"read_ahead={self.read_ahead} is above the limit of {_MOST_READ_AHEAD}. Lower it.")
         if self.reload and not is_function(self.source):

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
-import os
 import random
 import re
+import sys
 import tempfile
+import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -292,16 +294,138 @@ def test_callbacks_and_views_see_the_present_weights(device):
     torch.testing.assert_close(seen(True), seen(False), rtol=0, atol=0 if device == "xla_cpu" else 1e-4)
 
 
+settings_module = types.ModuleType("settings_module")
+settings_module.inner = types.ModuleType("settings_module.inner")
+
+
+class Plain:
+    factor = 2.0
+
+    class Inner:
+        factor = 2.0
+
+
+class Derived(Plain):
+    @classmethod
+    def get(cls):
+        return cls.factor
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    factor: float = 2.0
+
+
+def imported_factor():
+    from settings_module import factor
+
+    return factor
+
+
+def factor_of(holder):
+    return getattr(holder, "factor", None)
+
+
+# Each is where the factor lies, and how a step gets at it.
+PLACES = {
+    "module": (lambda: settings_module, lambda: settings_module.factor),
+    "nested module": (lambda: settings_module.inner, lambda: settings_module.inner.factor),
+    "module as an argument": (lambda: settings_module, lambda: factor_of(settings_module)),
+    "module as a default": (lambda: settings_module, lambda module=settings_module: module.factor),
+    "imported in the step": (lambda: settings_module, imported_factor),
+    "library": (lambda: np.random, lambda: np.random.factor),
+    "class": (lambda: Plain, lambda: Plain.factor),
+    "nested class": (lambda: Plain.Inner, lambda: Plain.Inner.factor),
+    "inherited": (lambda: Plain, Derived.get),
+    "object in a module": (lambda: settings_module.config.loss, lambda: settings_module.config.loss.factor),
+    "slots": (lambda: settings_module.slotted, lambda: settings_module.slotted.factor),
+    "function": (lambda: factor_of, lambda: factor_of.factor),
+}
+
+
+def fresh_settings(monkeypatch, place):
+    monkeypatch.setitem(sys.modules, "settings_module", settings_module)
+    settings_module.config, settings_module.slotted = types.SimpleNamespace(loss=types.SimpleNamespace()), Slotted()
+    holder, read = PLACES[place]
+    monkeypatch.setattr(holder(), "factor", 2.0, raising=False)
+    return holder(), read
+
+
 @on_devices
-def test_what_goes_unseen_is_found_by_the_next_check(device, monkeypatch):
-    monkeypatch.setattr(_capture, "CHECK_EVERY", 10)
-    monkeypatch.setenv("FACTOR", "2")
-    task = Model()
-    task.scale = lambda batch: float(os.environ["FACTOR"])
-    _, result = fit(device, True, task, callbacks=[At(6, lambda run: monkeypatch.setenv("FACTOR", "3"))])
-    (warning,) = told(result)
-    assert "may have been replayed stale" in warning and f"to {9 + to_record(device)} " in warning
-    assert replayed(result) == 9
+@pytest.mark.parametrize("place", PLACES)
+def test_a_setting_outside_the_task_takes_effect_at_the_next_step(device, place, monkeypatch):
+    def run(capture):
+        holder, read = fresh_settings(monkeypatch, place)
+        task = Model()
+        task.scale = lambda batch: read()
+        return fit(device, capture, task, data(12), callbacks=[At(6, lambda run: setattr(holder, "factor", 3.0))])
+
+    traced, recorded = run(False), run(True)
+    assert_equal_runs(device, traced, recorded)
+    assert replayed(recorded[1]) >= 7
+
+
+def with_a_factor_in(path):
+    path.write_text("2")
+    task, name = Model(), str(path)
+    task.scale = lambda batch: float(Path(name).read_text())
+    return task
+
+
+@on_devices
+@pytest.mark.parametrize("found_by", ["the count of steps", "the end", "a validation", "a checkpoint", "a new rate"])
+def test_stale_steps_are_an_error_and_are_never_saved(device, found_by, tmp_path, monkeypatch):
+    monkeypatch.setattr(_capture, "CHECK_EVERY", 10 if found_by == "the count of steps" else 200)
+    file, folder = tmp_path / "factor", tmp_path / "run"
+    callbacks = [At(5, lambda run: run.request_checkpoint()), At(8, lambda run: file.write_text("3"))]
+    options, last = {}, 24
+    if found_by == "the count of steps":
+        last = 9 + to_record(device)
+    elif found_by == "a validation":
+        options, last = {"val": data(2), "val_check_interval": 12}, 12
+    elif found_by == "a checkpoint":
+        callbacks, last = [*callbacks, At(11, lambda run: run.request_checkpoint())], 11
+    elif found_by == "a new rate":
+        callbacks, last = [*callbacks, At(13, change_settings)], 13
+    with pytest.raises(xt.ConfigError, match=f"Steps 6 to {last} may have been replayed stale"):
+        fit(device, True, with_a_factor_in(file), run_dir=folder, callbacks=callbacks, **options)
+    assert torch.load(folder / "checkpoints" / "last.pt")["step"] == 5
+
+
+@on_devices
+def test_a_stale_evaluation_gives_no_metrics(device, tmp_path):
+    file = tmp_path / "factor"
+    task = with_a_factor_in(file)
+
+    def changing():
+        for at, batch in enumerate(data(16)):
+            file.write_text("2" if at < 12 else "3")
+            yield batch
+
+    with pytest.raises(xt.ConfigError, match="evaluation at step 0 may have replayed stale"):
+        engine(accel=device, capture=True).validate(task, changing())
+
+
+@on_devices
+def test_what_changes_unseen_right_after_a_check_is_followed(device, tmp_path):
+    hook = xt.Callback()
+    hook.on_epoch_end = lambda run, reason: (tmp_path / "factor").write_text(str(2 + run.epoch))
+    options = {"max_epochs": 3, "callbacks": [hook], "train": data(16, rows=(8, 16))}
+    traced, recorded = (
+        fit(device, capture, with_a_factor_in(tmp_path / "factor"), **options) for capture in (False, True)
+    )
+    assert_equal_runs(device, traced, recorded)
+    assert replayed(recorded[1]) >= 30 and told(recorded[1]) == []
+
+
+@on_devices
+def test_a_check_leaves_no_trace_on_the_run(device, tmp_path):
+    options = {"scheduler": SCHEDULES["cosine"], "train": data(rows=(8, 16))}
+    unchecked = fit(device, True, callbacks=[EMA(0.9)], **options)
+    saving = At(range(24), lambda run: run.request_checkpoint())
+    checked = fit(device, True, callbacks=[EMA(0.9), saving], run_dir=tmp_path, **options)
+    assert_same(unchecked[0], checked[0])
+    assert checked[1].metrics == unchecked[1].metrics and replayed(checked[1]) == replayed(unchecked[1]) >= 18
 
 
 @on_devices

@@ -9,7 +9,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -125,6 +125,20 @@ class CudaRecorder:
         elif reads:
             trace.obstacle = f"reads a tensor on the host at {reads[0]}"
         return results, trace
+
+    def dry_run(self, inputs: StepInputs, work: Work) -> CudaTrace:
+        """A GPU computes what it is told at once, so the step is made and undone, from copies on the host."""
+        tensors = [*inputs.held, *(state[name] for state, name in state_slots(inputs.optimizers))]
+        copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+        batches = [map_tensors(torch.clone, batch) for batch in inputs.batches]
+        with torch.random.fork_rng([self._device]):
+            _, trace = self.trace(replace(inputs, batches=batches), work, locate=True)
+        for tensor, copy in zip(tensors, copies, strict=True):
+            if not torch.equal(
+                tensor.detach().cpu(), copy
+            ):  # A constant may be an expanded view, which can't be written.
+                tensor.detach().copy_(copy)
+        return trace
 
     def record(self, earlier: Any, later: Any) -> CudaRecording | None:
         return CudaRecording(self, later) if earlier.matches(later) else None

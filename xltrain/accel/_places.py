@@ -17,6 +17,12 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _XLTRAIN = str(Path(__file__).parents[1]) + os.sep
 _NO_PLACE = (_TORCH, *(os.path.join(sysconfig.get_path("stdlib"), name) for name in ("warnings.py", "random.py")))
 
+HUGGING_FACE_READS = (
+    "A Hugging Face model does that to a 2-D attention_mask, and without one to its position_ids. Give it a 4-D "
+    "attention_mask, which it takes as it is; for packed documents, make that from the batch's segments, so that they "
+    "stay apart. docs/accelerators.md shows how."
+)
+
 
 class ReadFinder(TorchFunctionMode):
     """While it is entered, notes the first torch call during which `count_reads()` goes up."""

@@ -68,6 +68,9 @@ class Recorder(Protocol):
     def trace(self, inputs: StepInputs, work: Work, locate: bool) -> tuple[list[Tensor], Trace]:
         """Make the step by running `work`. With `locate`, an obstacle's file and line are worth some time."""
 
+    def dry_run(self, inputs: StepInputs, work: Work) -> Trace:
+        """Trace `work`, and leave the tensors, the optimizers' state and the device's generator as they were."""
+
     def record(self, earlier: Trace, later: Trace) -> Recording | None:
         """A recording of `later`, if the two differ in nothing but their tensors and their optimizers' settings."""
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xltrain._console import counted
-from xltrain.accel._places import ReadFinder
+from xltrain.accel._places import HUGGING_FACE_READS, ReadFinder
 
 _MANY = 10
 _GRAPHS = "UncachedCompile"
@@ -87,10 +87,7 @@ class CompileWatch:
         if self._finder.place is not None:
             where = f" at {self._finder.place}"
         if "transformers" in where and "mask" in where:
-            remedy = (
-                "A Hugging Face model does that to an attention_mask, so leave that out where there is no padding; "
-                "and a causal one to its positions, unless it has use_cache=True."
-            )
+            remedy = HUGGING_FACE_READS
         return f"the step reads a value from the device{where}: .item(), float() or an if on a tensor. {remedy}"
 
     def _cause(self, training: bool) -> str:

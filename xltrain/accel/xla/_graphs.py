@@ -68,6 +68,11 @@ class Graphs:
             bindings._xla_set_enable_alias_with_buffer_donor_config(was_donating)
         return key
 
+    def keep(self, inputs: Sequence[Tensor]) -> None:
+        """Take back the donation of the inputs of a graph that will not run, or the next graph would consume them."""
+        for tensor in inputs:
+            self._bindings._set_buffer_donation(tensor, False)
+
     def seed(self) -> Tensor:
         """The input from which a graph draws its random numbers."""
         return self._bindings._get_base_seed_as_tensor(self._device)

@@ -54,14 +54,15 @@ class _Before:
     """XLA's own, which change when a tensor is written."""
     handles: dict[int, int]
     """Where their data lay."""
-    alive: Any
-    """The tensors and that data, so that nothing new takes their place."""
+    tensors: list[Tensor]
+    data: dict[int, list[Tensor]]
+    """These two are kept alive, so that nothing new takes their place."""
 
     @classmethod
     def of(cls, graphs: Graphs, tensors: list[Tensor]) -> _Before:
         ids = {id(tensor): graphs.id_of(tensor) for tensor in tensors}
         data = {id(tensor): graphs.inputs_of([tensor])[1] for tensor in tensors}
-        return cls(ids, {each: graphs.handles(own)[0] for each, own in data.items() if own}, (tensors, data))
+        return cls(ids, {each: graphs.handles(own)[0] for each, own in data.items() if own}, tensors, data)
 
 
 class XlaRecorder:
@@ -79,13 +80,47 @@ class XlaRecorder:
         self._separated: dict[int, Tensor] = {}
 
     def trace(self, inputs: StepInputs, work: Work, locate: bool) -> tuple[list[Tensor], XlaTrace]:
-        graphs = self.graphs
+        before, seed = self._prepare(inputs), self.runtime.generator.get_state()
+        results, trace, outputs, given = self._trace(inputs, work, locate, before)
+        del before
+        if not outputs:
+            self.runtime.sync()
+            self._note_step(inputs.training, trace.obstacle)
+            return results, trace
+        values = self.run(trace, given, seed, inputs.training)
+        # What stayed pending would be computed again by the next sync, from buffers that are gone.
+        put(outputs[len(trace.changed) :], values[len(trace.changed) :])
+        for (state, name), tensor in zip(trace.changed_slots, outputs[len(trace.changed) :], strict=False):
+            state[name] = tensor
+        return results, trace
+
+    def dry_run(self, inputs: StepInputs, work: Work) -> XlaTrace:
+        before, seed = self._prepare(inputs), self.runtime.generator.get_state()
+        slots = state_slots(inputs.optimizers)
+        state = _in_slots(slots)
+        _, trace, _, given = self._trace(inputs, work, True, before)
+        self.graphs.keep(given)
+        written = [each for each in before.tensors if self._is_written(each, before)]
+        put(written, [before.data[id(each)][0] for each in written])
+        for (holder, name), tensor in zip(slots, state, strict=True):
+            holder[name] = tensor
+        self.runtime.generator.set_state(seed)
+        return trace
+
+    def _prepare(self, inputs: StepInputs) -> _Before:
+        """Give each of the step's tensors a buffer of its own, with nothing pending."""
         self._flush()
-        held, viewed = _without_views(inputs.held)
+        held, state = _without_views(inputs.held)[0], _in_slots(state_slots(inputs.optimizers))
         self._separate_numbers(held)
-        self._separate_copies([*held, *_in_slots(state_slots(inputs.optimizers))])
-        before = _Before.of(graphs, [*inputs.tensors, *held, *_in_slots(state_slots(inputs.optimizers))])
-        seed, reads, finder = self.runtime.generator.get_state(), graphs.host_reads(), ReadFinder(graphs.host_reads)
+        self._separate_copies([*held, *state])
+        return _Before.of(self.graphs, [*inputs.tensors, *held, *state])
+
+    def _trace(
+        self, inputs: StepInputs, work: Work, locate: bool, before: _Before
+    ) -> tuple[list[Tensor], XlaTrace, list[Tensor], list[Tensor]]:
+        """Run the Python of `work`. Gives its results, its trace, and the graph's outputs and inputs."""
+        graphs, (held, viewed) = self.graphs, _without_views(inputs.held)
+        reads, finder = graphs.host_reads(), ReadFinder(graphs.host_reads)
         with finder if locate else contextlib.nullcontext():
             results = work(inputs.batches)
         trace = XlaTrace(settings=inputs.settings, held=held, slots=state_slots(inputs.optimizers))
@@ -98,20 +133,14 @@ class XlaRecorder:
             if not self._are_all(outputs):
                 trace.obstacle = "keeps a tensor outside the task, such as in a global or a cache"
         if trace.obstacle or not outputs:
-            self.runtime.sync()
-            self._note_step(inputs.training, trace.obstacle)
-            return results, trace
+            return results, trace, [], []
         # A lone number may lie in XLA's cache of constants, and a view would be left with a buffer that is gone.
         written = outputs[: len(trace.changed) + len(trace.changed_slots)]
         donatable = {id(tensor) for tensor in written if tensor.dim() and storage_of(tensor) not in viewed}
-        given = self._compile(trace, outputs, tensors, before, donatable)
-        del before
-        values = self.run(trace, given, seed, inputs.training)
-        # What stayed pending would be computed again by the next sync, from buffers that are gone.
-        put(outputs[len(trace.changed) :], values[len(trace.changed) :])
-        for (state, name), tensor in zip(trace.changed_slots, written[len(trace.changed) :], strict=True):
-            state[name] = tensor
-        return results, trace
+        return results, trace, outputs, self._compile(trace, outputs, tensors, before, donatable)
+
+    def _is_written(self, tensor: Tensor, before: _Before) -> bool:
+        return self.graphs.are_pending([tensor])[0] or self.graphs.id_of(tensor) != before.ids.get(id(tensor))
 
     def record(self, earlier: Any, later: Any) -> XlaRecording | None:
         if later.key is None or earlier.key != later.key or not self.have_same_arrays(earlier, later):
@@ -164,10 +193,8 @@ class XlaRecorder:
     def _outputs(self, trace: XlaTrace, tensors: list[Tensor], before: _Before, results: list[Tensor]) -> list[Tensor]:
         """All that the step has computed: held tensors, the optimizers' state, the batch's tensors, the results."""
         graphs, first_slot = self.graphs, len(tensors) - len(trace.slots)
-        batch_count, pending = first_slot - len(trace.held), graphs.are_pending(tensors)
-        changed = [
-            at for at, each in enumerate(tensors) if pending[at] or graphs.id_of(each) != before.ids.get(id(each))
-        ]
+        batch_count = first_slot - len(trace.held)
+        changed = [at for at, each in enumerate(tensors) if self._is_written(each, before)]
         trace.changed = [tensors[at] for at in changed if batch_count <= at < first_slot]
         trace.changed_slots = [trace.slots[at - first_slot] for at in changed if at >= first_slot]
         outputs = [tensors[at] for at in sorted(changed, key=lambda at: at < batch_count)]

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from xltrain.accel._recorder import Recorder, Recording, StepInputs, Trace, settings_of
+from xltrain.accel._recorder import GroupSettings, Recorder, Recording, StepInputs, Trace, settings_of
 from xltrain.data._window import Window
 from xltrain.engine.capture import _warnings
 from xltrain.engine.capture._account import Account
 from xltrain.engine.capture._guards import Guards
-from xltrain.engine.capture._python_state import PythonState
+from xltrain.engine.capture._python_state import Change, PythonState
 from xltrain.engine.capture._results import Results
 from xltrain.engine.capture._shapes import Shapes
 from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.metrics._record import Record
+from xltrain.errors import ConfigError
 from xltrain.hooks import Run
 from xltrain.parallel import Batches, Parallel
 
@@ -32,6 +36,24 @@ Work = Callable[[Batches], list[Any]]
 
 
 @dataclass
+class _Step:
+    """One step, in the form that a recorder takes."""
+
+    inputs: StepInputs
+    work: Work
+    sizes: list[int | None]
+    figures: Figures
+    record: Record
+    results: Results | None = None
+    """What its Python has left, if that has run."""
+
+    def __call__(self, on_device: list[Any]) -> list[Tensor]:
+        with self.record.holding_notes() as notes:
+            self.results = Results(self.figures, notes, self.work(list(zip(on_device, self.sizes, strict=True))))
+        return self.results.take_tensors()
+
+
+@dataclass
 class _Kind:
     """The steps that have the same phases and shapes."""
 
@@ -39,10 +61,13 @@ class _Kind:
     """The latest, if nothing stood in its way."""
     results: Results | None = None
     recording: Recording | None = None
+    unchecked: _Step | None = None
+    """The latest replay, until a trace has shown that the step's Python still does the same."""
     traced_at: int = 0
     """How many steps the stage had made before the latest trace."""
     traced_in_round: int = -1
-    run_step: int = 0
+    checked_at: int = 0
+    """The run's last step that is known to be right."""
     disagreements: int = 0
     was_obstructed: bool = False
 
@@ -79,6 +104,7 @@ class Capture:
         self._obstructed = 0
         """How many traced steps in a row have met an obstacle."""
         self._stopped = ""
+        self._stale = ""
 
     def begin_round(self) -> None:
         """An epoch or an evaluation begins: each kind of step is traced once more."""
@@ -89,7 +115,15 @@ class Capture:
         """Other work than a step has run on the task."""
         self._expects_changes = True
 
+    def check(self) -> None:
+        """Raise if a step that was replayed since the last check was stale, and from then on at each call."""
+        if self._stale:
+            raise ConfigError(self._stale)
+        for kind in self._kinds.values():
+            self._check(kind)
+
     def give_up(self, obstacle: str) -> None:
+        self.check()
         self._warn(_warnings.unrecorded(obstacle, self._training))
         self.stop(f"as the step {obstacle}")
 
@@ -110,20 +144,10 @@ class Capture:
         inputs = StepInputs(
             batches, shapes.tensors, state.tensors, self._optimizers, settings_of(self._optimizers), self._training
         )
-        made: list[Results] = []
-
-        def tensor_work(on_device: list[Any]) -> list[Tensor]:
-            with self._record.holding_notes() as notes:
-                made.append(Results(figures, notes, work(list(zip(on_device, sizes, strict=True)))))
-            return made[-1].take_tensors()
-
-        tensors = None
+        step, tensors = _Step(inputs, work, sizes, figures, self._record), None
         if kind is not None:
             reason = self._reason_to_trace(kind, inputs)
-            if reason:
-                tensors = self._trace(kind, inputs, tensor_work, made, reason)
-            else:
-                tensors = self._replay(kind, inputs, tensor_work, figures)
+            tensors = self._trace(kind, step, reason) if reason else self._replay(kind, step)
         if kind is None or tensors is None:
             sent = self._send(window) if self._recorder.takes_host_batches else list(zip(batches, sizes, strict=True))
             return self._unrecorded(sent, work, self._stopped or "beyond the limit of recordings")
@@ -139,7 +163,7 @@ class Capture:
         extras = work(batches)
         self._run.accel.finish_step(self._training)
         self._account.traced[reason] += 1
-        self._state = None
+        self._expects_changes = True
         return extras
 
     def _present_state(self) -> PythonState:
@@ -147,15 +171,20 @@ class Capture:
         expected, self._expects_changes = self._expects_changes, False
         if self._state is not None and self._state.is_unchanged():
             return self._state
-        changes = [] if self._state is None else self._state.changes()
-        if changes:
-            for kind in self._kinds.values():
-                kind.recording, kind.disagreements = None, 0
+        changes = self._renew_state()
         surprises = [change.name for change in changes if not (expected or change.expected)]
         if surprises:
             self._warn(_warnings.changed_between_steps(surprises[0], self._run.step))
-        self._state = PythonState(self._roots)
+        assert self._state is not None
         return self._state
+
+    def _renew_state(self) -> list[Change]:
+        changes = [] if self._state is None else self._state.changes()
+        if changes:
+            for kind in self._kinds.values():
+                kind.recording, kind.unchecked, kind.disagreements = None, None, 0
+        self._state = PythonState(self._roots)
+        return changes
 
     def _kind_of(self, variant: Hashable, sizes: list[int | None], shapes: Shapes) -> _Kind | None:
         """None if the step is not to be recorded."""
@@ -183,57 +212,99 @@ class Capture:
         if kind.recording is None:
             return "to record"
         if not kind.recording.accepts(inputs):
+            self._check(kind)
             kind.recording = None
             return "after a change of the optimizer"
         if kind.traced_in_round != self._round or self._steps - kind.traced_at >= CHECK_EVERY:
             return "to check"
         return ""
 
-    def _replay(self, kind: _Kind, inputs: StepInputs, work: Any, figures: Figures) -> list[Tensor] | None:
+    def _replay(self, kind: _Kind, step: _Step) -> list[Tensor] | None:
         assert kind.recording is not None
-        tensors = kind.recording.replay(inputs, work)
+        tensors = kind.recording.replay(step.inputs, step)
         if tensors is None:
-            Results(figures, self._record.held_notes, [])  # What the failed attempt has left is dropped.
+            Results(step.figures, self._record.held_notes, [])  # What the failed attempt has left is dropped.
             self.give_up("cannot be captured by the device")
         else:
             self._account.replayed += 1
+            kind.unchecked = step
         return tensors
 
-    def _trace(self, kind: _Kind, inputs: StepInputs, work: Any, made: list[Results], reason: str) -> list[Tensor]:
+    def _trace(self, kind: _Kind, step: _Step, reason: str) -> list[Tensor]:
         assert self._state is not None
         guards = Guards(self._run, self._state, self._optimizers)
         suspect = kind.was_obstructed or self._obstructed > 0
         locate = suspect or kind.recording is not None
         with guards.watching(locate=suspect):
-            tensors, trace = self._recorder.trace(inputs, work, locate)
+            tensors, trace = self._recorder.trace(step.inputs, step, locate)
         self._account.traced[reason] += 1
+        obstacle = guards.obstacle or trace.obstacle
+        if kind.recording is not None and not (self._agrees(kind, step, trace, obstacle) and not obstacle):
+            kind.recording = None
         if not self._state.is_unchanged():
-            self._state = PythonState(self._roots)
-        self._judge(kind, trace, made[-1], guards.obstacle or trace.obstacle)
-        kind.traced_at, kind.traced_in_round, kind.run_step = self._steps, self._round, self._run.step + 1
+            self._renew_state()
+        self._judge(kind, trace, step.results, obstacle)
+        kind.traced_at, kind.traced_in_round, kind.checked_at = self._steps, self._round, self._run.step + 1
         return tensors
 
-    def _judge(self, kind: _Kind, trace: Trace, results: Results, obstacle: str) -> None:
-        """Check the kind's recording against a new trace, or make one."""
-        earlier, recording = kind.trace, kind.recording
-        same_results = kind.results is not None and kind.results.pattern() == results.pattern()
+    def _check(self, kind: _Kind) -> None:
+        """Trace the kind's latest replay after the fact, unless the values that it saw have visibly changed since."""
+        step = kind.unchecked
+        if step is None or self._state is None or (not self._state.is_unchanged() and self._state.changes()):
+            return
+        assert kind.recording is not None
+        with _settings_as(self._optimizers, step.inputs.settings), torch.set_grad_enabled(self._training):
+            inputs = dataclasses.replace(step.inputs, settings=settings_of(self._optimizers))
+            # Not if a tensor has moved, or a rate that is a tensor has changed: that was seen, and is no staleness.
+            if kind.recording.accepts(inputs):
+                trace = self._recorder.dry_run(inputs, step)
+                self._agrees(kind, step, trace, trace.obstacle)
+        kind.unchecked, kind.checked_at = None, self._run.step
+
+    def _agrees(self, kind: _Kind, step: _Step, trace: Trace, obstacle: str) -> bool:
+        """Whether the kind's recording does what `step` has just done. If not, its unchecked replays are an error."""
+        assert kind.recording is not None
+        agrees = (
+            not trace.obstacle and _leave_the_same(kind.results, step.results) and kind.recording.agrees_with(trace)
+        )
+        if not agrees and kind.unchecked is not None:
+            self._stale = _warnings.stale(kind.checked_at, self._run.step, self._training, obstacle)
+            raise ConfigError(self._stale)
+        kind.unchecked = None
+        return agrees
+
+    def _judge(self, kind: _Kind, trace: Trace, results: Results | None, obstacle: str) -> None:
+        """Make a recording from the kind's last two traces, or give up."""
+        earlier, same_results = kind.trace, _leave_the_same(kind.results, results)
         kind.trace, kind.results = None if obstacle else trace, results
         # A kind's first step may set things up, so only a second in a row shows a habit.
         self._obstructed = self._obstructed + 1 if obstacle else 0
         habit = kind.was_obstructed or self._obstructed > _MOST_DISAGREEMENTS
         kind.was_obstructed = bool(obstacle)
-        if recording is not None:
-            if obstacle or not (same_results and recording.agrees_with(trace)):
-                self._warn(_warnings.stale(kind.run_step, self._run.step, self._training, obstacle), "capture stale")
-                self.stop("after a recording proved stale")
-        elif obstacle:
+        if obstacle:
             if habit:
                 self.give_up(obstacle)
-        elif earlier is not None:
+        elif kind.recording is None and earlier is not None:
             kind.recording = self._recorder.record(earlier, trace) if same_results else None
             kind.disagreements = 0 if kind.recording else kind.disagreements + 1
             if kind.disagreements >= _MOST_DISAGREEMENTS:
                 self.give_up("computes with Python numbers or branches that differ from step to step")
 
-    def _warn(self, text: str, cause: str = "capture") -> None:
-        self._run.warn(text, cause)
+    def _warn(self, text: str) -> None:
+        self._run.warn(text, "capture")
+
+
+def _leave_the_same(first: Results | None, second: Results | None) -> bool:
+    return first is not None and second is not None and first.pattern() == second.pattern()
+
+
+@contextlib.contextmanager
+def _settings_as(optimizers: Sequence[Optimizer], settings: GroupSettings) -> Iterator[None]:
+    """Give the optimizers an earlier step's settings for a while, as a schedule has moved on since."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    with contextlib.ExitStack() as stack:
+        for group, earlier in zip(groups, settings, strict=True):
+            names = [name for name in earlier if name != "params" and not isinstance(group.get(name), Tensor)]
+            stack.callback(group.update, {name: group.get(name) for name in names})
+            group.update({name: earlier[name] for name in names})
+        yield

@@ -66,6 +66,11 @@ class Captures:
             capture.give_up("has an on_before_update hook")
         return capture
 
+    def check(self) -> None:
+        """Raise if a step that was replayed since the last check was stale. Call it before weights leave the run."""
+        for capture in self._made:
+            capture.check()
+
     def expect_changes(self) -> None:
         for capture in self._made:
             capture.expect_changes()

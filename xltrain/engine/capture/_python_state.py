@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dis
 import logging
 import operator
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,15 +23,17 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from xltrain._batches import ATOMS
-from xltrain._users_code import GENERATORS, globals_named_by, is_users
+from xltrain._users_code import GENERATORS, is_users
 from xltrain.hooks import Run
+from xltrain.task import Task
 
 _MOST_HOLDERS = 100_000
 _MOST_ITEMS = 4096
-_SMALL_ARRAY = 256
-_LEFT_OUT = (*ATOMS, ModuleType, logging.Logger, threading.Thread, Run, LRScheduler, DataLoader, Dataset)
-_BOOKKEEPING = {"_update_count", "_computed", "_forward_cache", "_opt_called"}
-"""What torchmetrics and schedulers note of a call. No result depends on it."""
+_LEFT_OUT = (*ATOMS, logging.Logger, threading.Thread)
+_WATCHED_BY_NAME = (ModuleType, LRScheduler, DataLoader, Dataset)
+"""These hold much that no step reads, so only the attributes count that the user's functions name."""
+_BOOKKEEPING = {"_update_count", "_computed", "_forward_cache", "_opt_called", "__slotnames__", "__annotations__"}
+"""What torchmetrics, schedulers and Python note of a call. No result depends on it."""
 _INNER_NAMES = (".__dict__", "._modules", "._parameters", "._buffers")
 _MISSING = object()
 
@@ -41,7 +46,7 @@ class Change:
 
 
 class PythonState:
-    """All that `roots` hold, also through the closures and globals of the user's own functions."""
+    """All that `roots` hold, also through the closures, globals and imports of the user's own functions."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.tensors: list[Tensor] = []
@@ -50,12 +55,20 @@ class PythonState:
         self._holders: list[tuple[str, Any, Any]] = []
         """Each container's name, itself and a copy."""
         self._readers: list[tuple[str, Callable[[], Any]]] = []
-        """Variables, and summaries of what is not compared item by item."""
+        """Summaries of what is not compared item by item."""
+        self._variables: list[tuple[str, Callable[[], Any]]] = []
+        self._names: set[str] = set()
+        """The globals and attributes that the user's functions name."""
+        self._namespaces: list[tuple[str, Mapping[str, Any], set[str]]] = []
+        """Those that are watched by name, each with the names that are watched already."""
+        self._packages = {type(root).__module__.partition(".")[0] for root in roots.values() if isinstance(root, Task)}
         self._walk(roots)
         self.tensors.sort(key=lambda tensor: not isinstance(tensor, nn.Parameter))
         self._views = [each.values() if isinstance(each, Mapping) else each for _, each, _ in self._holders]
         self._values = list(chain.from_iterable(self._views))
         self._read = [read() for _, read in self._readers]
+        self._getters = [get for _, get in self._variables]
+        self._got = [get() for get in self._getters]
         self._trained = list(map(_requires_grad, self.tensors))
 
     def is_unchanged(self) -> bool:
@@ -64,13 +77,14 @@ class PythonState:
         return (
             len(values) == len(self._values)
             and all(map(operator.is_, values, self._values))
+            and all(map(operator.is_, [get() for get in self._getters], self._got))
             and all(map(_is_same, [read() for _, read in self._readers], self._read))
             and list(map(_requires_grad, self.tensors)) == self._trained
         )
 
     def changes(self) -> list[Change]:
         found = [Change("requires_grad", True)] if list(map(_requires_grad, self.tensors)) != self._trained else []
-        for (name, read), before in zip(self._readers, self._read, strict=True):
+        for (name, read), before in zip(self._readers + self._variables, self._read + self._got, strict=True):
             found += _compared(name, before, read())
         for name, holder, copy in self._holders:
             now = _by_name(holder)
@@ -86,6 +100,8 @@ class PythonState:
             if id(value) not in seen and not issubclass(type(value), _LEFT_OUT):
                 seen.add(id(value))
                 waiting.extend(self._enter(name, value))
+            if not waiting:
+                waiting.extend(self._enter_namespaces())
 
     def _enter(self, name: str, value: Any) -> Iterable[tuple[str, Any]]:
         """Watch `value` itself, and give what it holds."""
@@ -98,7 +114,7 @@ class PythonState:
         elif issubclass(kind, GENERATORS):
             self.generators.append(value)
         elif kind is np.ndarray:
-            self._readers.append((name, lambda: value.flat[:_SMALL_ARRAY].tobytes()))
+            self._readers.append((name, lambda: value.flat[:_MOST_ITEMS].tobytes()))
         elif issubclass(kind, (dict, list, deque, set, tuple)):
             return self._enter_container(name, value)
         elif kind is FunctionType:
@@ -107,14 +123,60 @@ class PythonState:
             return [(type(value.__self__).__name__, value.__self__), (name, value.__func__)]
         elif kind is partial:
             return [(name, value.func), (name, value.args), (name, value.keywords)]
+        elif kind in (classmethod, staticmethod):
+            return [(name, value.__func__)]
+        elif kind is property:
+            return [(name, value.fget)]
+        elif kind is ContextVar:
+            return self._enter_variables([(name, partial(value.get, None))])
         elif issubclass(kind, type):
-            own = [base for base in value.__mro__ if any(map(_is_users_function, vars(base).values()))]
-            return chain.from_iterable(self._enter_container(base.__name__, vars(base)) for base in own)
+            return [*self._enter_class(value), *((name, base) for base in value.__bases__)]
         elif issubclass(kind, Optimizer):
             return self._enter_optimizer(name, value)
-        elif kind.__dictoffset__:
-            return [(name, object.__getattribute__(value, "__dict__")), (name, kind)]
+        elif issubclass(kind, Run):
+            self._namespaces.append(("run", {"config": value.config}, set()))
+        elif issubclass(kind, _WATCHED_BY_NAME):
+            self._namespaces.append((vars(value).get("__name__", name), vars(value), set()))
+        else:
+            return self._enter_object(name, value)
         return ()
+
+    def _enter_object(self, name: str, value: Any) -> Iterable[tuple[str, Any]]:
+        kind = type(value)
+        slots = [(f"{name}.{slot.__name__}", partial(_in_slot, slot, value)) for slot in _slots(kind)]
+        held = self._enter_variables(slots)
+        if issubclass(kind, threading.local):
+            held.append((name, value.__dict__))
+        elif kind.__dictoffset__:
+            held.append((name, object.__getattribute__(value, "__dict__")))
+        return [*held, (name, kind)] if held else ()
+
+    def _enter_class(self, kind: type) -> Iterable[tuple[str, Any]]:
+        """A class with methods of the user's is watched whole, and any other by name."""
+        members = vars(kind)
+        if any(type(member) is FunctionType and self._is_users(member) for member in members.values()):
+            return self._enter_container(kind.__name__, members)
+        if kind.__module__ != "builtins":
+            self._namespaces.append((kind.__name__, members, set()))
+        return ()
+
+    def _enter_namespaces(self) -> Iterable[tuple[str, Any]]:
+        """Any function may be handed any module, so each name is looked for in each."""
+        variables = []
+        for name, namespace, watched in self._namespaces:
+            for key in sorted((self._names & namespace.keys()) - watched - _BOOKKEEPING):
+                watched.add(key)
+                variables.append((f"{name}.{key}", partial(namespace.get, key)))
+        return self._enter_variables(variables)
+
+    def _enter_variables(self, variables: list[tuple[str, Callable[[], Any]]]) -> list[tuple[str, Any]]:
+        self._variables += variables
+        return [(name, get()) for name, get in variables]
+
+    def _is_users(self, function: FunctionType) -> bool:
+        """The task's package is the user's even if it is installed among the libraries."""
+        package = (function.__module__ or "").partition(".")[0]
+        return is_users(function) or (package in self._packages and package != "xltrain")
 
     def _enter_container(self, name: str, holder: Any) -> Iterable[tuple[str, Any]]:
         if len(holder) > _MOST_ITEMS:
@@ -126,14 +188,18 @@ class PythonState:
         return [(_joined(name, key), each) for key, each in copy.items() if not issubclass(type(each), ATOMS)]
 
     def _enter_function(self, function: FunctionType) -> Iterable[tuple[str, Any]]:
-        if not is_users(function):
+        if not self._is_users(function):
             return [("", getattr(function, "__wrapped__", None))]
+        names, imports = _names_in(function.__code__)
+        self._names.update(names)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        readers = [(name, partial(_contents, cell)) for name, cell in cells]
-        readers += [(name, partial(function.__globals__.get, name)) for name in globals_named_by(function)]
-        readers = [(name, read) for name, read in readers if not isinstance(read(), (ModuleType, type))]
-        self._readers += [(name, read) for name, read in readers if not isinstance(read(), FunctionType)]
-        return [(name, read()) for name, read in readers]
+        variables = [(name, partial(_contents, cell)) for name, cell in cells]
+        variables += [(name, partial(function.__globals__.get, name)) for name in names if name in function.__globals__]
+        if imports:  # A relative import reaches its module by name, from the top of the function's own package.
+            imports = (*imports, function.__module__ or "")
+        modules = [sys.modules.get(each) for name in imports for each in (name, name.partition(".")[0])]
+        held = [*modules, function.__defaults__, function.__kwdefaults__, vars(function)]
+        return self._enter_variables(variables) + [(function.__name__, each) for each in held]
 
     def _enter_optimizer(self, name: str, optimizer: Optimizer) -> Iterable[tuple[str, Any]]:
         """Its settings and its state move by themselves, and are the recorder's to follow."""
@@ -159,8 +225,31 @@ def _contents(cell: Any) -> Any:
         return None
 
 
-def _is_users_function(member: Any) -> bool:
-    return type(member) is FunctionType and is_users(member)
+def _in_slot(slot: MemberDescriptorType, value: Any) -> Any:
+    try:
+        return slot.__get__(value)
+    except AttributeError:  # The slot is not set yet.
+        return None
+
+
+def _slots(kind: type) -> list[MemberDescriptorType]:
+    members = [member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values()]
+    return [member for member in members if type(member) is MemberDescriptorType]
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names that `code` uses, also as strings for `getattr`; and the modules that it imports."""
+    imports = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+    names = [*code.co_names, *(part for name in imports for part in name.split("."))]
+    for constant in code.co_consts:
+        if isinstance(constant, str) and constant.isidentifier():
+            names.append(constant)
+        elif isinstance(constant, CodeType):
+            inner_names, inner_imports = _names_in(constant)
+            names += inner_names
+            imports += inner_imports
+    return tuple(dict.fromkeys(names)), tuple(imports)
 
 
 def _by_name(holder: Any) -> dict[Any, Any]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from xltrain.accel._places import HUGGING_FACE_READS
+
 _REMEDIES = {
-    "attention_mask|masking_utils|attn_mask": "A Hugging Face model does that to an attention_mask, so leave that out "
-    "where there is no padding; and a causal one to its positions, unless it has use_cache=True.",
+    "attention_mask|masking_utils|attn_mask": HUGGING_FACE_READS,
     "torchmetrics": "Make the metric with validate_args=False, and call its update().",
     "reads a tensor": "Leave values as tensors, and use torch.where in place of an if.",
     "sends a tensor": "Make it once, as a buffer of the task.",
@@ -40,9 +41,11 @@ def too_many_shapes(limit: int) -> str:
 
 
 def stale(last_checked: int, step: int, training: bool, obstacle: str) -> str:
-    suspects = f"Steps {last_checked + 1:,} to {step:,}" if training else f"Evaluations since step {last_checked - 1:,}"
-    cause = f"it now {obstacle}" if obstacle else "no cause is known, so it depends on more than tensors"
+    cause = f"it now {obstacle}" if obstacle else "it depends on something that capture can't watch, such as a file"
+    suspects = f"The evaluation at step {step:,} may have replayed stale steps, so its metrics were dropped"
+    if training:
+        suspects = f"Steps {last_checked + 1:,} to {step:,} may have been replayed stale, so the weights were not saved"
     return (
-        f"capture=true, but the step no longer does what was recorded: {cause}. {suspects} may have been replayed "
-        "stale, and no more are replayed. To be sure, resume from before then with capture=false."
+        f"capture=true, but the step no longer does what was recorded: {cause}. {suspects}. Resume from the last "
+        "checkpoint with capture=false, or keep what changes in a buffer of the task."
     )

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,13 @@ ARRAYS = (Tensor, np.ndarray)
 _COLUMNS = (*ARRAYS, *ATOMS)
 _DEEPEST = 8
 _COMMON_ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
+
+
+class Collated(NamedTuple):
+    """A batch whose parts don't show its true size, on its way from the loader that knows it to the step."""
+
+    batch: Any
+    size: int
 
 
 def map_tensors(change: Callable[[Tensor], Any], batch: Any, device: torch.device | None = None) -> Any:
@@ -103,6 +110,8 @@ def is_referred_to(value: Any) -> bool:
 
 def columns(batch: Any, depth: int = 0, whole: Callable[[Any], object] | None = None) -> Iterator[Any]:
     """The parts of `batch`: tensors, arrays, lists of plain values, single values, and what is to stay `whole`."""
+    if type(batch) is Collated:
+        batch = batch.batch
     if isinstance(batch, _COLUMNS) or depth == _DEEPEST or _is_plain_list(batch) or (whole and whole(batch)):
         yield batch
         return

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from xltrain._batches import ATOMS, columns, is_dense
+from xltrain._batches import ATOMS, Collated, columns, is_dense
 from xltrain._sizes import rows_of, size_of
 
 _DIGEST_ELEMENTS = 16384
@@ -37,6 +37,8 @@ def sample_digests(batch: Any) -> list[int]:
     """One for each sample, whatever its batch is padded to; one in all if the batch cannot be taken apart."""
     size = size_of(batch)
     parts = [part for part in columns(batch) if rows_of(part) is not None]
+    if type(batch) is Collated and not all(rows_of(part) == size for part in parts):
+        return [digest(batch)]
     # A batch that states its size may have filler rows after its samples.
     rows = rows_of(parts[0]) if parts and hasattr(batch, "num_samples") else size
     parts = [_unpadded(part) for part in parts if rows_of(part) in (size, rows)]

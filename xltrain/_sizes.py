@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from xltrain._batches import ARRAYS, ATOMS, attribute_of, columns, is_referred_to
+from xltrain._batches import ARRAYS, ATOMS, Collated, attribute_of, columns, is_referred_to, shapes_of
 from xltrain._tree import branches
 
 # What PyTorch Geometric, TensorDict and DGL call the size of their batches.
 _SIZE_ATTRIBUTES = ("num_samples", "batch_size", "num_graphs")
+_CHANNELS = (1, 3)
 
 
 class Doubtful(int):
@@ -41,19 +42,82 @@ def size_of(batch: Any) -> int | None:
         else:
             if rows is not None:
                 return rows
+    elif kind is Collated:
+        return batch.size  # type: ignore[no-any-return]
     elif isinstance(batch, tuple) and type(getattr(batch, "num_samples", None)) is int:
         return batch.num_samples  # type: ignore[attr-defined]
     return _size_by_parts(batch)
+
+
+def with_size(batch: Any, samples: list[Any], stacked: bool) -> Any:
+    """`batch`, made of `samples`; as a `Collated` if `size_of` would be wrong. `default_collate`'s are `stacked`."""
+    apparent = size_of(batch)
+    if type(apparent) is int and apparent == len(samples):
+        return batch
+    size = _collated_size(batch, [sample for sample in samples if sample is not None], apparent, stacked)
+    return batch if size is None else Collated(batch, size)
+
+
+def _collated_size(batch: Any, samples: list[Any], apparent: int | None, stacked: bool) -> int | None:
+    """The number of samples, or None if the batch knows better: it says so, lacks some, or was made of batches."""
+    count, parts = len(samples), _parts(batch)
+    if not count or _stated_size(batch) is not None or apparent in set(map(_stated_size, parts)) - {None}:
+        return None
+    if stacked or apparent is None or apparent == count or _keeps_apart(batch, samples):
+        return count
+    arrays = _arrays(parts)
+    if type(apparent) is Doubtful:
+        shown = count in map(rows_of, parts) or any(array.shape[1:2] == (count,) for array in arrays)
+        return count if shown or apparent > count > 1 else None
+    if not arrays or _listed_size(batch) == apparent:
+        return None
+    inputs = [_arrays(_parts(sample)) for sample in samples]
+    first = arrays[0]
+    # The arrays that `first` may have been stacked from, one of each sample.
+    rows = [next((array for array in own if array.ndim == first.ndim - 1), None) for own in inputs]
+    lengths = [len(row) for row in rows if row is not None]
+    if sum(size_of(sample) or 0 for sample in samples) == apparent and _ranks(inputs[0]) == _ranks(arrays):
+        return None  # The items were batches, and have been joined.
+    if lengths and apparent < count and first.shape[1] in lengths:
+        return None  # Some were dropped.
+    time_first = all(array.shape[1:2] == (count,) for array in arrays)
+    several_views = bool(lengths) and apparent > count and (count > 1 or not isinstance(samples[0], list))
+    in_one_row = bool(lengths) and apparent == 1 and first.shape[1] >= sum(lengths)
+    return count if time_first or several_views or in_one_row else None
+
+
+def _keeps_apart(batch: Any, samples: list[Any]) -> bool:
+    """Whether the batch is a list of the samples, or has such a list for each of their fields."""
+    if isinstance(batch, (list, tuple)) and list(map(shapes_of, batch)) == list(map(shapes_of, samples)):
+        return True
+    fields = (branches(batch) or {}).values()
+    return bool(fields) and all(isinstance(field, (list, tuple)) and len(field) == len(samples) for field in fields)
+
+
+def _parts(batch: Any) -> list[Any]:
+    return list(columns(batch, whole=lambda part: is_referred_to(part) or _stated_size(part)))
+
+
+def _arrays(parts: list[Any]) -> list[Any]:
+    return [part for part in parts if isinstance(part, ARRAYS) and part.ndim and not getattr(part, "is_nested", False)]
+
+
+def _ranks(arrays: list[Any]) -> set[int]:
+    return {array.ndim for array in arrays}
 
 
 def _size_by_parts(batch: Any) -> int | None:
     stated = _stated_size(batch)
     if stated is not None:
         return stated
-    parts = list(columns(batch, whole=lambda part: is_referred_to(part) or _stated_size(part)))
+    parts = _parts(batch)
     stated_sizes = [size for size in map(_stated_size, parts) if size is not None]
     if len(set(stated_sizes)) == 1 and stated_sizes[0] in (_tensor_rows(parts) or stated_sizes):
         return stated_sizes[0]
+    listed = _listed_size(batch)
+    if listed is not None:
+        return listed
+    parts = _without_shared(parts)
     lengths = _tensor_rows(parts) + stated_sizes
     lists = [part for part in parts if isinstance(part, (list, tuple)) and not isinstance(part, PackedSequence)]
     if len({*lengths, *map(len, lists)}) > 1:
@@ -63,6 +127,22 @@ def _size_by_parts(batch: Any) -> int | None:
     # Beside tensors, a list of numbers may be anything, such as a shape. Strings come one to a sample.
     lengths += [len(part) for part in lists if not lengths or (part and isinstance(part[0], str))]
     return _agreed(lengths, _tensor_rows(parts) or lengths)
+
+
+def _without_shared(parts: list[Any]) -> list[Any]:
+    """The parts but for those that all samples share: a square mask over another's axis, or one that broadcasts."""
+    arrays = _arrays(parts)
+
+    def spans_another(array: Any) -> bool:
+        return any(len(other) != len(array) and array.shape[-1] in other.shape[1:] for other in arrays)
+
+    squares = [array for array in arrays if array.ndim == 2 and len(array) == array.shape[1]]
+    broadcast = [array for array in arrays if array.ndim > 1 and len(array) == 1]
+    for masks in (squares + broadcast, squares):
+        shared = {id(mask) for mask in masks if spans_another(mask)}
+        if len(shared) < len(arrays):
+            return [part for part in parts if id(part) not in shared]
+    return parts
 
 
 def rows_of(column: Any) -> int | None:
@@ -117,6 +197,24 @@ def _counts_fields(batch: Any) -> bool:
     except Exception:
         return False
     return isinstance(first, ARRAYS) and any(first is field for field in fields)
+
+
+def _listed_size(batch: Any) -> int | None:
+    """The size of `([image, image], [target, target])`, whose channels and targets' rows may agree by chance."""
+    if not isinstance(batch, (Mapping, list, tuple)):
+        return None
+    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    if not all(isinstance(field, (list, tuple)) for field in fields) or len(set(map(len, fields))) != 1:
+        return None
+    images = fields[0]
+    if not images or not all(isinstance(each, ARRAYS) and each.ndim == 3 for each in images):
+        return None
+    channels = set(map(rows_of, images))
+    if len(channels) > 1 or not channels <= set(_CHANNELS):
+        return None
+    # Plain tensors beside them could as well be several views of a batch of three sequences.
+    plain = all(isinstance(each, ARRAYS) and rows_of(each) in channels for field in fields for each in field)
+    return Doubtful(len(images)) if plain and len(images) not in (1, *channels) else len(images)
 
 
 def _unstacked_size(batch: Any) -> int | None:

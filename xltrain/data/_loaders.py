@@ -13,11 +13,13 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from xltrain._batches import copy_of, copy_of_array, is_dense
+from xltrain._sizes import with_size
 from xltrain.data import _worker_process
 from xltrain.data._makeup import Makeup
 from xltrain.data._refills import SMALL_BYTES
 from xltrain.data._scope import lazily
 from xltrain.data._share import Share, set_share
+from xltrain.data._states import is_torchdatas
 from xltrain.errors import DataError
 
 
@@ -85,12 +87,27 @@ def _remade(kind: type[Proxy], attributes: dict[str, Any]) -> Proxy:
     return proxy
 
 
+def collate(function: Callable[[Any], Any], samples: Any, counts: bool) -> Any:
+    """What a loader's `collate_fn` makes of `samples`. If the loader `counts` them, their number goes along."""
+    # The function may empty its list. A dataset's `__getitems__` may give something else, such as a whole batch.
+    given = samples.copy() if counts and type(samples) is list else None
+    try:
+        batch = function(samples)
+    except StopIteration as error:
+        raise stray_stop("collate_fn") from error
+    return batch if given is None else with_size(batch, given, stacked=function is default_collate)
+
+
 class _GuardedCollate(Proxy):
+    _counts = False
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        super().__init__(loader.collate_fn)
+        # A subclass's own code must find the batches as they are.
+        self._counts = loader.batch_sampler is not None and (not has_own_iteration(loader) or is_torchdatas(loader))
+
     def __call__(self, samples: Any) -> Any:
-        try:
-            batch = self._wrapped(samples)
-        except StopIteration as error:
-            raise stray_stop("collate_fn") from error
+        batch = collate(self._wrapped, samples, self._counts)
         # A worker sends a batch in the background, and shares its memory, while it makes the next.
         if self._wrapped is not default_collate and get_worker_info() is not None:
             return copy_of(batch, _copy_to_send)
@@ -174,7 +191,7 @@ class LoaderCopy:
                 change._disguised = type(original) is not DataLoader
         # DataLoader refuses to have these set once it is built.
         vars(self.loader).update(
-            collate_fn=_GuardedCollate(original.collate_fn),
+            collate_fn=_GuardedCollate(original),
             worker_init_fn=_EnterWorker(original.worker_init_fn, share),
             generator=torch.Generator(),
             in_order=True,

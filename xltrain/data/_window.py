@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from xltrain._batches import Collated
 from xltrain._console import counted
 from xltrain._digests import signature
 from xltrain._sizes import size_of
@@ -17,8 +18,12 @@ class Window:
     __slots__ = ("_collect", "batches", "count", "error", "first_index", "same_shapes", "samples", "sizes", "tokens")
 
     def __init__(self, batches: list[Any], error: BaseException | None = None) -> None:
-        self.batches = batches
         self.sizes = sizes = list(map(size_of, batches))
+        for batch in batches:
+            if type(batch) is Collated:
+                batches = [each.batch if type(each) is Collated else each for each in batches]
+                break
+        self.batches = batches
         self.count = len(batches)
         self.samples = sum(filter(None, sizes))
         self.tokens = 0

@@ -19,7 +19,7 @@ from xltrain._console import counted
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._epochs import set_epoch
-from xltrain.data._loaders import LoaderCopy, StandIn, stray_stop
+from xltrain.data._loaders import LoaderCopy, StandIn, collate
 from xltrain.data._refills import Refills
 from xltrain.data._scope import Scope, ShareScope
 from xltrain.data._share import Share
@@ -98,8 +98,8 @@ class _Batches(StandIn, IterableDataset[Any]):
         if self._loader is None:
             yield from (([key], item) for key, item in entries)
             return
-        size, drop_last, collate = self._loader
-        may_draw = last.positioned and collate not in _TORCHS_COLLATING
+        size, drop_last, collate_fn = self._loader
+        may_draw = last.positioned and collate_fn not in _TORCHS_COLLATING
         seed = _randomness.derive(cursor.lane.common_seed(last), "collate_fn")
         while group := list(islice(entries, size or 1)):
             if drop_last and len(group) < size:
@@ -107,11 +107,7 @@ class _Batches(StandIn, IterableDataset[Any]):
             keys, samples = [key for key, _ in group], [sample for _, sample in group]
             if may_draw:
                 cursor.lane.seeder.seed(seed, last.identify(keys[0]))
-            try:
-                batch = collate(samples if size else samples[0])
-            except StopIteration as error:
-                raise stray_stop("collate_fn") from error
-            yield keys, batch
+            yield keys, collate(collate_fn, samples if size else samples[0], counts=bool(size))
 
 
 class SeekingReader(BufferedReader):

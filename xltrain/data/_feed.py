@@ -17,7 +17,7 @@ from xltrain.data import _layout
 from xltrain.data._context import Context
 from xltrain.data._epochs import listeners
 from xltrain.data._length import Extent, PassLength
-from xltrain.data._makeup import Makeup
+from xltrain.data._makeup import Makeup, differing, names_used_by
 from xltrain.data._opening import open_reader
 from xltrain.data._source import Data, is_function
 from xltrain.data._window import Window
@@ -81,6 +81,8 @@ class Feed:
         """The digest of the batch that is due at that place."""
         self._as_measured: dict[str, int] | None = None
         """What the data was made of when the run was planned, until the first pass opens."""
+        self._used: set[str] | None = None
+        """The attributes that count for that."""
 
     @property
     def reader(self) -> Reader:
@@ -109,8 +111,29 @@ class Feed:
                 self._begin()
         if known:
             self.length.measure(reader)
-        self._as_measured = self._makeup()
+        # Otherwise, measuring has done nothing that would have to be done again.
+        if self._begun or is_function(self.data.source) or listeners(self.data.source):
+            self._used = names_used_by((self.data.source, reader.source))
+            self._as_measured = self._makeup()
         return self.extent
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """For code that runs between `measure` and the first pass, and is no hook: its changes undo nothing."""
+        measured = self._as_measured
+        before = {} if measured is None else self._makeup()
+        yield
+        if measured is not None:
+            by_hooks, after = differing([measured, before]), self._makeup()
+            self._as_measured = {path: value for path, value in after.items() if path not in by_hooks}
+            self._as_measured |= {path: measured[path] for path in by_hooks & measured.keys()}
+
+    def count_steps(self) -> int:
+        """Read the first pass beforehand. If it can be read again, the user's function is not called for that."""
+        reader, steps = self.reader, sum(1 for _ in self.one_pass())
+        self.rewind(0)
+        self._stale, self.waited = any(self._context.peers.gather(self._stale and reader.is_spent(cut=True))), 0.0
+        return steps
 
     def next(self) -> Window:
         """The next window, from a new pass if the last one is over.
@@ -244,20 +267,20 @@ class Feed:
         return self.data.reload or self._built_for > 0 or self.reader.is_spent(cut)
 
     def _makeup(self) -> dict[str, int]:
-        if not (self._begun or is_function(self.data.source) or listeners(self.data.source)):
-            return {}  # Measuring has done nothing that would have to be done again.
-        return Makeup((self.data.source, self.reader.source)).fingerprints()
+        return Makeup((self.data.source, self.reader.source), named=self._used).fingerprints()
 
     def _follow_changes(self) -> None:
         """Measuring came before `on_epoch_start`. If the data has changed since, undo what it did to the pass."""
         measured, self._as_measured = self._as_measured, None
         if measured is None:
             return
+        paths = differing([measured, self._makeup()])
         if is_function(self.data.source):
-            rebuild = self._begun or self._serves_one_pass(cut=True)
+            in_function = any(path.startswith(".0") for path in paths)
+            rebuild = self._begun or (in_function and self._serves_one_pass(cut=True))
         else:
             rebuild = self._begun and not self.is_one_shot()
-        views = self._context.peers.gather((measured != self._makeup(), rebuild))
+        views = self._context.peers.gather((bool(paths), rebuild))
         if not any(changed for changed, _ in views):
             return
         if any(rebuild for _, rebuild in views):

@@ -10,7 +10,16 @@ import logging
 import threading
 import zlib
 from collections import deque
-from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from collections.abc import Iterator
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -33,16 +42,21 @@ _MOST_CHARACTERS = 8 << 20
 _LISTED_ITEMS = 32_768
 
 _SEQUENCES = (list, tuple, deque)
+_ITERATORS = (map, filter, zip, enumerate, *(type(iter(each)) for each in ([], (), range(0))))
+_REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "replace"}
 _LEFT_OUT = (*GENERATORS, ModuleType, logging.Logger, threading.Thread, Run)
 
 
 class Makeup:
     """The plain values and collections that `root` holds, by their path from it.
 
-    With `code`, that includes the class attributes and the globals that the user's own functions name.
+    With `code`, that includes the class attributes and the globals that the user's own functions name. With
+    `named`, the user's own objects have only those of their attributes.
     """
 
-    def __init__(self, root: Any, code: bool = True) -> None:
+    def __init__(self, root: Any, code: bool = True, named: set[str] | None = None) -> None:
+        self.functions: list[FunctionType] = []
+        """The user's own, with the constructors of the classes that they name."""
         self.parts: dict[str, Any] = {}
         self.generators: list[Any] = []
         self.datasets: dict[str, Any] = {}
@@ -65,10 +79,48 @@ class Makeup:
                 seen.add(id(value))
                 if _is(value, Dataset):
                     self.datasets[path] = value
+                constructs = _is(value, type) and not path.endswith(".class")
+                function = value.__init__ if constructs else value
+                if _is(function, FunctionType) and is_users(function):
+                    self.functions.append(function)
+                if named is not None and _is_users_object(value):
+                    for registry in ("_modules", "_parameters", "_buffers"):  # Where a Module keeps attributes.
+                        members |= members.get(registry, {})
+                    members = {name: each for name, each in members.items() if name in named or name[:2] == "__"}
                 waiting.extend((f"{path}.{name}", member) for name, member in members.items())
 
     def fingerprints(self) -> dict[str, int]:
         return {path: fingerprint(part) for path, part in self.parts.items()}
+
+    def names(self) -> set[str]:
+        """The attributes, globals and strings that the user's functions in it mention."""
+        return {name for function in self.functions for name in _mentions(function.__code__)}
+
+
+def names_used_by(root: Any) -> set[str] | None:
+    """The attributes of the user's own objects that running `root` can reach; None if it may reach any."""
+    named = {"class", "forward"}
+    while more := Makeup(root, named=named).names() - named:
+        named |= more
+    return None if named & _REFLECTION else named
+
+
+def _mentions(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _mentions(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _is_users_object(value: Any) -> bool:
+    """Whether it is a class, or an instance of one, that has the user's code and inherits no library's but torch's."""
+    kinds = (value if _is(value, type) else type(value)).__mro__
+    functions = [(kind, each) for kind in kinds for each in vars(kind).values() if _is(each, FunctionType)]
+    foreign = {kind.__module__.partition(".")[0] for kind, each in functions if not is_users(each)}
+    own = any(is_users(each) for _, each in functions)
+    return own and foreign <= {"torch", "xltrain", "typing"} and not issubclass(kinds[0], (dict, *_SEQUENCES))
 
 
 def differing(views: list[dict[str, int]]) -> set[str]:
@@ -123,6 +175,10 @@ def _members(value: Any, code: bool) -> dict[Any, Any] | None:
         return None if all(_is(member, ATOMS) for member in members.values()) else members
     if _is(value, FunctionType):
         return _used_by(value, code)
+    if _is(value, GeneratorType):
+        return dict(value.gi_frame.f_locals) if code and value.gi_frame else {}
+    if type(value) in _ITERATORS:
+        return dict(enumerate(value.__reduce__()[1:])) if code else {}
     if _is(value, MethodType):
         return {"self": value.__self__, "function": value.__func__}
     if _is(value, BuiltinMethodType):
@@ -147,7 +203,7 @@ def _attributes(value: Any) -> dict[str, Any]:
                 continue
     if type(value).__dictoffset__:
         found.update(object.__getattribute__(value, "__dict__"))
-    return found
+    return {name: each for name, each in found.items() if not name.startswith("_xltrain")}  # The engine's own marks.
 
 
 def _class_members(kind: type) -> dict[str, Any]:

@@ -117,9 +117,7 @@ def _count(feed: Feed, console: Console) -> int:
             "epoch.count=true reads the data once beforehand, which would use up its generator. "
             "Pass a function that builds the data, or set max_steps instead."
         )
-    steps = sum(1 for _ in feed.one_pass())
-    feed.rewind(0)
-    feed.waited = 0.0
+    steps = feed.count_steps()
     console.say(f"epoch: counted {counted(steps, 'step')} in a pass")
     return steps
 

@@ -393,17 +393,11 @@ def test_stale_steps_are_an_error_and_are_never_saved(device, found_by, tmp_path
 
 
 @on_devices
-def test_a_stale_evaluation_gives_no_metrics(device, tmp_path):
-    file = tmp_path / "factor"
-    task = with_a_factor_in(file)
-
-    def changing():
-        for at, batch in enumerate(data(16)):
-            file.write_text("2" if at < 12 else "3")
-            yield batch
-
+def test_a_stale_evaluation_gives_no_metrics(device):
+    task, factors = Model(), iter([2.0] * 2 + [3.0] * 10)
+    task.scale = lambda batch: next(factors)
     with pytest.raises(xt.ConfigError, match="evaluation at step 0 may have replayed stale"):
-        engine(accel=device, capture=True).validate(task, changing())
+        engine(accel=device, capture=True).validate(task, data(12))
 
 
 @on_devices

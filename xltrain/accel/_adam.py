@@ -61,14 +61,16 @@ def _direct_call(optimizer: Optimizer, params: list[Tensor]) -> Kernel | None:
         for group in optimizer.param_groups:
             trained = [param for param in group["params"] if param.grad is not None]
             work.append((group, trained, [optimizer.state[param] for param in trained]))
-        if hold is not None or sum(len(group["params"]) for group, _, _ in work) != len(params):
+        if sum(len(group["params"]) for group, _, _ in work) != len(params):
             return False
         if not all(group["fused"] and is_simple(group) and all(states) for group, _, states in work):
             return False
+        held = None if hold is None else hold.float()
+        increment = one if held is None else one - held
         for group, trained, states in work:
             if trained:
                 counts = [state["step"] for state in states]
-                add(counts, [one] * len(counts))
+                add(counts, [increment] * len(counts))
                 kernel_by_decoupling[group["decoupled_weight_decay"]](
                     trained,
                     [param.grad for param in trained],
@@ -83,6 +85,7 @@ def _direct_call(optimizer: Optimizer, params: list[Tensor]) -> Kernel | None:
                     eps=group["eps"],
                     amsgrad=False,
                     maximize=group["maximize"],
+                    found_inf=held,
                 )
         return True
 

@@ -168,7 +168,7 @@ class Accelerator:
 
         Args:
             optimizer: An optimizer of the placed weights, before a checkpoint's state is loaded into it.
-            must_hold: Whether to obey `hold` even where that makes the host wait, or costs a copy of the weights.
+            must_hold: Whether each step will come with a flag, as under `nonfinite="skip"`. Obey a flag either way.
             fuse: Whether an Adam whose owner named no implementation may be switched to a fused one.
         """
         _placement.move_state(optimizer)

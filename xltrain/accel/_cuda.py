@@ -134,14 +134,16 @@ class Gpu(Accelerator):
             kernel = _adam.fuse(optimizer)
 
         def step_unless(hold: Tensor) -> None:
-            if all(group.get("fused") for group in optimizer.param_groups):
+            # Fused SGD would leave the momentum of a first step that is held uninitialized.
+            is_ready = optimizer.state or not optimizer.defaults.get("momentum")
+            if is_ready and all(group.get("fused") for group in optimizer.param_groups):
                 # This is how torch's loss scaler tells a fused kernel to do nothing.
                 vars(optimizer).update(grad_scale=None, found_inf=hold.float())
                 try:
                     optimizer.step()
                 finally:
                     del optimizer.grad_scale, optimizer.found_inf  # type: ignore[attr-defined]
-            elif not (must_hold and hold):
+            elif not hold:
                 optimizer.step()
 
         return _shortcuts.stepper(optimizer, kernel, step_unless)

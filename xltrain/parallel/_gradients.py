@@ -5,6 +5,7 @@ It uses one of torch's private names, as a shortcut around the Python wrapper of
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,17 @@ Batches = list[tuple[Any, int | None]]
 
 Forward = Callable[[Any, int | None], tuple[Tensor, Scalar, Scalar]]
 """From a batch and its size to the loss, the loss's value and its weight."""
+
+
+def zeroed_if(flag: Tensor, grad: Tensor | None) -> Tensor | None:
+    """`grad`, or zeros if `flag` is true, without reading that on the host."""
+    if grad is None:
+        return None
+    if grad.is_sparse:
+        grad = grad.coalesce()
+        grad.values().masked_fill_(flag, 0)
+        return grad
+    return grad.masked_fill(flag, 0)
 
 
 class LossScaling:
@@ -55,17 +67,20 @@ class Gradients:
         self._run_backward = private("torch.autograd.graph:_engine_run_backward")
 
     def compute(self, batches: Batches, params: list[Tensor]) -> tuple[Scalar, Scalar]:
-        """Fill the gradients. Gives what to divide them by, and a number that is finite if the losses were."""
+        """Fill the gradients. Gives what to divide them by, and a number that is finite if the losses were.
+
+        A divisor of 0 says that nothing was learnt, and the gradients may then be NaN. A bool tensor is 0 or 1.
+        """
         total: Scalar = 0
         losses: Scalar = 0.0
         for batch, size in batches:
             loss, value, weight = self._forward(batch, size)
-            if len(batches) == 1 and self._scaling is None and not isinstance(weight, Tensor) and weight:
+            if len(batches) == 1 and self._scaling is None and (isinstance(weight, Tensor) or weight):
                 self._backward(loss, params)
-                return 1, value
+                return weight != 0, value
             objective, weight = self._weighted(loss, weight)
             if objective is not None:
-                self._backward(objective, params)
+                self._masked_backward(objective, weight, params)
                 total, losses = total + weight, losses + value
         return total, losses
 
@@ -83,6 +98,19 @@ class Gradients:
         if self._scaling is not None:
             return self._scaling.scaler.scale(loss * weight), weight
         return loss * weight, weight
+
+    def _masked_backward(self, loss: Tensor, weight: Scalar, params: list[Tensor]) -> None:
+        """A backward pass that adds nothing if `weight` is 0. Multiplying by 0 would leave a NaN as it is."""
+        if not isinstance(weight, Tensor):
+            self._backward(loss, params)
+            return
+        mask = functools.partial(zeroed_if, weight == 0)
+        hooks = [param.register_hook(mask) for param in params if param.requires_grad]
+        try:
+            self._backward(loss, params)
+        finally:
+            for hook in hooks:
+                hook.remove()
 
     def _backward(self, loss: Tensor, params: list[Tensor]) -> None:
         if self._only_own:

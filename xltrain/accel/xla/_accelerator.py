@@ -20,7 +20,7 @@ from xltrain.accel._recorder import Recorder
 from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Splitter, Stepper
 from xltrain.accel.xla import _batch_norm, _compiler, _layers, _optimizers
 from xltrain.accel.xla._compiles import CompileWatch
-from xltrain.accel.xla._recomputing import recomputed
+from xltrain.accel.xla._recomputing import explaining_checkpoints, recomputed, refusing_checkpoints
 from xltrain.accel.xla._recorder import XlaRecorder
 from xltrain.accel.xla._splitter import XlaSplitter
 from xltrain.accel.xla._startup import start_runtime
@@ -61,7 +61,7 @@ class Xla(Accelerator):
             options.say("channels_last: XLA chooses each tensor's layout itself, so the setting changes nothing")
         own._watch = CompileWatch(self._runtime.metrics, options.warn)
         own._uneven = UnevenBatches(self._runtime.device_count, options.warn)
-        with contextlib.closing(own._watch):
+        with contextlib.closing(own._watch), explaining_checkpoints():
             yield own
 
     def describe(self) -> str:
@@ -75,7 +75,7 @@ class Xla(Accelerator):
     def prepare(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         if compile:
             self.options.say("compile: XLA compiles every step as it is, so the setting changes nothing")
-        return super().prepare(step, precision, False)
+        return refusing_checkpoints(super().prepare(step, precision, False))
 
     def recomputed(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return recomputed(self._runtime, run, args, kwargs)

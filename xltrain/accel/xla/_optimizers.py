@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from xltrain.accel import _placement, _shortcuts
 from xltrain.accel._adam import is_open_to_choice, is_simple, params_of
+from xltrain.accel._recorder import settings_of
 from xltrain.accel._types import Kernel, Stepper
 from xltrain.accel.xla._runtime import Runtime
 from xltrain.errors import ConfigError
@@ -19,19 +20,16 @@ def stepper(runtime: Runtime, optimizer: Optimizer, must_hold: bool, fuse: bool)
     _placement.move_state(optimizer)
     for group in optimizer.param_groups:
         # A step can be undone on the device only if the optimizer counts its steps there.
-        if must_hold and "capturable" in group and not optimizer.state:
+        is_torchs = type(optimizer).__module__.startswith("torch.optim") and not (
+            group.get("foreach") or group.get("fused")
+        )
+        if (must_hold or is_torchs) and "capturable" in group and not optimizer.state:
             group["capturable"] = True
     kernel = None
     if fuse and is_open_to_choice(optimizer):
         kernel = _fuse_adam(runtime, optimizer)
 
-    def step_unless(hold: Tensor) -> None:
-        if must_hold:
-            _step_and_undo_if(optimizer, hold)
-        else:
-            optimizer.step()
-
-    return _shortcuts.stepper(optimizer, kernel, step_unless)
+    return _shortcuts.stepper(optimizer, kernel, _Holding(runtime, optimizer).step_unless)
 
 
 def _check_on_device(optimizer: Optimizer) -> None:
@@ -44,21 +42,46 @@ def _check_on_device(optimizer: Optimizer) -> None:
             )
 
 
-def _changing(optimizer: Optimizer) -> list[Tensor]:
-    """The device tensors that a step writes."""
-    state = [value for each in optimizer.state.values() for value in each.values()]
-    params = [param for param in params_of(optimizer) if param.grad is not None]
-    return params + [value for value in state if isinstance(value, Tensor) and not value.is_cpu]
+class _Holding:
+    """Cancels an optimizer's steps: on the device if all that they change is there, and else by reading the flag."""
 
+    def __init__(self, runtime: Runtime, optimizer: Optimizer) -> None:
+        self._runtime = runtime
+        self._optimizer = optimizer
+        self._stepped: set[Tensor] = set()
+        """The parameters that have whatever state the optimizer makes in their first step."""
+        self._counts_in_groups = False
 
-@torch.no_grad()
-def _step_and_undo_if(optimizer: Optimizer, hold: Tensor) -> None:
-    before = {tensor: tensor.clone() for tensor in _changing(optimizer)}
-    optimizer.step()
-    for tensor in _changing(optimizer):
-        if tensor not in before:
-            before[tensor] = torch.zeros_like(tensor)
-        tensor.copy_(torch.where(hold, before[tensor], tensor))
+    @torch.no_grad()
+    def step_unless(self, hold: Tensor) -> None:
+        optimizer = self._optimizer
+        params = [param for param in params_of(optimizer) if param.grad is not None]
+        state = [value for param in params for value in optimizer.state.get(param, {}).values() if value is not None]
+        on_device = [value for value in state if isinstance(value, Tensor) and not value.is_cpu]
+        # Without dampening, SGD's first momentum is what it would make of zeros.
+        starts_from_zeros = type(optimizer) is SGD and not any(group["dampening"] for group in optimizer.param_groups)
+        has_state = starts_from_zeros or self._stepped.issuperset(params)
+        can_undo = has_state and len(on_device) == len(state) and not self._counts_in_groups
+        # Reading a copy leaves the flag in the step's graph, which is thus the same as in later steps.
+        if not can_undo and self._runtime.fetch([hold.clone()])[0]:
+            return
+        earlier = {param: dict(optimizer.state.get(param, {})) for param in params}
+        copies, settings = {tensor: tensor.clone() for tensor in (*params, *on_device)}, settings_of([optimizer])
+        optimizer.step()
+        self._stepped.update(params)
+        self._counts_in_groups |= settings_of([optimizer]) != settings
+        for param in params:
+            param.copy_(torch.where(hold, copies[param], param))
+            for name, new in optimizer.state.get(param, {}).items():
+                if isinstance(new, Tensor) and not new.is_cpu:
+                    old = earlier[param].get(name)
+                    new.copy_(
+                        torch.where(
+                            hold,
+                            copies[old] if isinstance(old, Tensor) and old in copies else torch.zeros_like(new),
+                            new,
+                        )
+                    )
 
 
 def _fuse_adam(runtime: Runtime, optimizer: Optimizer) -> Kernel | None:

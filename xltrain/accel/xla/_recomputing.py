@@ -6,15 +6,60 @@ torch_xla's is reentrant: it gives no gradients after a frozen embedding, and no
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import re
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import DefaultDeviceType, checkpoint
 
 from xltrain._batches import columns, map_tensors
 from xltrain.accel.xla._runtime import Runtime
+from xltrain.errors import ConfigError
+
+
+def refusing_checkpoints(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`step`, in which torch's `checkpoint` is a `ConfigError`.
+
+    It looks for a module `torch.xla`, which is not there. Without tensor arguments it would assume CUDA instead, and
+    silently draw other dropout masks in the backward pass.
+    """
+
+    def refusing(batch: Any) -> Any:
+        with explaining_checkpoints(), _checkpoints_assuming("xla"):
+            return step(batch)
+
+    return refusing
+
+
+@contextlib.contextmanager
+def explaining_checkpoints() -> Iterator[None]:
+    """With `preserve_rng_state=False`, the reentrant kind gets as far as the backward pass."""
+    try:
+        yield
+    except (AttributeError, RuntimeError) as error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        lacks_module = re.search("'torch' has no attribute 'xla'|torch has no module of `xla`", str(error))
+        if not (lacks_module and torch.utils.checkpoint.__file__ in files):
+            raise
+        raise ConfigError(
+            "The step uses torch.utils.checkpoint, as gradient_checkpointing_enable() does. That can't restore XLA's "
+            "random generator, and XLA's compiler would merge its two passes. Take it out, and set "
+            "engine.recompute=true for activation checkpointing on any device."
+        ) from error
+
+
+@contextlib.contextmanager
+def _checkpoints_assuming(device_type: str) -> Iterator[None]:
+    before = DefaultDeviceType.get_device_type()
+    DefaultDeviceType.set_device_type(device_type)
+    try:
+        yield
+    finally:
+        DefaultDeviceType.set_device_type(before)
 
 
 def recomputed(runtime: Runtime, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -26,7 +71,8 @@ def recomputed(runtime: Runtime, run: Callable[..., Any], args: Any, kwargs: Any
 
     def run_or_repeat() -> Any:
         if not has_run:
-            return run(*args, **kwargs)
+            with _checkpoints_assuming("xla"):
+                return run(*args, **kwargs)
         own_args, own_kwargs = _behind_a_barrier(runtime, (args, kwargs), grads)
         present = generator.get_state()
         generator.set_state(state)
@@ -37,7 +83,8 @@ def recomputed(runtime: Runtime, run: Callable[..., Any], args: Any, kwargs: Any
         finally:
             generator.set_state(present)
 
-    output = checkpoint(run_or_repeat, use_reentrant=False, preserve_rng_state=False)
+    with _checkpoints_assuming("cpu"):
+        output = checkpoint(run_or_repeat, use_reentrant=False, preserve_rng_state=False)
     has_run = True
     for part in columns(output):
         if isinstance(part, Tensor) and part.grad_fn is not None:

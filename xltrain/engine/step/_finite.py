@@ -15,6 +15,9 @@ from xltrain.errors import NonFiniteError
 
 _REMEDY = 'Lower the learning rate, set gradient_clip_val, or check the data; nonfinite="skip" leaves such steps out.'
 
+NO_NORM = -math.inf
+"""Stands for the gradient norm of a step whose whole weight was 0 on a device. It is neither logged nor an error."""
+
 
 def _non_finite(weights: Mapping[str, Any]) -> set[str]:
     floats = {name: value for name, value in weights.items() if isinstance(value, Tensor) and value.is_floating_point()}
@@ -66,7 +69,7 @@ class FiniteGuard:
                 self.check()
         elif not math.isfinite(loss):
             self._spoiled(step, phase, "the loss")
-        elif not (self._scaled or math.isfinite(norm)):
+        elif not (self._scaled or math.isfinite(norm) or norm == NO_NORM):
             self._spoiled(step, phase, "a gradient")
 
     def check(self) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from xltrain.accel import Scalar, Stepper
 from xltrain.engine.metrics._figures import Figures
-from xltrain.engine.step._finite import must_leave_out
+from xltrain.engine.step._finite import NO_NORM, must_leave_out
 from xltrain.engine.step._optimizers import params_of
 from xltrain.errors import ConfigError
 from xltrain.parallel import Batches, LossScaling, Parallel
@@ -37,13 +37,11 @@ def _in_place(name: str) -> Callable[[list[Tensor], Scalar], object]:
 _divide, _multiply = _in_place("div_"), _in_place("mul_")
 
 
-def _reason_to_hold(total: Scalar, bad: bool | Tensor) -> Tensor | None:
+def _reason_to_hold(empty: Tensor | None, bad: bool | Tensor) -> Tensor | None:
     """A flag on the device that cancels the update, or None if the host knows that it goes ahead."""
-    if isinstance(total, Tensor):
-        return (total == 0) | bad
-    if isinstance(bad, Tensor):
-        return bad
-    return None
+    if not isinstance(bad, Tensor):
+        return empty
+    return bad if empty is None else empty | bad
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,9 +84,9 @@ class Update:
         buffers = []
         if rules.skipping:  # A skipped step's forward pass has spoiled BatchNorm's statistics too.
             buffers = [(each.detach(), each.detach().clone()) for each in self._parallel.weights.buffers().values()]
-        outcome, total, bad = self._final_gradients(batches, params)
+        outcome, empty, bad = self._final_gradients(batches, params)
         if outcome is not None:
-            self._step_optimizer(total, bad)
+            self._step_optimizer(empty, bad, outcome[1])
             if bad is not False:
                 for buffer, before in buffers:
                     buffer.copy_(before if bad is True else torch.where(bad, before, buffer))
@@ -106,43 +104,63 @@ class Update:
                 f"The step's loss is {loss!r}, but training needs a tensor to differentiate. Return the loss "
                 "tensor, or Out(None, weight=0) to pass over a batch."
             )
+        if isinstance(weight, Tensor):  # A mean over no items is NaN.
+            value = torch.where(weight == 0, 0.0, value)
         return loss, value, weight
 
-    def _final_gradients(self, batches: Batches, params: list[Tensor]) -> tuple[Outcome | None, Scalar, bool | Tensor]:
-        """Leave the clipped, weighted mean in each `grad`. Also gives the total weight, and whether it is spoiled."""
+    def _final_gradients(
+        self, batches: Batches, params: list[Tensor]
+    ) -> tuple[Outcome | None, Tensor | None, bool | Tensor]:
+        """Leave the clipped, weighted mean in each `grad`.
+
+        Also gives whether the total weight is 0, if only the device knows; and whether the update is spoiled.
+        """
         rules = self._rules
         total, losses = self._gradients.compute(batches, params)
         grads = self._parallel.shares(_dense_gradients(params, rules.sparse))
         if not grads or not (isinstance(total, Tensor) or total):
-            return None, total, False
-        self._average(grads, total, losses)
+            return None, None, False
+        empty = total == 0 if isinstance(total, Tensor) else None
+        self._average(grads, total, empty, losses)
         norm = self._parallel.norm(grads)
         bad = must_leave_out(losses, norm, rules.skipping, rules.scaling is not None)
+        if empty is not None and isinstance(bad, Tensor):
+            bad = bad & ~empty
         if bad is not True:
             if rules.clip:
                 _clip(grads, rules.clip / (norm + 1e-6))
             if rules.before_update is not None:
                 rules.before_update()
-        return (losses, norm), total, bad
+        if empty is not None:
+            norm = torch.where(empty, NO_NORM, norm)
+        return (losses, norm), empty, bad
 
-    def _average(self, grads: list[Tensor], total: Scalar, losses: Scalar) -> None:
+    def _average(self, grads: list[Tensor], total: Scalar, empty: Tensor | None, losses: Scalar) -> None:
         scaling = self._rules.scaling
         if scaling is not None:
             total = total + 0 * losses  # The scaler skips a step only if it sees the gradients spoiled.
-        if isinstance(total, Tensor):
-            _divide(grads, torch.where(total == 0, 1.0, total))
-        elif total != 1:
-            _divide(grads, total)
+        if not isinstance(total, Tensor):
+            if total != 1:
+                _divide(grads, total)
+        elif total.dtype != torch.bool:
+            _divide(grads, total if empty is None else torch.where(empty, 1.0, total))
+        elif empty is not None and self._rules.before_update is not None:
+            for grad in grads:  # Only a hook would see the NaN of a step that is held.
+                grad.masked_fill_(empty, 0)
         if scaling is not None:
             scaling.scaler.unscale_(self.phase.optimizer)
 
-    def _step_optimizer(self, total: Scalar, bad: bool | Tensor) -> None:
+    def _step_optimizer(self, empty: Tensor | None, bad: bool | Tensor, norm: Scalar) -> None:
         scaling = self._rules.scaling
-        if scaling is not None:
+        if scaling is None:
+            if bad is not True:
+                self._optimizer_step(_reason_to_hold(empty, bad))
+            return
+        if empty is None:
             scaling.scaler.step(self.phase.optimizer)
-            scaling.scaler.update()
-        elif bad is not True:
-            self._optimizer_step(_reason_to_hold(total, bad))
+        else:  # The scaler's own step would be held only by an overflow. `NO_NORM` is not finite either.
+            self._optimizer_step(~torch.as_tensor(norm).isfinite())
+        scaling.scaler.update()
 
     def _clear(self, params: list[Tensor]) -> None:
         for param in params:

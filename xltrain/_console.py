@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
 import warnings
 
+from xltrain._secrets import redacted
 from xltrain.errors import XltrainWarning
 
 CLEAR_LINE = "\r\x1b[K"
@@ -26,7 +28,22 @@ class _Stdout(logging.Handler):
             pass  # A closed pipe or a full disk must not end the training.
 
 
+def _redact(record: logging.LogRecord) -> bool:
+    with contextlib.suppress(TypeError, ValueError):  # The handler reports arguments that don't fit their message.
+        record.msg, record.args = redacted(record.getMessage()), ()
+    if record.exc_info:
+        record.exc_text = redacted(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+def redact_logs() -> None:
+    """Keep secrets out of all that the root logger writes, whichever library has logged it."""
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_redact)
+
+
 logger = logging.getLogger("xltrain")
+logger.addFilter(_redact)
 logger.setLevel(logger.level or logging.INFO)
 logger.addHandler(_Stdout())
 logger.propagate = False
@@ -48,6 +65,7 @@ class Console:
 
     def warn(self, cause: str, text: str) -> None:
         """Warn, unless this run has warned of `cause` before."""
+        cause, text = redacted(cause), redacted(text)  # Checkpoints keep both.
         if cause not in self.warnings:
             self.warnings[cause] = text
             logger.warning(text)

@@ -7,12 +7,11 @@ import os
 import re
 
 from xltrain._nearest import nearest
+from xltrain._secrets import without_credentials
 from xltrain.errors import ConfigError
 
 # A password may hold slashes, and is told from a port by that. Over HTTP, a token may stand in for the user.
 _CREDENTIALS = re.compile(r":/+[^/]*:(?!\d+/).*@|https?://[^/]*@|://.*\?", re.DOTALL)
-_SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD")
-_SHORTEST_SECRET = 8
 
 
 def is_url(value: object) -> bool:
@@ -35,10 +34,7 @@ def refuse_credentials(name: str, text: str) -> None:
 
 def without_secrets(text: str) -> str:
     """A library's message, less the credentials in its URLs and those that the environment holds."""
-    for name, value in os.environ.items():
-        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
-            text = text.replace(value, "***")
-    text = re.sub(r"://[^\s/]*:\S*@", "://***@", text)
+    text = re.sub(r"://[^\s/]*:\S*@", "://***@", without_credentials(text))
     return re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)
 
 

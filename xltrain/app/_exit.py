@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 
 from xltrain import _stop_signals
+from xltrain._secrets import redacted
 from xltrain.errors import ConfigError, Interrupted, XltrainError
 
 FAILED = 1
@@ -19,7 +20,7 @@ _PLUMBING = ("xltrain.app", "hydra.")
 
 def complain(text: str) -> None:
     with contextlib.suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
+        print(redacted(text), file=sys.stderr, flush=True)
 
 
 def exit_status(command: Callable[[], int], tell: Callable[[str], None] = complain) -> int:

@@ -10,6 +10,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from xltrain import _secrets
+
+SECRET_PREFIX = "XLTRAIN_SECRET_"
+"""Of the variables that hold the secrets of typed URLs."""
+
 
 def enter(project: Path) -> None:
     """Make the project's modules importable, here and in every process started from here."""
@@ -19,6 +24,19 @@ def enter(project: Path) -> None:
     inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     if folder not in inherited:
         os.environ["PYTHONPATH"] = os.pathsep.join([folder, *inherited])
+
+
+@contextlib.contextmanager
+def holding_secrets() -> Iterator[None]:
+    """One command's secrets must not stand in for the next one's."""
+    before = set(os.environ)
+    try:
+        yield
+    finally:
+        _secrets.forget()
+        for name in set(os.environ) - before:
+            if name.startswith(SECRET_PREFIX):
+                del os.environ[name]
 
 
 def threads_each(processes: int) -> int:

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from xltrain._secrets import redacted
+from xltrain._tree import map_leaves
 from xltrain.run_folder._names import RunFolder
 from xltrain.run_folder._writing import read_json, write_json
 
@@ -24,6 +26,7 @@ class Result:
         seconds: How long the run took.
         epochs: For each epoch, its `steps`, `batches`, `samples` and `ended_by`.
         metrics: The latest value of each metric.
+        metric_steps: For `val` and `test`, the step of the weights that those of the `metrics` are from.
         best: The `step` and the `metrics` of the best checkpoint, or None if no metric has chosen one.
         accel: The device's `kind`, and how many `processes` and `devices` took part.
         compiles: How many graphs XLA compiled.
@@ -42,6 +45,7 @@ class Result:
     seconds: float = 0.0
     epochs: list[dict[str, Any]] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    metric_steps: dict[str, int] = field(default_factory=dict)
     best: dict[str, Any] | None = None
     accel: dict[str, Any] = field(default_factory=dict)
     compiles: int = 0
@@ -75,12 +79,17 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     return {name: value for name, value in summary.items() if _fits(value, kinds.get(name, Any))}
 
 
+def _write(folder: Path, summary: dict[str, Any]) -> None:
+    messages = {name: summary[name] for name in ("reason", "warnings", "error") if summary.get(name)}
+    write_json(RunFolder(folder).summary, summary | map_leaves(redacted, messages))
+
+
 def write_summary(folder: Path, result: Result) -> None:
-    write_json(RunFolder(folder).summary, asdict(result))
+    _write(folder, asdict(result))
 
 
 def update_summary(folder: Path, **fields: Any) -> None:
     """Set some of `Result`'s fields in the folder's summary. If there is none, one is begun."""
     changed = Result(**{"status": "failed", "reason": "error", **fields})
     summary = read_summary(folder) or asdict(changed)
-    write_json(RunFolder(folder).summary, summary | fields)
+    _write(folder, summary | fields)

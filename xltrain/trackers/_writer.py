@@ -11,6 +11,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
+from xltrain._secrets import redacted
 from xltrain.hooks import Tracker
 from xltrain.trackers._events import EventFile
 
@@ -66,6 +67,12 @@ class Writer(SummaryWriter):
             folder = self._scratch.name
         self._tee_writer = _TeeWriter(_Tee(events, copy_to, folder))
         super().__init__(folder)
+
+    def add_text(
+        self, tag: str, text_string: str, global_step: int | None = None, walltime: float | None = None
+    ) -> None:
+        """As torch's, less any secret in the text."""
+        super().add_text(tag, redacted(text_string), global_step, walltime)
 
     def add_metrics(self, metrics: dict[str, float], step: int) -> None:
         """Write the run's own metrics, which the other trackers have already."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from pathlib import Path
 from typing import cast
 
@@ -13,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from xltrain.app.cli import _single, _together
-from xltrain.app.config import _hydra, _remote, _resume
+from xltrain.app.config import _hydra, _remote, _resume, _secrets
 from xltrain.app.config._job import as_running
 from xltrain.app.config._loader import ProjectLoader
 from xltrain.app.config._overrides import as_typed, parse
@@ -32,7 +33,7 @@ def main(argv: list[str]) -> int:
     if flags:
         raise ConfigError(f"{flags[0]} is not a flag. Settings are written key=value, as in engine.max_epochs=3.")
     sweep = args.multirun or "hydra.mode=MULTIRUN" in argv
-    overrides = [as_typed(line, sweep) for line in [*args.overrides, *others]]
+    overrides = _without_secrets([*args.overrides, *others], sweep)
     name = args.config_name or "config"
     hydra = _hydra.start([Path(folder) for folder in (args.config_path, args.config_dir) if folder])
 
@@ -50,6 +51,18 @@ def main(argv: list[str]) -> int:
     else:
         return _run(hydra, name, overrides)
     return 0
+
+
+def _without_secrets(lines: list[str], sweep: bool) -> list[str]:
+    """The overrides for the typed `lines`. W&B records `sys.argv`, so their secrets leave that too."""
+    overrides = []
+    for line in lines:
+        typed = as_typed(line, sweep)
+        overrides.append(_secrets.moved_out_of_override(typed))
+        if overrides[-1] != typed:
+            for arguments in (sys.argv, sys.orig_argv):
+                arguments[:] = [overrides[-1] if each == line else each for each in arguments]
+    return overrides
 
 
 def _loader(hydra: Hydra) -> ProjectLoader:

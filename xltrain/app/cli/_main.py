@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from xltrain import __version__
 from xltrain.app._exit import exit_status
-from xltrain.app._startup import importing
+from xltrain.app._startup import holding_secrets, importing
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         argv = sys.argv[1:]
     args = list(argv)
-    return exit_status(lambda: _dispatch(args))
+    with holding_secrets():
+        return exit_status(lambda: _dispatch(args))
 
 
 def _dispatch(args: list[str]) -> int:

@@ -15,7 +15,8 @@ from typing import Any, cast
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from xltrain._tree import branches, with_branches
+from xltrain._secrets import as_interpolations
+from xltrain._tree import branches, map_leaves, with_branches
 from xltrain._urls import checked_url, is_url
 from xltrain.app._startup import program
 from xltrain.app.config._keys import as_written
@@ -23,6 +24,7 @@ from xltrain.app.config._limits import Size
 from xltrain.app.config._quoting import literal
 from xltrain.app.config._refusals import resolving
 from xltrain.app.config._schema import Config
+from xltrain.app.config._secrets import note_results
 from xltrain.app.config._validate import validate
 
 # These would resolve differently, or not at all, when the run is resumed.
@@ -50,13 +52,14 @@ class Job:
     def from_config(cls, cfg: DictConfig, folder: Path | str | None = None) -> Job:
         """Resolve and validate a composed config. One without a hydra node must be the running Hydra job's."""
         with resolving(), as_running(cfg, folder) as hydra:
-            values = resolved(cfg)
+            values, written = resolved(cfg), as_written(cfg)
+            note_results(written, values)
             choices = hydra.runtime.choices
             return cls(
                 folder=Path(os.path.abspath(folder or hydra.runtime.output_dir)),
                 config=_with_absolute_paths(validate(values), Path(hydra.runtime.cwd)),
                 values=values,
-                written=_pinned(as_written(cfg), values),
+                written=_pinned(written, values),
                 choices={key: value for key, value in _plain(choices).items() if not key.startswith("hydra/")},
                 overrides=cast(list[str], OmegaConf.to_container(hydra.overrides.task)),
                 project=Path(hydra.runtime.cwd),
@@ -128,7 +131,7 @@ def _pinned(written: Any, value: Any) -> Any:
     if children is not None:
         return with_branches(written, {key: _pinned(child, value[key]) for key, child in children.items()})
     if isinstance(written, str) and _PASSING.search(written):
-        return value
+        return map_leaves(lambda leaf: as_interpolations(leaf) if isinstance(leaf, str) else leaf, value)
     return written
 
 

@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from xltrain._root import bundled_root
-from xltrain.app.config import _limits, _overrides, _resolvers
+from xltrain.app.config import _limits, _overrides, _resolvers, _secrets
 from xltrain.app.config._folders import GROUPS
 from xltrain.app.config._includes import CountingRepository
 from xltrain.app.config._refusals import composing
@@ -69,8 +69,10 @@ class ProjectLoader(ConfigLoaderImpl):
                 if self._current.is_merging:
                     raise
                 raise self._current.files.endless() from None
+            _keep_variables_out_of_hydras_files(cfg.hydra.job)
             written = OmegaConf.to_container(cfg)
         _limits.Size("The config").add_tree(written)
+        _secrets.note_variables(_but_for_folders(written))
         _resolvers.import_missing(cfg, written)
         return cfg
 
@@ -114,7 +116,7 @@ class ProjectLoader(ConfigLoaderImpl):
         if self._base is not None:
             for key in set(cfg) - {"hydra"}:
                 del cfg[key]
-            cfg.merge_with(self._base)
+            cfg.merge_with(_secrets.moved_out(self._base))
         self._settle_values(cfg, repo)
         return cfg
 
@@ -153,7 +155,11 @@ class ProjectLoader(ConfigLoaderImpl):
         if not isinstance(config, DictConfig):
             return loaded
         if current.is_merging:
-            current.size.add_tree(OmegaConf.to_container(config))
+            values: Any = OmegaConf.to_container(config)
+            current.size.add_tree(values)
+            moved = _secrets.moved_out(values)
+            if moved != values:
+                config.merge_with(moved)
             is_bundled_base = default.config_path == "config" and loaded.path.endswith(str(bundled_root() / "conf"))
             current.names_objective |= "objective" in list(config) and not is_bundled_base
         if _is_in("experiment", default.config_path):
@@ -163,6 +169,17 @@ class ProjectLoader(ConfigLoaderImpl):
         if len(current.trackers) > 1 and default in current.trackers:
             _name_the_tracker(config, str(default.config_path).rpartition("/")[2])
         return loaded
+
+
+def _keep_variables_out_of_hydras_files(job: DictConfig) -> None:
+    for name in job.env_copy:
+        job.env_set[name] = f"${{oc.env:{name}}}"
+    job.override_dirname = _secrets.with_variables_named(dict(job.items_ex(resolve=False))["override_dirname"])
+
+
+def _but_for_folders(written: Any) -> dict[str, Any]:
+    """A run's folder is no secret, wherever its name comes from."""
+    return written | {"hydra": written["hydra"] | {"run": None, "sweep": None, "overrides": None}}
 
 
 def _is_in(group: str, config_path: str | None) -> bool:

@@ -11,6 +11,7 @@ from xltrain.app.config._loader import ProjectLoader
 from xltrain.app.config._overrides import parse
 from xltrain.app.config._record import Record
 from xltrain.app.config._refusals import composing
+from xltrain.app.config._secrets import left_out
 from xltrain.errors import ConfigError
 
 
@@ -33,7 +34,7 @@ def on_top(loader: ProjectLoader, name: str, overrides: list[str], record: Recor
             cfg.hydra.runtime.choices = record.choices
     added = [line for line in overrides if not line.lstrip("+").startswith(("hydra.", "hydra/"))]
     with composing():
-        cfg.hydra.overrides.task = [*(line for line in record.overrides if line not in added), *added]
+        cfg.hydra.overrides.task = [*(line for line in left_out(record.overrides) if line not in added), *added]
     return cfg
 
 

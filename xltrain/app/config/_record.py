@@ -15,7 +15,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 import xltrain
-from xltrain.app.config import _overrides, _stored, _yaml
+from xltrain.app.config import _overrides, _secrets, _stored, _yaml
 from xltrain.app.config._job import Job
 from xltrain.errors import ConfigError
 from xltrain.run_folder import RunFolder, replacing
@@ -68,14 +68,14 @@ def read(folder: Path) -> Record | None:
 def write(job: Job, continues: bool) -> None:
     """Add this start to the record. Only training changes the config of a run that it `continues`."""
     overrides = [line for line in job.overrides if line.partition("=")[0] not in REQUEST_KEYS]
-    record = Record(as_yaml(job), job.choices, overrides, starts=[])
+    record = Record(as_yaml(job), job.choices, _secrets.left_out(overrides), starts=[])
     earlier = None
     if continues:
         earlier = read(job.folder)
     if earlier and job.config.mode != "fit":
         record = earlier
     elif earlier:
-        record.starts.extend(earlier.starts)
+        record.starts.extend(_secrets.left_out(earlier.starts))
     record.starts.append(_this_start(job))
     with replacing(RunFolder(job.folder).record) as file:
         file.write(json.dumps({"format": FORMAT, **asdict(record)}, indent=1).encode() + b"\n")

@@ -17,6 +17,7 @@ from omegaconf.errors import (
     UnsupportedInterpolationType,
 )
 
+from xltrain.app._startup import SECRET_PREFIX
 from xltrain.app.config import _limits
 from xltrain.app.config._remedy import remedy
 from xltrain.errors import ConfigError
@@ -59,6 +60,8 @@ def resolving() -> Iterator[None]:
     except OmegaConfBaseException as error:
         reason = str(error).partition("\n")[0]
         advice = "Correct its ${...}."
+        if SECRET_PREFIX in reason:
+            advice = "It stands for a URL's password or signature, which is never saved. Give the whole URL again."
         if isinstance(error, UnsupportedInterpolationType):
             advice = "Correct the name, or register the resolver in a module that one of the config's _target_s names."
         raise ConfigError(f"{error.full_key} cannot be resolved: {reason}. {advice}") from None

@@ -106,6 +106,7 @@ class SplitLoaderKeys(TargetKeys):
     generator: dict | None
     shard: Literal["auto", "self", "split"]
     reload: bool
+    on_change: Literal["error", "restart"] = "error"
     read_ahead: Annotated[int, Range(1, 48)] = 32
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from xltrain import _stop_signals, run_folder
+from xltrain import _secrets, _stop_signals, run_folder
 from xltrain.app._exit import complain, exit_status
 from xltrain.app._startup import importing
 from xltrain.app.config._job import Job
@@ -30,6 +30,7 @@ class Handover:
     job: Job
     parent: int
     parent_holds_lock: bool
+    secrets: dict[str, str]
 
 
 def run(job: Job, tell: Callable[[str], None] = complain) -> int:
@@ -42,7 +43,7 @@ def command(job: Job) -> Iterator[list[str]]:
     """The arguments that run `job` in a fresh process, which ends when this one does. Valid inside the `with`."""
     with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
         file = Path(scratch, "handover")
-        file.write_bytes(pickle.dumps(Handover(job, os.getpid(), run_folder.held(job.folder))))
+        file.write_bytes(pickle.dumps(Handover(job, os.getpid(), run_folder.held(job.folder), _secrets.known())))
         yield [sys.executable, "-m", "xltrain.app.launch._child", str(file)]
 
 

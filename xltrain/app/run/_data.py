@@ -32,7 +32,7 @@ def _data(node: Node, path: str, keys: Node) -> xt.Data:
     # A mistake in the test data's node must not wait for the end of training to show.
     _targets.verify(node, path)
     keys = {"_target_": "torch.utils.data.DataLoader", **keys}
-    for_engine = {name: keys.pop(name) for name in ("shard", "reload", "read_ahead") if name in keys}
+    for_engine = {name: keys.pop(name) for name in ("shard", "reload", "read_ahead", "on_change") if name in keys}
     functions = {name: _function(keys.pop(name), f"loader.{name}") for name in _FUNCTIONS if name in keys}
     samplers: Node = {name: keys.pop(name) for name in ("sampler", "batch_sampler") if name in keys}
     _targets.verify({name: {**each, "_partial_": True} for name, each in samplers.items() if each}, "loader")

@@ -10,9 +10,10 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from xltrain._console import CLEAR_LINE, counted, logger
+from xltrain import _secrets
+from xltrain._console import CLEAR_LINE, counted, logger, redact_logs
 from xltrain.app._exit import complain
 from xltrain.app.config._job import Job
 from xltrain.app.config._quoting import quoted
@@ -22,6 +23,30 @@ from xltrain.run_folder import RunFolder
 # Hydra has every logger print at the level INFO, at which these log each request.
 _TALKATIVE = ("aiobotocore", "alembic", "botocore", "httpcore", "httpcore2", "httpx", "httpx2", "urllib3")
 _CROWDED = re.compile(r"This DataLoader will create (\d+) worker.* in current system is (\d+)")
+
+
+class _Redacting:
+    """A stream that may be a file: a sweep's job has its output in its folder, and so in its remote copy."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(_secrets.redacted(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def _redacting() -> Iterator[None]:
+    redact_logs()
+    with contextlib.ExitStack() as stack:
+        if _secrets.known():
+            stack.enter_context(contextlib.redirect_stdout(_Redacting(sys.stdout)))  # type: ignore[type-var]
+            stack.enter_context(contextlib.redirect_stderr(_Redacting(sys.stderr)))  # type: ignore[type-var]
+        yield
 
 
 @contextlib.contextmanager
@@ -52,7 +77,8 @@ def speaking(rank: int) -> Iterator[None]:
     for file in files:
         logger.addHandler(file)
     try:
-        yield
+        with _redacting():
+            yield
     except Exception:
         for file in files:
             file.handle(logger.makeRecord(logger.name, logging.ERROR, "", 0, "The run failed.", (), sys.exc_info()))

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from xltrain.app.config import _identity, _overrides, _stored
+from xltrain.app.config import _identity, _overrides, _secrets, _stored
 from xltrain.app.run import _summary
 from xltrain.errors import ConfigError
 from xltrain.run_folder import SWEEP_JOBS, Result, RunFolder, replacing
@@ -96,7 +96,8 @@ class Ledger:
                 "Restore it, or choose another hydra.sweep.dir."
             ) from None
         self.seed, self.default_objective = stored.seed, stored.objective or "val/loss"
-        self.entries = [Entry(job.number, self.folder / job.folder, job.overrides, job.settings) for job in stored.jobs]
+        jobs = _secrets.left_out(stored.jobs)
+        self.entries = [Entry(job.number, self.folder / job.folder, job.overrides, job.settings) for job in jobs]
 
     def save(self) -> None:
         jobs = [_StoredJob(each.number, self.subdir(each), each.overrides, each.settings) for each in self.entries]

@@ -15,7 +15,8 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from xltrain import run_folder
-from xltrain._console import counted, logger
+from xltrain._console import counted, logger, redact_logs
+from xltrain._secrets import without_credentials
 from xltrain.app._exit import FAILED
 from xltrain.app._startup import program
 from xltrain.app.config import _remote
@@ -41,6 +42,7 @@ def main(hydra: Hydra, config_name: str, overrides: list[str]) -> int:
 
 def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_gpus: list[str] | None) -> int:
     config = hydra.compose_config(config_name, overrides, run_mode=RunMode.MULTIRUN, with_log_configuration=True)
+    redact_logs()
     with composing():
         _check_launcher(config)
         probes = _space.probes(config, hydra.config_loader)
@@ -83,7 +85,7 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
 
 
 def _claim_folder(config: DictConfig) -> Path:
-    folder = Path(os.path.abspath(os.path.expanduser(config.hydra.sweep.dir)))
+    folder = Path(os.path.abspath(os.path.expanduser(without_credentials(config.hydra.sweep.dir))))
     if "${now:" in dict(config.hydra.sweep.items_ex(resolve=False))["dir"]:
         folder = run_folder.make_unused(folder)
     config.hydra.sweep.dir = literal(str(folder))

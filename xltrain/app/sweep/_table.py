@@ -20,6 +20,8 @@ from xltrain.app.sweep._objective import Objective
 from xltrain.run_folder import SWEEP_TABLE, Result, replacing
 
 _MOST_METRICS_SHOWN = 5
+# Spreadsheets skip blanks and control characters, and some take the full-width signs too.
+_FORMULA = re.compile(r"[\t\r\n]|[\s\0-\x1f\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _OWN_COLUMNS = ("job", "status", "steps", "seconds", "error", "folder", "overrides")
 
 
@@ -108,7 +110,7 @@ def write_csv(ledger: Ledger, objective: Objective) -> None:
 
 def _inert(cell: Any) -> Any:
     """Spreadsheets run text that starts like a formula, as `+model.width=3` does, unless a quote mark leads it."""
-    if isinstance(cell, str) and cell.startswith(tuple("=+-@")) and not re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", cell):
+    if isinstance(cell, str) and _FORMULA.match(cell) and not re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", cell):
         return f"'{cell}"
     return cell
 

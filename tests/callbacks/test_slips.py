@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import xltrain as xt
 from tests.ranks import Ranks
-from tests.support import Net, Records, batches, engine, told
+from tests.support import SGD, Net, Records, assert_same, batches, engine, plain_loop, told
 from xltrain.callbacks import EMA, Checkpoint, EarlyStopping
 
 
@@ -43,25 +43,83 @@ def test_a_hook_with_the_wrong_parameters_is_refused_before_training():
     assert task.seen == []
 
 
-def test_lightnings_names_are_not_passed_over_in_silence():
-    class Ported(xt.Task):
-        def __init__(self):
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(()))
+@pytest.mark.parametrize(
+    ("name", "method", "advice"),
+    [
+        ("validation_step", lambda self, batch, index: None, r"eval_step\(self, batch\)"),
+        ("test_step", lambda self, batch, index: None, "eval_step"),
+        ("configure_optimizers", lambda self: None, r"optimizers\(self, make\)"),
+        ("optimizer", lambda self, make: None, "optimizers"),
+        ("val_step", lambda self, batch: None, "eval_step"),
+        ("finalise", lambda self, metrics: None, "finalize"),
+        ("on_train_start", lambda self: None, "Callback"),
+        ("on_step_end", lambda self, run: None, "Callback"),
+    ],
+)
+def test_a_tasks_method_that_would_never_be_called_is_refused(name, method, advice):
+    task = type("Ported", (Net,), {name: method})()
+    with pytest.raises(xt.ConfigError, match=f"never calls Ported.{name}.*{advice}"):
+        engine(max_epochs=1).fit(task, batches(range(2)), batches(range(2)))
+    assert_same(task, Net())
 
+
+@pytest.mark.parametrize(
+    ("methods", "advice"),
+    [
+        ({"on_train_epoch_end": lambda self, trainer, module: None}, "is on_epoch_end"),
+        ({"on_step_ended": lambda self, r: None}, "is on_step_end"),
+        ({"on_finish": lambda self, run, error: None}, "nearest hook"),
+        ({"load_statedict": lambda self, state: None}, "load_state_dict"),
+        ({"on_save": lambda self, run: None}, r"on_save\(self, run, snapshot\)"),
+        ({"on_update": lambda self, run: None, "on_start": lambda self, run: self.on_update(run)}, "no other method"),
+        ({"evaluation_weights": lambda self: {"0.bias": torch.zeros(8)}}, "'0.bias'.*'net.0.bias'"),
+    ],
+)
+def test_a_hook_that_would_never_take_effect_is_refused(methods, advice):
+    task, callback = Records(), type("Hooked", (xt.Callback,), methods)()
+    with pytest.raises(xt.ConfigError, match=f"Hooked.{next(iter(methods))}.*{advice}"):
+        engine(max_epochs=1, callbacks=[callback]).fit(task, batches(range(2)))
+    assert task.seen == []
+
+
+def test_helpers_are_neither_refused_nor_warned_of():
+    class Helped(Net):
         def step(self, batch):
-            return self.weight * 2
+            return sum(self.validation_step(each) for each in [batch])
 
-        validation_step = on_train_start = step
+        def validation_step(self, batch):
+            return self.loss(batch)
 
-    class Hooked(xt.Callback):
-        def on_train_epoch_end(self, run):
-            pass
+        def optimizers(self, make):
+            return self.configure_optimizers()
 
-    first, second, third = told(engine(max_epochs=1, callbacks=[Hooked()]).fit(Ported(), batches(range(2))))
-    assert "Ported.validation_step" in first and "eval_step(self, batch)" in first
-    assert "Ported.on_train_start" in second and "Callback" in second
-    assert "Hooked.on_train_epoch_end" in third and "is on_epoch_end" in third
+        def configure_optimizers(self):
+            return SGD(self.parameters())
+
+        def on_epoch_end(self):
+            ends.append("task")
+
+        def optimize(self, inputs):
+            raise AssertionError
+
+    class Forwards(xt.Callback):
+        def on_epoch_end(self, run, ended_by):
+            run.task.on_epoch_end()
+            self.on_round_end(run)
+
+        def on_round_end(self, run):
+            ends.append("callback")
+
+    ends, task = [], Helped()
+    assert told(engine(max_epochs=1, callbacks=[Forwards()]).fit(task, batches(range(2)))) == []
+    assert ends == ["task", "callback"]
+    assert_same(task, plain_loop(batches(range(2))), 1e-6)
+
+
+def test_a_method_that_may_be_a_helper_of_other_code_is_only_warned_of():
+    task = type("Agent", (Net,), {"on_policy": lambda self, states: None})()
+    (warning,) = told(engine(max_epochs=1).fit(task, batches(range(2))))
+    assert "never calls Agent.on_policy" in warning
 
 
 class StepsByEpoch(xt.Callback):

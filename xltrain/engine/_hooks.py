@@ -11,6 +11,7 @@ from torch import Tensor
 
 from xltrain import _portable
 from xltrain._digests import digest
+from xltrain._nearest import nearest
 from xltrain._peers import Peers
 from xltrain.engine import _misnamed
 from xltrain.engine._class_names import by_class
@@ -111,13 +112,20 @@ class Hooks:
             given = hook()
             if self._are_weights(given):
                 weights.update(given)
-            else:
-                method = f"{type(hook.__self__).__name__}.evaluation_weights"  # type: ignore[attr-defined]
-                self._run.warn(
-                    f"{method} is passed over, as it gives no tensors by their names in the task's state_dict. If it "
-                    "is a helper of your own, rename it.",
-                    method,
+                continue
+            method = f"{type(hook.__self__).__name__}.evaluation_weights"  # type: ignore[attr-defined]
+            if isinstance(given, Mapping) and any(isinstance(each, Tensor) and each.dim() for each in given.values()):
+                own = self._run.task.state_dict(keep_vars=True)
+                name = next(name for name, value in given.items() if not self._are_weights({name: value}))
+                raise ConfigError(
+                    f"{method} gives {name!r}, but each entry must be a tensor under its name in the task's "
+                    f"state_dict, such as {nearest(str(name), own, 0)!r}. If it is a helper of your own, rename it."
                 )
+            self._run.warn(
+                f"{method} is passed over, as it gives no tensors by their names in the task's state_dict. If it "
+                "is a helper of your own, rename it.",
+                method,
+            )
         return weights
 
     def _are_weights(self, given: object) -> bool:
@@ -153,8 +161,18 @@ class Hooks:
                 "callbacks",
             )
 
+    def first_states(self) -> dict[str, Any]:
+        """As `state_dict`, before the first step, when some of the state may not exist."""
+        states = {}
+        for name, callback in by_class(self._callbacks).items():
+            with contextlib.suppress(AttributeError):
+                states[name] = callback.state_dict()
+        return states
+
     def check_portable(self) -> None:
         """Find out now, rather than at the first save, whether the state is of a kind that can be saved."""
-        for name, callback in by_class(self._callbacks).items():
-            with contextlib.suppress(AttributeError):  # Some of the state may not exist before the first step.
-                _portable.check({"callbacks": {name: callback.state_dict()}})
+        _portable.check({"callbacks": self.first_states()})
+
+    def saves_whole_checkpoints(self) -> bool:
+        """Whether the built-in `on_save` is among the hooks. One of the user's own may write less."""
+        return any(hook.__module__.startswith("xltrain.callbacks") for hook in self.named("on_save"))

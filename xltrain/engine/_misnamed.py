@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xltrain._console import Console
@@ -16,23 +18,116 @@ _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 LATER_HOOKS = ("on_update", "on_resume", "on_save", "evaluation_weights")
 """Hooks that came after the first release, whose names a callback may have used for something else."""
 
-_LIGHTNINGS = {"validation_step": "eval_step", "test_step": "eval_step", "configure_optimizers": "optimizers"}
+_LIGHTNINGS = {
+    "training_step": "step",
+    "validation_step": "eval_step",
+    "test_step": "eval_step",
+    "configure_optimizers": "optimizers",
+}
+_OTHERS_HOOKS = re.compile(r"on_(\w+_(start|begin|end)|(before|after)_\w+|(save|load)_checkpoint)")
+"""How Lightning, Keras and transformers name theirs."""
+_MISSPELT = 0.85
+"""How alike a name must be to count as a slip. `val_step` and `optimisers` are; `update` and `predict` are not."""
 
 
-def check(task: Task, callbacks: Iterable[Callback], console: Console) -> None:
-    for theirs, ours in _LIGHTNINGS.items():
-        if hasattr(type(task), theirs) and getattr(getattr(task, ours), "__func__", None) is getattr(Task, ours):
-            _warn(console, task, theirs, f"Its name here is {ours}{_parameters(getattr(Task, ours))}.")
-    for name in _hook_like(task):
-        _warn(console, task, name, "Hooks belong to a Callback.")
+def check(task: Task, callbacks: Sequence[Callback], console: Console) -> None:
+    """Refuse a method that is plainly meant for the engine, unless the task or a callback calls it by itself."""
+    owners = [task, *callbacks]
+    for owner in owners:
+        base = Callback if any(owner is each for each in callbacks) else Task
+        for name, method in _own_methods(owner).items():
+            if base is Callback and name in LATER_HOOKS and name in _HOOKS:
+                _check_later_hook(console, owner, name)
+            elif name not in vars(base) and (advice := _advice(owner, base, name, method)):
+                if _is_helper(name, owner, owners):
+                    continue
+                if not name.startswith("on_") or _is_named_like_a_hook(name, method):
+                    raise ConfigError(_never_called(owner, name, advice))
+                _warn(console, owner, name, advice)
     for callback in callbacks:
-        for name in _hook_like(callback):
-            if name in LATER_HOOKS:
-                _check_later_hook(console, callback, name)
-            elif name in _HOOKS:
+        for name in _HOOKS:
+            if name not in LATER_HOOKS:
                 _check_parameters(callback, name)
-            else:
-                _warn(console, callback, name, f"The nearest hook is {nearest(name, _HOOKS, 0)}.")
+
+
+def check_evaluation(task: Task, callbacks: Sequence[Callback]) -> None:
+    """As `check`, for the methods that a test or a validation without a fit would miss."""
+    for name, method in _own_methods(task).items():
+        meant = _meant(task, Task, name, method)
+        if meant in ("eval_step", "finalize") and not _is_helper(name, task, [task, *callbacks]):
+            raise ConfigError(_never_called(task, name, _name_here(Task, meant)))
+
+
+def _own_methods(owner: object) -> dict[str, Any]:
+    """The public methods that the user's classes define."""
+    kind = type(owner)
+    names = {name for each in kind.__mro__ if _is_users(each) for name in vars(each) if not name.startswith("_")}
+    return {name: getattr(kind, name) for name in sorted(names) if inspect.isroutine(getattr(kind, name, None))}
+
+
+def _is_users(kind: type) -> bool:
+    return kind not in (*Task.__mro__, Callback) and not kind.__module__.startswith("xltrain.callbacks")
+
+
+def _advice(owner: object, base: type, name: str, method: Any) -> str | None:
+    """What to write in place of a method that looks as if it was meant for the engine. None for any other."""
+    if name.startswith("on_"):
+        return "Hooks belong to a Callback." if base is Task else f"The nearest hook is {nearest(name, _HOOKS, 0)}."
+    meant = _meant(owner, base, name, method)
+    return meant and _name_here(base, meant)
+
+
+def _meant(owner: object, base: type, name: str, method: Any) -> str | None:
+    """The method of `base` that `name` is Lightning's word for, or a slip for, if `owner` has not overridden it."""
+    if name in vars(base):
+        return None
+    ours = [each for each, value in vars(base).items() if inspect.isfunction(value)]
+    if base is Task and name in _LIGHTNINGS:
+        meant = _LIGHTNINGS[name]
+    else:
+        meant = next(iter(difflib.get_close_matches(name.lower(), ours, 1, _MISSPELT)), "")
+        if not meant or _parameters(method) != _parameters(getattr(base, meant)):
+            return None
+    if getattr(getattr(owner, meant), "__func__", None) is not getattr(base, meant):
+        return None
+    return meant
+
+
+def _name_here(base: type, meant: str) -> str:
+    return f"Its name here is {meant}{_parameters(getattr(base, meant))}."
+
+
+def _is_named_like_a_hook(name: str, method: Any) -> bool:
+    is_near = bool(difflib.get_close_matches(name, _HOOKS, 1, _MISSPELT))
+    return is_near or bool(_OTHERS_HOOKS.fullmatch(name)) or _takes_run(method)
+
+
+def _takes_run(method: Any) -> bool:
+    return inspect.isfunction(method) and list(inspect.signature(method).parameters)[1:2] in (["run"], ["trainer"])
+
+
+def _is_helper(name: str, owner: object, owners: Sequence[object]) -> bool:
+    """Whether the user's code in the task or a callback uses that name, other than to call the method it overrides."""
+    for each in owners:
+        for kind in filter(_is_users, type(each).__mro__):
+            for key, member in vars(kind).items():
+                used = _names_in(member)
+                if name in used and (key != name or (each is not owner and "super" not in used)):
+                    return True
+    return False
+
+
+def _names_in(member: object) -> set[str]:
+    """The attributes and strings in a method's code, its lambdas and comprehensions included."""
+    if isinstance(member, property):
+        member = member.fget
+    if inspect.isfunction(member):
+        member = inspect.unwrap(member)
+    if inspect.isfunction(member):
+        member = member.__code__
+    if inspect.iscode(member):
+        return set(member.co_names).union(*map(_names_in, member.co_consts))
+    return {member} if isinstance(member, str) else set()
 
 
 def later_hook(callback: Callback, name: str) -> Callable[..., Any]:
@@ -69,14 +164,16 @@ def _mentions(kind: type, name: str) -> bool:
     return any(name in function.__code__.co_names for function in functions if inspect.isfunction(function))
 
 
-def _check_later_hook(console: Console, callback: Callback, name: str) -> None:
-    if _hook_definition(type(callback), name) is not inspect.getattr_static(type(callback), name):
-        advice = f"As a hook, it must be {name}{_parameters(getattr(Callback, name))}, and no other method may call it."
-        _warn(console, callback, name, advice)
-
-
-def _hook_like(owner: object) -> list[str]:
-    return [name for name in dir(type(owner)) if name.startswith("on_") and callable(getattr(type(owner), name))]
+def _check_later_hook(console: Console, callback: object, name: str) -> None:
+    kind, expected = type(callback), _parameters(getattr(Callback, name))
+    if _hook_definition(kind, name) is inspect.getattr_static(kind, name):
+        return
+    method = getattr(kind, name)
+    advice = f"As a hook, it must be {name}{expected}, and no other method may call it."
+    runs_anyway = name == "on_update" and name in _names_in(inspect.getattr_static(kind, "on_step_end"))
+    if _takes_run(method) and not runs_anyway and (_parameters(method) == expected or not _mentions(kind, name)):
+        raise ConfigError(_never_called(callback, name, advice))
+    _warn(console, callback, name, advice)
 
 
 def _parameters(method: object) -> str:
@@ -99,6 +196,9 @@ def _check_parameters(callback: Callback, name: str) -> None:
         ) from None
 
 
+def _never_called(owner: object, name: str, advice: str) -> str:
+    return f"The engine never calls {type(owner).__name__}.{name}. {advice} If it is a helper of your own, rename it."
+
+
 def _warn(console: Console, owner: object, name: str, advice: str) -> None:
-    method = f"{type(owner).__name__}.{name}"
-    console.warn(method, f"The engine never calls {method}. {advice} If it is a helper of your own, rename it.")
+    console.warn(f"{type(owner).__name__}.{name}", _never_called(owner, name, advice))

@@ -53,6 +53,13 @@ def _may_be_left_out(weight: object) -> bool:
     return isinstance(weight, nn.Parameter) and _is_plain(weight) and not weight.requires_grad
 
 
+def as_built(task: nn.Module) -> Iterator[Tensor]:
+    """The weights that `FrozenWeights` has taken a digest of, and so may leave out."""
+    for module in _owners(task):
+        own = module.named_parameters(recurse=False, remove_duplicate=False)
+        yield from (weight for name, weight in own if name in vars(module).get(_AS_BUILT, ()))
+
+
 class FrozenWeights:
     """The frozen parameters that building the task gives again. Make it on all processes, in `on_start`.
 

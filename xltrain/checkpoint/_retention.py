@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from xltrain._pieces import Pieces
 from xltrain.checkpoint._formats import AnyFormat
 from xltrain.checkpoint._store import Store
-from xltrain.errors import CheckpointError
+from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Run
 from xltrain.run_folder import CheckpointFolder, RunFolder, on_disk, sync_folder
 
@@ -19,6 +20,7 @@ State = dict[str, Any]
 
 # A smaller model is written at once: that is quick, and the file is there when the next hook runs.
 _BACKGROUND_BYTES = 16 << 20
+_LONGEST_FAILURE_SECONDS = 3600.0
 
 
 def _model_bytes(state: State) -> int:
@@ -51,9 +53,18 @@ class Retention:
         self._top: State | None = None
         self._spares_best = False
         self._failure: str | None = None
+        """Why the newest state, or the best, is not on disk."""
+        self._failing_since: float | None = None
+        self._last_is_stale = False
         if run.resumed_from is not None:
-            self._take_over(run.resumed_from, run.step)
-            self._count_best_among_top()
+            try:
+                self._take_over(run.resumed_from, run.step)
+                self._count_best_among_top()
+            except OSError as error:
+                raise ConfigError(
+                    f"The checkpoints to resume from could not be put in {self._folder.path}: {error.strerror}. "
+                    "Free some space there, or choose another run_dir (hydra.run.dir)."
+                ) from error
 
     def best_record(self) -> dict[str, Any] | None:
         """The entry `"best"` of the best checkpoint, if there is one."""
@@ -75,6 +86,8 @@ class Retention:
     def put(self, last: State | None, best: State | None, top: State | None = None) -> Future[None] | None:
         """Write checkpoints. A failure is a warning, since the next save may work.
 
+        Once saves have failed for an hour, the next failure is a `CheckpointError`.
+
         Args:
             last: The state to keep as the newest, or None. It must not be changed afterwards.
             best: The state to keep as the best, which may be the same object, or None.
@@ -89,10 +102,16 @@ class Retention:
         state = self._last or self._best or self._top
         if state is None:
             return None
-        if _model_bytes(state) >= _BACKGROUND_BYTES:
+        is_last_try = self._failing_since is not None and monotonic() - self._failing_since >= _LONGEST_FAILURE_SECONDS
+        if _model_bytes(state) >= _BACKGROUND_BYTES and not is_last_try:
             self._writing = self._pool.submit(self._try_to_write)
             return self._writing
         self._try_to_write()
+        if is_last_try and self._failure is not None:
+            raise CheckpointError(
+                f"{self._failure} Saves have failed for over an hour, so the run stops rather than train on for "
+                "nothing. Free some space there, and resume."
+            )
         self._wait()
         return None
 
@@ -164,7 +183,7 @@ class Retention:
 
     def _try_to_write(self) -> None:
         # The states are attributes, not arguments, so that nothing holds them once the future is done.
-        self._failure = None
+        self._last_is_stale |= self._last is not None
         try:
             self._write()
         except (OSError, RuntimeError) as error:
@@ -173,6 +192,12 @@ class Retention:
                 cause = error.__context__ or error
             reason = getattr(cause, "strerror", None) or cause
             self._failure = f"A checkpoint could not be written to {self._folder.path}: {reason}."
+            if self._failing_since is None:
+                self._failing_since = monotonic()
+        else:
+            self._last_is_stale &= self._last is None
+            if not self._last_is_stale:
+                self._failure = self._failing_since = None
         finally:
             self._last = None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from xltrain import run_folder
 from xltrain._console import Console
-from xltrain.errors import ConfigError
+from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Tracker
 from xltrain.run_folder import Mirror, Remote, RunFolder, Uploader
 
@@ -85,19 +85,26 @@ class RemoteCopy(Tracker):
             self._console.say(f"remote: uploads have caught up after outage {self._outages}")
         self._is_out = failure is not None
 
-    def upload_last(self) -> bool:
-        """Wait, for a bounded time, until the copy is complete. If it is not, warn and return False."""
+    def upload_last(self, completed: bool = False) -> bool:
+        """Wait, for a bounded time, until the copy is complete.
+
+        If it is not, a run that has `completed` raises `CheckpointError`. Another, whose own error or signal must
+        come through, warns and returns False.
+        """
         uploader, self._uploader = self._uploader, None
         if uploader is None or self.mirror is None:
             return True
-        failure = uploader.finish(self._longest)
-        if failure is not None:
-            self._console.warn(
-                "last upload",
-                f"The last upload to {self.mirror.remote.url} failed: {failure}. Only {self.mirror.folder.path} has "
-                "the run's latest state. Resume the run there to upload it.",
-            )
-        return failure is None
+        failure = uploader.finish(self._longest, hurry=not completed)
+        if failure is None:
+            return True
+        text = (
+            f"The last upload to {self.mirror.remote.url} failed: {failure}. Only {self.mirror.folder.path} has the "
+            "run's latest state. Resume the run there to upload it."
+        )
+        if completed:
+            raise CheckpointError(text)
+        self._console.warn("last upload", text)
+        return False
 
     def upload_records(self) -> None:
         """After a test. Its figures are worth more than their copy, so nothing is refused."""

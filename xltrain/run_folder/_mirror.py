@@ -187,14 +187,15 @@ class Mirror:
             self._upload_each([name])
             self._prune(keep)
 
-    def upload_records(self) -> None:
-        """Send what was added to a run after its training. The copy must be at the folder's checkpoint."""
+    def upload_records(self) -> bool:
+        """Send what was added to a run after its training. False if the copy is not at the folder's checkpoint."""
         there = self.look()
         steps = [max(NAMES.checkpoints.numbered_among(each), default=0) for each in (there, self.checkpoint_versions())]
         if steps[0] != steps[1] or (there and not self.is_same_run()):
-            raise RemoteError("it holds another run, or another step of this one")
+            return False
         self._trust_sizes()
         self._upload_records(but=[])
+        return True
 
     def _own_id(self) -> bytes | None:
         if not self.folder.run_id.exists():

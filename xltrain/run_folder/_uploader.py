@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 from time import monotonic
 
+from xltrain.errors import CheckpointError
 from xltrain.run_folder._mirror import Mirror, Version
 from xltrain.run_folder._names import RunFolder
 from xltrain.run_folder._remote import Remote, RemoteError
@@ -39,9 +40,11 @@ class Uploader:
         self._thread = threading.Thread(target=self._work, name="xltrain-upload", daemon=True)
         self._thread.start()
 
-    def finish(self, longest: float) -> str | None:
-        """Wait for the last upload, the longer the more it has to send. Returns why it failed, if it did."""
-        seconds = _patience(self._mirror.checkpoint_versions(), longest)
+    def finish(self, longest: float, hurry: bool = True) -> str | None:
+        """Wait for the last upload: in a `hurry`, for a time that fits its size. Returns why it failed, if it did."""
+        seconds = longest
+        if hurry:
+            seconds = _patience(self._mirror.checkpoint_versions(), longest)
         self._stopping.set()
         try:
             self._thread.join(seconds)
@@ -80,16 +83,19 @@ class Uploader:
             self.failure = str(error)
 
 
-def upload_records(folder: Path, url: str, longest: float = math.inf) -> str | None:
-    """Add what a test or a prediction has written to the run's copy. Returns a warning if that fails."""
+def upload_records(folder: Path, url: str, longest: float = math.inf, strict: bool = False) -> str | None:
+    """Add what a test or a prediction has written to the run's copy. Returns a warning if that fails.
+
+    If `strict`, a failure of the storage is a `CheckpointError`. A copy of another run is still only a warning.
+    """
     mirror = Mirror(RunFolder(folder), Remote(url))
     seconds = _patience(mirror.record_versions(), longest)
     failures = [f"it was not done after {seconds:.0f} seconds"]
+    other_run = "it holds another run, or another step of this one"
 
     def work() -> None:
         try:
-            mirror.upload_records()
-            failures.clear()
+            failures[:] = [] if mirror.upload_records() else [other_run]
         except (RemoteError, OSError) as error:
             failures[0] = str(error)
 
@@ -98,5 +104,8 @@ def upload_records(folder: Path, url: str, longest: float = math.inf) -> str | N
         thread.start()
         thread.join(seconds)
         for failure in list(failures):
-            return f"The latest results were not added to {url}: {failure}. They are in {folder}."
+            text = f"The latest results were not added to {url}: {failure}. They are in {folder}."
+            if strict and failure != other_run:
+                raise CheckpointError(f"{text} Resume the run there to upload them.")
+            return text
     return None

@@ -72,6 +72,14 @@ def test_a_tracker_gets_all_that_tensorboard_gets(has_folder, tmp_path, monkeypa
         assert list(tmp_path.iterdir()) == []
 
 
+def test_a_tracker_gets_no_password():
+    url, tracker = "https://me:hunter22@127.0.0.1/data", Listens()
+    note = At(1, lambda run: run.writer.add_text("note", f"from {run.config['data']['urls'][0]}", run.step))
+    engine(max_steps=1, trackers=[tracker], callbacks=[note], config={"data": {"urls": [url]}}).fit(Net(), DATA)
+    masked = "https://me:***@127.0.0.1/data"
+    assert (tracker.other["config"], tracker.other["note"]) == ({"data": {"urls": [masked]}}, (f"from {masked}", 1))
+
+
 def test_a_tracker_keeps_its_id_across_a_resume_and_a_test(tmp_path):
     def fail(run):
         raise KeyError

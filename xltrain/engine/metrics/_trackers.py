@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from xltrain._secrets import redacted
+from xltrain._tree import map_leaves
 from xltrain.engine._class_names import by_class
 from xltrain.hooks import Run, Tracker
 from xltrain.run_folder import RunFolder, read_json, write_json
@@ -38,6 +40,7 @@ class _Several(Tracker):
         self._run = run
 
     def log_config(self, config: dict[str, Any]) -> None:
+        config = map_leaves(lambda leaf: redacted(leaf) if isinstance(leaf, str) else leaf, config)
         self._each(lambda tracker: tracker.log_config(config))
 
     def log_scalars(self, scalars: dict[str, float], step: int) -> None:
@@ -45,7 +48,7 @@ class _Several(Tracker):
             self._each(lambda tracker: tracker.log_scalars(dict(scalars), step))
 
     def log_text(self, name: str, text: str, step: int) -> None:
-        self._each(lambda tracker: tracker.log_text(name, text, step))
+        self._each(lambda tracker: tracker.log_text(name, redacted(text), step))
 
     def log_image(self, name: str, image: bytes, step: int) -> None:
         self._each(lambda tracker: tracker.log_image(name, image, step))

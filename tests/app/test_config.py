@@ -14,8 +14,9 @@ from omegaconf import OmegaConf
 
 from xltrain._root import bundled_root
 from xltrain._settings import Settings
-from xltrain.app.config import _hydra
+from xltrain.app.config import _hydra, _yaml
 from xltrain.app.config._job import Job
+from xltrain.app.config._origins import BUNDLED_EXPERIMENTS
 from xltrain.app.config._overrides import as_typed, parse
 from xltrain.app.config._quoting import literal
 from xltrain.app.config._validate import validate
@@ -179,6 +180,51 @@ def test_a_config_reads_the_same_however_it_was_saved(toy_project, save):
     toy_project.write("conf/experiment/saved.yml", save((toy_project.root / "conf/experiment/toy.yaml").read_text()))
     config = job("experiment=saved").config
     assert (config.model, config.optim["lr"]) == ({"_target_": "toy.Line", "width": 4}, 0.05)
+
+
+lines = st.lists(st.sampled_from(["Answer:", "-", "\xa0", " ", "é", "a", "#"]), max_size=5).map("".join)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.sampled_from(["|\n    a{}", ">-\n    a{}", '"a{}"', "'a{}'"]), st.lists(lines, max_size=3))
+def test_text_is_what_pyyaml_reads(style, rows):
+    text = "vars:\n  prompt: " + style.format("".join(f"\n    {row}" for row in rows)) + "\n"
+    assert OmegaConf.to_container(_yaml.parse(text, "file")) == yaml.safe_load(text)
+
+
+def test_text_keeps_its_spaces_in_a_file_that_is_laid_out_with_no_break_ones():
+    text = "vars:\n\xa0 prompt:\xa0|\n\xa0 \xa0 Answer:\xa0deux\n\xa0 \xa0 -\xa0trois\n"
+    assert _yaml.parse(text, "file").vars.prompt == "Answer:\xa0deux\n-\xa0trois\n"
+
+
+@pytest.mark.parametrize("suffix", ["YAML", "Yml"])
+def test_a_suffix_may_have_capitals(toy_project, suffix):
+    toy_project.write(f"conf/experiment/v1.5.{suffix}", "# Mine.\ndefaults: [toy]\noptim: {lr: 0.5}")
+    assert job("experiment=v1.5").config.optim["lr"] == 0.5
+    assert re.search(r"v1\.5 +Mine", toy_project.run("--help").out)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "overrides", "capture"),
+    [
+        ("defaults: [mnist]", ["model=cnn"], "xla"),
+        ("defaults: [mnist]\nmodel: {_target_: toy.Line}", [], False),
+        ("defaults: [mnist_iter, override /model: line]", [], False),
+        ("defaults: [speech_dynamic]", ["model._target_=toy.Line"], False),
+        ("defaults: [mnist]", ["model=line"], False),
+        ("defaults: [mnist]", ["model=line", "engine.capture=xla"], "xla"),
+        ("defaults: [mnist]\nengine: {capture: xla}", ["model=line"], "xla"),
+    ],
+)
+def test_a_model_of_ones_own_inherits_no_capture(toy_project, experiment, overrides, capture):
+    toy_project.write("conf/experiment/mine.yaml", experiment)
+    toy_project.write("conf/model/line.yaml", "_target_: toy.Line")
+    made = job("experiment=mine", *overrides)
+    assert made.config.engine["capture"] == made.written["engine"]["capture"] == capture
+
+
+def test_the_bundled_experiments_are_known_by_name():
+    assert {file.stem for file in (bundled_root() / "conf/experiment").iterdir()} == set(BUNDLED_EXPERIMENTS)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,10 @@ def stream(size=24):
     yield from points(size)
 
 
+def ready(size=24, first=0, batch_size=6):
+    return DataLoader(points(size, first), batch_size=batch_size)
+
+
 class Spent(torch.utils.data.IterableDataset):
     """Batches from a generator that is built once, in `__init__`."""
 
@@ -56,6 +60,21 @@ class Line(xt.Task):
 
     def predict_step(self, batch):
         return batch[0], self.net(batch[1]).squeeze(1)
+
+
+class OwnOptimizer(Line):
+    def __init__(self, how, width=4):
+        super().__init__(width)
+        self.how = how
+
+    def optimizers(self, make):
+        if self.how == "changes":
+            return make(self.parameters(), lr=0.01)
+        if self.how == "groups":
+            return make([{"params": self.parameters(), "lr": 0.01}])
+        if self.how == "phases":
+            return [xt.Phase("only", make(self), self.step, scheduler=torch.optim.lr_scheduler.ConstantLR)]
+        return torch.optim.SGD(self.parameters(), lr=self.run.config["optim"]["lr"] if self.how == "reads" else 0.01)
 
 
 class Signal(xt.Callback):

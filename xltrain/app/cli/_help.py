@@ -55,7 +55,7 @@ def _options(folders: list[Path], group: str) -> dict[str, Path]:
     for folder in folders:
         for file in sorted((folder / group).rglob("*"), key=lambda path: path.with_suffix("")):
             name = file.relative_to(folder / group).with_suffix("")
-            if file.suffix in SUFFIXES and file.is_file() and not any(part[0] == "." for part in name.parts):
+            if file.suffix.lower() in SUFFIXES and file.is_file() and not any(part[0] == "." for part in name.parts):
                 found.setdefault(name.as_posix(), file)
     return found
 

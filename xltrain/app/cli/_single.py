@@ -15,13 +15,12 @@ from hydra.types import HydraContext, RunMode
 from xltrain import _stop_signals, run_folder
 from xltrain._console import logger
 from xltrain.app._exit import REFUSED, complain
+from xltrain.app.config import _record, _unused
 from xltrain.app.config._job import Job
 from xltrain.app.config._quoting import literal
 from xltrain.app.config._resume import Composed
 from xltrain.app.config._weights import require_checkpoint, with_checkpoint_chosen
 from xltrain.app.launch import _slurm, _start
-
-_EPOCH_KEYS = {"epoch.steps": "steps", "epoch.count": "exhaust"}
 
 
 def run(
@@ -30,7 +29,10 @@ def run(
     """Run as the only process, or as rank 0. `announce` is given the job once its folder has been claimed."""
     job = Job.from_config(composed.cfg, composed.folder)
     require_checkpoint(job)
-    _warn_of_what_is_ignored(job, composed, overrides)
+    _unused.refuse_hydras_keys(overrides, is_sweep=False)
+    _unused.refuse([job], _repeated_keys(job, overrides))
+    if composed.note:
+        complain(f"Warning: {composed.note}")
     if job.config.mode == "check":
         announce(job)
         return _start.run(job)
@@ -53,13 +55,10 @@ def run(
     return status
 
 
-def _warn_of_what_is_ignored(job: Job, composed: Composed, overrides: list[str]) -> None:
-    if composed.note:
-        complain(f"Warning: {composed.note}")
-    for line in overrides:
-        policy = _EPOCH_KEYS.get(line.lstrip("+").partition("=")[0])
-        if policy not in (None, job.config.epoch.name):
-            complain(f"Warning: {line} has no effect under epoch={job.config.epoch.name}. Add epoch={policy}.")
+def _repeated_keys(job: Job, overrides: list[str]) -> list[str]:
+    """A run's first command may be given again with another mode."""
+    record = None if job.config.mode == "fit" or job.config.resume else _record.read(job.folder)
+    return [line.lstrip("+").partition("=")[0] for line in overrides if record and line in record.overrides]
 
 
 def _as_hydra_job(hydra: Hydra, composed: Composed, job: Job) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from pathlib import Path
 
@@ -42,14 +43,16 @@ class FolderSource(ConfigSource):
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         entries = [entry for entry in Path(self.path, config_path).iterdir() if not entry.name.startswith((".", "__"))]
         groups = {entry.name for entry in entries if entry.is_dir()}
-        configs = {entry.stem for entry in entries if entry.suffix in SUFFIXES}
+        configs = {entry.stem for entry in entries if entry.suffix.lower() in SUFFIXES}
         return sorted({ObjectType.GROUP: groups, ObjectType.CONFIG: configs, None: groups | configs}[results_filter])
 
     def _file(self, config_path: str) -> Path | None:
-        names = [config_path + suffix for suffix in SUFFIXES]
-        if config_path.endswith(SUFFIXES):
-            names = [config_path]
-        return next(filter(Path.is_file, (Path(self.path, name) for name in names)), None)
+        path = Path(self.path, config_path)
+        files = [path]
+        if not config_path.lower().endswith(SUFFIXES):
+            namesakes = sorted(path.parent.glob(f"{glob.escape(path.name)}.*"), reverse=True)
+            files = [file for suffix in SUFFIXES for file in namesakes if file.name[len(path.name) :].lower() == suffix]
+        return next(filter(Path.is_file, files), None)
 
 
 def _package(text: str, config_path: str) -> str | None:

@@ -21,6 +21,7 @@ from xltrain._urls import checked_url, is_url
 from xltrain.app._startup import program
 from xltrain.app.config._keys import as_written
 from xltrain.app.config._limits import Size
+from xltrain.app.config._origins import Origins
 from xltrain.app.config._quoting import literal
 from xltrain.app.config._refusals import resolving
 from xltrain.app.config._schema import Config
@@ -46,6 +47,7 @@ class Job:
     command: list[str]
     logging: dict[str, Any] | None
     env: dict[str, str]
+    origins: Origins
     is_in_sweep: bool = False
 
     @classmethod
@@ -67,6 +69,7 @@ class Job:
                 command=list(sys.orig_argv),
                 logging=_plain(hydra.job_logging),
                 env=_plain(hydra.job.env_set),
+                origins=Origins.of(hydra),
             )
 
     @property
@@ -80,7 +83,7 @@ class Job:
     def in_sweep(self, subdir: str) -> Job:
         """The same job, with a folder of its own under the sweep's remote."""
         if self.remote is None:
-            return self
+            return replace(self, is_in_sweep=True)
         parts = [urllib.parse.quote(part, safe="=,+") for part in Path(subdir).parts if part not in ("/", "..")]
         url = "/".join([self.remote, *parts])
         return replace(
@@ -93,7 +96,7 @@ class Job:
 
     def resuming(self) -> Job:
         """The same job, carrying on from its folder's newest checkpoint if there is one."""
-        return replace(self, config=replace(self.config, resume="auto"))
+        return replace(self, config=replace(self.config, resume="auto"), origins=Origins())
 
 
 @contextlib.contextmanager

@@ -20,6 +20,8 @@ from xltrain._root import bundled_root
 from xltrain.app.config import _limits, _overrides, _resolvers, _secrets
 from xltrain.app.config._folders import GROUPS
 from xltrain.app.config._includes import CountingRepository
+from xltrain.app.config._keys import as_written
+from xltrain.app.config._origins import Origins, drop_inherited_capture
 from xltrain.app.config._refusals import composing
 from xltrain.app.config._switching import keep_what_applies
 from xltrain.errors import ConfigError
@@ -39,6 +41,7 @@ class _Composition:
         self.switched: dict[str, DictConfig] = {}
         self.trackers: list[ResultDefault] = []
         self.names_objective = any(each.key_or_group == "objective" for each in overrides)
+        self.origins = Origins()
 
 
 class ProjectLoader(ConfigLoaderImpl):
@@ -72,6 +75,10 @@ class ProjectLoader(ConfigLoaderImpl):
             _keep_variables_out_of_hydras_files(cfg.hydra.job)
             written = OmegaConf.to_container(cfg)
         _limits.Size("The config").add_tree(written)
+        origins = self._current.origins
+        origins.add_typed(self._current.overrides)
+        drop_inherited_capture(cfg, written, origins, self._base)
+        origins.save_in(cfg.hydra)
         _secrets.note_variables(_but_for_folders(written))
         _resolvers.import_missing(cfg, written)
         return cfg
@@ -168,6 +175,8 @@ class ProjectLoader(ConfigLoaderImpl):
                     keep_what_applies(config, group, option)
         if len(current.trackers) > 1 and default in current.trackers:
             _name_the_tracker(config, str(default.config_path).rpartition("/")[2])
+        if current.is_merging and self._base is None:
+            current.origins.add_file(str(default.config_path), loaded.path, as_written(config))
         return loaded
 
 

@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 
 from xltrain.app.config._keys import as_written
 from xltrain.app.config._loader import ProjectLoader
+from xltrain.app.config._origins import Origins
 from xltrain.app.config._overrides import parse
 from xltrain.app.config._record import Record
 from xltrain.app.config._refusals import composing
@@ -33,7 +34,10 @@ def on_top(loader: ProjectLoader, name: str, overrides: list[str], record: Recor
         with composing():
             cfg.hydra.runtime.choices = record.choices
     added = [line for line in overrides if not line.lstrip("+").startswith(("hydra.", "hydra/"))]
+    origins = Origins()
+    origins.add_typed(parse(line) for line in (*switches, *values) if line not in record.overrides)
     with composing():
+        origins.save_in(cfg.hydra)
         cfg.hydra.overrides.task = [*(line for line in left_out(record.overrides) if line not in added), *added]
     return cfg
 

@@ -18,6 +18,8 @@ Rate = Annotated[float, Range(0)]
 Ratio = Annotated[float, Range(0, 1)]
 
 SPLITS = ("train", "val", "test", "predict")
+# Evaluation sees every sample once and in order, whatever training does.
+TRAINING_ONLY = ("shuffle", "drop_last", "sampler", "batch_sampler")
 
 
 @dataclass(frozen=True)

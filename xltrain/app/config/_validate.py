@@ -15,6 +15,7 @@ from xltrain.app.config._schema import (
     KEYS,
     KNOWN_TARGETS,
     SPLITS,
+    TRAINING_ONLY,
     Accel,
     Config,
     LoaderKeys,
@@ -36,8 +37,6 @@ _SPLITS_OF_MODES = {
     "predict": ("predict", "test"),
     "check": SPLITS,
 }
-# Evaluation sees every sample once and in order, whatever training does.
-_TRAINING_ONLY = ("shuffle", "drop_last", "sampler", "batch_sampler")
 
 
 def validate(values: Node) -> Config:
@@ -183,7 +182,7 @@ def _loaders(node: Any) -> dict[str, Node]:
     for split, keys in own.items():
         own[split] = checked(SplitLoaderKeys, keys, f"loader.{split}", more_keys="_target_" in {**train, **keys})
     own["predict"] = {**own["test"], **own["predict"]}
-    shared = {key: value for key, value in train.items() if key not in _TRAINING_ONLY}
+    shared = {key: value for key, value in train.items() if key not in TRAINING_ONLY}
     return {"train": train, **{split: {**shared, **keys} for split, keys in own.items()}}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 
 import yaml
@@ -11,13 +12,14 @@ from xltrain.app.config._limits import LEVELS, Size
 from xltrain.errors import ConfigError
 
 _INDENT_AND_KEY = re.compile(r"(?<![^\r\n])[ \xa0-]*([\w/@. ]+:[ \xa0]+)?")
+_LINE = re.compile(r"\S[^\r\n]*")
 
 
 def parse(text: str, origin: str) -> DictConfig | ListConfig:
     """The config in `text`. `origin` names it in a refusal."""
-    # Text copied from a web page has no-break spaces, which YAML reads as letters. Those in values are left alone.
-    text = _INDENT_AND_KEY.sub(lambda match: match[0].replace("\xa0", " "), text)
     try:
+        if "\xa0" in text and not _is_well_formed(text):
+            text = _with_plain_spaces(text)
         _measure(text, origin)
         config = OmegaConf.create(text)
     except ConfigError:
@@ -31,6 +33,27 @@ def parse(text: str, origin: str) -> DictConfig | ListConfig:
         raise ConfigError(f"{origin} is not a valid config: {reason}.") from None
     Size(origin).add_tree(OmegaConf.to_container(config))  # Aliases add to the nesting too.
     return config
+
+
+def _is_well_formed(text: str) -> bool:
+    """Text copied from a web page is laid out with no-break spaces, which YAML reads as letters of its keys."""
+    try:
+        tokens = list(yaml.scan(text, yaml.SafeLoader))
+    except yaml.MarkedYAMLError:
+        return False
+    keys = [after for token, after in itertools.pairwise(tokens) if isinstance(token, yaml.KeyToken)]
+    unquoted = [key.value for key in keys if isinstance(key, yaml.ScalarToken) and key.plain]
+    return bool(keys) and not any(re.search(r"^\xa0|:\xa0", key) for key in unquoted)
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Only in the layout. A quoted or a block value keeps all that follows its lines' indentation."""
+    changed = list(_INDENT_AND_KEY.sub(lambda match: match[0].replace("\xa0", " "), text))
+    for token in yaml.scan("".join(changed), yaml.SafeLoader):
+        if isinstance(token, yaml.ScalarToken) and not token.plain:
+            for line in _LINE.finditer(text, token.start_mark.index, token.end_mark.index):
+                changed[line.start() : line.end()] = line[0]
+    return "".join(changed)
 
 
 def _located(error: yaml.MarkedYAMLError, text: str) -> str:

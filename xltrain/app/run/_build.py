@@ -12,7 +12,9 @@ import xltrain as xt
 from xltrain import _randomness
 from xltrain._patterns import as_patterns
 from xltrain.accel import Accelerator, choose
+from xltrain.app.config._job import Job
 from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
+from xltrain.app.config._unused import no_effect
 from xltrain.app.run import _targets
 from xltrain.engine.step._no_decay import NoDecay
 from xltrain.errors import ConfigError
@@ -27,9 +29,10 @@ def accelerator(config: Accel | OwnAccel) -> Accelerator:
     return choose(config.name, config.processes, config.devices)
 
 
-def engine_keywords(config: Config) -> dict[str, Any]:
+def engine_keywords(job: Job) -> dict[str, Any]:
     """`Engine`'s keywords, but for `accel`, `config` and `run_dir`."""
-    keywords = {**config.engine, "epoch": epoch(config.epoch), "callbacks": _callbacks(config.callbacks)}
+    config = job.config
+    keywords = {**config.engine, "epoch": epoch(config.epoch), "callbacks": _callbacks(job)}
     keywords["trackers"] = [_instance(node, key, xt.Tracker, "xltrain.Tracker") for key, node in config.tracker.items()]
     if config.parallel.name == "fsdp":
         keywords["parallel"] = xt.Fsdp(config.parallel.shards, config.parallel.blocks)
@@ -105,9 +108,16 @@ def task(config: Config) -> xt.Task:
     return made
 
 
-def _callbacks(nodes: dict[str, Node]) -> list[xt.Callback]:
+def _callbacks(job: Job) -> list[xt.Callback]:
+    nodes = job.config.callbacks
     made = {name: _instance(node, f"callbacks.{name}", xt.Callback, "xltrain.Callback") for name, node in nodes.items()}
     # One under a name of the user's takes the place of the default.
-    if any(isinstance(each, xt.callbacks.Checkpoint) for name, each in made.items() if name != "checkpoint"):
+    own = [name for name, each in made.items() if name != "checkpoint" and isinstance(each, xt.callbacks.Checkpoint)]
+    for key in filter(job.origins.is_typed, job.origins.under("callbacks.checkpoint")):
+        if own and "checkpoint" in made:
+            raise no_effect(job, key, f"as callbacks.{own[0]} takes the default's place. Set the key there.")
+        if not own and "checkpoint" not in made:
+            raise no_effect(job, key, "as every run saves checkpoints. For fewer, set callbacks.checkpoint.keep=1.")
+    if own:
         made.pop("checkpoint", None)
     return list(made.values())

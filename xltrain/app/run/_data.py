@@ -6,39 +6,86 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 import xltrain as xt
+from xltrain.app.config._job import Job
 from xltrain.app.config._locate import locate
-from xltrain.app.config._schema import Config, Node
+from xltrain.app.config._schema import SPLITS, TRAINING_ONLY, Node
+from xltrain.app.config._unused import is_referred_to, no_effect
 from xltrain.app.run import _targets
 from xltrain.errors import ConfigError
 
 _FUNCTIONS = ("collate_fn", "worker_init_fn")
 _WORKERS_ONLY = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout")
+_FOR_THE_ENGINE = ("shard", "reload", "read_ahead", "on_change")
 
 
-def of_split(config: Config, split: str, loader: str | None = None) -> xt.Data | dict[str, xt.Data] | None:
+class _Asked:
+    """The `loader` keys that the user has set for one split. What the dataset turns out to be must not void them."""
+
+    def __init__(self, job: Job, stage: str) -> None:
+        self._job = job
+        self._values = job.config.loader[stage]
+        self._keys: dict[str, str] = {}
+        main = {"fit": "train", "check": "train", "validate": "val"}.get(job.config.mode, job.config.mode)
+        for key in job.origins.under("loader"):
+            parts = key.split(".")[1:]
+            if is_referred_to(job, key) or not parts:
+                continue
+            if parts[0] == stage and len(parts) > 1:
+                self._keys[parts[1]] = key
+            elif stage == main and parts[0] not in SPLITS and parts[0] in self._values:
+                self._keys.setdefault(parts[0], key)
+
+    def refuse(self, name: str, reason: str, others_may_use_it: bool) -> None:
+        """A file's key for all splits is in use as long as one of them may take it."""
+        key = self._keys.get(name)
+        if key is None:
+            return
+        is_shared = key.split(".")[1] == name and name not in TRAINING_ONLY
+        if self._job.origins.is_typed(key) or not (is_shared and others_may_use_it):
+            raise no_effect(self._job, key, reason)
+
+    def check_ready(self, loader: DataLoader[Any], node: Node, path: str) -> None:
+        """A `DataLoader` that the dataset's target returns is used as it is."""
+        others_differ = any(each.get("_target_") != node["_target_"] for each in self._job.config.dataset.values())
+        has = vars(loader) | {"shuffle": not isinstance(loader.sampler, SequentialSampler)}
+        if isinstance(loader.dataset, IterableDataset):
+            has["shuffle"] = False
+        for name in self._keys.keys() - {*_FOR_THE_ENGINE}:
+            if self._values[name] is not None and self._values[name] != has.get(name):
+                reason = f"on {path}, as {node['_target_']} returns a DataLoader. Set it there, or return the dataset."
+                self.refuse(name, reason, others_differ)
+
+    def check_unused(self, unused: dict[str, str], path: str) -> None:
+        for name, reason in unused.items():
+            if self._values.get(name):
+                self.refuse(name, f"on {path}, {reason}", len(self._job.config.dataset) > 1)
+
+
+def of_split(job: Job, split: str, loader: str | None = None) -> xt.Data | dict[str, xt.Data] | None:
     """A split's data, or None if it is absent. Nothing is read until the engine asks."""
-    node, keys = config.dataset.get(split), config.loader[loader or split]
+    node, keys = job.config.dataset.get(split), job.config.loader[loader or split]
+    asked = _Asked(job, loader or split)
     if node is None:
         return None
     if "_target_" in node:
-        return _data(node, f"dataset.{split}", keys)
-    return {name: _data(each, f"dataset.{split}.{name}", keys) for name, each in node.items()}
+        return _data(node, f"dataset.{split}", keys, asked)
+    return {name: _data(each, f"dataset.{split}.{name}", keys, asked) for name, each in node.items()}
 
 
-def _data(node: Node, path: str, keys: Node) -> xt.Data:
+def _data(node: Node, path: str, keys: Node, asked: _Asked) -> xt.Data:
     # A mistake in the test data's node must not wait for the end of training to show.
     _targets.verify(node, path)
     keys = {"_target_": "torch.utils.data.DataLoader", **keys}
-    for_engine = {name: keys.pop(name) for name in ("shard", "reload", "read_ahead", "on_change") if name in keys}
+    for_engine = {name: keys.pop(name) for name in _FOR_THE_ENGINE if name in keys}
     functions = {name: _function(keys.pop(name), f"loader.{name}") for name in _FUNCTIONS if name in keys}
     samplers: Node = {name: keys.pop(name) for name in ("sampler", "batch_sampler") if name in keys}
     _targets.verify({name: {**each, "_partial_": True} for name, each in samplers.items() if each}, "loader")
     _targets.verify({**keys, "_partial_": True}, "loader")
     # The dataset is built inside the function, so that one whose generator is spent can be built again.
-    return xt.Data(functools.partial(_loader, node, path, keys, functions, samplers), **for_engine)
+    return xt.Data(functools.partial(_loader, node, path, keys, functions, samplers, asked), **for_engine)
 
 
 def _function(spec: str | Node | None, path: str) -> Any:
@@ -60,9 +107,10 @@ def _function(spec: str | Node | None, path: str) -> Any:
     return _targets.build(node, path)
 
 
-def _loader(node: Node, path: str, keys: Node, functions: Node, samplers: Node) -> Iterable[Any]:
+def _loader(node: Node, path: str, keys: Node, functions: Node, samplers: Node, asked: _Asked) -> Iterable[Any]:
     dataset = _targets.build(node, path)
     if isinstance(dataset, DataLoader):
+        asked.check_ready(dataset, node, path)
         return dataset
     if not isinstance(dataset, IterableDataset) and not _is_indexed(dataset):
         if not isinstance(dataset, Iterable):
@@ -73,7 +121,10 @@ def _loader(node: Node, path: str, keys: Node, functions: Node, samplers: Node) 
         dataset = PlainIterable(dataset)
     samplers = {name: _sampler(each, f"loader.{name}", dataset) for name, each in samplers.items() if each}
     unused = _unused_keys(keys, samplers, isinstance(dataset, IterableDataset))
-    make = _targets.factory({key: value for key, value in keys.items() if key not in unused}, "loader")
+    asked.check_unused(unused, path)
+    # These only tune the workers, so that num_workers=0 alone serves for debugging.
+    left_out = {*unused, *(() if keys.get("num_workers") else _WORKERS_ONLY)}
+    make = _targets.factory({key: value for key, value in keys.items() if key not in left_out}, "loader")
     try:
         return make(dataset, **{name: each for name, each in functions.items() if each}, **samplers)
     except ValueError as error:
@@ -88,17 +139,20 @@ def _is_indexed(dataset: Any) -> bool:
     return hasattr(dataset, "__getitem__") and (hasattr(dataset, "__len__") or not isinstance(dataset, Iterable))
 
 
-def _unused_keys(keys: Node, samplers: Node, is_stream: bool) -> set[str]:
-    """`DataLoader` refuses keys that do not apply, which would make one override call for several others."""
-    unused: set[str] = set()
-    if not keys.get("num_workers"):
-        unused.update(_WORKERS_ONLY)
-    if is_stream or samplers:
-        unused.add("shuffle")
+def _unused_keys(keys: Node, samplers: Node, is_stream: bool) -> dict[str, str]:
+    """Those that do not apply, and why. `DataLoader` would refuse them, also where they are only defaults."""
+    unused = {}
+    if samplers:
+        unused["shuffle"] = "whose order is its sampler's. Leave it out."
+    if is_stream:
+        unused["shuffle"] = (
+            "which is a stream, and is read in its own order. Leave it out, and shuffle in the stream: "
+            "xltrain.data.stream(source).shuffle(10_000)."
+        )
     if keys.get("batch_size", 1) is None:
-        unused.add("drop_last")
+        unused["drop_last"] = "which makes its own batches. Drop the last one there, or set loader.batch_size."
     if "batch_sampler" in samplers:
-        unused.update(("batch_size", "drop_last"))
+        unused |= dict.fromkeys(("batch_size", "drop_last"), "whose batches are its batch_sampler's. Set it there.")
     return unused
 
 

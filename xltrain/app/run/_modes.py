@@ -23,6 +23,7 @@ from xltrain.app.config._remedy import remedy
 from xltrain.app.config._schema import SPLITS
 from xltrain.app.config._secrets import without_secrets
 from xltrain.app.run import _build, _data, _export, _hparams, _json_lines, _output, _summary
+from xltrain.app.run._optimizer_keys import OptimizerKeys
 from xltrain.app.run._recorder import Recorder
 from xltrain.checkpoint._frozen import FrozenWeightsChanged
 from xltrain.run_folder import RunFolder, replacing, upload_records
@@ -33,11 +34,11 @@ def execute(job: Job, accel: Accelerator, rank: int) -> None:
     mode = {"fit": _fit, "validate": _test, "test": _test, "predict": _predict}[job.config.mode]
     detect_anomaly = job.config.detect_anomaly or torch.is_anomaly_enabled()
     with _output.speaking(rank), torch.autograd.set_detect_anomaly(detect_anomaly):
-        keywords = _build.engine_keywords(job.config)
+        keywords = _build.engine_keywords(job)
         if keywords["trackers"]:
             keywords["tracked_config"] = without_secrets(job.written)
         recorder = Recorder(job)
-        keywords["callbacks"].append(recorder)
+        keywords["callbacks"] += [OptimizerKeys(job, keywords), recorder]
         engine = xt.Engine(accel=accel, run_dir=job.folder, config=copy.deepcopy(job.values), **keywords)
         try:
             mode(job, engine)
@@ -64,7 +65,7 @@ def check(job: Job) -> int:
 
     splits: dict[str, xt.Data] = {}
     for split in SPLITS:
-        data = _data.of_split(job.config, split)
+        data = _data.of_split(job, split)
         if isinstance(data, dict):
             splits.update({f"{split}/{name}": each for name, each in data.items()})
         elif data is not None:
@@ -79,7 +80,7 @@ def _fit(job: Job, engine: xt.Engine) -> None:
         for module in ("torch._dynamo", "torch.utils.tensorboard"):
             importlib.import_module(module)
     config = job.config
-    train, val, test = (_data.of_split(config, split) for split in ("train", "val", "test"))
+    train, val, test = (_data.of_split(job, split) for split in ("train", "val", "test"))
     task = _build.task(config)
     try:
         result = engine.fit(task, train, val, resume=config.resume, init=config.init, init_skip=config.init_skip)
@@ -120,7 +121,7 @@ def _completing(folder: Path, rank: int) -> Iterator[None]:
 
 def _test(job: Job, engine: xt.Engine) -> None:
     split, evaluate = {"test": ("test", engine.evaluate), "validate": ("val", engine.validate)}[job.config.mode]
-    data = _data.of_split(job.config, split)
+    data = _data.of_split(job, split)
     _warn_if_untrained(job)
     metrics = evaluate(_build.task(job.config), data, job.config.checkpoint)
     if engine.rank == 0:
@@ -130,7 +131,7 @@ def _test(job: Job, engine: xt.Engine) -> None:
 
 def _predict(job: Job, engine: xt.Engine) -> None:
     split = next(split for split in ("predict", "test") if split in job.config.dataset)
-    data = _data.of_split(job.config, split, loader="predict")
+    data = _data.of_split(job, split, loader="predict")
     assert data is not None
     if not isinstance(data, dict):
         data = {"": data}

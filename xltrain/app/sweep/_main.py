@@ -19,7 +19,7 @@ from xltrain._console import counted, logger, redact_logs
 from xltrain._secrets import without_credentials
 from xltrain.app._exit import FAILED
 from xltrain.app._startup import program
-from xltrain.app.config import _remote
+from xltrain.app.config import _remote, _unused
 from xltrain.app.config._loader import ProjectLoader
 from xltrain.app.config._quoting import literal, quoted
 from xltrain.app.config._refusals import composing
@@ -49,6 +49,8 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
     logger.info(f"Checking {counted(len(probes), 'config')}.")
     composer = Composer(hydra.config_loader, config)
     jobs = [composer.compose(probe).job for probe in probes]
+    _unused.refuse_hydras_keys(overrides, is_sweep=True)
+    _unused.refuse(jobs)
     _remote.try_out(jobs)
     objective = Objective.of(config, jobs[0])
     is_default = not cast(ProjectLoader, hydra.config_loader).names_objective

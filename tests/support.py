@@ -5,6 +5,7 @@ import functools
 import json
 import random
 import warnings
+import weakref
 
 import numpy as np
 import torch
@@ -51,12 +52,20 @@ class Net(xt.Task):
         return self.loss(batch)
 
 
+_EVALUATED = weakref.WeakKeyDictionary()
+
+
 class Records(Net):
     """Notes the ids that reach it."""
 
     def __init__(self, **options):
         super().__init__(**options)
-        self.seen, self.evaluated = [], []
+        self.seen = []
+
+    @property
+    def evaluated(self):
+        """Kept outside the task, in which the sanity run leaves no trace."""
+        return _EVALUATED.setdefault(self, [])
 
     @property
     def ids(self):

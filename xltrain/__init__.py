@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from xltrain.hooks import Run as Run
     from xltrain.hooks import Snapshot as Snapshot
     from xltrain.hooks import Tracker as Tracker
+    from xltrain.metrics import Cat as Cat
     from xltrain.metrics import Mean as Mean
     from xltrain.metrics import Sum as Sum
     from xltrain.run_folder import Result as Result
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from xltrain.task import Schedule as Schedule
     from xltrain.task import Task as Task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _NAMES = {
     "_sharding": "Fsdp",
@@ -49,7 +50,7 @@ _NAMES = {
     "errors": "CheckpointError ConfigError DataError Interrupted NonFiniteError PeerError StallError "
     "XltrainError XltrainWarning",
     "hooks": "Callback EpochProgress Run Snapshot Tracker",
-    "metrics": "Mean Sum",
+    "metrics": "Cat Mean Sum",
     "run_folder": "Result",
     "task": "Out Phase Schedule Task",
 }

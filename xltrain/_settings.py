@@ -125,7 +125,7 @@ class Settings:
         _durations.parse("timeout", self.timeout)
         if self.remote is not None:
             values["remote"] = checked_url("remote", self.remote)
-        one_of("precision", self.precision, ("fp32", "bf16", "fp16"))
+        one_of("precision", self.precision, ("fp32", "bf16", "fp16", "bf16-true"))
         if not isinstance(self.channels_last, bool):
             raise ConfigError(f"channels_last={self.channels_last!r} must be true or false. Try channels_last=true.")
         if self.matmul_precision is not None:
@@ -144,6 +144,11 @@ class Settings:
                 f"gradient_clip_val={clip!r} must be a norm above 0, or None for no clipping. Try "
                 "gradient_clip_val=1.0."
             )
+
+    @property
+    def compute_precision(self) -> str:
+        """The precision that the device is asked for. `bf16-true` needs no autocast, as `fp32` doesn't."""
+        return "fp32" if self.precision == "bf16-true" else self.precision
 
     def with_debugging_applied(self) -> Settings:
         """These settings, with `fast_dev_run` and `overfit_batches` spelled out as limits."""

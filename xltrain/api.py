@@ -105,7 +105,8 @@ class Engine:
         num_sanity_val_steps: How many validation batches to try before training. -1 is all.
         overfit_batches: For debugging, train on the same so many batches, or that fraction, again and again.
         fast_dev_run: For debugging, run one batch of each stage, or so many, and save no checkpoint.
-        precision: `"fp32"`, or autocast to `"bf16"` or `"fp16"`.
+        precision: `"fp32"`, or autocast to `"bf16"` or `"fp16"`; under all three, trained weights are held in fp32.
+            `"bf16-true"` trains them in the type that they were loaded in.
         channels_last: Whether 4-D and 5-D weights and batch tensors get the layout in which convolutions are faster.
         matmul_precision: How exactly fp32 matrices are multiplied on a TPU or GPU: `"highest"`, `"high"` or
             `"medium"`. None leaves it as the device has it.
@@ -187,7 +188,7 @@ class Engine:
             trackers.insert(0, tensorboard)
         if not isinstance(accel, Accelerator):
             accel = choose(accel)
-        if precision not in accel.precisions:
+        if settings.compute_precision not in accel.precisions:
             raise ConfigError(
                 f"precision={precision} is not available on {accel.kind}. Use precision={accel.precisions[-1]}."
             )

@@ -42,8 +42,9 @@ class Run:
         stage: `train`, `val`, `test` or `predict`.
         loader: The name of the loader being evaluated, if it has one.
         validates: Whether this is a fit with validation data.
-        default_monitor: The name of the first validation loader's loss.
+        default_monitor: The name of the loss of the first validation loader that has one.
         metrics: The latest value of each metric that has been logged.
+        matrices: The same for those whose value is a tensor, such as a confusion matrix.
         best: The `step` and the `metrics` of the best checkpoint so far, or None. The callback that saves it sets this.
     """
 
@@ -69,6 +70,7 @@ class Run:
         self.validates = False
         self.default_monitor = "val/loss"
         self.metrics: Mapping[str, float] = {}
+        self.matrices: Mapping[str, torch.Tensor] = {}
         self.best: dict[str, Any] | None = None
 
     @property
@@ -96,6 +98,26 @@ class Run:
             reader: Who asks, for that error's message.
         """
         return self._services.read_metric(name, reader)
+
+    def direction(self, name: str) -> str | None:
+        """`"min"` or `"max"` for the metric's best value, or None if nothing tells.
+
+        A torchmetrics metric's `higher_is_better` decides once the sanity run has met it; else a well-known name does.
+
+        Args:
+            name: The metric's full name.
+        """
+        return self._services.direction(name)
+
+    def data_version(self, name: str) -> int | None:
+        """A number that changes when a resumed run computes the metric on other validation samples; None until then.
+
+        Values from before and after a change can't be compared. All processes must call it together.
+
+        Args:
+            name: The metric's full name.
+        """
+        return self._services.data_version(name)
 
     def epoch_progress(self) -> EpochProgress:
         """How far the present epoch has come; between two epochs, the one that has just ended."""

@@ -31,3 +31,16 @@ class Sum:
     """
 
     value: Tensor | float
+
+
+@dataclass(frozen=True)
+class Cat:
+    """Rows to collect in evaluation. `Task.finalize` gets those of all batches and processes as one CPU tensor.
+
+    They are not logged, and training passes over them.
+
+    Args:
+        value: This batch's rows. Its other dimensions must be the same in every batch.
+    """
+
+    value: Tensor

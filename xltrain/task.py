@@ -20,8 +20,10 @@ class Out:
 
     Args:
         loss: A tensor with one element: the mean over `weight` items. In evaluation it may be None.
-        weight: How many items that is, such as samples or tokens; by default, the batch's size.
-        metrics: More figures, by name: numbers, tensors with one element, `Mean`s, `Sum`s or torchmetrics' metrics.
+        weight: How many items that is, such as samples or tokens; by default, the batch's size, or the
+            number of its `labels` other than -100.
+        metrics: More figures, by name: numbers, tensors with one element, `Mean`s, `Sum`s, `Cat`s or torchmetrics'
+            metrics.
     """
 
     loss: Tensor | None
@@ -36,7 +38,7 @@ class Schedule:
     Args:
         factory: A function of the optimizer that gives its scheduler. If it takes `total_steps`, it is given those.
         interval: After every `"step"`, `"epoch"` or validation (`"eval"`).
-        monitor: The metric that a plateau scheduler gets; by default, the first validation loader's loss.
+        monitor: The metric that a plateau scheduler gets; by default, the first validation loss.
     """
 
     factory: Callable[..., Any]
@@ -102,8 +104,11 @@ class Task(nn.Module):
             )
         return self(batch)
 
-    def finalize(self, metrics: dict[str, float]) -> Mapping[str, Any]:
-        """More figures, from one loader's finished `metrics`. Names have no prefix, as in `metrics["loss"]`."""
+    def finalize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
+        """More figures, from one loader's finished `metrics`. Names have no prefix, as in `metrics["loss"]`.
+
+        They are numbers, but for matrices and the rows of each `Cat`, which are tensors. The sanity run calls this too.
+        """
         return {}
 
     def optimizers(self, make: Callable[..., Optimizer]) -> Optimizer | Sequence[Phase]:

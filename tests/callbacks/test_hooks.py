@@ -148,7 +148,7 @@ def test_without_validation_best_means_last(tmp_path, capsys):
 @pytest.mark.parametrize("kind", [Checkpoint, EarlyStopping])
 def test_a_monitor_that_does_not_exist_fails_at_the_first_validation(kind, tmp_path):
     with pytest.raises(xt.ConfigError, match=r"'val/scor'.*Try monitor='val/score'"):
-        scripted(1.0, 2.0, run_dir=tmp_path, callbacks=[kind(monitor="val/scor")])
+        scripted(1.0, 2.0, run_dir=tmp_path, callbacks=[kind(monitor="val/scor", mode="min")])
     assert summary(tmp_path)["steps"] == 1
 
 

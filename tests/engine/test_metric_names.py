@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import xltrain as xt
-from tests.support import SGD, At, Net, batches, curves, engine, logged, told
+from tests.support import SGD, At, Net, assert_same, batches, curves, engine, logged, told
 from xltrain.engine.metrics import _throughput
 
 DATA = batches(range(8), 2)
@@ -111,13 +111,15 @@ def test_a_name_that_is_no_string_is_refused(way):
         fit(task, callbacks=[At(1, lambda run: way == "log" and run.log(3, 1.0))])
 
 
-@pytest.mark.parametrize(("weight", "warnings"), [(None, 1), (2, 0)])
-def test_a_size_in_doubt_is_warned_of_if_it_is_the_weight(weight, warnings, tmp_path):
+def test_a_size_in_doubt_is_refused_if_it_is_the_weight():
     unsure = {"x": torch.zeros(2), "y": torch.zeros(2), "extra": torch.zeros(3)}
     task = Net()
-    task.step = lambda batch: xt.Out(task.loss(torch.arange(2)), weight)
-    result = engine(max_steps=2, run_dir=tmp_path).fit(task, [unsure] * 3, [unsure])
-    assert ["Out(loss, weight=...)" in text and "num_samples" in text for text in told(result)] == [True] * warnings
+    task.step = lambda batch: task.loss(torch.arange(2))
+    with pytest.raises(xt.ConfigError, match=r"Out\(loss, weight=.*num_samples"):
+        engine(max_steps=2).fit(task, [unsure] * 3)
+    assert_same(task, Net())
+    task.step = lambda batch: xt.Out(task.loss(torch.arange(2)), 2)
+    assert told(engine(max_steps=2).fit(task, [unsure] * 3, [unsure])) == []
 
 
 @pytest.mark.parametrize("stage", ["val", "test"])

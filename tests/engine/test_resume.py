@@ -384,7 +384,7 @@ def test_after_a_crash_each_step_is_logged_once(tmp_path):
         settings = {
             "log_every_n_steps": 1,
             "val_check_interval": 2,
-            "callbacks": [Checkpoint(monitor="train/lr"), *callbacks],
+            "callbacks": [Checkpoint(monitor="train/lr", mode="min"), *callbacks],
         }
         engine(max_epochs=3, run_dir=folder, **settings).fit(Net(), batches(range(6)), batches([1]), resume="auto")
 

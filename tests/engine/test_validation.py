@@ -86,7 +86,7 @@ def test_a_fraction_needs_a_length_and_must_leave_something(accel, name):
 
 @pytest.mark.parametrize(
     ("interval", "steps"),
-    [(1.0, [6, 12]), (0.5, [3, 6, 9, 12]), (5, [5, 10]), (12, [12]), ("1h", [12]), ("0.001ms", [*range(1, 13)])],
+    [(1.0, [6, 12]), (0.5, [3, 6, 9, 12]), (5, [5, 10, 12]), (12, [12]), ("1h", [12]), ("0.001ms", [*range(1, 13)])],
 )
 def test_intervals_count_steps_across_epochs(accel, interval, steps):
     validations = Validations()

@@ -23,8 +23,8 @@ class Checkpoint(Watcher):
     Args:
         every: A number of steps, or a duration such as `"10m"`. Unless it is a duration, the run also saves when
             15 minutes have passed without a checkpoint.
-        monitor: The metric that chooses `best.pt`; by default, the first validation loader's loss.
-        mode: `"min"` if its lowest value is the best, `"max"` if its highest.
+        monitor: The metric that chooses `best.pt`; by default, the first validation loss.
+        mode: `"min"` if its lowest value is the best, `"max"` if its highest. By default, `Run.direction` must know.
         keep: How many recent checkpoints stay, besides `best.pt`.
         keep_best: How many of the best stay. Several are named `top-<step>.pt`; `checkpoint="average"` is their mean.
         save_frozen: If false, frozen parameters that are still as the task was built are left out. Loading then takes
@@ -35,7 +35,7 @@ class Checkpoint(Watcher):
         self,
         every: int | str | None = None,
         monitor: str | None = None,
-        mode: str = "min",
+        mode: str | None = None,
         keep: int = 2,
         keep_best: int = 1,
         save_frozen: bool = True,
@@ -66,7 +66,7 @@ class Checkpoint(Watcher):
         super().on_start(run)
         if run.stage != "train":
             return
-        self._owner, self._best, self._improved, self._deadline = run, None, False, math.inf
+        self._owner, self._improved, self._deadline = run, False, math.inf
         self._top, self._top_value, self._frozen = {}, None, None
         if run.run_dir is None:
             return
@@ -84,6 +84,7 @@ class Checkpoint(Watcher):
                 record, best = self._retention.best_record(), self._retention.best_so_far()
                 top = self._retention.top_records()
         record, best, top = run.broadcast((record, best, top))
+        self._data_version = (record or {}).get("data")
         self._top = {step: each["value"] for step, each in top.items() if each == self._record(run, each["value"])}
         if record is not None and record == self._record(run, record["value"]):
             self._best, run.best = record["value"], best
@@ -128,6 +129,11 @@ class Checkpoint(Watcher):
             if retention is not None:
                 retention.close(strict=error is None)
 
+    def _forget(self, run: Run) -> None:
+        self._best, self._top, run.best = None, {}, None
+        if self._retention is not None and self._retention.best_record() is not None:
+            self._retention.spare_best()
+
     def _look(self, run: Run) -> None:
         if self.monitor is None and run.default_monitor not in run.metrics:
             run.say("checkpoints: validation gives no loss, so best means last; Checkpoint(monitor=...) names a metric")
@@ -140,7 +146,7 @@ class Checkpoint(Watcher):
 
     def _joins_top(self, run: Run) -> bool:
         """Whether the metric is among the best few, which it then joins. After a crash, a step may come again."""
-        value, sign = run.read_metric(self._monitored(run), type(self).__name__), {"min": 1, "max": -1}[self.mode]
+        value, sign = run.read_metric(self._monitored(run), type(self).__name__), self._sign(run)
         as_good = [step for step, other in self._top.items() if sign * other <= sign * value]
         if math.isnan(value) or run.step in as_good or len(as_good) >= self._keep_best:
             return False
@@ -153,4 +159,6 @@ class Checkpoint(Watcher):
         return self._frozen.left_out_of(state)
 
     def _record(self, run: Run, value: float | None) -> dict[str, Any]:
-        return {"monitor": self._monitored(run), "mode": self.mode, "value": value}
+        name = self._monitored(run)
+        record = {"monitor": name, "mode": self.mode or run.direction(name), "value": value}
+        return record if self._data_version is None else {**record, "data": self._data_version}

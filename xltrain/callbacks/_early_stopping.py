@@ -13,21 +13,22 @@ class EarlyStopping(Watcher):
     """Ends the run after `patience` validations in a row without a new best `monitor`.
 
     Args:
-        monitor: The metric to follow; by default, the first validation loader's loss.
+        monitor: The metric to follow; by default, the first validation loss.
         patience: How many validations may fail to improve on it.
-        mode: `"min"` if its lowest value is the best, `"max"` if its highest.
+        mode: `"min"` if its lowest value is the best, `"max"` if its highest. By default, `Run.direction` must know.
     """
 
-    def __init__(self, monitor: str | None = None, patience: int = 3, mode: str = "min") -> None:
+    def __init__(self, monitor: str | None = None, patience: int = 3, mode: str | None = None) -> None:
         super().__init__(monitor, mode)
         self.patience = whole("patience", patience, 0)
         self._misses = 0
         self._run: Run | None = None
+        self._used_mode = mode
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
         if run.stage == "train":
-            self._run, self._best, self._misses = run, None, 0
+            self._run, self._misses = run, 0
             if self._is_blind(run):
                 run.warn(
                     "EarlyStopping watches a validation metric, and this run has no validation, so it never stops it. "
@@ -39,20 +40,31 @@ class EarlyStopping(Watcher):
         if run is self._run:
             self._run = None
 
+    def _forget(self, run: Run) -> None:
+        self._best, self._misses = None, 0
+
     def _look(self, run: Run) -> None:
-        self._misses += 1
+        self._misses, self._used_mode = self._misses + 1, self._mode(run)
         if self._improves(run):
             self._misses = 0
-        self._stop_if_due()
+        if self._is_due():
+            run.request_stop("early_stopping")
 
-    def _stop_if_due(self) -> None:
-        if self._run is not None and self._misses >= max(self.patience, 1):
-            self._run.request_stop("early_stopping")
+    def _is_due(self) -> bool:
+        return self._misses >= max(self.patience, 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"monitor": self.monitor, "mode": self.mode, "best": self._best, "misses": self._misses}
+        criterion = {"monitor": self.monitor, "mode": self._used_mode, "data": self._data_version}
+        return {**criterion, "best": self._best, "misses": self._misses}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if (state["monitor"], state["mode"]) == (self.monitor, self.mode):
-            self._best, self._misses = state["best"], state["misses"]
-            self._stop_if_due()  # A run that stopped early stays stopped, unless it is given more patience.
+        run = self._run
+        if run is None or self._is_blind(run) or (state["monitor"], state["mode"]) != (self.monitor, self._mode(run)):
+            return
+        self._best, self._misses, self._data_version = state["best"], state["misses"], state.get("data")
+        self._used_mode = state["mode"]
+        # A run that stopped early stays stopped, unless it is given more patience or other validation data.
+        if self._is_due():
+            self._follow_data(run)
+        if self._is_due():
+            run.request_stop("early_stopping")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from xltrain import _lazy
+from xltrain.callbacks._spectral_norm import SpectralNorm, spectral_norms
 from xltrain.checkpoint import match_names
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Run
@@ -26,12 +27,14 @@ def _parameter_readers(run: Run) -> _Readers:
     return {id(param): param.detach for param in params}
 
 
-def _buffer_readers(task: nn.Module) -> _Readers:
+def _buffer_readers(task: nn.Module, everything: bool) -> _Readers:
+    """For running statistics, such as BatchNorm's `running_mean`; or for `everything` that can be averaged."""
     # A module may assign its buffer anew at each step. And a mask's infinities have no average.
     return {
         id(buffer): functools.partial(getattr, module, name)
         for module in task.modules()
         for name, buffer in module.named_buffers(recurse=False)
+        if everything or name.startswith("running_")
         if buffer.layout == torch.strided and buffer.is_floating_point() and buffer.cpu().isfinite().all()
     }
 
@@ -43,8 +46,8 @@ class EMA(Callback):
 
     Args:
         decay: From 0 to below 1. The average covers about the last `1 / (1 - decay)` steps.
-        buffers: Whether to average floating-point buffers too. Set it for a model with BatchNorm, whose latest
-            statistics don't fit the averaged parameters.
+        buffers: Whether to average all floating-point buffers. Either way, running statistics such as BatchNorm's are
+            averaged, and spectral norm's vectors are estimated anew for the averaged weights.
     """
 
     def __init__(self, decay: float, buffers: bool = False) -> None:
@@ -57,6 +60,7 @@ class EMA(Callback):
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._averages: dict[str, Tensor] = {}
         self._parameters: set[str] = set()
+        self._norms: list[SpectralNorm] = []
         self._aliases: dict[str, str] = {}
         """For each name of a weight, which may be tied to others, the first."""
 
@@ -64,11 +68,13 @@ class EMA(Callback):
         if run.stage != "train":
             return
         _lazy.refuse(run.task, "EMA needs")
-        readers = _parameter_readers(run)
-        if self._with_buffers:
-            readers |= _buffer_readers(run.task)
+        readers = _parameter_readers(run) | _buffer_readers(run.task, self._with_buffers)
+        self._norms = spectral_norms(run.task)
         entries = run.task.state_dict(keep_vars=True).items()
         weights = {name: each for name, each in entries if id(each) in readers and each.is_floating_point()}
+        for norm in self._norms:  # The mean of unit vectors is shorter than one.
+            weights.pop(norm.u, None)
+            weights.pop(norm.v, None)
         first_names = {id(weight): name for name, weight in reversed(weights.items())}
         self._aliases = {name: first_names[id(weight)] for name, weight in weights.items()}
         self._readers = {name: readers[id(weights[name])] for name in self._aliases.values()}
@@ -88,7 +94,11 @@ class EMA(Callback):
             _averaging(self.decay)(averages, weights, None)
 
     def evaluation_weights(self) -> dict[str, Tensor]:
-        return {alias: self._averages[name] for alias, name in self._aliases.items()}
+        weights = {alias: self._averages[name] for alias, name in self._aliases.items()}
+        for norm in self._norms:
+            if norm.weight in weights:
+                weights |= norm.vectors_for(weights[norm.weight])
+        return weights
 
     def state_dict(self) -> dict[str, Any]:
         return {"averages": self._averages}

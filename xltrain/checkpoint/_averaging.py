@@ -39,6 +39,6 @@ def averaged(best: dict[str, Any], others: Iterator[dict[str, Any]]) -> dict[str
     return {**kept, "model": model, "averaged": steps}
 
 
-def _criterion(state: dict[str, Any]) -> tuple[Any, Any]:
-    record = state.get("best") or {}
-    return record.get("monitor"), record.get("mode")
+def _criterion(state: dict[str, Any]) -> dict[str, Any]:
+    """What the checkpoint was chosen by: the metric, its mode and its data."""
+    return {**(state.get("best") or {}), "value": None}

@@ -6,13 +6,15 @@ import contextlib
 import copy
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from xltrain._batches import copy_of
+from xltrain._peers import Peers
 from xltrain._settings import Limit
 from xltrain.data._context import Context
 from xltrain.data._feed import Feed
@@ -20,14 +22,17 @@ from xltrain.data._source import Data
 from xltrain.data._window import Window
 from xltrain.engine._activity import Activity
 from xltrain.engine._generators import Generators
+from xltrain.engine._sanity import leaving_no_trace
+from xltrain.engine._validation_data import ValidationData
 from xltrain.engine.capture._capture import Capture
 from xltrain.engine.metrics import _names, _torchmetrics
 from xltrain.engine.metrics._record import Record
 from xltrain.engine.metrics._tally import Tally
 from xltrain.engine.metrics._throughput import Throughput
-from xltrain.errors import Interrupted
+from xltrain.errors import ConfigError, DataError, Interrupted, XltrainError
 from xltrain.hooks import Run
 from xltrain.parallel import Batches, Parallel
+from xltrain.task import Task
 
 _LOSSES_SEEN = ""
 """The name under which a tally counts the steps that returned a loss. Every real name has a prefix."""
@@ -65,8 +70,33 @@ def _copied(window: Window) -> Window:
     return twin
 
 
-def _same(first: float, second: float) -> bool:
-    return first == second or (math.isnan(first) and math.isnan(second))
+def _same(first: Any, second: Any, tolerance: float = 0.0) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        first, second = torch.as_tensor(first).double(), torch.as_tensor(second).double()
+        return first.shape == second.shape and first.allclose(second, tolerance, 0, equal_nan=True)
+    return math.isclose(first, second, rel_tol=tolerance) or (math.isnan(first) and math.isnan(second))
+
+
+def _metric_value(key: str, given: Any) -> float | Tensor:
+    """What `finalize` gave, as a number or a matrix."""
+    _names.check(key)
+    if len(getattr(given, "shape", ())) and math.prod(given.shape) != 1:
+        return torch.as_tensor(given).detach().cpu()
+    return float(given)
+
+
+def _agreed(views: list[dict[str, Any]], prefix: str) -> dict[str, Any]:
+    """What `finalize` gave on any process. Where several gave a name, they must have computed it from the same."""
+    agreed: dict[str, Any] = {}
+    for rank, view in enumerate(views):
+        for key, value in view.items():
+            if not _same(agreed.setdefault(key, value), value, tolerance=1e-4):
+                raise ConfigError(
+                    f"finalize gives {prefix}{key} as {value} on rank {rank} and as {agreed[key]} on an earlier one, "
+                    "so it goes by what each process has seen alone. Return those values from eval_step as "
+                    'Out(loss, metrics={"name": xt.Cat(tensor)}), and finalize finds all of them in metrics["name"].'
+                )
+    return agreed
 
 
 class Evaluator:
@@ -75,11 +105,12 @@ class Evaluator:
     def __init__(
         self,
         stage: str,
-        feeds: dict[str | None, Feed],
+        new_feeds: Callable[[], dict[str | None, Feed]],
         step: Callable[[Any], Any],
         *,
         run: Run,
         parallel: Parallel,
+        peers: Peers,
         record: Record,
         generators: Generators,
         activity: Activity,
@@ -87,7 +118,10 @@ class Evaluator:
         warn: Callable[[str, str], None],
         capture: Capture | None,
     ) -> None:
-        self.feeds = feeds
+        self.feeds = feeds = new_feeds()
+        self.data = ValidationData(lambda: {feed.name: feed for feed in new_feeds().values()}, peers, run.say)
+        self.checks_data = False
+        """Whether `data` sees the batches, which only a run that is resumed, or can be, has use for."""
         self._stage = stage
         self._step = step
         self._run = run
@@ -98,7 +132,8 @@ class Evaluator:
         self._activity = activity
         self._signal = signal
         self._capture = capture
-        self._begun: dict[str | None, Iterable[Window]] = {}
+        self._begun: dict[str | None, tuple[Iterable[Window], dict[str, Any]]] = {}
+        """The passes that the sanity run has begun, each with its feed's state before that."""
         self._throughputs = {name: Throughput(feed, warn) for name, feed in feeds.items()}
         self._steps = dict.fromkeys(feeds, 0)
         record.names.taken.update(f"{feed.name}/loss" for feed in feeds.values())
@@ -119,29 +154,58 @@ class Evaluator:
 
     def run(self) -> dict[str, float]:
         """The metrics of one pass over each loader. Call it while `evaluating`."""
-        metrics: dict[str, float] = {}
+        metrics: dict[str, Any] = {}
         for name, feed in self.feeds.items():
             with self._on_loader(name):
-                tally = self._measure(name, self._begun.pop(name, ()) or feed.one_pass())
-                metrics |= self._finalized(feed.name + "/", tally)
+                windows, passes = self._begun.pop(name, (feed.one_pass(), feed.passes_state()))
+                if self.checks_data:
+                    windows = self.data.watching(feed.name, windows, passes)
+                metrics |= self._finalized(feed.name + "/", self._measure(name, windows))
                 metrics |= self._record.collect_notes()
             self._throughputs[name].warn_if_starved(self._steps[name])
-        return metrics
+        return self._record.keep_matrices(metrics)
+
+    def first_loss(self, metrics: Iterable[str]) -> str:
+        """The name of the first loader's loss that is among `metrics`; failing that, of the first loader's."""
+        names = [f"{feed.name}/loss" for feed in self.feeds.values()] or [f"{self._stage}/loss"]
+        return next((name for name in names if name in metrics), names[0])
 
     def try_out(self, batches: int) -> None:
         """Run the first few batches of each loader, or all if `batches` is -1, and drop the results."""
         for name, feed in self.feeds.items():
             with self._on_loader(name):
-                rest = feed.one_pass()
+                passes, rest = feed.passes_state(), feed.one_pass()
                 # A loader may refill a batch's buffers as it reads on.
                 head = list(map(_copied, itertools.islice(rest, None if batches < 0 else batches)))
                 if feed.reader.map_style or feed.data.reload:
                     feed.rewind(0)
                 else:
                     # A stream may not start over, so the first validation carries this pass on.
-                    self._begun[name] = itertools.chain(head, rest)
-                for metric in self._measure(name, map(_copied, head)).objects.values():
-                    metric.reset()
+                    self._begun[name] = itertools.chain(head, rest), passes
+                with leaving_no_trace(self._run.task):
+                    tally = self._measure(name, map(_copied, head))
+                    objects = list(tally.objects.values())
+                    if type(self._run.task).finalize is not Task.finalize:
+                        self._try_finalize(feed.name + "/", tally)
+                    for metric in objects:
+                        metric.reset()
+
+    @torch.no_grad()
+    def _try_finalize(self, prefix: str, tally: Tally) -> None:
+        """`finalize` clears what `eval_step` has kept for it, wherever that is. On a few batches it may well fail."""
+        peers, derived = self._parallel.step_peers, {}
+        rows = tally.collect_rows(peers)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                metrics = tally.collect(peers)
+                del metrics[_LOSSES_SEEN]
+                derived = self._derived(prefix, metrics | rows)
+            except XltrainError:
+                raise
+            except Exception as error:
+                self._run.say(f"sanity run: finalize raised {type(error).__name__} on these few batches: {error}")
+        _agreed(peers.gather(derived), prefix)
 
     @contextlib.contextmanager
     def _on_loader(self, name: str | None) -> Iterator[None]:
@@ -156,7 +220,7 @@ class Evaluator:
 
     @torch.no_grad()
     def _measure(self, name: str | None, windows: Iterable[Window]) -> Tally:
-        prefix, figures, tally = self.feeds[name].name + "/", self._record.new_figures(), Tally(self._accel)
+        prefix, figures, tally = self.feeds[name].name + "/", self._record.new_figures(True), Tally(self._accel)
         losses_seen = 0
 
         def work(batches: Batches) -> list[bool]:
@@ -175,25 +239,42 @@ class Evaluator:
                 losses_seen += sum(self._capture.step(window, name, work, figures))
             tally.take(figures)
             self._steps[name] += 1
+        if self._capture is not None:
+            self._capture.check()
         tally.add(_LOSSES_SEEN, losses_seen, None)
+        self._record.directions.learn(tally.objects)
         return tally
 
     @torch.no_grad()
-    def _finalized(self, prefix: str, tally: Tally) -> dict[str, float]:
+    def _finalized(self, prefix: str, tally: Tally) -> dict[str, Any]:
         """The tally's figures over all processes, with those that the task derives from them."""
-        names, metrics = self._record.names, tally.collect(self._parallel.step_peers)
+        peers = self._parallel.step_peers
+        names, rows, metrics = self._record.names, tally.collect_rows(peers), tally.collect(peers)
         # Where no step returns a loss, that name is the user's to fill.
-        if metrics.pop(_LOSSES_SEEN):
+        if not metrics.pop(_LOSSES_SEEN):
+            names.taken.discard(prefix + "loss")
+        elif prefix + "loss" in metrics:
             names.taken.add(prefix + "loss")
         else:
-            names.taken.discard(prefix + "loss")
-        derived = self._run.task.finalize({name.removeprefix(prefix): value for name, value in metrics.items()})
-        for key, given in (derived or {}).items():
-            _names.check(key)
-            name, value = prefix + key, float(given)
+            raise DataError(
+                f"Every batch of the {prefix[:-1]} data has weight 0, so there is no {prefix}loss. Check its labels "
+                "and masks: truncation may have cut off all that counts."
+            )
+        for key, value in _agreed(peers.gather(self._derived(prefix, metrics | rows)), prefix).items():
+            name = prefix + key
             if name not in metrics or not _same(metrics[name], value):
                 metrics[names.free(name)] = value
         return metrics
+
+    def _derived(self, prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
+        given = {name.removeprefix(prefix): value for name, value in metrics.items()}
+        # Processes that draw, as for a bootstrap or k-means, must come to the same result.
+        with contextlib.ExitStack() as stack:
+            if self._parallel.step_peers.world_size > 1:
+                stack.enter_context(self._generators.alike("finalize"))
+            derived = self._run.task.finalize(dict(given)) or {}
+        # It may return the dict that it was given, with more in it.
+        return {key: _metric_value(key, value) for key, value in derived.items() if value is not given.get(key)}
 
     def failed_together(self) -> bool:
         return any(feed.failed_together for feed in self.feeds.values())

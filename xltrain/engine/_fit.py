@@ -12,11 +12,12 @@ import json
 import os
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from xltrain import _randomness, run_folder
 from xltrain._console import counted
 from xltrain._patterns import some
+from xltrain._precision import MasterWeights
 from xltrain.checkpoint._depot import Depot
 from xltrain.checkpoint._frozen import note_fit
 from xltrain.checkpoint._loading import loading
@@ -29,6 +30,7 @@ from xltrain.engine._loop import Loop
 from xltrain.engine._model_summary import ModelSummary
 from xltrain.engine._opening import Basics, opened, status_after
 from xltrain.engine._saving import Saver
+from xltrain.engine._services import no_version
 from xltrain.engine._setup import Setup
 from xltrain.engine._split_saving import depot_for, in_pieces
 from xltrain.engine._toggles import Toggles
@@ -37,11 +39,11 @@ from xltrain.engine._views import Views
 from xltrain.engine.metrics._throughput import Throughput
 from xltrain.engine.step._building import build_updates
 from xltrain.engine.step._finite import FiniteGuard
-from xltrain.engine.step._optimizers import Modes, Schedules, phases_of
+from xltrain.engine.step._optimizers import Modes, Schedules, params_of, phases_of
 from xltrain.engine.step._stepper import Stepper
 from xltrain.epochs._controller import Controller
 from xltrain.epochs._policies import Length
-from xltrain.errors import Interrupted
+from xltrain.errors import ConfigError, Interrupted
 from xltrain.hooks import EpochProgress
 from xltrain.parallel import LossScaling, recomputing
 from xltrain.run_folder import Result, RunFolder
@@ -87,7 +89,7 @@ class _Fit:
         self._controller = Controller(self._feed)
         self._budget = Budget(settings, self._controller, run.rank, basics.requests)
         run.validates = bool(self._evaluator.feeds)
-        run.default_monitor = next((f"{feed.name}/loss" for feed in self._evaluator.feeds.values()), "val/loss")
+        run.default_monitor = self._evaluator.first_loss(())
         self._timing = ValidationTiming(settings.val_check_interval, run.validates, run.rank, basics.requests)
         skipping, scaled = settings.nonfinite == "skip", settings.precision == "fp16"
         self._finite = FiniteGuard(skipping, scaled, basics.accel, basics.console.warn)
@@ -100,6 +102,7 @@ class _Fit:
     def run(self, resume: Source, init: Source) -> Result:
         basics = self._basics
         basics.guard.before_exit, basics.services.epoch_progress = self._sum_up, self._epoch_progress
+        basics.services.data_version = self._evaluator.data.version
         try:
             with contextlib.ExitStack() as held, basics.ending(), closing(self._evaluator), closing(self._feed):
                 self._train(resume, init, held)
@@ -109,6 +112,7 @@ class _Fit:
         finally:
             # The task keeps its `run`, which must not keep the data alive.
             basics.guard.before_exit, basics.services.epoch_progress = None, EpochProgress
+            basics.services.data_version = no_version
         return self._sum_up(None)
 
     def _train(self, resume: Source, init: Source, held: contextlib.ExitStack) -> None:
@@ -119,19 +123,24 @@ class _Fit:
         # All that can refuse the run comes first, and leaves its folder as it is.
         toggles = Toggles(run.task)
         basics.peers.on_rank_zero(basics.remote.check)
+        self._master_weights = MasterWeights(run.task, self._settings.precision, run.say)
         state = self._place_weights(resume, init)
+        self._master_weights.note_frozen()
         self._save_memory(held)
         self._find_position(state)
         self._make_plan(state)
         loop = self._build_loop(state, toggles)
-        with contextlib.closing(loop.stepper):
+        with contextlib.closing(loop.stepper), self._master_weights.explaining():
             self._look_over(loop)
             self._open_record(expected_to_resume=resume is not None)
             basics.record.log_training = loop.log
+            earlier = self._earlier_summary
+            loop.was_completed = earlier.get("status") == "completed" and earlier.get("steps") == run.step
             self._start_callbacks(state)
             self._begin_uploads(quietly=resume is not None and run.resumed_from is None)
             if run.resumed_from is None:
                 self._check_before_training()
+            loop.schedules.check_modes()
             basics.activity.doing, basics.guard.deferring = "training", True
             loop.train()
             self._finish(loop.first_step)
@@ -180,6 +189,10 @@ class _Fit:
         state.register_per_process("data", feed.state_dict, feed.load_places)
         state.register_attribute("validated_at", self._timing, "done_at")
         state.register("validation", self._evaluator)
+        state.register("validation_data", self._evaluator.data)
+        state.register_attribute("directions", self._basics.record.directions, "declared")
+        self._evaluator.checks_data = any(self._basics.peers.gather(bool(self._run.run_dir or self._run.resumed_from)))
+        self._run.default_monitor = self._evaluator.first_loss(latest)
         if self._run.step and state.earlier("tokens") is None:
             self._go_on_without_earlier_tokens()
         state.register_value("tokens", self._tokens, functools.partial(setattr, self._controller, "tokens"))
@@ -207,8 +220,9 @@ class _Fit:
         state.register_value("plan", plan.state_dict)
         self._timing.plan(run.total_steps, plan.stated_steps, plan.no_length)
         if isinstance(settings.limit_val_batches, float):
-            for feed in self._evaluator.feeds.values():
-                feed.measure(exactly=False)
+            with self._feed.unwatched():
+                for feed in self._evaluator.feeds.values():
+                    feed.measure(exactly=False)
 
     def _build_loop(self, state: RunState, toggles: Toggles) -> Loop:
         basics, run = self._basics, self._run
@@ -247,6 +261,7 @@ class _Fit:
             record=basics.record,
             tracker=basics.trackers,
             captures=basics.captures,
+            master_weights=self._master_weights,
             throughput=Throughput(self._feed, basics.console.warn),
             peers=basics.peers,
             requests=basics.requests,
@@ -286,6 +301,7 @@ class _Fit:
             accel=basics.accel,
             capture=basics.captures.for_training([phase.step for phase in phases], basics.hooks),
         )
+        stepper.has_trained = any(name in basics.record.latest for name in stepper.loss_names)
         state.register("toggled", toggles)
         state.register_attribute("skipped_steps", self._finite, "skipped")
         state.register_value("one_program", lambda: basics.accel.one_program)
@@ -314,16 +330,19 @@ class _Fit:
         run = self._run
         for name, part in self._basics.parallel.weights.parts():
             self._finite.exempt({name: part})
-        trained = [each for each in run.task.modules() if any(p.requires_grad for p in each.parameters(recurse=False))]
-        if trained and not any(module.training for module in trained):
+        trained = {id(param) for each in run.optimizers for param in params_of(each) if param.requires_grad}
+        names = _in_eval_mode(run.task, type(run.task).__name__, trained)
+        if names:
             run.warn(
-                f"All of {type(run.task).__name__} is in eval() mode, and stays so: dropout is off and BatchNorm "
-                "is frozen. Pretrained models often load that way. If that isn't meant, call .train() on it before "
-                "fit.",
+                f"All of {some(names)} is in eval() mode, and stays so: dropout is off and BatchNorm is frozen. "
+                "Pretrained models often load that way. If that isn't meant, call .train() on it before fit.",
                 "eval mode",
             )
-        if loop.schedules.at("eval") and not run.validates:
-            run.warn("The schedule advances after validations, and this run has none. Pass validation data.", "plateau")
+        if loop.schedules.at("eval") and not run.validates and self._settings.limit_val_batches != 0:
+            raise ConfigError(
+                "The schedule advances after validations, and this run has none, so the learning rate would never "
+                "change. Pass validation data, or use another schedule."
+            )
 
     def _open_record(self, expected_to_resume: bool) -> None:
         """Carry the folder's record on, or move an earlier run's out of the way."""
@@ -410,11 +429,12 @@ class _Fit:
             basics.hooks.check_portable()
         basics.requests.agree()
         if batches and self._run.validates and not self._budget.reason_to_stop():
-            with self._evaluator.evaluating():
+            with self._feed.unwatched(), self._evaluator.evaluating():
                 self._evaluator.try_out(batches)
 
     def _copy_state(self, state: RunState) -> dict[str, Any]:
         accel = self._basics.accel
+        self._basics.captures.check()
         self._finite.check()
         if self._depot is not None:
             pieces = state.collect(
@@ -490,6 +510,17 @@ class _Fit:
             with basics.record.surviving():
                 run_folder.write_summary(folder.path, result)
         return result
+
+
+def _in_eval_mode(module: nn.Module, name: str, trained: set[int], is_task: bool = True) -> list[str]:
+    """The largest parts whose trained layers are all in eval mode. One layer, such as a BatchNorm, is so by intent."""
+    layers = [each for each in module.modules() if any(id(p) in trained for p in each.parameters(recurse=False))]
+    if not layers or (layers == [module] and not is_task):
+        return []
+    if not any(layer.training for layer in layers):
+        return [name] if is_task or not module.training else []
+    children = module.named_children()
+    return [found for key, child in children for found in _in_eval_mode(child, f"{name}.{key}", trained, False)]
 
 
 def _reason_for(error: BaseException | None) -> str | None:

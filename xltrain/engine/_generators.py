@@ -36,6 +36,15 @@ class Generators:
             _randomness.restore(host)
             self._device.set_state(device)
 
+    @contextlib.contextmanager
+    def alike(self, *purpose: object) -> Iterator[None]:
+        """For a while, all processes draw the same."""
+        with self.kept():
+            seed = _randomness.derive(self._seed, *purpose)
+            _randomness.seed(seed)
+            self._device.manual_seed(seed)
+            yield
+
     def device_state(self) -> dict[str, Any]:
         """By kind, since another device could not use it."""
         return {self._kind: self._device.get_state()}

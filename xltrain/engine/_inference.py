@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from xltrain import _portable, run_folder
+from xltrain import _portable, _precision, run_folder
 from xltrain._batches import map_tensors
 from xltrain.checkpoint._loading import loading
 from xltrain.data._feed import Feed, closing
@@ -27,6 +27,9 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
     """Put the task on the device and lend it the checkpoint's weights."""
     run, weights = basics.run, basics.parallel.weights
     saved = basics.fetch("checkpoint", checkpoint)
+    narrow = None
+    if saved and basics.settings.precision != "bf16-true" and _precision.would_round(run.task, saved.state["model"]):
+        narrow = _precision.to_fp32(run.task)
     basics.parallel.place()
     own = None
     if saved is not None:
@@ -40,6 +43,8 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
     finally:
         if own is not None:
             weights.load(_portable.unpack(own), "The task's own state")
+        if narrow is not None and not basics.parallel.is_split:
+            narrow()
 
 
 def evaluate(
@@ -93,7 +98,7 @@ def predict(
         eval_mode(task),
     ):
         accel, parallel = basics.accel, basics.parallel
-        step = parallel.wrap(task.predict_step, setup.settings.precision, setup.settings.compile)
+        step = parallel.wrap(task.predict_step, setup.settings.compute_precision, setup.settings.compile)
         feed = Feed(data, "predict", basics.context)
         basics.hooks.call("on_start")
         basics.activity.doing = "predicting"

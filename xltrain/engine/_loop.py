@@ -6,7 +6,9 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from xltrain._console import counted
 from xltrain._peers import SAVE, STOP, Peers, Requests
+from xltrain._precision import MasterWeights
 from xltrain.data._feed import Feed
 from xltrain.engine._activity import Activity
 from xltrain.engine._budget import Budget
@@ -24,8 +26,11 @@ from xltrain.engine.step._finite import FiniteGuard
 from xltrain.engine.step._optimizers import Schedules
 from xltrain.engine.step._stepper import Stepper
 from xltrain.epochs._controller import Controller, Epoch
-from xltrain.errors import Interrupted
+from xltrain.errors import DataError, Interrupted, NonFiniteError
 from xltrain.hooks import Run, Tracker
+
+_MOST_IDLE_STEPS = 100
+"""For how long a run may begin with batches of weight 0."""
 
 
 @dataclass(kw_only=True)
@@ -34,6 +39,8 @@ class Loop:
 
     run: Run
     first_step: int
+    was_completed: bool = False
+    """Whether an earlier start has seen the run to its end at `first_step`, closing validation and all."""
     log_every: int
     feed: Feed
     controller: Controller
@@ -54,18 +61,24 @@ class Loop:
     activity: Activity
     token_count: _tokens.TokenCount = field(default_factory=_tokens.TokenCount)
     captures: Captures
+    master_weights: MasterWeights
 
     def train(self) -> None:
         run, controller, requests = self.run, self.controller, self.requests
         on_step_end = self.hooks.named("on_step_end")
+        frozen_half = self.master_weights.frozen_half
         self.saver.begin()
         with self._saving_if_data_fails():
             self._catch_up()
             while epoch := self._next_epoch():
                 for window in controller.windows(epoch):
+                    if frozen_half:
+                        self._refuse_thawed()
                     self.stepper.step(window, controller.step + 1)
                     controller.complete(epoch, window)
                     run.step = controller.step
+                    if not self.stepper.has_trained and (run.step >= _MOST_IDLE_STEPS or self.feed.pass_index):
+                        self._require_training()
                     if on_step_end:
                         self.hooks.call_each(on_step_end)
                     if run.step % self.log_every == 0 or epoch.ended_by:
@@ -85,14 +98,35 @@ class Loop:
         self.throughput.warn_if_starved(self.run.step - self.first_step)
 
     def _track_timings(self) -> None:
-        self._track(self.throughput.timings(self.run.step, self.run.accel))
+        timings = self.throughput.timings(self.run.step, self.run.accel)
+        self._track(timings and timings | self.captures.scalars())
 
     def _track(self, figures: dict[str, float]) -> None:
-        """For trackers alone, and never over a user's metric of the same name."""
+        """For trackers alone. A name that the user logs too belongs to whoever logged it first."""
         free = {name: value for name, value in figures.items() if name not in self.record.latest}
+        self.record.names.taken.update(free)
         self.tracker.log_scalars(free, self.run.step)
-        timings = self.throughput.timings(self.run.step, self.run.accel)
-        self.tracker.log_scalars(timings and timings | self.captures.scalars(), self.run.step)
+
+    def _refuse_thawed(self) -> None:
+        error = self.master_weights.thawed()
+        if error is not None:
+            self.saver.rescue()
+            raise error
+
+    def _require_training(self) -> None:
+        """Raise if no step so far has had anything to learn from."""
+        if self.stepper.check_trained(self.run.step):
+            return
+        steps = counted(self.run.step, "step")
+        if self.finite.skipped:
+            raise NonFiniteError(
+                f"Nothing was trained in {steps}, as nonfinite=skip left out each loss for being NaN or infinite. "
+                "Look for the cause with debug=anomaly."
+            )
+        raise DataError(
+            f"Every batch of the first {steps} has weight 0, so nothing was trained. Check the labels and masks: "
+            "truncation may have cut off all that counts."
+        )
 
     def _catch_up(self) -> None:
         """Do what a signal kept the resumed run's last step from doing."""
@@ -134,6 +168,7 @@ class Loop:
         return bool(stopping)
 
     def _end(self, epoch: Epoch) -> None:
+        self.captures.check()
         self.throughput.stop()
         if epoch.ended_by is None:
             self._end_early()
@@ -158,6 +193,7 @@ class Loop:
         if self.requests.signal:
             raise Interrupted(self.requests.signal)
         self.log()
+        self._require_training()
         self._validate_if_owed()
         self.hooks.call("on_epoch_end", "stopped")
         self._track_timings()
@@ -165,26 +201,34 @@ class Loop:
         self.saver.save_best()
 
     def _close(self) -> None:
-        """Validate a run whose interval never came round, and give all processes the same model."""
-        if self.run.step > self.first_step and self.controller.current is None and self._validate_if_owed():
+        """Validate the final weights, if no interval has, and give all processes the same model."""
+        self.captures.check()
+        if self.run.step > self.first_step:
+            self._require_training()
+        if (self.run.step > self.first_step or not self.was_completed) and self._validate_if_owed():
             self.saver.save_best()
         self.finite.check()
         self.views.settle()
 
     def _validate_if_owed(self) -> bool:
-        owed = not self.requests.granted & STOP and self.timing.is_owed(self.run.step)
-        if owed:
-            self._validate()
-        return owed
+        if not self.timing.is_owed(self.run.step):
+            return False
+        was_stopped = self.requests.granted & STOP
+        self._validate()
+        if not was_stopped:  # The budget has ended the run, whatever early stopping makes of this validation.
+            self.requests.take(STOP)
+        return True
 
     def _validate(self) -> None:
         self._agree()
         self.finite.check()
+        self.captures.check()
         self.throughput.stop()
         training_metrics = self.stepper.tally.objects.values()
         with self._saving_if_validation_fails(), self.evaluator.evaluating(training_metrics), self.views.validating():
             self.hooks.call("on_eval_start")
             metrics = self.evaluator.run()
+            self.run.default_monitor = self.evaluator.first_loss([*self.record.latest, *metrics])
             self.timing.mark_done(self.run.step)
             self.record.publish("on_eval_end", metrics)
         self.captures.expect_changes()

@@ -30,6 +30,7 @@ from xltrain.engine._evaluate import Evaluator, open_feeds
 from xltrain.engine._faults import Guard
 from xltrain.engine._generators import Generators
 from xltrain.engine._hooks import Hooks
+from xltrain.engine._label_weights import weighted_by_labels
 from xltrain.engine._remote_copy import RemoteCopy
 from xltrain.engine._services import RunServices
 from xltrain.engine._setup import Setup
@@ -98,13 +99,15 @@ class Basics:
         return self.fetcher.fetch(argument, value, self.folder)
 
     def evaluator(self, stage: str, loaders: dict[str | None, Data], limit: Limit) -> Evaluator:
-        requests = self.requests
+        requests, settings, task = self.requests, self.settings, self.run.task
+        step = self.parallel.wrap(task.eval_step, settings.compute_precision, settings.compile)
         return Evaluator(
             stage,
-            open_feeds(stage, loaders, limit, self.context),
-            self.parallel.wrap(self.run.task.eval_step, self.settings.precision, self.settings.compile),
+            functools.partial(open_feeds, stage, loaders, limit, self.context),
+            weighted_by_labels(step, task, self.console.say),
             run=self.run,
             parallel=self.parallel,
+            peers=self.peers,
             record=self.record,
             generators=self.generators,
             activity=self.activity,

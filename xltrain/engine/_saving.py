@@ -11,7 +11,7 @@ from xltrain._peers import SAVE, Peers, Requests
 from xltrain.checkpoint._depot import Depot
 from xltrain.engine._activity import Activity
 from xltrain.engine._hooks import Hooks
-from xltrain.errors import XltrainError
+from xltrain.errors import ConfigError, XltrainError
 from xltrain.hooks import Run, Snapshot
 
 State = dict[str, Any]
@@ -48,13 +48,12 @@ class Saver:
         """The present step needs no saving: it is the first, or the one that the run resumes from."""
         self._saved_at = self._run.step
         savers = self._hooks.named("on_save")
-        if self._run.run_dir is None:
-            for hook in savers:
-                name = type(hook.__self__).__name__  # type: ignore[attr-defined]
-                self._run.warn(f"{name} saves nothing, as the engine has no folder. Give it a run_dir.", "no folder")
-            savers = []
-        views = self._peers.gather((bool(savers), bool(self._hooks.named("on_eval_start"))))
-        self._wanted, self._evaluation_alters = map(any, zip(*views, strict=True))
+        has_folder = self._run.run_dir is not None
+        views = self._peers.gather((has_folder, has_folder and bool(savers), bool(self._hooks.named("on_eval_start"))))
+        has_folder, self._wanted, self._evaluation_alters = map(any, zip(*views, strict=True))
+        if savers and not has_folder:
+            name = type(savers[0].__self__).__name__  # type: ignore[attr-defined]
+            raise ConfigError(f"{name} would save nothing, as the engine has no folder. Give it a run_dir.")
 
     def is_behind(self) -> bool:
         return self._saved_at != self._run.step

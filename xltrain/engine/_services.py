@@ -15,6 +15,10 @@ from xltrain.hooks import EpochProgress
 T = TypeVar("T")
 
 
+def no_version(name: str) -> None:
+    return None
+
+
 class RunServices:
     """The `Services` of one run."""
 
@@ -26,6 +30,8 @@ class RunServices:
         self.writer = trackers.writer
         self.log = record.note
         self.read_metric = record.read
+        self.direction = record.directions.of
+        self.data_version: Callable[[str], int | None] = no_version
         self.after_hooks = hooks.after_hooks
         self.say = console.say
         self.warn = console.warn

@@ -67,9 +67,8 @@ class ValidationTiming:
         return self._requests.take(VALIDATE)
 
     def is_owed(self, step: int) -> bool:
-        """Whether a run that has used up its budget at `step` validates once more, though none is due."""
-        by_epochs = isinstance(self._interval, float) and self._interval == 1
-        return self.enabled and step > 0 and step != self.done_at and (by_epochs or self.done_at is None)
+        """Whether a run that ends at `step` has yet to validate its final weights."""
+        return self.enabled and step > 0 and step != self.done_at
 
     def mark_done(self, step: int) -> None:
         self.done_at, self._since = step, monotonic()

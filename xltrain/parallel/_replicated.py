@@ -93,7 +93,7 @@ class _SummedGradients(Gradients):
                 if number == len(batches):
                     exchange.begin()
                 if objective.requires_grad:
-                    self._backward(objective, params)
+                    self._masked_backward(objective, weight, params)
             total = self._accel.keep(exchange.finish(total))
         return total, total
 

@@ -8,73 +8,16 @@ from __future__ import annotations
 import contextlib
 import enum
 import operator
-from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from xltrain._batches import ATOMS, is_referred_to
-from xltrain._tree import slot_names
+from xltrain._contents import Contents, holders_of, read, write
 from xltrain.errors import ConfigError
 
 _DEEPEST = 8
-_CONTAINERS = (OrderedDict, dict, list, deque, set)
-
-_Contents = tuple[list[Any], list[Any]]
-"""A holder's keys, if it has any, and its values."""
-
-
-class _Slots:
-    """The attributes of an object whose class has `__slots__`."""
-
-    def __init__(self, owner: object) -> None:
-        self.owner = owner
-        self.names = slot_names(type(owner))
-
-
-def _read(holder: Any) -> _Contents:
-    if isinstance(holder, _Slots):
-        names = [name for name in holder.names if hasattr(holder.owner, name)]
-        return names, [getattr(holder.owner, name) for name in names]
-    if isinstance(holder, dict):
-        return list(holder), list(holder.values())
-    return [], list(holder)
-
-
-def _write(holder: Any, contents: _Contents) -> None:
-    keys, values = contents
-    present_keys, present = _read(holder)
-    if keys == present_keys and len(values) == len(present) and all(map(operator.is_, values, present)):
-        return
-    if isinstance(holder, _Slots):
-        for name in present_keys:
-            object.__delattr__(holder.owner, name)
-        for name, value in zip(keys, values, strict=True):
-            object.__setattr__(holder.owner, name, value)
-        return
-    # A subclass may forbid changes, or do more than make them.
-    base: Any = next(kind for kind in _CONTAINERS if isinstance(holder, kind))
-    base.clear(holder)
-    if isinstance(holder, dict):
-        for key, value in zip(keys, values, strict=True):
-            base.__setitem__(holder, key, value)
-    elif isinstance(holder, set):
-        base.update(holder, values)
-    else:
-        base.extend(holder, values)
-
-
-def _holders_of(value: Any) -> list[Any]:
-    """The places in which `value` keeps what can be exchanged."""
-    holders: list[Any] = []
-    if isinstance(value, _CONTAINERS):
-        holders.append(value)
-    if type(getattr(value, "__dict__", None)) is dict:
-        holders.append(vars(value))
-    if hasattr(type(value), "__slots__"):
-        holders.append(_Slots(value))
-    return holders
 
 
 def _is_cache(value: object) -> bool:
@@ -98,7 +41,7 @@ class Beginning:
         """Those among the arguments. After `note_changes`, each has the value that it had before the run."""
         self._name = name
         self._arguments = arguments
-        self._held: list[tuple[Any, _Contents]] = []
+        self._held: list[tuple[Any, Contents]] = []
         self._visit(arguments, set(), depth=0, watch=True)
         self._originals = list(self.tensors)
         self._versions = [tensor._version for tensor in self.tensors]
@@ -106,8 +49,8 @@ class Beginning:
         self._copies = [tensor.detach().clone() for tensor in self.tensors]
         self._changed: list[int] = []
         modules = list(block.modules())
-        self._held += [(vars(module), _without_graphs(_read(vars(module)))) for module in modules]
-        self._buffers = [(module._buffers, _cloned(_read(module._buffers))) for module in modules if module._buffers]
+        self._held += [(vars(module), _without_graphs(read(vars(module)))) for module in modules]
+        self._buffers = [(module._buffers, _cloned(read(module._buffers))) for module in modules if module._buffers]
         self._flags: list[tuple[dict[str, Any], str, bool]] = [
             (module._parameters, key, param.requires_grad)
             for module in modules
@@ -136,8 +79,8 @@ class Beginning:
             earlier = [(holder, (keys, [_exchanged(each, others) for each in of])) for holder, (keys, of) in self._held]
             earlier += [(table, _cloned(contents)) for table, contents in self._buffers]
             for holder, contents in earlier:
-                stack.callback(_write, holder, _read(holder))
-                _write(holder, contents)
+                stack.callback(write, holder, read(holder))
+                write(holder, contents)
             for table, key, was_trained in self._flags:
                 if table[key].requires_grad != was_trained:
                     stack.callback(table[key].requires_grad_, not was_trained)
@@ -174,8 +117,8 @@ class Beginning:
         if isinstance(value, tuple):
             parts += value
         else:
-            for holder in _holders_of(value):
-                contents = _read(holder)
+            for holder in holders_of(value):
+                contents = read(holder)
                 self._held.append((holder, contents))
                 parts += contents[1]
         for part in parts:
@@ -188,7 +131,7 @@ def _base_of(tensor: Tensor) -> Tensor:
     return tensor._base
 
 
-def _without_graphs(attributes: _Contents) -> _Contents:
+def _without_graphs(attributes: Contents) -> Contents:
     """A result that a module keeps from the step before would keep that step's graph alive, and so all earlier ones."""
     names, values = attributes
     for at, value in enumerate(values):
@@ -197,7 +140,7 @@ def _without_graphs(attributes: _Contents) -> _Contents:
     return names, values
 
 
-def _cloned(buffers: _Contents) -> _Contents:
+def _cloned(buffers: Contents) -> Contents:
     """The second run must not move BatchNorm's statistics again."""
     names, values = buffers
     return names, [None if value is None else value.clone() for value in values]

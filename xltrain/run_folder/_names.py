@@ -98,6 +98,7 @@ class RunFolder:
         """Tells a run's remote copy from another run's."""
         self.archives = path / "previous"
         self.predictions = path / "predictions"
+        self.matrices = path / "matrices"
         self.export = path / "export"
         self.record = path / "run.json"
         self.log = path / "xltrain.log"
@@ -128,7 +129,7 @@ class RunFolder:
     def results(self) -> list[Path]:
         """The files and folders that belong to one run, and make way for the next."""
         records = self.metrics, self.summary, self.tensorboard, self.tracker_ids, self.record, self.run_id
-        return [self.checkpoints.path, self.predictions, self.export, *records]
+        return [self.checkpoints.path, self.predictions, self.matrices, self.export, *records]
 
     def prediction_file(self, loader: str, rank: int | str) -> Path:
         return self.predictions / loader / f"rank{rank}.pt"

@@ -12,7 +12,7 @@ import torch
 from omegaconf import OmegaConf
 
 import xltrain as xt
-from xltrain import _randomness
+from xltrain import _precision, _randomness
 from xltrain._peers import Peers
 from xltrain._tree import map_leaves
 from xltrain._urls import checked_url, is_url
@@ -43,6 +43,8 @@ def read(checkpoint: Source, folder: Path | None, remote: str | None = None) -> 
 
 def with_weights(task: xt.Task, saved: Saved) -> xt.Task:
     accel = choose("cpu")
+    if _precision.would_round(task, saved.state["model"]):
+        _precision.to_fp32(task)
     weights = Weights(task.cpu(), accel)
     weights.load(loading(saved, weights.state_dict()).weights, saved.origin)
     run = vars(task).get("run")

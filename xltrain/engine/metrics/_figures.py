@@ -14,21 +14,24 @@ from xltrain._sizes import Doubtful
 from xltrain.accel import Scalar
 from xltrain.engine.metrics import _names, _torchmetrics
 from xltrain.errors import ConfigError
-from xltrain.metrics import Mean, Sum
+from xltrain.metrics import Cat, Mean, Sum
 from xltrain.task import Out
+
+ROWS: Any = "rows"
+"""Stands for the weight of a `Cat`'s tensor."""
 
 
 class Figures:
     """What steps have returned since a `Tally` last took it."""
 
-    def __init__(self, keep: Callable[[Tensor], Scalar], names: _names.Names, warn: Callable[[str, str], None]) -> None:
+    def __init__(self, keep: Callable[[Tensor], Scalar], names: _names.Names, with_rows: bool = False) -> None:
         self.values: list[tuple[str, Scalar, Scalar | None]] = []
-        """Each figure's name, value and weight. The weight of a `Sum` is None."""
+        """Each figure's name, value and weight. The weight of a `Sum` is None, and that of a `Cat` is `ROWS`."""
         self.objects: dict[str, Any] = {}
         """torchmetrics' metrics, which keep their own sums."""
         self._keep = keep
         self._names = names
-        self._warn = warn
+        self._with_rows = with_rows
 
     def add_step(self, prefix: str, out: Any, size: int | None) -> tuple[Any, Scalar, Scalar]:
         """Add what a step returned for a batch of `size`. Gives the loss, its value and its weight."""
@@ -69,6 +72,10 @@ class Figures:
         for key, metric in metrics.items():
             _names.check(key)
             name = prefix + key
+            if type(metric) is Cat:
+                if self._with_rows:
+                    self.values.append((name, _rows(name, metric.value), ROWS))
+                continue
             if key != "loss":
                 name = self._names.free(name)
             elif has_loss:
@@ -103,9 +110,15 @@ class Figures:
                 "Return Out(loss, weight=number_of_items) from the step."
             )
         if type(weight) is Doubtful:
-            self._warn(
-                "doubtful size",
-                f"A batch's parts disagree about its size, so its weight is a guess: {int(weight)}. If that is wrong, "
-                "so are the means over batches. Return Out(loss, weight=...) from the step, or give the batch a "
-                "num_samples attribute.",
+            raise ConfigError(
+                f"A batch's parts disagree about its size, which may be {int(weight)}, and a mean over batches needs "
+                "the true one. Return Out(loss, weight=number_of_items) from the step, or give the batch a num_samples "
+                "attribute."
             )
+
+
+def _rows(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ConfigError(f"{name} is a Cat of a {type(value).__name__}, but Cat joins tensors. Use torch.as_tensor.")
+    # A copy, as the step may refill its tensor for the next batch.
+    return value.detach().reshape(value.shape or 1).clone()

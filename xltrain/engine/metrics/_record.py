@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator
 from types import MappingProxyType
 from typing import Any
 
+from torch import Tensor
+
 from xltrain._console import Console
 from xltrain._nearest import nearest
 from xltrain._peers import Peers
-from xltrain.engine.metrics import _names
+from xltrain.engine.metrics import _matrices, _names
+from xltrain.engine.metrics._directions import Directions
 from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.metrics._tally import Tally
 from xltrain.errors import ConfigError
@@ -44,6 +47,9 @@ class Record:
     ) -> None:
         self.latest: dict[str, float] = {}
         self.names = _names.Names(console.warn)
+        self.directions = Directions(peers)
+        self._matrices: dict[str, Tensor] = {}
+        self._folder = folder
         self.notes = Tally(run.accel)
         """What `run.log` has been given since the last log."""
         self.log_training: Callable[[], None] | None = None
@@ -60,10 +66,10 @@ class Record:
         self.held_notes = self.new_figures()
         self._holding = False
         self._note_prefix = ""
-        run.metrics = MappingProxyType(self.latest)
+        run.metrics, run.matrices = MappingProxyType(self.latest), MappingProxyType(self._matrices)
 
-    def new_figures(self) -> Figures:
-        return Figures(self._accel.keep, self.names, self._warn)
+    def new_figures(self, with_rows: bool = False) -> Figures:
+        return Figures(self._accel.keep, self.names, with_rows)
 
     def note(self, name: str, value: Any) -> None:
         _names.check(name)
@@ -94,15 +100,29 @@ class Record:
         finally:
             self.notes, self._note_prefix = outer, ""
 
-    def collect_notes(self) -> dict[str, float]:
+    def collect_notes(self) -> dict[str, Any]:
         """All processes must call this, and each method below."""
         return {self.names.free(name): value for name, value in self.notes.collect(self._peers).items()}
 
-    def log(self, metrics: dict[str, float] | None = None) -> None:
+    def log(self, metrics: dict[str, Any] | None = None) -> None:
         """Log `metrics`, together with what `run.log` has been given."""
-        metrics = (metrics or {}) | self.collect_notes()
+        metrics = self.keep_matrices((metrics or {}) | self.collect_notes())
         if metrics:
             self.publish("on_log", metrics)
+
+    def keep_matrices(self, metrics: dict[str, Any]) -> dict[str, float]:
+        """Store and draw the tensors among `metrics`, and give the numbers."""
+        matrices = {name: value for name, value in metrics.items() if isinstance(value, Tensor)}
+        if not matrices:
+            return metrics
+        self._matrices.update(matrices)
+        if self._folder is not None:
+            with self.surviving():
+                _matrices.save(self._folder.matrices / f"{self._run.stage}.npz", matrices)
+        for name, matrix in matrices.items():
+            if matrix.ndim > 1 and matrix.numel() and self._run.rank == 0:
+                self._tracker.log_image(name, _matrices.heat_map(matrix), self._run.step)
+        return {name: value for name, value in metrics.items() if name not in matrices}
 
     def publish(self, hook: str, metrics: dict[str, float]) -> None:
         self.latest.update(metrics)

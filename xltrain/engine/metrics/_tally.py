@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from xltrain._peers import Peers
 from xltrain.accel import Accelerator, Scalar
 from xltrain.engine.metrics import _torchmetrics
-from xltrain.engine.metrics._figures import Figures
+from xltrain.engine.metrics._figures import ROWS, Figures
+from xltrain.errors import ConfigError
 
 MOST_PENDING = 4096
 """How many values may wait on a device, so that a rare log costs no memory."""
@@ -58,11 +61,15 @@ class Tally:
         self._sums: Sums = {}
         self._pending: list[tuple[str, Scalar, Scalar | None, bool]] = []
         self._saved_objects: dict[str, list[Any]] = {}
+        self._rows: dict[str, list[Tensor]] = {}
 
     def take(self, figures: Figures) -> None:
         """Add `figures`, which are then empty."""
         for name, value, weight in figures.values:
-            self.add(name, value, weight)
+            if weight is ROWS:
+                self._rows.setdefault(name, []).extend(self._accel.to_host([value]))  # type: ignore[list-item]
+            else:
+                self.add(name, value, weight)
         figures.values.clear()
         if figures.objects:
             self.objects.update(figures.objects)
@@ -80,12 +87,12 @@ class Tally:
         elif weight:
             _add(self._sums, name, value * weight, weight + 0)  # A plain number, whatever class a size has.
 
-    def collect(self, peers: Peers) -> dict[str, float]:
-        """The figures over all of `peers`. The tally starts again."""
+    def collect(self, peers: Peers) -> dict[str, Any]:
+        """The figures over all of `peers`: numbers, and tensors for matrices. The tally starts again."""
         own, objects = self.state_dict(), self.objects
         self._sums, self.objects, self._saved_objects = {}, {}, {}
         sums, states = _combine(peers.gather(own))
-        figures = {name: _figure(total, weight) for name, (total, weight) in sums.items()}
+        figures: dict[str, Any] = {name: _figure(total, weight) for name, (total, weight) in sums.items()}
         if states:
             # A process that had no batch has not met the metrics, so those that have compute them.
             computed = {
@@ -95,6 +102,27 @@ class Tally:
                 for values in view.values():
                     figures.update(values)
         return figures
+
+    def collect_rows(self, peers: Peers) -> dict[str, Tensor]:
+        """The rows of each `Cat` over all of `peers`, whose batches take turns as they do in the loader."""
+        views, self._rows = peers.gather(self._rows), {}
+        joined = {}
+        for name in dict.fromkeys(itertools.chain(*views)):
+            turns = itertools.zip_longest(*(view.get(name, ()) for view in views))
+            parts = [part for turn in turns for part in turn if part is not None]
+            shapes = list(dict.fromkeys(tuple(part.shape[1:]) for part in parts))
+            if len(shapes) > 1:
+                raise ConfigError(
+                    f"The rows of the Cat {name} have the shape {list(shapes[0])} in one batch and {list(shapes[1])} "
+                    "in another, so they can't be joined. Pad them to one shape, or flatten them."
+                )
+            joined[name] = torch.cat(parts)
+        return joined
+
+    def has_weight(self, names: list[str]) -> bool:
+        """Whether a value of one of these names has had a weight above 0."""
+        self._fetch()
+        return any(name in self._sums for name in names)
 
     def state_dict(self) -> dict[str, Any]:
         self._fetch()

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from xltrain._settings import Settings
 from xltrain.accel import Accelerator, Stepper
+from xltrain.engine._label_weights import weighted_by_labels
 from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.step._closure import ClosureUpdate, check_possible
 from xltrain.engine.step._optimizers import needs_closure, params_of
@@ -46,7 +47,8 @@ def build_updates(
             kind = ClosureUpdate
         if optimizer not in steppers:
             steppers[optimizer] = parallel.stepper(optimizer, must_hold=rules.skipping, fuse=not rules.sparse)
-        step = parallel.wrap(phase.step, settings.precision, settings.compile)
+        step = parallel.wrap(phase.step, settings.compute_precision, settings.compile)
+        step = weighted_by_labels(step, task, task.run.say)
         updates.append(kind(phase, step, steppers[optimizer], rules, parallel, figures))
     task.zero_grad()
     return updates

@@ -86,6 +86,10 @@ class Schedules:
         for scheduled in self.at(interval):
             scheduled.advance()
 
+    def check_modes(self) -> None:
+        for scheduled in self.at("eval"):
+            scheduled.check_mode()
+
     def state_dict(self) -> list[dict[str, Any]]:
         states = [each.state_dict() for each in self._pairs.values()]
         if self._parallel.is_split:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from xltrain import _portable, schedules
-from xltrain._direction import doubt_about_mode
+from xltrain._direction import doubt_about_mode, required
 from xltrain._weight_names import plain
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
@@ -31,6 +31,12 @@ def _takes_total(factory: Any) -> bool:
         return "total_steps" in inspect.signature(factory).parameters
     except (TypeError, ValueError):
         return False
+
+
+def _lacks_mode(factory: Any) -> bool:
+    """Whether it makes a plateau scheduler, and nobody has said which way its metric improves."""
+    is_plateau = getattr(factory, "func", factory) is ReduceLROnPlateau
+    return is_plateau and getattr(factory, "keywords", {}).get("mode") is None
 
 
 def _comparable(value: Any) -> Any:
@@ -67,14 +73,14 @@ class Scheduled:
         self.optimizer = optimizer
         self.interval: str | None = None
         self._run = run
-        self._monitor = run.default_monitor
+        self._schedule = schedule
+        self._data_version: int | None = None
         self._configured = _hyperparameters(optimizer)
         self._advances = 0
         self._total: int | None = None
         self._scheduler: Any = None
         if schedule is not None:
             self.interval = schedule.interval
-            self._monitor = schedule.monitor or run.default_monitor
             self._build(schedule)
 
     def _build(self, schedule: Schedule) -> None:
@@ -89,6 +95,8 @@ class Scheduled:
                     "reads the data once to count it."
                 )
             self._scheduler = schedule.factory(self.optimizer, total_steps=max(self._total, 1))
+        elif _lacks_mode(schedule.factory):
+            self._scheduler = schedule.factory(self.optimizer, mode="min")  # Until `check_mode`.
         else:
             self._scheduler = schedule.factory(self.optimizer)
         self._reads_metric = isinstance(self._scheduler, ReduceLROnPlateau) or schedule.monitor is not None
@@ -97,19 +105,39 @@ class Scheduled:
                 f"A plateau scheduler reads a validation metric, so it cannot advance every {schedule.interval}. "
                 'Pass Schedule(factory, interval="eval").'
             )
-        if isinstance(self._scheduler, ReduceLROnPlateau):
-            doubt = doubt_about_mode(self._monitor, self._scheduler.mode, "The plateau schedule")
-            if doubt is not None:
-                self._run.warn(doubt, "The plateau schedule mode")
         # A step can rightly go without an update, which torch would take for calls in the wrong order.
         # The name is private to torch. Should it change, torch would warn of that order, and no more.
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
+
+    @property
+    def _monitor(self) -> str:
+        return (self._schedule and self._schedule.monitor) or self._run.default_monitor
+
+    def check_mode(self) -> None:
+        """Give a plateau scheduler its metric's direction. Call it after the sanity run, which may tell that."""
+        if self._schedule is None or not isinstance(self._scheduler, ReduceLROnPlateau):
+            return
+        factory, user, direction = self._schedule.factory, "The plateau schedule", self._run.direction(self._monitor)
+        if _lacks_mode(factory):
+            if required(direction, self._monitor, user) != self._scheduler.mode:
+                self._scheduler = factory(self.optimizer, mode=direction)
+        elif doubt := doubt_about_mode(direction, self._monitor, self._scheduler.mode, user):
+            if "mode" not in getattr(factory, "keywords", {}):  # It may be no more than torch's default.
+                raise ConfigError(f"{doubt} If it is, pass functools.partial(ReduceLROnPlateau, mode=...).")
+            self._run.warn(doubt, f"{user} mode")
+
+    def _forget_other_data(self) -> None:
+        version = self._run.data_version(self._monitor)
+        if version != self._data_version and isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.best, self._scheduler.num_bad_epochs = self._scheduler.mode_worse, 0
+        self._data_version = version
 
     def advance(self) -> None:
         if self._total is not None and self._advances >= self._total:
             return  # The data was longer than it said, and some schedulers raise past their end.
         self._advances += 1
         if self._reads_metric:
+            self._forget_other_data()
             self._scheduler.step(self._run.read_metric(self._monitor, "The schedule"))
         else:
             self._scheduler.step()
@@ -129,6 +157,7 @@ class Scheduled:
             "scheduler": self._scheduler and _without_code(self._scheduler.state_dict()),
             "advances": self._advances,
             "total": self._total,
+            "data_version": self._data_version,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -142,6 +171,7 @@ class Scheduled:
                 f"The checkpoint's optimizer is {before}, but this run's is {now}. Go back to that optimizer, or use "
                 "init in place of resume to take the weights alone."
             )
+        self._data_version = state.get("data_version")
         changes = self._changes(state)
         if changes:
             self._run.say(f"resume: {'; '.join(changes)}, so the schedule is rebuilt up to this step")

@@ -40,6 +40,9 @@ class Stepper:
         capture: Capture | None,
     ) -> None:
         self.tally = Tally(accel, finite_only=finite.skipping)
+        self.has_trained = False
+        """Whether all processes know of a batch with a weight above 0 and a finite loss."""
+        self.loss_names = [f"{update.prefix}loss" for update in updates]
         self._updates = updates
         self._figures = figures
         self._names = names
@@ -102,10 +105,18 @@ class Stepper:
             self.tally.add(update.prefix + "grad_norm", norm, 1, True)
             self._rates[update] = [group["lr"] for group in update.phase.optimizer.param_groups]
 
-    def collect(self) -> dict[str, float]:
+    def check_trained(self, steps: int) -> bool:
+        """Bring `has_trained` up to date, on all processes together. False if a phase has run, and to no effect."""
+        if not self.has_trained:
+            self._finite.check()
+            self.has_trained = any(self._parallel.step_peers.gather(self.tally.has_weight(self.loss_names)))
+        return self.has_trained or steps < min(update.phase.every for update in self._updates)
+
+    def collect(self) -> dict[str, Any]:
         """The training metrics since they were last collected, over all processes."""
         self._finite.check()
         metrics = self.tally.collect(self._parallel.step_peers)
+        self.has_trained = self.has_trained or any(name in metrics for name in self.loss_names)
         for update in self._updates:
             for name, rate in zip(_rate_names(update), self._rates.pop(update, ()), strict=False):
                 if name in metrics:  # A group that was added in mid-run has taken the name.

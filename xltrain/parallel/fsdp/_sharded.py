@@ -164,7 +164,8 @@ class _SharedGradients(Gradients):
         with self._peers.explaining():
             for batch, size in batches:
                 loss, value, weight = self._forward(batch, size)
-                objective, weight = self._weighted(loss, weight)
+                # The host waits in each backward pass anyway, and can then leave out a batch of weight 0.
+                objective, weight = self._weighted(loss, float(weight))
                 if objective is not None:
                     # A loss that is not finite spoils the total weight, which is how every process learns of it.
                     total += weight + 0 * value

@@ -1,0 +1,100 @@
+"""Keeps trained weights in fp32. In bf16 or fp16, most updates are smaller than a weight's rounding, and are lost."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xltrain._weight_names import match_names
+from xltrain.errors import ConfigError
+
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def half_parameters(task: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: param for name, param in task.named_parameters() if param.dtype in _HALF}
+
+
+def to_fp32(task: nn.Module) -> Callable[[], None]:
+    """Widen the bf16 and fp16 weights in place, and give the function that undoes it.
+
+    The frozen ones and the buffers go along, as an fp32 layer can't take the output of a bf16 one.
+    """
+    narrow = [(each, each.dtype) for each in (*task.parameters(), *task.buffers()) if each.dtype in _HALF]
+    for weight, _ in narrow:
+        _convert(weight, torch.float32)
+
+    def undo() -> None:
+        for weight, dtype in narrow:
+            _convert(weight, dtype)
+
+    return undo
+
+
+def _convert(weight: Tensor, dtype: torch.dtype) -> None:
+    weight.grad = None
+    weight.data = weight.data.to(dtype)
+
+
+def would_round(task: nn.Module, saved: Mapping[str, Any]) -> bool:
+    """Whether `saved` has fp32 values for parameters that the task holds in half precision."""
+    half = half_parameters(task)
+    if not half:
+        return False
+    saved = match_names(saved, task.state_dict(keep_vars=True))
+    return any(getattr(saved.get(name), "dtype", None) == torch.float32 for name in half)
+
+
+class MasterWeights:
+    """Applies `precision` to the weights of a task that is about to be placed and trained."""
+
+    def __init__(self, task: nn.Module, precision: str, say: Callable[[str], None]) -> None:
+        half = half_parameters(task)
+        trained = [param for param in half.values() if param.requires_grad]
+        self.frozen_half: dict[str, nn.Parameter] = {}
+        """The parameters that stay in half precision because nothing trains them."""
+        self._widened = bool(trained) and precision != "bf16-true"
+        if precision == "bf16-true" and not half:
+            raise ConfigError(
+                f"precision=bf16-true trains weights in the type that they have, but {type(task).__name__} has none "
+                "in bf16. Load or convert it with .bfloat16(), or use precision=bf16 for mixed precision."
+            )
+        if self._widened:
+            stored = str(trained[0].dtype).removeprefix("torch.")
+            say(f"precision: the {stored} weights are now fp32, to keep small updates; bf16-true leaves them as loaded")
+            to_fp32(task)
+        self._keeps_half = bool(half) and not trained and precision != "bf16-true"
+        self._task = task
+
+    def note_frozen(self) -> None:
+        """Call it once the task is placed, which may give it new parameters."""
+        if self._keeps_half:
+            self.frozen_half = half_parameters(self._task)
+
+    def thawed(self) -> ConfigError | None:
+        """The error, if a parameter that was left in half precision has come to be trained."""
+        name = next((name for name, param in self.frozen_half.items() if param.requires_grad), None)
+        if name is None:
+            return None
+        return ConfigError(
+            f"{name} was frozen when the fit began and is trained now, but it is {self.frozen_half[name].dtype}, "
+            "which loses small updates. Call .float() on the model when you build it, or set precision=bf16-true."
+        )
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Name the cause where a step gives the widened weights a tensor of their earlier type."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not (self._widened and re.search("BFloat16|Half", str(error)) and "type" in str(error)):
+                raise
+            raise ConfigError(
+                f"The weights were made fp32 for training, and the step then failed: {error}. Give the model fp32 "
+                "inputs, use precision=bf16 for mixed precision, or precision=bf16-true to keep the weights as loaded."
+            ) from error

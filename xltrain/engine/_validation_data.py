@@ -1,0 +1,104 @@
+"""Notices when a resumed run validates on other samples, so that no new metric is compared with an old one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from xltrain._digests import sample_digests
+from xltrain._peers import Peers
+from xltrain.data._feed import Feed, closing
+from xltrain.data._window import Window
+from xltrain.errors import DataError
+
+_MODULUS = 1 << 62
+
+Fingerprint = list[int]
+"""How many samples a pass has, and the sum of their digests. Order, batch size and processes don't change it."""
+
+
+class ValidationData:
+    """Fingerprints each loader's first pass after each start of a run. All processes must call each method together.
+
+    `reopen` gives new feeds of the same loaders, by name.
+    """
+
+    def __init__(self, reopen: Callable[[], dict[str, Feed]], peers: Peers, say: Callable[[str], None]) -> None:
+        self._reopen = reopen
+        self._peers = peers
+        self._say = say
+        self._known: dict[str, dict[str, Any]] = {}
+        """For each loader: a `fingerprint`, the `passes` state that led to it, and the `version` of its samples."""
+        self._unchecked = set(reopen())
+
+    def version(self, metric: str) -> int | None:
+        """A number that changes with the samples behind `metric`, and is None while they are the run's first."""
+        if metric.startswith("train/"):
+            return None
+        # What a callback logs under a name of its own may come from any loader.
+        names = [name for name in self._known if metric.startswith(f"{name}/")] or list(self._known)
+        for name in sorted(self._unchecked.intersection(names)):
+            self._check(name, None, self._known[name]["passes"])
+        return sum(self._known[name]["version"] or 0 for name in names) or None
+
+    def watching(self, name: str, windows: Iterable[Window], passes: dict[str, Any]) -> Iterator[Window]:
+        """The `windows` of a loader's pass, which began from the feed's state `passes`."""
+        if name not in self._unchecked:
+            yield from windows
+            return
+        own = [0, 0]
+        for window in windows:
+            _add(own, window)
+            yield window
+        found = self._combined(own)
+        if name in self._known:
+            self._check(name, found, passes)
+        else:
+            self._unchecked.discard(name)
+            self._known[name] = {"fingerprint": found, "passes": passes, "version": None}
+
+    def _check(self, name: str, found: Fingerprint | None, passes: dict[str, Any]) -> None:
+        """Compare the loader with the earlier start's. `found` is its present pass's fingerprint, if one was read."""
+        self._unchecked.discard(name)
+        known = self._known[name]
+        if found == known["fingerprint"]:
+            return
+        # Random transforms and a shuffled subset differ from pass to pass, so only the same pass can be compared.
+        again = self._read(name, known["passes"])
+        if again == known["fingerprint"]:
+            return
+        if again and again[0] == known["fingerprint"][0] and again != self._read(name, known["passes"]):
+            return  # Its randomness is unseeded, and the number of samples is all there is to go by.
+        self._say(f"resume: the {name} data has other samples than before, so its metrics are compared afresh")
+        fingerprint, passes = (again, known["passes"]) if again else (found or [0, 0], passes)
+        self._known[name] = {"fingerprint": fingerprint, "passes": passes, "version": sum(fingerprint) + 1}
+
+    def _read(self, name: str, passes: dict[str, Any]) -> Fingerprint | None:
+        """None if the loader can't be read an extra time."""
+        feed, own = self._reopen()[name], [0, 0]
+        feed.load_state_dict(passes)
+        with closing(feed):
+            if any(self._peers.gather(feed.is_one_shot())):
+                return None
+            try:
+                for window in feed.one_pass():
+                    _add(own, window)
+            except DataError:
+                return None
+        return self._combined(own)
+
+    def _combined(self, own: Fingerprint) -> Fingerprint:
+        return [sum(column) % _MODULUS for column in zip(*self._peers.gather(own), strict=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._known
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._known = dict(state)
+
+
+def _add(fingerprint: Fingerprint, window: Window) -> None:
+    for batch in window.batches:
+        digests = sample_digests(batch)
+        fingerprint[0] += len(digests)
+        fingerprint[1] += sum(digests)

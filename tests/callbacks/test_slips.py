@@ -63,6 +63,14 @@ def test_a_tasks_method_that_would_never_be_called_is_refused(name, method, advi
     assert_same(task, Net())
 
 
+def test_a_test_alone_refuses_only_what_it_would_miss():
+    ported = type("Ported", (Net,), {"configure_optimizers": lambda self: None})
+    assert engine().evaluate(ported(), batches(range(2))) == engine().evaluate(Net(), batches(range(2)))
+    ported.test_step = lambda self, batch, index: None
+    with pytest.raises(xt.ConfigError, match="never calls Ported.test_step"):
+        engine().evaluate(ported(), batches(range(2)))
+
+
 @pytest.mark.parametrize(
     ("methods", "advice"),
     [

@@ -286,6 +286,18 @@ def test_a_full_disk_costs_no_good_checkpoint(device, world, tmp_path):
     assert saved(tmp_path / "full")["step"] == 4 and not list((tmp_path / "full").rglob("*.partial"))
 
 
+@pytest.mark.parametrize("name", ["init", "checkpoint"])
+def test_older_weights_never_stand_in_for_damaged_ones(name, tmp_path):
+    data = batches(range(4))
+    engine(max_epochs=2, run_dir=tmp_path).fit(Net(), data)
+    (tmp_path / "checkpoints/last.pt").write_text("damaged")
+    with pytest.raises(xt.ConfigError, match=f"cannot be read: .*last.pt.* give {name}=.*step-000000004.pt"):
+        if name == "init":
+            engine(max_epochs=1).fit(Net(), data, init=tmp_path)
+        else:
+            engine(run_dir=tmp_path).evaluate(Net(), data, "last")
+
+
 class Spoiled(Net):
     """Id 13 spoils the loss, or the gradient alone."""
 

@@ -1,5 +1,6 @@
 """A run's remote copy: a machine that has lost its disk ends where the unbroken run does."""
 
+import contextlib
 import json
 import os
 import random
@@ -151,7 +152,7 @@ def test_wherever_the_uploads_are_cut_off_the_copy_resumes(tmp_path_factory, who
                 half.write(source.read(500))
             down(file, path)
 
-    with pytest.MonkeyPatch.context() as patch, quietly():
+    with pytest.MonkeyPatch.context() as patch, quietly(), contextlib.suppress(xt.CheckpointError):
         patch.setattr(Flaky, "before_put", staticmethod(cut))
         train(root / "a", f"flaky://{root}/copy", 12)
     task = train(root / "b", f"flaky://{root}/copy", 18)
@@ -175,7 +176,7 @@ def test_a_fresh_run_moves_an_earlier_copy_aside(tmp_path):
 def test_a_run_stops_uploading_once_another_has_taken_the_copy(tmp_path):
     copy = tmp_path / "copy"
     taken = At(1, lambda run: (copy / "run-id.txt").write_text("another"))
-    with pytest.warns(xt.XltrainWarning, match="another run has begun"):
+    with quietly(), pytest.raises(xt.CheckpointError, match="another run has begun"):
         train(tmp_path / "a", copy, 6, callbacks=[taken])
     assert not (copy / "checkpoints").exists()
 
@@ -243,6 +244,30 @@ def test_a_stop_says_that_the_last_upload_failed(tmp_path, before_put, fault):
         over.set()
     assert "The last upload" in summary(tmp_path / "a")["warnings"][-1]
     assert not (tmp_path / "copy/summary.json").exists()
+
+
+def with_a_line_that_goes_down(folder):
+    def cut(run):
+        Flaky.before_put = staticmethod(down)
+
+    with quietly():
+        train(folder / "a", f"flaky://{folder}/copy", 18, callbacks=[At(17, cut)])
+
+
+def test_a_run_whose_last_upload_fails_has_not_completed(tmp_path, whole, before_put):
+    before_put(lambda file, path: None)
+    with pytest.raises(xt.CheckpointError, match="The last upload .* Resume the run there"):
+        with_a_line_that_goes_down(tmp_path)
+    assert summary(tmp_path / "a")["status"] == "failed" and not (tmp_path / "copy/summary.json").exists()
+    before_put(lambda file, path: None)
+    assert_unbroken(train(tmp_path / "a", f"flaky://{tmp_path}/copy", 18), tmp_path / "copy", whole)
+    assert summary(tmp_path / "copy")["status"] == "completed"
+
+
+@pytest.mark.slow
+def test_all_processes_learn_that_the_last_upload_failed(tmp_path):
+    failures = ranks.Ranks(2, with_a_line_that_goes_down, tmp_path).outcomes()
+    assert [failure.kind for failure in failures] == ["CheckpointError"] * 2
 
 
 @pytest.mark.parametrize(

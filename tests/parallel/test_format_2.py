@@ -14,7 +14,7 @@ import torch
 import xltrain as xt
 from tests.parallel.models import ADAMW, UNEQUAL, Deep, Tied, fit, own, place
 from tests.ranks import on_ranks
-from tests.support import At, assert_same, engine
+from tests.support import At, assert_same, engine, summary
 from xltrain._pieces import Pieces
 from xltrain.callbacks import EMA, Checkpoint
 from xltrain.checkpoint import _depot, _folder_format, _retention, _transfer
@@ -120,10 +120,12 @@ def flip(file):
 def test_damage_falls_back_to_the_newest_whole_checkpoint(stored, file, damage):
     damage(stored / "checkpoints/last" / file)
     for parallel in ("replicate", "fsdp"):
-        with pytest.warns(xt.XltrainWarning, match="The newest whole checkpoint serves: .*step-000000002"):
+        with pytest.raises(xt.ConfigError, match="give checkpoint=.*step-000000002"):
             engine(parallel=parallel).evaluate(Tied(8), SIX[:1], stored)
     with pytest.raises(xt.ConfigError, match="no whole checkpoint"):
         engine().evaluate(Tied(8), SIX, stored / "checkpoints/step-000000003")
+    job(stored, "fsdp", stop=3)
+    assert "The newest whole checkpoint serves" in summary(stored)["warnings"][0]
 
 
 def terminate(run):

@@ -58,6 +58,11 @@ class Fetcher:
         found = self._peers.on_rank_zero(lambda: self._to_send(self._find(name, value, folder)))
         if found.saved is None:
             return None
+        if found.damaged and name != "resume":  # Only a resumed run makes the lost steps again.
+            raise ConfigError(
+                f"{name}={os.fspath(value)} means the newest weights, but these cannot be read: "
+                f"{'; '.join(found.damaged)}. For the newest that can, give {name}={found.saved.origin}."
+            )
         if found.damaged:
             self._warn(
                 "damaged",

@@ -19,6 +19,7 @@ from xltrain._console import counted
 from xltrain._patterns import some
 from xltrain._precision import MasterWeights
 from xltrain.checkpoint._depot import Depot
+from xltrain.checkpoint._disk_space import check_disk_space, checkpoint_size
 from xltrain.checkpoint._frozen import note_fit
 from xltrain.checkpoint._loading import loading
 from xltrain.checkpoint._state import RunState
@@ -43,7 +44,7 @@ from xltrain.engine.step._optimizers import Modes, Schedules, params_of, phases_
 from xltrain.engine.step._stepper import Stepper
 from xltrain.epochs._controller import Controller
 from xltrain.epochs._policies import Length
-from xltrain.errors import ConfigError, Interrupted
+from xltrain.errors import CheckpointError, ConfigError, Interrupted
 from xltrain.hooks import EpochProgress
 from xltrain.parallel import LossScaling, recomputing
 from xltrain.run_folder import Result, RunFolder
@@ -113,7 +114,10 @@ class _Fit:
             # The task keeps its `run`, which must not keep the data alive.
             basics.guard.before_exit, basics.services.epoch_progress = None, EpochProgress
             basics.services.data_version = no_version
-        return self._sum_up(None)
+        result = self._sum_up(None)
+        if self._settings.remote is not None:
+            basics.peers.on_rank_zero(lambda: self._upload_completed(result))
+        return result
 
     def _train(self, resume: Source, init: Source, held: contextlib.ExitStack) -> None:
         basics, run = self._basics, self._run
@@ -137,6 +141,7 @@ class _Fit:
             earlier = self._earlier_summary
             loop.was_completed = earlier.get("status") == "completed" and earlier.get("steps") == run.step
             self._start_callbacks(state)
+            self._check_disk_space()
             self._begin_uploads(quietly=resume is not None and run.resumed_from is None)
             if run.resumed_from is None:
                 self._check_before_training()
@@ -406,6 +411,19 @@ class _Fit:
         held = [*run.task.parameters(), *run.task.buffers(), *states, *hooks.evaluation_weights().values()]
         return [value for value in held if isinstance(value, Tensor)]
 
+    def _check_disk_space(self) -> None:
+        basics, run, run_dir = self._basics, self._run, self._run.run_dir
+        size = 0
+        if run_dir is not None and basics.hooks.saves_whole_checkpoints():
+            size = checkpoint_size(run.task, run.optimizers, basics.hooks.first_states())
+        files = 1 if self._depot is None else run.world_size + 1
+
+        def check() -> None:
+            if run_dir is not None and size and not self._budget.reason_to_stop():
+                check_disk_space(run_dir, size, files)
+
+        basics.peers.on_rank_zero(check)
+
     def _begin_uploads(self, quietly: bool) -> None:
         """The folder is in order by now, as the callbacks have taken over what the run resumes from."""
         basics, run, resumed_at = self._basics, self._run, None
@@ -505,11 +523,23 @@ class _Fit:
                 f"{result.reason} stopped the run at step {result.steps:,}; resume={str(folder.path)!r} carries it on"
             )
         basics.trackers.finish(status)
-        if folder is not None and not basics.remote.upload_last():
+        if folder is not None and error is not None and not basics.remote.upload_last():
             result = dataclasses.replace(result, warnings=list(self._warnings().values()))
             with basics.record.surviving():
                 run_folder.write_summary(folder.path, result)
         return result
+
+    def _upload_completed(self, result: Result) -> None:
+        """A run has not completed while its remote copy lacks its end."""
+        basics = self._basics
+        try:
+            basics.remote.upload_last(completed=True)
+        except CheckpointError as error:
+            assert basics.folder is not None
+            failed = dataclasses.replace(result, status="failed", reason=type(error).__name__, error=str(error))
+            with basics.record.surviving():
+                run_folder.write_summary(basics.folder.path, failed)
+            raise
 
 
 def _in_eval_mode(module: nn.Module, name: str, trained: set[int], is_task: bool = True) -> list[str]:

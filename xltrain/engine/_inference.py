@@ -14,6 +14,7 @@ from xltrain._batches import map_tensors
 from xltrain.checkpoint._loading import loading
 from xltrain.data._feed import Feed, closing
 from xltrain.data._source import Data
+from xltrain.engine import _misnamed
 from xltrain.engine._evaluate import eval_mode
 from xltrain.engine._opening import Basics, is_running, opened
 from xltrain.engine._setup import Setup
@@ -50,6 +51,7 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
 def evaluate(
     setup: Setup, task: Task, loaders: dict[str | None, Data], checkpoint: Checkpoint, stage: str
 ) -> dict[str, float]:
+    _misnamed.check_evaluation(task, setup.callbacks)
     # A callback may evaluate during a fit, whose folder and record stay its own.
     with (
         opened(setup, task, stage, writes=not is_running(task)) as basics,

@@ -99,6 +99,7 @@ class _Fit:
         self._reason = self._origin = ""
         self._earlier_summary: dict[str, Any] = {}
         self._earlier_warnings: dict[str, str] = {}
+        self._metric_steps: dict[str, int] = {}
 
     def run(self, resume: Source, init: Source) -> Result:
         basics = self._basics
@@ -138,8 +139,7 @@ class _Fit:
             self._look_over(loop)
             self._open_record(expected_to_resume=resume is not None)
             basics.record.log_training = loop.log
-            earlier = self._earlier_summary
-            loop.was_completed = earlier.get("status") == "completed" and earlier.get("steps") == run.step
+            loop.was_validated = self._earlier_summary.get("metric_steps", {}).get("val") == run.step
             self._start_callbacks(state)
             self._check_disk_space()
             self._begin_uploads(quietly=resume is not None and run.resumed_from is None)
@@ -483,7 +483,7 @@ class _Fit:
         if run.resumed_from is not None and run.step == first_step:
             run.say(f"resume: the run had ended ({self._reason}) after {counted(run.step, 'step')}")
             if self._earlier_summary.get("steps") == run.step:
-                basics.record.latest.update(self._earlier_summary.get("metrics", {}))
+                self._take_over_earlier_metrics()
         report = basics.accel.report()
         if report.line is not None:
             run.say(report.line)
@@ -495,6 +495,18 @@ class _Fit:
             basics.trackers.log_text("capture", f"```\n{basics.captures.line()}\n```", run.step)
         basics.share_warnings()
 
+    def _take_over_earlier_metrics(self) -> None:
+        """The checkpoint of a run that has ended lacks its closing log, its closing validation and its test."""
+        earlier, latest = self._earlier_summary, self._basics.record.latest
+        self._metric_steps = dict(earlier.get("metric_steps", {}))
+        validated_anew = self._timing.done_at == self._run.step != self._metric_steps.get("val")
+        fresh = {name: value for name, value in latest.items() if validated_anew and name.startswith("val/")}
+        latest.update(earlier.get("metrics", {}) | fresh)
+
+    def _steps_of_metrics(self) -> dict[str, int]:
+        steps = [step for step in (self._timing.done_at, self._metric_steps.get("val")) if step is not None]
+        return self._metric_steps | ({"val": max(steps)} if steps else {})
+
     def _sum_up(self, error: BaseException | None) -> Result:
         basics, folder, status = self._basics, self._basics.folder, status_after(error)
         report = basics.accel.report()
@@ -505,6 +517,7 @@ class _Fit:
             seconds=round(self._budget.seconds(), 3),
             epochs=self._controller.history(),
             metrics=dict(basics.record.latest),
+            metric_steps=self._steps_of_metrics(),
             best=self._run.best,
             accel={"kind": basics.accel.kind, "processes": self._run.world_size, "devices": basics.parallel.devices},
             compiles=report.compiles or 0,

@@ -62,7 +62,10 @@ def evaluate(
         limit = {"val": setup.settings.limit_val_batches, "test": setup.settings.limit_test_batches}[stage]
         evaluator = basics.evaluator(stage, loaders, limit)
         summary = folder and run_folder.read_summary(folder.path)
+        weights_step = run.step
         if summary:
+            if checkpoint is None:
+                weights_step = summary.get("steps", run.step)
             # The figures go at the end of the run's curves, whichever weights they are from.
             run.step = summary.get("steps", run.step)
             run.epoch = sum(epoch.get("ended_by") != "stopped" for epoch in summary.get("epochs", ()))
@@ -82,6 +85,7 @@ def evaluate(
                 run_folder.update_summary(
                     folder.path,
                     metrics=summary.get("metrics", {}) | basics.record.latest,
+                    metric_steps=summary.get("metric_steps", {}) | {stage: weights_step},
                     warnings=list(dict.fromkeys([*summary.get("warnings", ()), *basics.console.warnings.values()])),
                     compiles=summary.get("compiles", 0) + (basics.accel.report().compiles or 0),
                 )

@@ -39,8 +39,8 @@ class Loop:
 
     run: Run
     first_step: int
-    was_completed: bool = False
-    """Whether an earlier start has seen the run to its end at `first_step`, closing validation and all."""
+    was_validated: bool = False
+    """Whether an earlier start has validated the weights of `first_step`, after it saved them."""
     log_every: int
     feed: Feed
     controller: Controller
@@ -205,7 +205,7 @@ class Loop:
         self.captures.check()
         if self.run.step > self.first_step:
             self._require_training()
-        if (self.run.step > self.first_step or not self.was_completed) and self._validate_if_owed():
+        if (self.run.step > self.first_step or not self.was_validated) and self._validate_if_owed():
             self.saver.save_best()
         self.finite.check()
         self.views.settle()

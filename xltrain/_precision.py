@@ -69,6 +69,8 @@ class MasterWeights:
             say(f"precision: the {stored} weights are now fp32, to keep small updates; bf16-true leaves them as loaded")
             to_fp32(task)
         self._keeps_half = bool(half) and not trained and precision != "bf16-true"
+        if self._keeps_half:
+            say("precision: the frozen weights stay in half precision, as loaded; the trained ones are fp32")
         self._task = task
 
     def note_frozen(self) -> None:

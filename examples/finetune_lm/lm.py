@@ -27,7 +27,8 @@ class LanguageModel(xt.Task):
             targets = batch.tokens.masked_fill(batch.segments == 0, IGNORED)
             batch = {"inputs": batch.tokens[:, :-1], "targets": targets[:, 1:]}
         # Without a cache, the model reads its positions on the host, which makes a GPU or TPU wait in every step.
-        logits = self.model(input_ids=batch["inputs"], use_cache=True).logits
+        # A row is one running text. To keep its documents apart, pass a 4-D attention mask made from batch.segments.
+        logits = self.model(input_ids=batch["inputs"], use_cache=True).logits.float()
         targets = batch["targets"].flatten()
         total = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets, ignore_index=IGNORED, reduction="sum")
         count = (targets != IGNORED).sum()

@@ -21,5 +21,6 @@ class LoraModel(LanguageModel):
     def export(self, folder: Path) -> None:
         """A plain model with the adapters merged in, and in `adapter/` those alone, for peft."""
         self.model.save_pretrained(folder / "adapter")
-        self.model = self.model.merge_and_unload()
+        # Merged into a bf16 base, much of what the adapters have learnt would be rounded away.
+        self.model = self.model.float().merge_and_unload()
         super().export(folder)

@@ -1,5 +1,5 @@
 checkpoint:
   every: null  # Steps or a duration, on top of each epoch's end.
   monitor: null  # The first validation loader's loss.
-  mode: min
+  mode: null  # min or max; by default, as the metric or its name tells.
   keep: 2

@@ -96,6 +96,75 @@ def test_a_sweep_chooses_the_job_with_the_best_checkpoint(project):
     assert "Jobs by val/loss" in project.run(SWEEP + "optim.lr=0.005").out
 
 
+def table(text, first_column):
+    """The rows of the printed table whose header starts with `first_column`."""
+    header, *lines = (line.split() for line in text[text.index(f"{first_column}  ") :].splitlines())
+    return [dict(zip(header, line, strict=True)) for line in lines if len(line) == len(header)]
+
+
+def test_every_table_names_the_step_of_its_figures(project):
+    out = project.run(SWEEP + "optim.lr=0.05 engine.val_check_interval=2 engine.max_steps=5").out
+    steps = {"best/step": "2", "val/step": "5", "test/step": "2", "steps": "5"}
+    events = EventAccumulator("sweep/0/tensorboard").Reload()
+    in_tensorboard = {name: f"{events.Scalars(f'Final/{name}')[0].value:g}" for name in steps}
+    for row in (*rows(), *table(out, "job"), *table(project.run("compare sweep").out, "run"), in_tensorboard):
+        assert steps.items() <= row.items()
+    assert float(rows()[0]["val/loss"]) == pytest.approx((9 - 10 * 0.9**5) ** 2)
+    assert "Results at step 5\n  train/" in out and "Results at step 2\n  test/loss" in out
+    assert "Results at step 2\n  val/loss" in project.run("resume=sweep/0 mode=validate").out
+    assert table(project.run("compare sweep/0").out, "run")[0]["val/step"] == "2"
+
+
+def test_a_job_whose_last_weights_were_never_validated_is_not_taken_as_finished(project):
+    command = SWEEP + "optim.lr=0.005 engine.val_check_interval=2 engine.max_steps=5"
+    project.run(command)
+    # As earlier releases left it.
+    lines = [line for line in logged(Path("sweep/0")) if line["step"] < 5 or "val/loss" not in line]
+    project.write("sweep/0/metrics.jsonl", "".join(f"{json.dumps(line)}\n" for line in lines))
+    result = project.json("sweep/0/result.json")
+    del result["metric_steps"]
+    result["metrics"]["val/loss"] = 99.0
+    project.write("sweep/0/result.json", json.dumps(result))
+    assert "Skipping" not in project.run(command).out
+    assert float(rows()[0]["val/loss"]) == pytest.approx((9 - 10 * 0.99**5) ** 2)
+    assert "Skipping" in project.run(command).out
+
+
+RATED = """
+import overfits, torchmetrics, xltrain as xt
+
+class Rated(overfits.Passes):
+    def __init__(self, higher):
+        super().__init__()
+        self.metric = type("Weight", (torchmetrics.MeanMetric,), {"higher_is_better": higher})()
+
+    def eval_step(self, batch):
+        self.metric.update(self.weight.detach())
+        return xt.Out(self.step(batch), metrics={"quality": self.metric, "recall": self.metric})
+"""
+
+
+@pytest.mark.parametrize(("higher", "order"), [(True, ["0.05", "0.005"]), (False, ["0.005", "0.05"]), (None, None)])
+def test_the_direction_of_an_unknown_name_is_its_metrics_or_the_sweep_is_refused(project, higher, order):
+    pytest.importorskip("torchmetrics")
+    project.write("rated.py", RATED)
+    command = SWEEP + f"model._target_=rated.Rated model.higher={json.dumps(higher)} optim.lr=0.005,0.05 objective=val/"
+    if order is None:
+        assert "direction=maximize" in project.refusal(command + "quality") and not Path("sweep").exists()
+        return
+    project.run(command + "quality")
+    assert [row["optim.lr"] for row in rows()] == order
+    if not higher:
+        assert "Add direction=minimize" in project.run(command + "recall hydra.sweep.dir=other", status=1).out
+
+
+def test_a_typed_objective_that_a_run_lacks_is_an_error(toy_project):
+    assert "Did you mean objective=val/loss" in toy_project.refusal(
+        "experiment=toy objective=val/los hydra.run.dir=run"
+    )
+    assert toy_project.json("run/summary.json")["status"] == "completed"
+
+
 @pytest.mark.slow
 def test_optuna_chooses_it_too_and_an_older_folder_keeps_its_objective(project):
     search = SWEEP + "hydra/sweeper=optuna hydra/sweeper/sampler=grid 'optim.lr=choice(0.005,0.05)'"

@@ -48,6 +48,14 @@ def test_all_else_makes_another_job(stored, new):
     assert not same(stored, new)
 
 
+@pytest.mark.parametrize(
+    ("monitor", "mode", "is_same"), [(None, "min", True), ("val/f1", "max", True), ("val/f1", "min", False)]
+)
+def test_no_mode_equals_the_one_that_the_name_tells(monitor, mode, is_same):
+    stored = {"callbacks.checkpoint.monitor": monitor, "callbacks.checkpoint.mode": mode}
+    assert same(stored, stored | {"callbacks.checkpoint.mode": None}) == is_same
+
+
 def test_the_keys_that_the_bundled_files_have_gained_leave_a_stored_job_the_same(toy_project):
     with tarfile.open(STORED_SWEEP) as archive:
         [name] = [name for name in archive.getnames() if name.endswith("jobs.json")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -13,6 +14,17 @@ def _is_up_to(step: int, line: bytes) -> bool:
         return bool(json.loads(line)["step"] <= step)
     except (ValueError, KeyError, TypeError):  # It is blank, or a kill cut it short.
         return False
+
+
+def last_step_with(path: Path, prefix: str) -> int | None:
+    """The last step at which a metric under `prefix` was logged, if any was."""
+    with contextlib.suppress(OSError):
+        for line in reversed(path.read_bytes().splitlines()):
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                logged = json.loads(line)
+                if any(str(name).startswith(prefix) for name in logged):
+                    return int(logged["step"])
+    return None
 
 
 class MetricsFile:

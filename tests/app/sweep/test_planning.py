@@ -16,7 +16,6 @@ from omegaconf import OmegaConf
 
 from tests.app.sweep.project import Project
 from xltrain import run_folder
-from xltrain._direction import higher_is_better
 from xltrain.app import main
 from xltrain.app.launch import _start
 from xltrain.app.sweep import _devices
@@ -78,6 +77,8 @@ def column(project, name):
         (["optim.lr=0.1,0.2", "hydra.launcher.n_jobs=0"], "n_jobs=0"),
         (["optim.lr=0.1,0.2", "resume=somewhere"], "hydra.sweep.dir"),
         (["accel=cpu,tpu"], "xla_cpu"),
+        (["objective=best/val/accuracy", "dataset.val=null"], "needs a dataset.val"),
+        (["objective=val/quality", "hydra/launcher=submitit_local"], "direction=maximize"),
         (["hydra/sweeper=optuna", "engine.precision=choice(fp32,bf16,bf61)"], "bf61"),
         (["hydra/sweeper=optuna", "hydra.sweeper.direction=[minimize,maximize]"], "one objective"),
         (["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"], "gpus_per_node"),
@@ -109,9 +110,11 @@ def test_the_table_has_the_best_job_first(project, capsys, overrides, order):
     assert [line.split()[1] for line in lines[1:4]] == order
 
 
-def test_the_direction_follows_the_name():
-    assert all(map(higher_is_better, ["val/accuracy", "val/news/top5_acc", "val/F1", "test/rougeL", "val/mAP"]))
-    assert not any(map(higher_is_better, ["val/loss", "val/error_rate", "val/dice_loss", "val/mape", "val/perplexity"]))
+def test_a_grid_fails_if_no_job_has_the_objective_and_keeps_its_jobs(project, capsys):
+    assert project.run("optim.lr=0.1,0.2", "objective=val/acc") == 2
+    assert "val/accuracy" in capsys.readouterr().err
+    assert project.run("optim.lr=0.1,0.2", "objective=val/accuracy") == 0
+    assert column(project, "optim.lr") == ["0.2", "0.1"] and len(project.ran) == 2
 
 
 def test_no_kind_of_death_passes_for_success(project):

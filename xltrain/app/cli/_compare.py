@@ -178,12 +178,15 @@ def _metrics(runs: list[_Run]) -> list[str]:
 
 def _lines(runs: list[_Run]) -> list[str]:
     keys, metrics = _differing(runs), _metrics(runs)
-    table, trials = [["run", *keys, "status", "steps", *metrics]], []
+    table, trials = [["run", *keys, "status", "steps", *metrics, *_summary.steps_of(None, metrics)]], []
     for run in runs:
         cells, figures = {key: _text.short(run.cell(key)) for key in keys}, run.figures
-        steps = str(run.result.steps) if run.result else ""
+        steps, last = _summary.steps_of(run.result, metrics), run.result.steps if run.result else None
         shown = [_text.figure(figures.get(name)) for name in metrics]
-        table.append([str(run.folder), *cells.values(), run.status, steps, *shown])
+        table.append(
+            [str(run.folder), *cells.values(), run.status, _text.step(last), *shown, *map(_text.step, steps.values())]
+        )
         if run.status == "completed" and run.settings is not None:
-            trials.append(_text.Trial(json.loads(_identity.fingerprint(run.settings)), cells, figures))
+            settings = json.loads(_identity.fingerprint(run.settings))
+            trials.append(_text.Trial(settings, cells, figures, steps | {"steps": last}))
     return [*_text.aligned(table), *_text.over_seeds(trials, keys, metrics)]

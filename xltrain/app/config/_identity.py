@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from xltrain._direction import of_name
 from xltrain._settings import Settings
 from xltrain.app.config import _schema
 from xltrain.app.config._keys import flatten
@@ -61,9 +62,19 @@ def _telling(flat: Mapping[str, Any]) -> dict[str, Any]:
         if key.startswith("callbacks.") and key.count(".") > 1:
             # A callback whose keys are all at their defaults is still there.
             telling[".".join(key.split(".")[:2])] = "on"
+        if _is_implied_mode(key, flat):
+            continue
         if _spelled(key, value) != _spelled(key, _default(key, flat)):
             telling[key] = _spelled(key, value)
     return telling
+
+
+def _is_implied_mode(key: str, flat: Mapping[str, Any]) -> bool:
+    """Whether `key` is the `mode` of a `monitor`, and says no more than that metric's name."""
+    parent, _, name = key.rpartition(".")
+    if name != "mode" or not parent.startswith(("callbacks.", "schedule")):
+        return False
+    return flat[key] in (None, of_name(str(flat.get(f"{parent}.monitor") or "loss")))
 
 
 def _spelled(key: str, value: Any) -> Any:

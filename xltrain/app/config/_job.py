@@ -49,6 +49,8 @@ class Job:
     env: dict[str, str]
     origins: Origins
     is_in_sweep: bool = False
+    direction_file: Path | None = None
+    """If given, the job only writes there whether its objective is best at its `min` or its `max`."""
 
     @classmethod
     def from_config(cls, cfg: DictConfig, folder: Path | str | None = None) -> Job:

@@ -162,7 +162,7 @@ class _Wsd(_Decay):
 
 
 class _Plateau(ScheduleKeys):
-    mode: Literal["min", "max"]
+    mode: Literal["min", "max"] | None
     factor: Ratio
     patience: Count
     threshold: Rate
@@ -174,7 +174,7 @@ class _Plateau(ScheduleKeys):
 
 class _Monitor(TargetKeys):
     monitor: str | None
-    mode: Literal["min", "max"]
+    mode: Literal["min", "max"] | None
 
 
 class _Checkpoint(_Monitor):

@@ -22,6 +22,7 @@ from xltrain.run_folder import Result, RunFolder, replacing
 
 # The tab opens on the first metrics by name, and a capital sorts before the curves.
 _FINAL = "Final"
+_SHOWN = ("best/val/", "val/", "test/")
 # These say what one command did with the run, not what the run is.
 _REQUEST = ("mode", "resume", "checkpoint", "objective", "direction")
 
@@ -76,8 +77,11 @@ def _records(job: Job, result: Result) -> Iterator[Any]:
 
     # What an unfinished run last logged is on its curves, and must not pass for a result.
     if status == "completed":
-        for name, value in _summary.figures(result).items():
-            if value is not None and (name == job.config.objective or name.startswith(("best/val/", "val/", "test/"))):
+        figures = _summary.figures(result)
+        names = [name for name in figures if name == job.config.objective or name.startswith(_SHOWN)]
+        steps = {"steps": result.steps, **_summary.steps_of(result, names)}
+        for name, value in (steps | {name: figures[name] for name in names}).items():
+            if value is not None:
                 yield Summary(value=[Summary.Value(tag=f"{_FINAL}/{name}", simple_value=value)])
 
 

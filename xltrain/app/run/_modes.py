@@ -23,6 +23,7 @@ from xltrain.app.config._remedy import remedy
 from xltrain.app.config._schema import SPLITS
 from xltrain.app.config._secrets import without_secrets
 from xltrain.app.run import _build, _data, _export, _hparams, _json_lines, _output, _summary
+from xltrain.app.run._direction import Direction
 from xltrain.app.run._optimizer_keys import OptimizerKeys
 from xltrain.app.run._recorder import Recorder
 from xltrain.checkpoint._frozen import FrozenWeightsChanged
@@ -39,6 +40,8 @@ def execute(job: Job, accel: Accelerator, rank: int) -> None:
             keywords["tracked_config"] = without_secrets(job.written)
         recorder = Recorder(job)
         keywords["callbacks"] += [OptimizerKeys(job, keywords), recorder]
+        if job.is_in_sweep:
+            keywords["callbacks"].append(Direction(job))
         engine = xt.Engine(accel=accel, run_dir=job.folder, config=copy.deepcopy(job.values), **keywords)
         try:
             mode(job, engine)
@@ -56,7 +59,7 @@ def export(job: Job, rank: int) -> int:
     if rank == 0:
         with _output.speaking(rank):
             _export.export(job)
-        _note_use(job, {})
+        _note_use(job, {}, {})
     return 0
 
 
@@ -100,10 +103,23 @@ def _fit(job: Job, engine: xt.Engine) -> None:
             _output.how_to_resume(job)
         raise
     if engine.rank == 0:
-        _output.results(job, metrics, result.best)
-    if config.objective not in (None, "val/loss", "best/val/loss", *_summary.figures(replace(result, metrics=metrics))):
-        advice = remedy(str(config.objective), metrics, "objective=")
-        warnings.warn(f"objective={config.objective} is not among the metrics. {advice}", xt.XltrainWarning, 1)
+        _output.results(job, metrics, {"": result.steps, **result.metric_steps, **_steps_in(job)}, result.best)
+    _require_objective(job, replace(result, metrics=metrics))
+
+
+def _steps_in(job: Job) -> dict[str, int]:
+    """The summary has the step of the weights that were last validated or tested."""
+    result = _summary.of_run(job.folder)
+    return result.metric_steps if result else {}
+
+
+def _require_objective(job: Job, result: xt.Result) -> None:
+    """One run makes nothing of a file's objective, and a sweep checks its own."""
+    objective = job.config.objective
+    known = (None, "val/loss", "best/val/loss", *_summary.figures(result))
+    if job.origins.is_typed("objective") and not job.is_in_sweep and objective not in known:
+        advice = remedy(str(objective), result.metrics, "objective=")
+        raise xt.ConfigError(f"The run is complete, but objective={objective} is not among its metrics. {advice}")
 
 
 @contextlib.contextmanager
@@ -123,10 +139,13 @@ def _test(job: Job, engine: xt.Engine) -> None:
     split, evaluate = {"test": ("test", engine.evaluate), "validate": ("val", engine.validate)}[job.config.mode]
     data = _data.of_split(job, split)
     _warn_if_untrained(job)
-    metrics = evaluate(_build.task(job.config), data, job.config.checkpoint)
+    task = _build.task(job.config)
+    metrics = evaluate(task, data, job.config.checkpoint)
     if engine.rank == 0:
-        _note_use(job, metrics)
-        _output.results(job, metrics)
+        # In a folder that has no summary yet, the run's step is that of the checkpoint.
+        step = _steps_in(job).get(split, task.run.step)
+        _note_use(job, metrics, {split: step})
+        _output.results(job, metrics, {"": step})
 
 
 def _predict(job: Job, engine: xt.Engine) -> None:
@@ -155,7 +174,7 @@ def _predict(job: Job, engine: xt.Engine) -> None:
             if engine.rank == 0:
                 logger.info(f"Wrote {counted(count, 'line')} to {_output.nearby(job, lines)}.")
     if engine.rank == 0:
-        _note_use(job, {})
+        _note_use(job, {}, {})
 
 
 def _remove_other_ranks(folder: RunFolder, loader: str, first: int) -> None:
@@ -173,10 +192,12 @@ def _warn_if_untrained(job: Job) -> None:
         warnings.warn(text, xt.XltrainWarning, 1)
 
 
-def _note_use(job: Job, metrics: dict[str, float]) -> None:
+def _note_use(job: Job, metrics: dict[str, float], steps: dict[str, int]) -> None:
     """Record a test or a prediction. In a folder with no training, nothing else would say that it completed."""
     _record.write(job, continues=True)
     result = _summary.of_run(job.folder)
     trained = result is not None and result.steps > 0
     if not trained and not RunFolder(job.folder).checkpoints.path.exists():
-        _summary.mark(job.folder, status="completed", reason=job.config.mode, error=None, metrics=metrics)
+        _summary.mark(
+            job.folder, status="completed", reason=job.config.mode, error=None, metrics=metrics, metric_steps=steps
+        )

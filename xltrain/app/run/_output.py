@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import logging
 import re
@@ -96,12 +97,17 @@ def _quieten_libraries() -> None:
             library.setLevel(logging.WARNING)
 
 
-def results(job: Job, metrics: Mapping[str, float | None], best: Mapping[str, Any] | None = None) -> None:
+def results(
+    job: Job, metrics: Mapping[str, float | None], steps: Mapping[str, int], best: Mapping[str, Any] | None = None
+) -> None:
+    """A table for each step that figures are from. `steps` has it by their prefix, and under `""` for all others."""
     shown = {name: _figure(value) for name, value in metrics.items() if not name.startswith(("perf/", "epoch/"))}
-    width = max(map(len, shown), default=0)
-    if shown:
-        logger.info("\n".join(["Results", *(f"  {name:<{width}}  {figure}" for name, figure in shown.items())]))
-    else:
+    width, tables = max(map(len, shown), default=0), collections.defaultdict(list)
+    for name, figure in shown.items():
+        tables[steps.get(name.partition("/")[0], steps[""])].append(f"  {name:<{width}}  {figure}")
+    for step, lines in tables.items():
+        logger.info("\n".join([f"Results at step {step:,}", *lines]))
+    if not shown:
         logger.info("No metrics were logged.")
     if best is not None:
         validated = [f"  {name} {_figure(value)}" for name, value in best["metrics"].items() if name.startswith("val/")]

@@ -7,7 +7,6 @@ import textwrap
 import xltrain as xt
 from xltrain.app.config import _record
 from xltrain.app.config._job import Job
-from xltrain.app.run._validation_changes import warn_of_other_data
 from xltrain.run_folder import RunFolder
 
 
@@ -29,7 +28,6 @@ class Recorder(xt.Callback):
             return
         self.started = True
         if self._job.config.mode == "fit":
-            warn_of_other_data(run, self._job.written)
             self._due = True
             if not run.step:
                 self._write()

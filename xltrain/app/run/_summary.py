@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from xltrain.run_folder import Result, RunFolder, read_json, update_summary
+from xltrain.run_folder._metrics import last_step_with
 
 
 def mark_failed(folder: Path, error: str) -> None:
@@ -35,9 +37,25 @@ def read(file: Path) -> Result | None:
         return None
     reason, error = str(stored.get("reason") or ""), str(stored.get("error") or "")
     best = _checked_best(stored.get("best"))
+    metric_steps = stored.get("metric_steps")
+    if not isinstance(metric_steps, dict) or not all(isinstance(step, int) for step in metric_steps.values()):
+        metric_steps = _logged_steps(RunFolder(file.parent).metrics, metrics)
     return Result(
-        status=status, reason=reason, steps=steps, seconds=seconds, metrics=metrics, best=best, error=error or None
+        status=status,
+        reason=reason,
+        steps=steps,
+        seconds=seconds,
+        metrics=metrics,
+        metric_steps=metric_steps,
+        best=best,
+        error=error or None,
     )
+
+
+def _logged_steps(file: Path, metrics: dict[str, float]) -> dict[str, int]:
+    """For a summary of an earlier release, which has no `metric_steps`."""
+    step = last_step_with(file, "val/") if any(name.startswith("val/") for name in metrics) else None
+    return {} if step is None else {"val": step}
 
 
 def _checked_best(best: Any) -> dict[str, Any] | None:
@@ -56,6 +74,17 @@ def figures(result: Result | None) -> dict[str, float]:
     if result.best is not None:
         at_best = at_best | result.best["metrics"] | {"step": result.best["step"]}
     return {f"best/{name}": value for name, value in at_best.items()} | result.metrics
+
+
+def steps_of(result: Result | None, names: Iterable[str]) -> dict[str, int | None]:
+    """For the figures called `names`, the steps of their weights: `best/step`, `val/step` and `test/step`."""
+    known: dict[str, int] = {}
+    if result is not None:
+        known = dict(result.metric_steps)
+        if result.best is not None or "val" in known:
+            known["best"] = result.best["step"] if result.best else known["val"]
+    kinds = {"test" if name.startswith("best/test/") else name.partition("/")[0] for name in names}
+    return {f"{kind}/step": known.get(kind) for kind in ("best", "val", "test") if kind in kinds}
 
 
 def _is_figure(value: Any) -> bool:

@@ -47,7 +47,7 @@ class Dispatcher:
         entries = [self._enter(overrides) for overrides in job_overrides]
         self._ledger.save()
         self._write_table()
-        finished = {entry.number for entry in entries if entry.status == "completed"}
+        finished = {entry.number for entry in entries if entry.status == "completed" and not entry.is_stale}
         if finished:
             numbers = ", ".join(f"#{number}" for number in sorted(finished))
             logger.info(f"Skipping {counted(len(finished), 'finished job')}: {numbers}")
@@ -110,13 +110,14 @@ class Dispatcher:
         _table.write_csv(self._ledger, self._objective)
 
     def _result(self, entry: Entry) -> JobReturn:
-        value = self._objective.value(entry)
+        objective = self._objective.among(self.entries)
+        value = objective.value(entry)
         result = JobReturn(overrides=entry.overrides, status=JobStatus.COMPLETED, _return_value=value)
         # A grid stops at a failed result, and has no use for values. A search must hear of a failure.
         if self._searching and (value is None or not math.isfinite(value)):
-            complaint = self._objective.complaint([entry])
+            complaint = objective.complaint([entry])
             if complaint:
                 raise ConfigError(complaint)
             result.status = JobStatus.FAILED
-            result.return_value = NoResultError(f"#{entry.number} gave no {self._objective.name}")
+            result.return_value = NoResultError(f"#{entry.number} gave no {objective.name}")
         return result

@@ -43,6 +43,14 @@ class Entry:
         return _summary.figures(self.result)
 
     @property
+    def is_stale(self) -> bool:
+        """Whether it has trained on after its last validation, as jobs of earlier releases could."""
+        result = self.result
+        if result is None or self.settings.get("mode", "fit") != "fit":
+            return False
+        return result.metric_steps.get("val", result.steps) < result.steps
+
+    @property
     def status(self) -> str:
         if self._final_result():
             return "completed"

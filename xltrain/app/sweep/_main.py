@@ -27,11 +27,13 @@ from xltrain.app.sweep import _optuna, _signals, _space, _table
 from xltrain.app.sweep._devices import Devices, each_gpu_named_once
 from xltrain.app.sweep._dispatcher import Dispatcher
 from xltrain.app.sweep._ledger import Entry, Ledger
-from xltrain.app.sweep._objective import NoResultError, Objective
+from xltrain.app.sweep._objective import NoResultError, Objective, require_its_data
 from xltrain.app.sweep._other_launchers import is_from_submitit, run_to_the_end
 from xltrain.app.sweep._pool import side_by_side
 from xltrain.app.sweep._proposal import Composer
 from xltrain.errors import ConfigError, Interrupted, XltrainError
+
+_RANK_AGAIN = "To rank the jobs without training again, repeat the command with one of those and hydra.sweep.dir={}."
 
 
 def main(hydra: Hydra, config_name: str, overrides: list[str]) -> int:
@@ -52,13 +54,15 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
     _unused.refuse_hydras_keys(overrides, is_sweep=True)
     _unused.refuse(jobs)
     _remote.try_out(jobs)
-    objective = Objective.of(config, jobs[0])
     is_default = not cast(ProjectLoader, hydra.config_loader).names_objective
     devices = Devices(side_by_side=1)
     if _is_local(config):
         devices = Devices(side_by_side(config.hydra.launcher.n_jobs), listed_gpus)
         for job in jobs:
             devices.check(job)
+    if not is_default:
+        require_its_data(jobs)
+    objective = Objective.of(config, composer.compose(probes[0]), may_run=_is_local(config))
 
     folder = _claim_folder(config)
     with run_folder.lock(folder):
@@ -81,6 +85,9 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
                 status = FAILED
         finally:
             _table.report(ledger, objective)
+    complaint = objective.among(ledger.entries).complaint(ledger.entries)
+    if complaint and not is_default and not status:
+        raise ConfigError(f"{complaint} {_RANK_AGAIN.format(quoted(_table.shown(folder)))}")
     if status:
         _say_how_to_go_on(dispatcher.entries, overrides, folder)
     return status

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
-from xltrain._direction import higher_is_better
+from xltrain._console import logger
+from xltrain._direction import of_name
 from xltrain.app.config._job import Job
+from xltrain.app.run import _summary
+from xltrain.app.sweep._attempt import Attempt
 from xltrain.app.sweep._ledger import Entry
+from xltrain.app.sweep._proposal import Proposal
 from xltrain.app.sweep._space import is_grid
 from xltrain.errors import ConfigError, XltrainError
+
+_LOSSES = ("val/loss", "best/val/loss")
 
 
 class NoResultError(XltrainError):
@@ -19,26 +27,42 @@ class NoResultError(XltrainError):
 
 @dataclass(frozen=True)
 class Objective:
-    name: str
+    names: tuple[str, ...]
+    """The metric; or for the loss of named validation data, each loader's, of which the first that exists counts."""
     maximize: bool
 
     @classmethod
-    def of(cls, config: DictConfig, job: Job) -> Objective:
-        """The direction is `direction`, else one that the user gave the sweeper, else what the name suggests."""
-        name = _with_first_loader(job.config.objective or "", job)
+    def of(cls, config: DictConfig, first: Proposal, may_run: bool) -> Objective:
+        """The direction is `direction`, else the sweeper's, else the name's, else the task's if it `may_run` here."""
+        name = first.job.config.objective or ""
         if not name and not is_grid(config):
             raise ConfigError("objective=null, but a search needs a metric to go by. Set objective=val/loss, say.")
-        sweepers = _sweepers_direction(config)
-        direction = job.config.direction or sweepers
-        if direction is None:
-            return cls(name, higher_is_better(name))
-        if direction not in ("minimize", "maximize"):
+        direction = first.job.config.direction or _sweepers_direction(config)
+        if direction not in (None, "minimize", "maximize"):
             raise ConfigError(f"hydra.sweeper.direction={direction}, but it must be minimize or maximize.")
-        return cls(name, direction == "maximize")
+        if direction is None and name:
+            direction = of_name(name) or (_ask_the_task(first) if may_run else None)
+            if direction is None:
+                raise ConfigError(
+                    f"objective={name} does not tell whether lower or higher is better, by its name or by a "
+                    "torchmetrics metric. Check the name, and add direction=minimize or direction=maximize."
+                )
+        return cls(_for_each_loader(name, first.job), direction in ("max", "maximize"))
 
     def named(self, name: str, job: Job) -> Objective:
         """The same direction, by another metric."""
-        return Objective(_with_first_loader(name, job), self.maximize)
+        return Objective(_for_each_loader(name, job), self.maximize)
+
+    def among(self, entries: list[Entry]) -> Objective:
+        """With the one name that these jobs are ranked by."""
+        if len(self.names) == 1:
+            return self
+        known = {name for entry in entries if entry.status == "completed" for name in entry.metrics}
+        return replace(self, names=(next((name for name in self.names if name in known), self.name),))
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
 
     @property
     def direction(self) -> str:
@@ -63,11 +87,41 @@ class Objective:
         )
 
 
-def _with_first_loader(name: str, job: Job) -> str:
+def require_its_data(jobs: list[Job]) -> None:
+    """Refuse an objective of the user's that no job has the data for."""
+    name = jobs[0].config.objective or ""
+    split = name.removeprefix("best/").partition("/")[0]
+    if split in ("val", "test") and not any(split in job.config.dataset for job in jobs):
+        raise ConfigError(
+            f"objective={name} needs a dataset.{split}, and there is none. Add one, or name a train/ metric; "
+            "objective=null ranks nothing."
+        )
+
+
+def _ask_the_task(first: Proposal) -> str | None:
+    """Start the first job in a scratch folder, and end it before its first step."""
+    logger.info(f"Asking the task whether a higher {first.job.config.objective} is better.")
+    with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
+        job, answer = Job.from_config(first.config, Path(scratch, "job")), Path(scratch, "direction")
+        engine = job.config.engine | {"remote": None, "num_sanity_val_steps": 2, "limit_test_batches": 1}
+        config = replace(job.config, engine=engine, tracker={})
+        attempt = Attempt(replace(job, config=config, is_in_sweep=True, direction_file=answer), quiet=True)
+        try:
+            attempt.wait()
+        finally:
+            status = attempt.finish()
+        if answer.exists():
+            return answer.read_text() or None
+        if status == "failed":
+            logger.error(f"The task could not be asked: {_summary.headline(_summary.of_run(job.folder))}")
+        return None
+
+
+def _for_each_loader(name: str, job: Job) -> tuple[str, ...]:
     loaders = job.config.dataset.get("val")
-    if name in ("val/loss", "best/val/loss") and loaders and "_target_" not in loaders:
-        return f"{name.removesuffix('loss')}{next(iter(loaders))}/loss"
-    return name
+    if name in _LOSSES and loaders and "_target_" not in loaders:
+        return tuple(f"{name.removesuffix('loss')}{loader}/loss" for loader in loaders)
+    return (name,)
 
 
 def _sweepers_direction(config: DictConfig) -> str | None:

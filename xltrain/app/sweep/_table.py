@@ -13,7 +13,7 @@ from typing import Any
 
 from xltrain._console import logger
 from xltrain.app.config._overrides import parse
-from xltrain.app.run._summary import headline
+from xltrain.app.run._summary import headline, steps_of
 from xltrain.app.sweep import _text
 from xltrain.app.sweep._ledger import Entry, Ledger
 from xltrain.app.sweep._objective import Objective
@@ -84,21 +84,24 @@ def _shown_metrics(metrics: list[str], objective: Objective) -> list[str]:
         prefixes = ("best/val/", "test/")
     always = (objective.name, objective.name.removeprefix("best/"))
     chosen = [name for name in metrics if name in always or name.startswith(prefixes)]
-    return (chosen or metrics)[:_MOST_METRICS_SHOWN]
+    return (chosen or [name for name in metrics if name != "best/step"])[:_MOST_METRICS_SHOWN]
 
 
 def write_csv(ledger: Ledger, objective: Objective) -> None:
+    objective = objective.among(ledger.entries)
     rows = _rows(ledger, objective)
     keys, metrics = _columns(rows, objective)
+    steps = [name for name in steps_of(None, metrics) if name not in metrics]
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_inert, ["job", *keys, "status", *metrics, *_OWN_COLUMNS[2:]]))
+    writer.writerow(map(_inert, ["job", *keys, "status", *metrics, *steps, *_OWN_COLUMNS[2:]]))
     for row in rows:
         cells = [
             row.entry.number,
             *map(row.overrides.get, keys),
             row.status,
             *map(row.metrics.get, metrics),
+            *map(steps_of(row.result, metrics).get, steps),
             *row.ending,
             ledger.subdir(row.entry),
             shlex.join(row.entry.overrides),
@@ -117,6 +120,7 @@ def _inert(cell: Any) -> Any:
 
 def report(ledger: Ledger, objective: Objective) -> None:
     """Write the file, and print what tells the jobs apart."""
+    objective = objective.among(ledger.entries)
     rows = _rows(ledger, objective)
     if not rows:
         return
@@ -124,13 +128,14 @@ def report(ledger: Ledger, objective: Objective) -> None:
     keys, metrics = _columns(rows, objective)
     keys = [key for key in keys if len({row.overrides.get(key) for row in rows}) > 1]
     metrics = _shown_metrics(metrics, objective)
-    table, trials = [["job", *keys, "status", *metrics]], []
+    table, trials = [["job", *keys, "status", *metrics, *steps_of(None, metrics), "steps"]], []
     for row in rows:
         cells = {key: _text.short(row.overrides.get(key, "")) for key in keys}
         figures = [_text.figure(row.metrics.get(name)) for name in metrics]
-        table.append([str(row.entry.number), *cells.values(), row.status, *figures])
+        steps = steps_of(row.result, metrics) | {"steps": row.ending[0]}
+        table.append([str(row.entry.number), *cells.values(), row.status, *figures, *map(_text.step, steps.values())])
         if row.status == "completed":
-            trials.append(_text.Trial(json.loads(row.entry.fingerprint), cells, row.metrics))
+            trials.append(_text.Trial(json.loads(row.entry.fingerprint), cells, row.metrics, steps))
     lines = [
         "",
         objective.complaint(ledger.entries) or _title(objective),

@@ -20,12 +20,18 @@ class Trial:
     cells: Mapping[str, str]
     """Its settings as the table shows them."""
     figures: Mapping[str, float | None]
+    steps: Mapping[str, int | None]
+    """The steps of the figures, by column."""
 
 
 def figure(value: float | None) -> str:
     if value is None:
         return ""
     return f"{value:.4g}"
+
+
+def step(value: int | None) -> str:
+    return "" if value is None else str(value)
 
 
 def short(value: str) -> str:
@@ -58,10 +64,12 @@ def over_seeds(trials: Sequence[Trial], keys: Sequence[str], metrics: Sequence[s
     rows = []
     for group in (list(each.values()) for each in groups.values() if len(each) > 1):
         spreads = [_spread([trial.figures.get(name) for trial in group]) for name in metrics]
-        rows.append([*(group[0].cells.get(key, "") for key in keys), str(len(group)), *spreads])
+        steps = [_range([trial.steps[name] for trial in group]) for name in group[0].steps]
+        rows.append([*(group[0].cells.get(key, "") for key in keys), str(len(group)), *spreads, *steps])
     if not rows:
         return []
-    return ["", "Mean +/- standard deviation over seeds:", *aligned([[*keys, "seeds", *metrics], *rows])]
+    header = [*keys, "seeds", *metrics, *trials[0].steps]
+    return ["", "Mean +/- standard deviation over seeds:", *aligned([header, *rows])]
 
 
 def _is_seed(key: str) -> bool:
@@ -70,6 +78,11 @@ def _is_seed(key: str) -> bool:
 
 def _spelled(settings: Mapping[str, Any]) -> str:
     return json.dumps(settings, sort_keys=True, default=str)
+
+
+def _range(steps: list[int | None]) -> str:
+    known = sorted(each for each in steps if each is not None)
+    return "-".join(map(str, dict.fromkeys([*known[:1], *known[-1:]])))
 
 
 def _spread(values: list[float | None]) -> str:

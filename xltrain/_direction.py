@@ -37,10 +37,6 @@ def of_name(name: str) -> str | None:
     return "max" if has(_HIGHER) else "min"
 
 
-def higher_is_better(name: str) -> bool:
-    return of_name(name) == "max"
-
-
 def required(direction: str | None, name: str, user: str) -> str:
     """The `direction` of the metric that `user` monitors, which was given no `mode`."""
     if direction is None:

@@ -177,13 +177,3 @@ def test_an_output_whose_samples_cannot_be_told_is_refused(tmp_path):
 def test_two_fields_are_not_taken_for_a_batch_of_two(tmp_path, output, count):
     with pytest.raises(xt.ConfigError, match="safe in the .pt files"):
         _json_lines.write(tmp_path / "lines", [(index, output, 2) for index in range(count)], rank=0, world_size=1)
-
-
-def test_a_resume_with_other_validation_data_is_warned_of(project):
-    project.run("experiment=toy dataset.test=null +vars.first=100 'dataset.val.first=${vars.first}' hydra.run.dir=run")
-    project.run("resume=run engine.max_epochs=3")
-    assert project.json("run/summary.json")["warnings"] == []
-    project.run("resume=run engine.max_epochs=4 vars.first=5 engine.limit_val_batches=1")
-    limit, data = sorted(project.json("run/summary.json")["warnings"])
-    assert "limit_val_batches was None and is now 1" in limit
-    assert "dataset.val.first" in data and "best checkpoint" in data

@@ -110,7 +110,7 @@ def test_every_table_names_the_step_of_its_figures(project):
     for row in (*rows(), *table(out, "job"), *table(project.run("compare sweep").out, "run"), in_tensorboard):
         assert steps.items() <= row.items()
     assert float(rows()[0]["val/loss"]) == pytest.approx((9 - 10 * 0.9**5) ** 2)
-    assert "Results at step 5\n  train/" in out and "Results at step 2\n  test/loss" in out
+    assert "Results at step 5\n  val/loss" in out and "Results at step 2\n  test/loss" in out
     assert "Results at step 2\n  val/loss" in project.run("resume=sweep/0 mode=validate").out
     assert table(project.run("compare sweep/0").out, "run")[0]["val/step"] == "2"
 

@@ -71,6 +71,15 @@ def test_a_copied_project_gives_its_own_code_and_files_and_a_namesake_is_refused
         assert xt.load("copy/outputs/run").facts == (-1, "copied")
 
 
+def test_a_run_that_was_copied_into_another_project_is_built_with_the_code_that_trained_it(trained):
+    shutil.copytree("project", "other", ignore=shutil.ignore_patterns("__pycache__"))
+    Path("other/signed.py").write_text(MODEL.replace("= SIGN,", "= -SIGN,"))
+    assert xt.load("other/outputs/run").facts == (1, "original")
+    Path("project/signed.py").write_text(MODEL + "\n")
+    with pytest.raises(xt.ConfigError, match="neither is as it was"):
+        xt.load("other/outputs/run")
+
+
 def test_a_run_loads_by_url_and_from_an_archive_and_its_steps_work_without_an_engine(trained):
     best, last = (torch.load(f"project/outputs/run/checkpoints/{which}.pt") for which in ("best", "last"))
     url = f"file://{trained.root}/outputs/run"

@@ -15,7 +15,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 import xltrain
-from xltrain.app.config import _overrides, _secrets, _stored, _yaml
+from xltrain.app.config import _code, _overrides, _secrets, _stored, _yaml
 from xltrain.app.config._job import Job
 from xltrain.errors import ConfigError
 from xltrain.run_folder import RunFolder, replacing
@@ -96,6 +96,7 @@ def _this_start(job: Job) -> dict[str, Any]:
         "run_dir": str(job.folder),
         "host": platform.node(),
         "versions": {"python": platform.python_version(), "xltrain": xltrain.__version__, **versions},
+        "code": _code.digest(job.project, _code.modules_of_model(job.written)),
         "git": _git_state(job.project),
     }
 

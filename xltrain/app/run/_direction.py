@@ -28,5 +28,4 @@ class Direction(xt.Callback):
             )
 
     def on_eval_end(self, run: xt.Run, metrics: dict[str, float]) -> None:
-        if self._job.config.mode != "fit":
-            self.on_epoch_start(run)
+        self.on_epoch_start(run)  # For a job that has no sanity validation, or no epochs.

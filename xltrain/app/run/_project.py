@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from xltrain.app.config._keys import walk
+from xltrain.app.config._code import digest, has_module, modules_of_model, source_of
 from xltrain.app.config._record import Record
 from xltrain.errors import ConfigError, XltrainWarning
 from xltrain.run_folder import RunFolder
@@ -29,11 +29,10 @@ def of_run(record: Record, folder: Path | None) -> Path:
     if folder is not None:
         places = [*_at_same_relative_place(start, folder), original]
         others = [*folder.parents, Path.cwd()]
-    names = _modules_of_model(record)
-    with_code = [place for place in (*places, *others) if any(_has_module(place, name) for name in names)]
+    names = modules_of_model(record.written())
+    with_code = [place for place in (*places, *others) if any(has_module(place, name) for name in names)]
     if with_code:
-        _warn_if_unlike(with_code[0], original, names)
-        return with_code[0]
+        return _as_trained(with_code[0], original, names, start.get("code") if start.get("mode") == "fit" else None)
     with_configs = [place for place in places if (place / "conf").is_dir()]
     return next(place for place in (*with_configs, original, Path.cwd()) if place.is_dir())
 
@@ -50,26 +49,6 @@ def _at_same_relative_place(start: dict[str, Any], folder: Path) -> list[Path]:
     return [Path(os.path.normpath(each / way)) for each in (folder, folder.resolve())]
 
 
-def _modules_of_model(record: Record) -> list[str]:
-    """The names that may be modules: `a` and `a.b` for `_target_: a.b.C`."""
-    model = {"model": record.written().get("model")}
-    targets = [str(value).split(".") for key, value in walk(model) if key.endswith("._target_")]
-    return [".".join(parts[:end]) for parts in targets for end in range(1, len(parts))]
-
-
-def _has_module(place: Path, name: str) -> bool:
-    path = place.joinpath(*name.split("."))
-    return os.path.isfile(f"{path}.py") or os.path.isfile(path / "__init__.py")
-
-
-def _source(place: Path, name: str) -> Path:
-    """A module's file, or a package's folder."""
-    path = place.joinpath(*name.split("."))
-    if os.path.isfile(f"{path}.py") and not os.path.isfile(path / "__init__.py"):
-        return Path(f"{path}.py")
-    return path
-
-
 def _difference(one: Path, other: Path) -> tuple[Path, Path] | None:
     """Two files in which two modules or packages differ, if they do."""
     if one.resolve() == other.resolve():
@@ -84,19 +63,22 @@ def _difference(one: Path, other: Path) -> tuple[Path, Path] | None:
     return None
 
 
-def _warn_if_unlike(project: Path, original: Path, names: list[str]) -> None:
+def _as_trained(beside: Path, original: Path, names: list[str], trained: str | None) -> Path:
     """A run that was copied into another project looks just like a project that was copied with its run."""
-    for name in names:
-        if not (_has_module(project, name) and _has_module(original, name)):
-            continue
-        files = _difference(_source(project, name), _source(original, name))
-        if files is not None:
-            text = (
-                f"The task is built with {files[0]}, beside the run, which differs from {files[1]}, where it was "
-                "trained. If that is the wrong one, build the task yourself and pass task=..."
-            )
-            warnings.warn(text, XltrainWarning, 1)
-            return
+    shared = [name for name in names if has_module(beside, name) and has_module(original, name)]
+    differences = (_difference(source_of(beside, name), source_of(original, name)) for name in shared)
+    files = next(filter(None, differences), None)
+    if files is None:
+        return beside
+    doubt = f"{files[0]}, beside the run, differs from {files[1]}, where it was trained"
+    if trained is None:  # Earlier releases have noted no digest.
+        text = f"{doubt}. The task is built with the first; for the other, build it yourself and pass task=..."
+        warnings.warn(text, XltrainWarning, 1)
+        return beside
+    for place in (beside, original):
+        if digest(place, names) == trained:
+            return place
+    raise ConfigError(f"{doubt}, and neither is as it was then. Build the task yourself, and pass task=...")
 
 
 @contextlib.contextmanager
@@ -129,10 +111,10 @@ class _Namesakes:
             top = name.partition(".")[0]
             if top not in own or top in self.files or not getattr(module, "__file__", None):
                 continue
-            imported, source = Path(str(module.__file__)), _source(project, name)
+            imported, source = Path(str(module.__file__)), source_of(project, name)
             # A mere folder, such as a run's `wandb/`, does not take the place of an installed library.
             is_installed = not {"site-packages", "dist-packages"}.isdisjoint(imported.parts)
-            if not source.exists() or (is_installed and not _has_module(project, top)):
+            if not source.exists() or (is_installed and not has_module(project, top)):
                 continue
             if source.is_dir() and not any(source.rglob("*.py")):
                 continue

@@ -25,6 +25,7 @@ from xltrain.accel.xla._recorder import XlaRecorder
 from xltrain.accel.xla._splitter import XlaSplitter
 from xltrain.accel.xla._startup import start_runtime
 from xltrain.accel.xla._uneven import UnevenBatches
+from xltrain.accel.xla._unique import with_unique_on_the_host
 from xltrain.errors import ConfigError
 
 
@@ -75,7 +76,7 @@ class Xla(Accelerator):
     def prepare(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         if compile:
             self.options.say("compile: XLA compiles every step as it is, so the setting changes nothing")
-        return refusing_checkpoints(super().prepare(step, precision, False))
+        return refusing_checkpoints(with_unique_on_the_host(self._runtime, super().prepare(step, precision, False)))
 
     def recomputed(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return recomputed(self._runtime, run, args, kwargs)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _CACHE_VARIABLE = "XLA_PERSISTENT_CACHE_PATH"
@@ -143,8 +144,32 @@ class Runtime:
         """Keep the compiler from moving or merging work across the point where all of `tensors` are there."""
         self._xla_model.optimization_barrier_(tensors)
 
+    def computed(self, tensor: Tensor) -> Tensor:
+        """A copy of a device tensor that is computed now. The rest of the step's graph stays as it is."""
+        copy = tensor.detach().clone()
+        self._bindings._xla_sync_multi([copy], devices=[], wait=True, sync_xla_data=False)
+        return copy
+
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Device tensors on the host, in one transfer."""
-        if not tensors:
-            return []
-        return self._bindings._xla_get_cpu_tensors([each.detach() if each.requires_grad else each for each in tensors])
+        """Device tensors on the host. Those that are whole on each device come in one transfer."""
+        tensors = [each.detach() if each.requires_grad else each for each in tensors]
+        from_parts = list(map(self._has_all_parts, tensors))
+        others = [tensor for tensor, is_split in zip(tensors, from_parts, strict=True) if not is_split]
+        fetched = iter(self._bindings._xla_get_cpu_tensors(others) if others else ())
+        return [
+            self._joined(tensor) if is_split else next(fetched)
+            for tensor, is_split in zip(tensors, from_parts, strict=True)
+        ]
+
+    def _has_all_parts(self, tensor: Tensor) -> bool:
+        """Whether the tensor is split over this host's devices, and has been computed."""
+        if self.hosts > 1 or not tensor.dim() or not self.is_split(tensor):
+            return False
+        return not self._bindings._check_tensor_need_materialization([tensor])[0]
+
+    def _joined(self, tensor: Tensor) -> Tensor:
+        """XLA would compile a program to gather the parts, each time anew."""
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype)
+        for start, part in self.first_copies(tensor):
+            whole[tuple(slice(at, at + size) for at, size in zip(start, part.shape, strict=True))] = part
+        return whole

@@ -61,7 +61,17 @@ def _merged(member: Any, states: list[dict[str, Any]]) -> dict[str, Any]:
             merged[name] = torch.stack(parts)
         else:
             merged[name] = reduce(torch.stack(parts))
-    return map_tensors(lambda tensor: tensor.to(member.device), merged)
+    return _on_its_device(member, merged)
+
+
+def _on_its_device(member: Any, state: dict[str, Any]) -> dict[str, Any]:
+    return map_tensors(lambda tensor: tensor.to(member.device), state)
+
+
+def _computes_on_the_host(member: Any) -> bool:
+    """A metric that keeps its inputs sorts and selects them, and XLA would compile for each shape that this gives."""
+    keeps_inputs = any(isinstance(default, list) for default in member._defaults.values())
+    return keeps_inputs and member.device.type == "xla" and not [*member.parameters(), *member.buffers()]
 
 
 def _flat(name: str, value: Any, longest: int = LONGEST_VECTOR) -> dict[str, float | Tensor]:
@@ -87,16 +97,21 @@ def compute(name: str, metric: Any, states: list[list[dict[str, Any]]]) -> dict[
     Matrices, long vectors and curves stay whole, as CPU tensors. A curve for each class is a row, padded with NaN.
     """
     members = _members(metric)
-    syncing = [member._to_sync for member in members]
+    settings = [(member._to_sync, member.device) for member in members]
     try:
         for at, member in enumerate(members):
+            if _computes_on_the_host(member):
+                member._device = torch.device("cpu")
             _load(member, _merged(member, [state[at] for state in states]))
             member._to_sync = False
         return _flat(name, metric.compute())
     finally:
         metric.reset()
-        for member, sync in zip(members, syncing, strict=True):
+        for member, (sync, device) in zip(members, settings, strict=True):
             member._to_sync = sync
+            if member.device != device:
+                member._device = device
+                _load(member, _on_its_device(member, _state(member)))
 
 
 @contextlib.contextmanager

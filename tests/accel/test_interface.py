@@ -98,18 +98,18 @@ slices = st.builds(lambda start, count, step: slice(start, start + count, step),
 
 
 @given(st.lists(st.tuples(slices, slices), min_size=2, max_size=3), st.booleans())
-def test_views_of_one_matrix_are_told_of_exactly_if_they_share_an_element(windows, trained):
-    matrix, warnings = torch.arange(64.0).reshape(8, 8), []
+def test_views_of_one_matrix_are_refused_exactly_if_they_share_an_element(windows, trained):
+    matrix = torch.arange(64.0).reshape(8, 8)
     views = nn.ParameterList(nn.Parameter(matrix[window].t(), trained) for window in windows)
     elements = [value for view in views for value in view.flatten().tolist()]
-    with Elsewhere().running(RunOptions(warn=lambda cause, text: warnings.append(text))) as device:
+    with Elsewhere().running(RunOptions()) as device:
         try:
             device.place(views)
             refused = False
         except xt.ConfigError:
             refused = True
     shared = len(set(elements)) < len(elements)
-    assert (refused, bool(warnings)) == (shared and trained, shared and not trained)
+    assert refused == shared
 
 
 @pytest.mark.parametrize(("visible", "processes", "index"), [(1, None, 0), (1, 2, 0), (2, None, 1)])

@@ -106,6 +106,14 @@ def test_a_nan_of_a_batch_that_has_weight_still_stops_the_run(device):
         engine(accel=device, max_epochs=1, accumulate_grad_batches=2).fit(Tagger(), batches)
 
 
+@on_devices
+def test_a_negative_weight_stops_the_run(device):
+    task = Tagger()
+    task.step = lambda batch: xt.Out(task.net(batch[0]).mean(), weight=-batch[1].abs().sum())
+    with pytest.raises(xt.NonFiniteError, match="At step 1"):
+        engine(accel=device, max_epochs=1).fit(task, tagged(2, ()))
+
+
 def test_the_fused_adam_obeys_a_flag_without_reading_it():
     held, plain = Tagger(), Tagger()
     step, optimizer = xt.accel.Cpu().stepper(optim.AdamW(held.parameters()), False), optim.AdamW(plain.parameters())

@@ -59,8 +59,8 @@ def test_a_batch_may_hold_tensors_that_divide_and_ones_that_do_not():
         return table(batch["nodes"])[batch["edges"]]
 
     data = [
-        {"nodes": torch.arange(16), "edges": torch.arange(5)},
-        {"nodes": torch.arange(7), "edges": torch.arange(8) % 7},
+        {"nodes": torch.arange(16), "edges": torch.arange(5), "num_samples": 1},
+        {"nodes": torch.arange(7), "edges": torch.arange(8) % 7, "num_samples": 1},
     ]
     equals_the_cpu(lambda: Applies(lambda: nn.Embedding(32, 4), compute), data)
 
@@ -146,8 +146,11 @@ def test_an_optimizer_whose_parameter_stays_on_the_host_is_refused(fault):
         engine(accel="xla_cpu", max_epochs=1).fit(task, batches(range(8), 8))
 
 
-def test_parameters_that_share_memory_are_refused():
+@pytest.mark.parametrize("trained", [True, False])
+def test_parameters_that_share_memory_are_refused(trained):
     task = Net(width=3)
+    for layer in (task.net[0], task.net[-1]):
+        layer.weight.requires_grad_(trained)
     task.net[-1].weight.data = task.net[0].weight.data.t()[:1]
     with pytest.raises(xt.ConfigError, match=r"net.0.weight and net.3.weight .* same memory"):
         engine(accel="xla_cpu", max_epochs=1).fit(task, batches(range(8), 8))

@@ -452,6 +452,22 @@ def test_torchmetrics_are_updated_by_replays(device):
 
 
 @on_devices
+def test_replays_give_each_batchs_own_rows_to_finalize(device):
+    class Gathers(Model):
+        def eval_step(self, batch):
+            return xt.Out(batch["y"].mean(), metrics={"y": xt.Cat(batch["y"]), "positive": xt.Cat(batch["x"] > 0)})
+
+        def finalize(self, metrics):
+            found.append(dict(metrics))
+
+    found, batches = [], data(12)
+    _, result = fit(device, True, Gathers(), data(1), batches)
+    assert torch.equal(found[-1]["y"], torch.cat([batch["y"] for batch in batches]))
+    assert torch.equal(found[-1]["positive"], torch.cat([batch["x"] for batch in batches]) > 0)
+    assert replayed(result, "evaluation") >= 9
+
+
+@on_devices
 def test_the_run_says_how_many_steps_were_replayed(device, tmp_path, capsys):
     _, result = fit(device, "xla" if device == "xla_cpu" else True, run_dir=tmp_path)
     traced = to_record(device)

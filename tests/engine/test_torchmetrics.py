@@ -77,3 +77,52 @@ def test_a_running_metric_object_survives_a_resume(tmp_path):
     for callbacks in ([stop_at(5)], []):
         engine(max_epochs=1, run_dir=tmp_path, callbacks=callbacks).fit(Scored(), DataLoader(Ids(50), 4), resume="auto")
     assert only(logged(tmp_path)[-1], "train") == expected("train", range(50))
+
+
+class Ranked(xt.Task):
+    def __init__(self):
+        super().__init__()
+        torchmetrics = pytest.importorskip("torchmetrics")
+        torch.manual_seed(0)
+        self.net = torch.nn.Linear(4, 3)
+        both = [kind("multiclass", num_classes=3) for kind in (torchmetrics.AUROC, torchmetrics.AveragePrecision)]
+        self.ranking, self.spearman = torchmetrics.MetricCollection(both), torchmetrics.SpearmanCorrCoef()
+
+    def step(self, batch):
+        logits = self.net(batch[0])
+        self.ranking.update(logits.detach(), batch[1])
+        self.spearman.update(logits[:, 0].detach(), batch[0][:, 0])
+        return xt.Out(logits.square().mean(), metrics={"ranking": self.ranking, "spearman": self.spearman})
+
+
+@pytest.mark.xla
+def test_on_xla_metrics_that_keep_their_inputs_give_the_cpus_values_and_stop_compiling():
+    data = [(x, torch.arange(8) % 3) for x in torch.randn(10, 8, 4, generator=torch.Generator().manual_seed(0))]
+    _, again, on_the_cpu = (
+        engine(accel=accel, max_epochs=2).fit(Ranked(), data, data) for accel in ("xla_cpu", "xla_cpu", "cpu")
+    )
+    assert again.metrics == pytest.approx(on_the_cpu.metrics, abs=1e-5)
+    assert again.compiles <= 4
+
+
+def test_curves_and_long_vectors_are_not_logged_point_by_point():
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    class Curves(xt.Task):
+        def __init__(self):
+            super().__init__()
+            curves = {
+                "roc": torchmetrics.ROC("multiclass", num_classes=101),
+                "binned": torchmetrics.PrecisionRecallCurve("multiclass", num_classes=101, thresholds=5),
+                "each": torchmetrics.Accuracy("multiclass", num_classes=101, average=None),
+                "top1": torchmetrics.Accuracy("multiclass", num_classes=101),
+            }
+            self.curves = torch.nn.ModuleDict(curves)
+
+        def eval_step(self, labels):
+            for curve in self.curves.values():
+                curve.update(torch.eye(101)[labels], labels)
+            return xt.Out(None, metrics=dict(self.curves))
+
+    found = engine().validate(Curves(), [torch.arange(101)])
+    assert {name: value for name, value in found.items() if isinstance(value, float)} == {"val/top1": 1}

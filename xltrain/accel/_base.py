@@ -113,7 +113,7 @@ class Accelerator:
         Args:
             task: The module to move, in place.
         """
-        _placement.move(task, self.device, self.options.warn)
+        _placement.move(task, self.device)
         if self.options.channels_last:
             _placement.to_channels_last(task)
 

@@ -159,7 +159,7 @@ class CudaRecorder:
                     rate[1] = group["lr"]
                     rate[0].fill_(rate[1])
 
-    def capture(self, recording: CudaRecording, inputs: StepInputs, work: Callable[[], Tensor]) -> Any:
+    def capture(self, recording: CudaRecording, inputs: StepInputs, work: Callable[[], Any]) -> Any:
         """The graph of `work`, and its result. Nothing is computed."""
         if not self._captured:  # A pool ends with its last graph.
             self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
@@ -254,7 +254,11 @@ class CudaRecording:
         assert self._graph is not None
         self._recorder.send_rates(inputs.optimizers)
         self._graph.replay()
-        return list(self._results.clone().unbind())
+        numbers, arrays = self._results
+        results = list(numbers.clone().unbind())
+        for at, array in arrays.items():
+            results.insert(at, array.clone())
+        return results
 
     def _capture(self, inputs: StepInputs, work: Work) -> bool:
         statics: list[Tensor] = []
@@ -265,11 +269,14 @@ class CudaRecording:
 
         batches = [map_tensors(static, batch) for batch in self._recorder.send(inputs.batches)]
 
-        def stacked() -> Tensor:
+        def stacked() -> tuple[Tensor, dict[int, Tensor]]:
+            """The results with no dimensions as one tensor, which one call copies; and the others by their place."""
             results = work(batches)
-            if len({result.dtype for result in results}) > 1:
-                results = [result.double() for result in results]
-            return torch.stack(results) if results else torch.zeros(0, device="cuda")
+            numbers = [result for result in results if not result.dim()]
+            if len({number.dtype for number in numbers}) > 1:
+                numbers = [number.double() for number in numbers]
+            arrays = {at: result for at, result in enumerate(results) if result.dim()}
+            return torch.stack(numbers) if numbers else torch.zeros(0, device="cuda"), arrays
 
         try:
             self._graph, self._results = self._recorder.capture(self, inputs, stacked)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,13 +15,13 @@ from xltrain.accel import _layout
 from xltrain.errors import ConfigError
 
 
-def move(task: nn.Module, device: torch.device, warn: Callable[[str, str], None]) -> None:
+def move(task: nn.Module, device: torch.device) -> None:
     """`task.to(device)`, but tied weights stay tied, and each parameter stays the object that it was.
 
     `to` alone gives every user of a buffer a copy of its own. To and from XLA it does that to parameters too, so an
     optimizer that was made earlier would go on training the old ones.
     """
-    _check_shared_memory(task, device, warn)
+    _check_shared_memory(task, device)
     slots: list[tuple[dict[str, Any], str, Tensor]] = [
         (table, name, tensor)
         for module in task.modules()
@@ -70,7 +70,7 @@ def _register_hooks(source: Tensor, target: Tensor) -> None:
             setattr(target, name, hooks)
 
 
-def _check_shared_memory(task: nn.Module, device: torch.device, warn: Callable[[str, str], None]) -> None:
+def _check_shared_memory(task: nn.Module, device: torch.device) -> None:
     """Tensors that are tied only through their memory cannot stay tied."""
     leaving = {
         name: tensor
@@ -78,13 +78,11 @@ def _check_shared_memory(task: nn.Module, device: torch.device, warn: Callable[[
         if tensor.device.type != device.type
     }
     for first, second in sharing_memory(leaving):
-        problem = (
-            f"{first} and {second} are two tensors in the same memory, and on {device.type} each gets a copy of its "
-            "own. To tie them, use one tensor in both places: b.weight = a.weight, or a.weight.t() inside the step."
+        raise ConfigError(
+            f"{first} and {second} are two tensors in the same memory, but on {device.type} a change of one would not "
+            "reach the other. To tie them, use one tensor in both places: b.weight = a.weight, or a.weight.t() inside "
+            "the step. If they need no tie, make one a .clone()."
         )
-        if leaving[first].requires_grad or leaving[second].requires_grad:
-            raise ConfigError(problem)
-        warn("shared memory", f"{problem} If neither ever changes, nothing is wrong.")
 
 
 def sharing_memory(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str]]:

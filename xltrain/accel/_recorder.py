@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 Work = Callable[[list[Any]], list[Tensor]]
-"""A step's tensor work, from its batches on the device to the tensors with no dimensions that it leaves."""
+"""A step's tensor work, from its batches on the device to the tensors that it leaves."""
 
 GroupSettings = list[dict[str, Any]]
 """The settings of each parameter group of each optimizer, without the parameters."""

@@ -8,7 +8,7 @@ import operator
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -169,7 +169,7 @@ class PythonState:
                 variables.append((f"{name}.{key}", partial(namespace.get, key)))
         return self._enter_variables(variables)
 
-    def _enter_variables(self, variables: list[tuple[str, Callable[[], Any]]]) -> list[tuple[str, Any]]:
+    def _enter_variables(self, variables: Sequence[tuple[str, Callable[[], Any]]]) -> list[tuple[str, Any]]:
         self._variables += variables
         return [(name, get()) for name, get in variables]
 

@@ -104,8 +104,9 @@ class Update:
                 f"The step's loss is {loss!r}, but training needs a tensor to differentiate. Return the loss "
                 "tensor, or Out(None, weight=0) to pass over a batch."
             )
-        if isinstance(weight, Tensor):  # A mean over no items is NaN.
-            value = torch.where(weight == 0, 0.0, value)
+        if isinstance(weight, Tensor):
+            # A mean over no items is NaN, and counts as 0. A negative weight, which the host would refuse, becomes NaN.
+            value = torch.where(weight > 0, value, weight.sqrt())
         return loss, value, weight
 
     def _final_gradients(

@@ -50,7 +50,8 @@ def before_put(monkeypatch):
 
 def train(folder, remote, steps, resume="auto", callbacks=(), keep=2, workers=0, init=None, **more):
     task = Net(dropout=0.3)
-    callbacks = [Checkpoint(every=3, keep=keep), *callbacks]
+    if folder is not None:
+        callbacks = [Checkpoint(every=3, keep=keep), *callbacks]
     run = engine(run_dir=folder, remote=remote, max_steps=steps, log_every_n_steps=2, callbacks=callbacks, **more)
     loader = DataLoader(Ids(24, noisy=True), 4, shuffle=True, num_workers=workers)
     task.result = run.fit(task, loader, DataLoader(Ids(8), 4), resume=resume, init=init)

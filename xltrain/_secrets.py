@@ -6,7 +6,7 @@ import json
 import os
 import re
 import urllib.parse
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 MASK = "***"
 
@@ -119,11 +119,24 @@ def as_interpolations(text: str) -> str:
     return _substituted(text, _known)
 
 
-def without_credentials(text: str) -> str:
-    """`text` less its URLs' secrets, and the values of variables with names such as `HF_TOKEN`."""
+def _in_variables() -> list[str]:
+    """The values of those with names such as `HF_TOKEN`."""
     named = (os.environ[name] for name in os.environ if _SECRET_VARIABLE.search(name))
-    text = _substituted(text, dict.fromkeys(filter(_may_be_secret, named), MASK))
-    return _HEADER.sub(rf"\1 {MASK}", in_urls(text, lambda secret, identity: MASK))
+    return list(filter(_may_be_secret, named))
+
+
+def _masked(text: str, values: Iterable[str]) -> str:
+    return in_urls(_substituted(text, dict.fromkeys(values, MASK)), lambda secret, identity: MASK)
+
+
+def without_credentials(text: str) -> str:
+    """`text` less its URLs' secrets, and those of the environment that a library may have used."""
+    return _HEADER.sub(rf"\1 {MASK}", _masked(text, _in_variables()))
+
+
+def as_folder_name(path: str) -> str:
+    """`path` less what is surely one of the config's secrets. A variable that only names a folder must still do so."""
+    return _masked(path, _known.keys() & _in_variables())
 
 
 def redacted(text: str) -> str:

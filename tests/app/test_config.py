@@ -234,6 +234,7 @@ def test_the_bundled_experiments_are_known_by_name():
         (b"optim: {lr: 1}\n\noptim: {lr: 2}\n", "line 3: found duplicate key optim"),
         (b"optim: {}\nvars: {name: caf\xe9}\n", "line 2: the text is not UTF-8"),
         (b"defaults:\n  - override /optim: adm\n", "Did you mean optim=adam?"),
+        ("defaults: [toy]\noptim:\n  lr:\xa01\n".encode(), "optim has a no-break space"),
         (b"defaults: [toy]\noptim: sgd\n", "override /optim: NAME"),
         (b"defaults: [toy]\nengin: {seed: 1}\n", "Did you mean engine?"),
     ],

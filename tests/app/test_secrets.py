@@ -103,6 +103,14 @@ def test_a_sweep_keeps_secrets_out_of_its_files_and_names_and_knows_a_link_that_
     assert [f"https://host/get?file={name}&Signature={SECRET}{name}" for name in "ab"] == sys.modules["careless"].URLS
 
 
+def test_a_folder_is_not_named_after_a_secret_but_may_be_after_another_variable(toy_project, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", SECRET)
+    monkeypatch.setenv("RUN_KEY", "baseline")
+    folder = "'hydra.run.dir=${oc.env:RUN_KEY}/${vars.token}'"
+    toy_project.run(f"experiment=toy engine.max_steps=1 'vars.token=${{oc.env:MY_TOKEN}}' {folder}")
+    assert not leaks("baseline")
+
+
 def test_a_cell_stays_text_after_a_blank_or_a_control_character(project):  # noqa: F811
     cells = ["\t=1+1", "\r=1+1", " @SUM(1)"]
     notes = " ".join(f"\"vars.{name}='{cell}'\"" for name, cell in zip(["one", "second", "x"], cells, strict=True))

@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from xltrain._nearest import nearest
-from xltrain._secrets import without_credentials
+from xltrain._secrets import as_folder_name
 from xltrain._urls import checked_url, is_url
 from xltrain.app.config import _identity, _record, _remote
 from xltrain.app.config._keys import as_written, flatten
@@ -96,7 +96,7 @@ def _absolute(path: object) -> Path:
 
 
 def _in_own_folder(cfg: DictConfig) -> Composed:
-    folder = _absolute(without_credentials(str(_select(cfg, "hydra.run.dir"))))
+    folder = _absolute(as_folder_name(str(_select(cfg, "hydra.run.dir"))))
     return Composed(cfg, folder, timestamped="${now:" in dict(cfg.hydra.run.items_ex(resolve=False))["dir"])
 
 

@@ -57,6 +57,8 @@ def checked(schema: type, node: Any, path: str, more_keys: bool = False) -> dict
 
 
 def mapping(node: Any, path: str) -> dict[str, Any]:
+    if isinstance(node, str) and ":\xa0" in node:
+        raise ConfigError(f"{path} has a no-break space after a colon, so YAML reads it as text. Type a plain space.")
     if node is not None and not isinstance(node, dict):
         raise ConfigError(
             f"{shown(path, node)} must be keys with values. To choose an option in a YAML file, "

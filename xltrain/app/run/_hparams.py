@@ -80,9 +80,9 @@ def _records(job: Job, result: Result) -> Iterator[Any]:
         figures = _summary.figures(result)
         names = [name for name in figures if name == job.config.objective or name.startswith(_SHOWN)]
         steps = {"steps": result.steps, **_summary.steps_of(result, names)}
-        for name, value in (steps | {name: figures[name] for name in names}).items():
-            if value is not None:
-                yield Summary(value=[Summary.Value(tag=f"{_FINAL}/{name}", simple_value=value)])
+        for name, figure in (steps | {name: figures[name] for name in names}).items():
+            if figure is not None:
+                yield Summary(value=[Summary.Value(tag=f"{_FINAL}/{name}", simple_value=figure)])
 
 
 def settings(job: Job) -> dict[str, str | float]:

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from xltrain import run_folder
 from xltrain._console import counted, logger, redact_logs
-from xltrain._secrets import without_credentials
+from xltrain._secrets import as_folder_name
 from xltrain.app._exit import FAILED
 from xltrain.app._startup import program
 from xltrain.app.config import _remote, _unused
@@ -94,7 +94,7 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
 
 
 def _claim_folder(config: DictConfig) -> Path:
-    folder = Path(os.path.abspath(os.path.expanduser(without_credentials(config.hydra.sweep.dir))))
+    folder = Path(os.path.abspath(os.path.expanduser(as_folder_name(config.hydra.sweep.dir))))
     if "${now:" in dict(config.hydra.sweep.items_ex(resolve=False))["dir"]:
         folder = run_folder.make_unused(folder)
     config.hydra.sweep.dir = literal(str(folder))

@@ -12,7 +12,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.utils import filter_overrides
 from omegaconf import DictConfig, read_write
 
-from xltrain._secrets import without_credentials
+from xltrain._secrets import as_folder_name
 from xltrain.app.config import _identity
 from xltrain.app.config._job import Job
 from xltrain.app.config._keys import as_written
@@ -32,7 +32,7 @@ class Proposal:
     def subdir(self, number: int) -> str:
         """`hydra.sweep.subdir`, were this job number `number`."""
         with resolving():
-            return without_credentials(str(numbered(self.config, number).hydra.sweep.subdir))
+            return as_folder_name(str(numbered(self.config, number).hydra.sweep.subdir))
 
     def placed(self, number: int, sweep_dir: Path, subdir: str) -> DictConfig:
         """The config of job `number`, in that folder."""

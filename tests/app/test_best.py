@@ -144,7 +144,10 @@ class Rated(overfits.Passes):
 """
 
 
-@pytest.mark.parametrize(("higher", "order"), [(True, ["0.05", "0.005"]), (False, ["0.005", "0.05"]), (None, None)])
+@pytest.mark.parametrize(
+    ("higher", "order"),
+    [(True, ["0.05", "0.005"]), pytest.param(False, ["0.005", "0.05"], marks=pytest.mark.slow), (None, None)],
+)
 def test_the_direction_of_an_unknown_name_is_its_metrics_or_the_sweep_is_refused(project, higher, order):
     pytest.importorskip("torchmetrics")
     project.write("rated.py", RATED)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -55,13 +56,15 @@ def test_a_short_last_batch_goes_through_a_lookup(lookup):
 
 
 def test_a_batch_may_hold_tensors_that_divide_and_ones_that_do_not():
-    def compute(table, batch):
-        return table(batch["nodes"])[batch["edges"]]
+    class Graph(NamedTuple):
+        nodes: torch.Tensor
+        edges: torch.Tensor
+        num_samples: int = 1
 
-    data = [
-        {"nodes": torch.arange(16), "edges": torch.arange(5), "num_samples": 1},
-        {"nodes": torch.arange(7), "edges": torch.arange(8) % 7, "num_samples": 1},
-    ]
+    def compute(table, batch):
+        return table(batch.nodes)[batch.edges]
+
+    data = [Graph(torch.arange(16), torch.arange(5)), Graph(torch.arange(7), torch.arange(8) % 7)]
     equals_the_cpu(lambda: Applies(lambda: nn.Embedding(32, 4), compute), data)
 
 

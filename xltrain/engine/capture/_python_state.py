@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import Field, dataclass
 from functools import lru_cache, partial
 from itertools import chain
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -29,7 +29,7 @@ from xltrain.task import Task
 
 _MOST_HOLDERS = 100_000
 _MOST_ITEMS = 4096
-_LEFT_OUT = (*ATOMS, logging.Logger, threading.Thread)
+_LEFT_OUT = (*ATOMS, Field, logging.Logger, threading.Thread)
 _WATCHED_BY_NAME = (ModuleType, LRScheduler, DataLoader, Dataset)
 """These hold much that no step reads, so only the attributes count that the user's functions name."""
 _BOOKKEEPING = {"_update_count", "_computed", "_forward_cache", "_opt_called", "__slotnames__", "__annotations__"}

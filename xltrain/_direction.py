@@ -7,42 +7,39 @@ import re
 from xltrain.errors import ConfigError
 
 _HIGHER = re.compile(
-    r"(acc|accuracy|ap|bleu|f|map|ndcg|precision|recall|top)\d+|acc|accuracy|ap|auc|auprc|auroc|bleu|chrf|dice|fbeta"
-    r"|m?iou|jaccard|map|mcc|meteor|mrr|ndcg|precision|psnr|r2|recall|rewards?|rouge\w*|sacrebleu|ssim"
+    r"(acc|accuracy|m?ap|bleu|ndcg|precision|recall)\d*|auc|auprc|auroc|chrf|dice|f[12]|fbeta|m?iou|jaccard|mcc|meteor"
+    r"|mrr|psnr|r2|rewards?|rouge\w*|sacrebleu|ssim"
 )
-_LOWER = re.compile(r"bpb|bpc|cer|eer|fid|lpips|mae|mape|mse|nll|perplexity|ppl|rmse|wer")
-_LOSS = re.compile(r"(err|error|loss)\d*|errors|losses")
-# These turn a well-known metric into another quantity: `neg_mse`, `accuracy_drop`, `reward_std`.
-_DERIVED = re.compile(
-    r"change|delta|diff|difference|drop|entropy|free|gain|gap|improvement|inv|inverse|minus|neg|negative|reduction"
-    r"|std|stderr|var|variance"
+_LOWER = re.compile(
+    r"(err|error|loss)\d*|errors|losses|bpb|bpc|cer|eer|fid|lpips|mae|mape|mse|nll|perplexity|ppl|rmse|wer"
 )
+_QUALIFIER = re.compile(r"\d+|top\d*|[kl]|avg|average|ema|epoch|index|macro|mean|micro|rate|score|total|weighted")
+# These turn a well-known metric into another quantity: `neg_mse`, `loss_improvement`.
+_DERIVED = re.compile(r"change|delta|diff|drop|free|gain|gap|improvement|inv|inverse|minus|neg|negative|reduction|std")
 
 
 def of_name(name: str) -> str | None:
-    """`"min"` or `"max"` if the last part of the name is well known, as `accuracy` and `MulticlassF1Score` are."""
-    last = name.rpartition("/")[2]
-    spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", " ", last)
-    words = re.findall(r"[a-z0-9]+", f"{last} {spaced}".lower().replace("cross_entropy", "loss"))
-
-    def has(pattern: re.Pattern[str]) -> bool:
-        return any(map(pattern.fullmatch, words))
-
-    if has(_DERIVED) or last.startswith(("-", "1-")):
+    """`"min"` or `"max"` if the name's last word, less qualifiers, is well known: `dice_loss`, `MulticlassF1Score`."""
+    *folders, last = name.split("/")
+    spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", last.replace("IoU", "Iou")).lower().replace("cross_entropy", "loss")
+    words = re.findall(r"[a-z0-9]+", re.split(r"@|_at_", spaced)[0])  # `fpr_at_95_recall` is no recall.
+    if any(map(_DERIVED.fullmatch, words)) or last.startswith(("-", "1-")):
         return None
-    if has(_LOSS):  # Also beside another word: `dice_loss`, `top5_error`.
-        return "min"
-    if has(_HIGHER) == has(_LOWER):
-        return None
-    return "max" if has(_HIGHER) else "min"
+    nouns = [word for word in words if not _QUALIFIER.fullmatch(word)]
+    if not nouns and any(word.startswith("top") for word in words):
+        return "max"
+    if nouns and _HIGHER.fullmatch(nouns[-1]):
+        return "min" if "loss" in (nouns[0], *folders) else "max"  # As in `loss_dice`.
+    # A loss may also come first: `loss_bbox`, `loss/total`, `perplexity_wiki`.
+    return "min" if any(map(_LOWER.fullmatch, nouns[:1] + nouns[-1:])) or "loss" in folders else None
 
 
 def required(direction: str | None, name: str, user: str) -> str:
     """The `direction` of the metric that `user` monitors, which was given no `mode`."""
     if direction is None:
         raise ConfigError(
-            f"{user} monitors {name!r}, and neither that name nor a torchmetrics metric tells whether lower or higher "
-            "is better. Give it mode=min or mode=max."
+            f"{user} monitors {name!r}, and neither that name nor a torchmetrics metric of the sanity run tells "
+            "whether lower or higher is better. Give it mode=min or mode=max."
         )
     return direction
 

@@ -25,20 +25,20 @@ def to_fp32(task: nn.Module) -> Callable[[], None]:
 
     The frozen ones and the buffers go along, as an fp32 layer can't take the output of a bf16 one.
     """
-    narrow = [(each, each.dtype) for each in (*task.parameters(), *task.buffers()) if each.dtype in _HALF]
-    for weight, _ in narrow:
-        _convert(weight, torch.float32)
+    narrow = {name: each.dtype for name, each in _weights(task).items() if each.dtype in _HALF}
 
-    def undo() -> None:
-        for weight, dtype in narrow:
-            _convert(weight, dtype)
+    def convert(dtypes: Mapping[str, torch.dtype]) -> None:
+        weights = _weights(task)  # Moving the task to a device replaces its buffers.
+        for name, dtype in dtypes.items():
+            weights[name].grad = None
+            weights[name].data = weights[name].data.to(dtype)
 
-    return undo
+    convert(dict.fromkeys(narrow, torch.float32))
+    return lambda: convert(narrow)
 
 
-def _convert(weight: Tensor, dtype: torch.dtype) -> None:
-    weight.grad = None
-    weight.data = weight.data.to(dtype)
+def _weights(task: nn.Module) -> dict[str, Tensor]:
+    return dict((*task.named_parameters(), *task.named_buffers()))
 
 
 def would_round(task: nn.Module, saved: Mapping[str, Any]) -> bool:

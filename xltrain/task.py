@@ -107,7 +107,7 @@ class Task(nn.Module):
     def finalize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
         """More figures, from one loader's finished `metrics`. Names have no prefix, as in `metrics["loss"]`.
 
-        They are numbers, but for matrices and the rows of each `Cat`, which are tensors. The sanity run calls this too.
+        They are numbers, but for matrices and the rows of each `Cat`, which are tensors.
         """
         return {}
 

@@ -76,8 +76,11 @@ def test_the_closing_validation_leaves_the_budget_as_the_reason():
 
 
 HIGHER = ["accuracy", "top5_acc", "top1", "MulticlassF1Score", "mAP", "mIoU", "rougeL", "recall@10", "mean_reward"]
+HIGHER += ["error_detection_f1", "pose_error_auc", "acc_top1"]
 LOWER = ["loss_bbox", "dice_loss", "top1_error", "error_rate", "perplexity", "WER", "cross_entropy", "MeanSquaredError"]
+LOWER += ["loss_dice", "loss/total", "error_top1"]
 UNKNOWN = ["score", "brier_score", "neg_mse", "accuracy_drop", "reward_std", "attention_map_entropy", "mine"]
+UNKNOWN += ["fpr_at_95_recall", "depth_map_l1", "dice_ce", "reward_kl", "f0_distance", "top5_miss_rate"]
 
 
 @pytest.mark.parametrize("name", HIGHER + LOWER)
@@ -172,10 +175,15 @@ class Unseeded(Ids):
         return index + random.Random().random() / 9
 
 
+def padded(rows):
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=1.0)
+
+
 SAME_DATA = {
     "another batch size": lambda again: near(1.0, batch_size=2 + again),
     "a random transform": lambda again: DataLoader(Ids(3, noisy=True), 2),
     "an unseeded transform": lambda again: DataLoader(Unseeded(3), 2),
+    "other padding": lambda again: DataLoader([torch.ones(1), torch.ones(3)], 1 + again, collate_fn=padded),
     "a stream": lambda again: Replay([torch.ones(2)] * 3),
     "one more loader": lambda again: {"old": near(1.0), **({"new": near(7.0)} if again else {})},
 }
@@ -185,6 +193,21 @@ SAME_DATA = {
 def test_the_same_validation_data_keeps_its_best(val, tmp_path):
     fit(Rises(), val(False), max_epochs=1, run_dir=tmp_path)
     assert fit(Rises(), val(True), max_epochs=3, run_dir=tmp_path).best["step"] == 10
+
+
+def test_the_folder_that_validation_files_are_in_is_no_change(tmp_path):
+    class Named(Rises):
+        def eval_step(self, batch):
+            return super().eval_step(batch["x"])
+
+    for epochs in (1, 3):
+        val = [{"x": torch.ones(1), "path": [f"/scratch/{epochs}/a.wav"]}]
+        assert fit(Named(), val, max_epochs=epochs, run_dir=tmp_path).best["step"] == 10
+
+
+def test_other_data_is_noticed_after_a_closing_validation_alone(tmp_path):
+    fit(Rises(), near(0.5), max_steps=5, run_dir=tmp_path)
+    assert fit(Rises(), near(9.0), max_steps=20, run_dir=tmp_path).best["step"] == 20
 
 
 def best_step(folder, epochs, value):

@@ -1,6 +1,7 @@
 """Metrics of a whole loader: `Cat`, what `eval_step` keeps for `finalize`, and matrices."""
 
 import io
+import queue
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import xltrain as xt
 from tests.ranks import Ranks, on_ranks
-from tests.support import Net, Replay, batches, curves, engine, logged
+from tests.support import Net, Replay, assert_same, batches, curves, engine, logged
 
 
 class Collects(Net):
@@ -76,44 +77,37 @@ class Keeps(Net):
 
     def __init__(self):
         super().__init__()
-        self.listed, self.count, self.scorer = [], 0, Scorer()
+        self.listed, self.count, self.scorer, self.array = [], 0, Scorer(), np.zeros(1)
+        self.register_buffer("in_place", torch.zeros(()))
 
     def eval_step(self, batch):
         self.listed.append(batch)
         self.count += 1
         self.scorer.by_parity[int(batch[0]) % 2].append(batch)
+        self.array += 1
+        self.in_place += 1
+        ELSEWHERE.append(batch)
         return self.loss(batch)
 
     def take(self):
-        counts = len(self.listed), self.count, sum(map(len, self.scorer.by_parity.values()))
-        self.listed, self.count, self.scorer = [], 0, Scorer()
+        lists = self.listed, ELSEWHERE, [*self.scorer.by_parity[0], *self.scorer.by_parity[1]]
+        counts = {*map(len, lists), self.count, self.array.item(), self.in_place.item()}
+        self.listed, self.count, self.scorer, self.array = [], 0, Scorer(), np.zeros(1)
+        self.in_place.zero_()
+        ELSEWHERE.clear()
         return counts
 
 
 class KeepsForFinalize(Keeps):
-    def __init__(self, fussy=False):
-        super().__init__()
-        self.fussy = fussy
-        self.register_buffer("in_place", torch.zeros(()))
-
-    def eval_step(self, batch):
-        if not self.fussy:
-            ELSEWHERE.append(batch)
-            self.in_place += 1
-        return super().eval_step(batch)
-
     def finalize(self, metrics):
-        assert not self.fussy or self.count == 5
-        counts = [*self.take(), *([] if self.fussy else [len(ELSEWHERE), self.in_place.item()])]
-        ELSEWHERE.clear()
-        self.in_place.zero_()
-        return {"least": min(counts), "most": max(counts), "total": sum(counts)}
+        assert self.run.step > 0
+        counts = self.take()
+        return {"least": min(counts), "most": max(counts)}
 
 
 @pytest.mark.parametrize("val", [batches(range(5)), Replay(batches(range(5)))], ids=["list", "stream"])
-@pytest.mark.parametrize("fussy", [False, True])
-def test_finalize_sees_nothing_of_the_sanity_run(val, fussy):
-    metrics = engine(max_epochs=1).fit(KeepsForFinalize(fussy), batches([1]), val).metrics
+def test_finalize_sees_nothing_of_the_sanity_run(val, accel):
+    metrics = engine(accel=accel, max_epochs=1).fit(KeepsForFinalize(), batches([1]), val).metrics
     assert (metrics["val/least"], metrics["val/most"]) == (5, 5)
 
 
@@ -124,7 +118,34 @@ def test_nor_does_a_callback():
 
     counts = []
     engine(max_epochs=2, callbacks=[Takes()]).fit(Keeps(), batches([1]), batches(range(5)))
-    assert counts == [(5, 5, 5)] * 2
+    assert counts == [{5}] * 2
+
+
+def test_finalize_clears_what_the_sanity_run_has_left_in_a_librarys_object():
+    class Queues(Net):
+        def eval_step(self, batch):
+            self.queue.put(batch)
+
+        def finalize(self, metrics):
+            return {"count": len([self.queue.get() for _ in range(self.queue.qsize())])}
+
+    task = Queues()
+    task.queue = queue.Queue()
+    assert engine(max_epochs=1).fit(task, batches([1]), batches(range(5))).metrics["val/count"] == 5
+
+
+def test_what_a_first_call_sets_up_is_there_once():
+    class Doubles(Net):
+        handle = None
+
+        def step(self, batch):
+            self.handle = self.handle or self.net.register_forward_hook(lambda module, inputs, output: 2 * output)
+            return self.loss(batch)
+
+    tasks = Doubles(), Doubles()
+    for task, sanity in zip(tasks, (0, 2), strict=True):
+        engine(max_epochs=1, num_sanity_val_steps=sanity).fit(task, batches(range(4)), batches(range(4)))
+    assert_same(*tasks)
 
 
 def keep_halves():

@@ -51,7 +51,7 @@ def accumulated(task, whole, count=4, **options):
 
 
 @settings(max_examples=10)
-@given(st.integers(0, 99), st.sampled_from([(8,), (8, 5), (8, 3, 3)]))
+@given(st.integers(0, 99), st.sampled_from([(8, 1), (8, 5), (8, 3, 3)]))
 def test_batches_with_labels_add_up_to_one_big_batch(seed, shape):
     whole = labelled(seed, shape)
     plain, (trained, loss) = one_big_step(Tagger(), whole), accumulated(Tagger(), whole)
@@ -95,6 +95,21 @@ def test_only_a_causal_language_model_leaves_its_first_labels_out(kind):
     plain = one_big_step(copy.deepcopy(task), whole)
     with quietly():
         assert_same(accumulated(task, whole)[0], plain, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rest", "has_loss"),
+    [
+        (lambda at: {"labels": torch.tensor([-100 * at])}, True),
+        (lambda at: {"labels": torch.full((1, 1 + 9 * at), -1)}, True),
+        (lambda at: dict.fromkeys(["labels", "input_ids"], torch.ones(1, 1 + 9 * at).long()), False),
+    ],
+    ids=["a class for each sample", "padded boxes", "no loss"],
+)
+def test_other_labels_leave_the_size_as_the_weight(rest, has_loss):
+    task = Net()
+    task.eval_step = lambda batch: xt.Out(batch["x"].mean() if has_loss else None, metrics={"x": batch["x"].mean()})
+    assert engine().evaluate(task, [{"x": torch.tensor([1.0 * at]), **rest(at)} for at in (0, 1)])["test/x"] == 0.5
 
 
 class CountsFrom(Net):

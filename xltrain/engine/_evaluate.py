@@ -22,14 +22,14 @@ from xltrain.data._source import Data
 from xltrain.data._window import Window
 from xltrain.engine._activity import Activity
 from xltrain.engine._generators import Generators
-from xltrain.engine._sanity import leaving_no_trace
+from xltrain.engine._sanity import TaskState
 from xltrain.engine._validation_data import ValidationData
 from xltrain.engine.capture._capture import Capture
 from xltrain.engine.metrics import _names, _torchmetrics
 from xltrain.engine.metrics._record import Record
 from xltrain.engine.metrics._tally import Tally
 from xltrain.engine.metrics._throughput import Throughput
-from xltrain.errors import ConfigError, DataError, Interrupted, XltrainError
+from xltrain.errors import ConfigError, DataError, Interrupted
 from xltrain.hooks import Run
 from xltrain.parallel import Batches, Parallel
 from xltrain.task import Task
@@ -123,6 +123,7 @@ class Evaluator:
         self.checks_data = False
         """Whether `data` sees the batches, which only a run that is resumed, or can be, has use for."""
         self._stage = stage
+        self._finalizes = type(run.task).finalize is not Task.finalize
         self._step = step
         self._run = run
         self._accel = run.accel
@@ -182,30 +183,30 @@ class Evaluator:
                 else:
                     # A stream may not start over, so the first validation carries this pass on.
                     self._begun[name] = itertools.chain(head, rest), passes
-                with leaving_no_trace(self._run.task):
-                    tally = self._measure(name, map(_copied, head))
-                    objects = list(tally.objects.values())
-                    if type(self._run.task).finalize is not Task.finalize:
-                        self._try_finalize(feed.name + "/", tally)
-                    for metric in objects:
-                        metric.reset()
+                state = TaskState(self._run.task)
+                tally = self._measure(name, map(_copied, head))
+                objects = list(tally.objects.values())
+                if self._finalizes and any(self._parallel.step_peers.gather(state.library_object_has_changed())):
+                    self._clear_by_finalize(feed.name + "/", tally)
+                state.restore()
+                for metric in objects:
+                    metric.reset()
 
     @torch.no_grad()
-    def _try_finalize(self, prefix: str, tally: Tally) -> None:
-        """`finalize` clears what `eval_step` has kept for it, wherever that is. On a few batches it may well fail."""
-        peers, derived = self._parallel.step_peers, {}
-        rows = tally.collect_rows(peers)
+    def _clear_by_finalize(self, prefix: str, tally: Tally) -> None:
+        """Only `finalize` can empty a library's object that `eval_step` has filled, such as a metric of `evaluate`."""
+        peers = self._parallel.step_peers
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                metrics = tally.collect(peers)
+                metrics = tally.collect_rows(peers) | tally.collect(peers)
                 del metrics[_LOSSES_SEEN]
-                derived = self._derived(prefix, metrics | rows)
-            except XltrainError:
-                raise
+                self._derived(prefix, metrics)
             except Exception as error:
-                self._run.say(f"sanity run: finalize raised {type(error).__name__} on these few batches: {error}")
-        _agreed(peers.gather(derived), prefix)
+                raise ConfigError(
+                    f"eval_step keeps values in a library's object, so the sanity run called finalize to clear them, "
+                    f"and on those few batches it raised {type(error).__name__}: {error}. Set num_sanity_val_steps=0."
+                ) from error
 
     @contextlib.contextmanager
     def _on_loader(self, name: str | None) -> Iterator[None]:

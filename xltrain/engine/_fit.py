@@ -20,6 +20,7 @@ from xltrain._patterns import some
 from xltrain._precision import MasterWeights
 from xltrain.checkpoint._depot import Depot
 from xltrain.checkpoint._disk_space import check_disk_space, checkpoint_size
+from xltrain.checkpoint._formats import AnyFormat
 from xltrain.checkpoint._frozen import note_fit
 from xltrain.checkpoint._loading import loading
 from xltrain.checkpoint._state import RunState
@@ -47,7 +48,7 @@ from xltrain.epochs._policies import Length
 from xltrain.errors import CheckpointError, ConfigError, Interrupted
 from xltrain.hooks import EpochProgress
 from xltrain.parallel import LossScaling, recomputing
-from xltrain.run_folder import Result, RunFolder
+from xltrain.run_folder import CheckpointFolder, Result, RunFolder
 from xltrain.task import Task
 
 Source = str | os.PathLike[str] | None
@@ -195,12 +196,21 @@ class _Fit:
         state.register_attribute("validated_at", self._timing, "done_at")
         state.register("validation", self._evaluator)
         state.register("validation_data", self._evaluator.data)
+        if self._run.resumed_from is not None:
+            self._evaluator.data.load_state_dict(self._basics.peers.on_rank_zero(self._validation_data_of_best))
         state.register_attribute("directions", self._basics.record.directions, "declared")
         self._evaluator.checks_data = any(self._basics.peers.gather(bool(self._run.run_dir or self._run.resumed_from)))
         self._run.default_monitor = self._evaluator.first_loss(latest)
         if self._run.step and state.earlier("tokens") is None:
             self._go_on_without_earlier_tokens()
         state.register_value("tokens", self._tokens, functools.partial(setattr, self._controller, "tokens"))
+
+    def _validation_data_of_best(self) -> dict[str, Any]:
+        """The best checkpoint may be from a validation that came after the one that the run resumes from was saved."""
+        assert self._run.resumed_from is not None
+        best, store = CheckpointFolder(self._run.resumed_from.parent).best, AnyFormat()
+        is_later = (store.peek(best, "step") or 0) >= self._run.step
+        return (is_later and store.peek(best, "validation_data")) or {}
 
     def _go_on_without_earlier_tokens(self) -> None:
         if self._settings.max_tokens is None:

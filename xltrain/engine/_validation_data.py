@@ -7,6 +7,7 @@ from typing import Any
 
 from xltrain._digests import sample_digests
 from xltrain._peers import Peers
+from xltrain._tree import map_leaves
 from xltrain.data._feed import Feed, closing
 from xltrain.data._window import Window
 from xltrain.errors import DataError
@@ -14,7 +15,7 @@ from xltrain.errors import DataError
 _MODULUS = 1 << 62
 
 Fingerprint = list[int]
-"""How many samples a pass has, and the sum of their digests. Order, batch size and processes don't change it."""
+"""A pass's number of samples, the sum of their digests, and its number of batches. Order doesn't change it."""
 
 
 class ValidationData:
@@ -46,7 +47,7 @@ class ValidationData:
         if name not in self._unchecked:
             yield from windows
             return
-        own = [0, 0]
+        own = [0, 0, 0]
         for window in windows:
             _add(own, window)
             yield window
@@ -61,21 +62,22 @@ class ValidationData:
         """Compare the loader with the earlier start's. `found` is its present pass's fingerprint, if one was read."""
         self._unchecked.discard(name)
         known = self._known[name]
-        if found == known["fingerprint"]:
+        if found and _agree(found, known["fingerprint"]):
+            self._known[name] = {**known, "fingerprint": found, "passes": passes}
             return
         # Random transforms and a shuffled subset differ from pass to pass, so only the same pass can be compared.
         again = self._read(name, known["passes"])
-        if again == known["fingerprint"]:
+        if again and _agree(again, known["fingerprint"]):
             return
         if again and again[0] == known["fingerprint"][0] and again != self._read(name, known["passes"]):
             return  # Its randomness is unseeded, and the number of samples is all there is to go by.
         self._say(f"resume: the {name} data has other samples than before, so its metrics are compared afresh")
-        fingerprint, passes = (again, known["passes"]) if again else (found or [0, 0], passes)
+        fingerprint, passes = (again, known["passes"]) if again else (found or [0, 0, 0], passes)
         self._known[name] = {"fingerprint": fingerprint, "passes": passes, "version": sum(fingerprint) + 1}
 
     def _read(self, name: str, passes: dict[str, Any]) -> Fingerprint | None:
         """None if the loader can't be read an extra time."""
-        feed, own = self._reopen()[name], [0, 0]
+        feed, own = self._reopen()[name], [0, 0, 0]
         feed.load_state_dict(passes)
         with closing(feed):
             if any(self._peers.gather(feed.is_one_shot())):
@@ -94,11 +96,21 @@ class ValidationData:
         return self._known
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._known = dict(state)
+        self._known.update(state)
+
+
+def _agree(first: Fingerprint, second: Fingerprint) -> bool:
+    """In batches of another size, samples get other padding and other random masks, so only their number tells."""
+    return first[0] == second[0] and (first[1] == second[1] or first[2] != second[2])
+
+
+def _without_folder(leaf: Any) -> Any:
+    """A requeued job may have its files in another place."""
+    return leaf.rpartition("/")[2] if isinstance(leaf, str) and leaf.startswith("/") else leaf
 
 
 def _add(fingerprint: Fingerprint, window: Window) -> None:
-    for batch in window.batches:
-        digests = sample_digests(batch)
-        fingerprint[0] += len(digests)
-        fingerprint[1] += sum(digests)
+    for batch, size in zip(window.batches, window.sizes, strict=True):
+        fingerprint[0] += size or 1
+        fingerprint[1] += sum(sample_digests(map_leaves(_without_folder, batch)))
+        fingerprint[2] += 1

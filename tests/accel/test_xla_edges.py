@@ -8,7 +8,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import xltrain as xt
-from tests.support import assert_same, engine, told
+from tests.ranks import on_ranks
+from tests.support import assert_same, engine, told, weights
 
 DEVICES = [pytest.param("xla_cpu", marks=pytest.mark.xla), pytest.param("gpu", marks=pytest.mark.gpu)]
 on_devices = pytest.mark.parametrize("device", DEVICES)
@@ -214,3 +215,16 @@ def test_weight_0_adds_nothing_on_an_eager_device(window, precision):
         engine(accel=accel, max_epochs=1, precision=precision, **options).fit(task, batches)
     assert_same(*tasks, 1e-3)
     assert not torch.equal(tasks[0].net.bias, Tagger().net.bias)
+
+
+def fit_with_empty_batches():
+    task, options = Tagger(), {"optimizer": OPTIMIZERS["sgd"], "gradient_clip_val": 0.5}
+    engine(accel=Unreading(), max_epochs=1, **options).fit(task, tagged(12, empty={0, 1, 4, 6, 7, 11}))
+    return weights(task)
+
+
+@pytest.mark.slow
+def test_weight_0_adds_nothing_across_processes():
+    expected = plain_loop(OPTIMIZERS["sgd"], tagged(12, empty={0, 1, 4, 6, 7, 11}), 2)
+    for found in on_ranks(2, fit_with_empty_batches):
+        assert_same(found, expected, 1e-5)

@@ -30,7 +30,7 @@ class PeerError(XltrainError):
 
 
 class CheckpointError(XltrainError):
-    """A checkpoint could not be written."""
+    """A checkpoint could not be written, or uploaded at the run's end."""
 
 
 class Interrupted(SystemExit):

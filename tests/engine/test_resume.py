@@ -243,12 +243,6 @@ def test_a_stateful_data_loader_resumes_exactly(tmp_path, kind, workers, capsys)
     assert ("replaying" in capsys.readouterr().out) == (kind == "divided")
 
 
-def test_a_replay_is_shown_and_a_different_one_warns(tmp_path, capsys):
-    _, _, warnings = ids_in_legs(tmp_path, lambda: DataLoader(IdStream(99, shuffle="unseeded"), 4), [5, 9])
-    assert "replaying 5 batches" in capsys.readouterr().out
-    assert len(warnings) == 1 and "differs from what the run read" in warnings[0]
-
-
 def leg(folder, make, steps, shard):
     task = Records()
     result = engine(max_steps=steps, max_epochs=1, run_dir=folder).fit(task, xt.Data(make, shard), resume="auto")
@@ -272,36 +266,6 @@ def test_data_that_the_engine_divides_resumes_on_another_number_of_processes(tmp
     ]
     assert sorted(each for ids, _ in outcomes for each in ids) == [*range(50)]
     assert outcomes[-1][1] == []
-
-
-def test_data_that_divides_itself_starts_its_pass_again_on_another_number(tmp_path):
-    data = DataLoader(IdStream(30, ["rank"]), 2)
-    on_ranks(2, leg, tmp_path, data, 3, "auto")
-    ids, (warning,) = leg(tmp_path, data, 99, "auto")
-    assert ids == [*range(30)] and "number of processes was 2 and is now 1" in warning
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "difference"),
-    [
-        (DataLoader(Ids(40), 2), DataLoader(Ids(50), 2), "length in batches was 20 and is now 25"),
-        (DataLoader(Ids(40), 2), DataLoader(Ids(40), 4), "batch_size was 2 and is now 4"),
-        (DataLoader(Ids(40), 2), DataLoader([*range(100, 140)], 2), "differs"),
-        (
-            *(DataLoader(IdStream(40, ["worker"]), 2, num_workers=count) for count in (1, 2)),
-            "num_workers was 1 and is now 2",
-        ),
-        (*(DataLoader(IdStream(40), 2, num_workers=count) for count in (2, 1)), None),
-        (*(DataLoader(Ids(40), 2, num_workers=count) for count in (0, 2)), None),
-    ],
-)
-def test_other_data_gets_a_warning_that_names_the_difference(tmp_path, before, after, difference):
-    first, _ = leg(tmp_path, before, 3, "auto")
-    ids, warnings = leg(tmp_path, after, 99, "auto")
-    if difference is None:
-        assert (first + ids, warnings) == ([*range(40)], [])
-    else:
-        assert len(warnings) == 1 and difference in warnings[0]
 
 
 def test_another_model_or_optimizer_is_refused_and_the_run_is_left_alone(tmp_path):

@@ -56,6 +56,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.getLogger("optuna"), "handlers", [])  # Its own has an earlier test's stderr.
     monkeypatch.setattr(logging.root, "level", logging.root.level)
     project.run = lambda *overrides: main(project.arguments(*overrides))
     return project

@@ -26,6 +26,7 @@ _PARAMETER = re.compile(rf"(?:(?P<name>[^&=]*?)\\?=)?(?P<value>(?:{_CALL}|[^&])+
 _SIGNING = re.compile(r"sig|token|key|secret|pass|pw|auth|cred|hmac|jwt|expir|policy|^x-(amz|goog)-|^s[et]$", re.I)
 _HEADER = re.compile(r"\b(Basic|Bearer) (?=[a-z]*[A-Z\d])[\w+/.=-]{12,}")
 _SECRET_VARIABLE = re.compile(r"(^|_)(API)?(KEY|SECRET|TOKEN|PASSWORD|PASSWD)(_|$)")
+_PATH_END = re.compile(r"""[\s'"=:,;()]""")
 # A parameter of this length may be a secret under any name.
 _OPAQUE = 12
 # Shorter values, such as `train`, also occur in text that has nothing to do with them.
@@ -105,13 +106,24 @@ def _spellings(value: str) -> set[str]:
     return {value, urllib.parse.quote_plus(value), repr(value)[1:-1], json.dumps(value)[1:-1], *in_urls}
 
 
-def _substituted(text: str, values: Mapping[str, str]) -> str:
+def _is_in_local_path(match: re.Match[str]) -> bool:
+    """Whether it is in the name of a file or a folder here, as a user's or an experiment's name is."""
+    before = _PATH_END.split(match.string[: match.start()])[-1]
+    after = _PATH_END.split(match.string[match.end() :], maxsplit=1)[0].partition("/")[0]
+    return os.path.exists(before + match[0] + after.rstrip("."))
+
+
+def _substituted(text: str, values: Mapping[str, str], but_in_paths: bool = False) -> str:
     shown = {spelling: each for value, each in values.items() for spelling in _spellings(value) if spelling in text}
     if not shown:
         return text
     # An interpolation stays whole, so that text can be redacted twice.
     pattern = "|".join([*map(re.escape, sorted(shown, key=len, reverse=True)), r"\$\{oc\.env:\w+\}"])
-    return re.sub(pattern, lambda match: shown.get(match[0], match[0]), text)
+    return re.sub(
+        pattern,
+        lambda match: match[0] if but_in_paths and _is_in_local_path(match) else shown.get(match[0], match[0]),
+        text,
+    )
 
 
 def as_interpolations(text: str) -> str:
@@ -141,4 +153,4 @@ def as_folder_name(path: str) -> str:
 
 def redacted(text: str) -> str:
     """`text` as it may go into a file, a log or a tracker."""
-    return without_credentials(as_interpolations(text))
+    return without_credentials(_substituted(text, _known, but_in_paths=True))

@@ -111,6 +111,14 @@ def test_a_folder_is_not_named_after_a_secret_but_may_be_after_another_variable(
     assert not leaks("baseline")
 
 
+def test_a_path_that_is_named_after_a_variable_can_be_copied_from_the_output(toy_project, monkeypatch):
+    monkeypatch.setenv("STUDY", "baseline")
+    named = "'vars.study=${oc.env:STUDY}' 'hydra.run.dir=runs/${vars.study}-1/a'"
+    assert "--logdir runs/baseline-1/a" in toy_project.run(f"experiment=toy engine.max_steps=1 {named}").out
+    refusal = toy_project.refusal(f"experiment=toy {named} 'checkpoint=runs/${{vars.study}}-2/a.pt'")
+    assert "baseline" not in refusal
+
+
 def test_a_cell_stays_text_after_a_blank_or_a_control_character(project):  # noqa: F811
     cells = ["\t=1+1", "\r=1+1", " @SUM(1)"]
     notes = " ".join(f"\"vars.{name}='{cell}'\"" for name, cell in zip(["one", "second", "x"], cells, strict=True))

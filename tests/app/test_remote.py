@@ -60,6 +60,20 @@ def test_credentials_in_a_url_are_refused_and_not_repeated(toy_project, monkeypa
     assert not (toy_project.root / "outputs").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::xltrain.XltrainWarning")
+def test_predictions_that_cannot_be_uploaded_fail_the_command_and_stay_on_disk(toy_project, tmp_path):
+    copy = tmp_path / "copy"
+    toy_project.run(f"experiment=toy engine.remote={copy} engine.max_steps=1 hydra.run.dir=run")
+    (copy / "predictions").write_text("a file in the folder's way")
+    assert "were not added" in toy_project.run("resume=run mode=predict", status=1).err
+    assert summary(toy_project.root / "run")["status"] == "completed"
+    (copy / "predictions").unlink()
+    toy_project.run("resume=run")
+    [file] = (toy_project.root / "run/predictions").iterdir()
+    assert (copy / "predictions" / file.name).read_bytes() == file.read_bytes()
+
+
 def test_a_runs_config_is_fetched_and_checked_without_torch(toy_project, tmp_path):
     toy_project.run(f"experiment=toy engine.remote={tmp_path}/copy engine.max_epochs=1")
     program = f"""

@@ -67,6 +67,7 @@ def test_so_is_one_in_the_users_file(toy_project):
         (f"{READY} loader.batch_size=6 loader.shuffle=false", 6),
         (f"{READY} loader.batch_size=3 'dataset.train.batch_size=${{loader.batch_size}}'", 3),
         (f"{OWN}reads optim.lr=0.02", 4),
+        (f"{OWN}scales optim.lr=0.02", 4),
         ("+dataset.size=2 'dataset.train.size=${..size}'", 2),
     ],
 )
@@ -75,10 +76,22 @@ def test_one_that_holds_or_that_reaches_the_run_in_another_way_is_not(toy_projec
     assert [len(batch) for batch in toy_project.seen("train")] == [size]
 
 
+def test_a_refused_optimizer_key_leaves_the_run_as_it_was(toy_project):
+    first = f"experiment=toy {OWN}own optim.lr=0.01 engine.max_steps=1 hydra.run.dir=run"
+    toy_project.run(first)
+    summary = toy_project.json("run/summary.json")
+    for command in ("resume=run", first):
+        assert "has no effect" in toy_project.refusal(f"{command} optim.weight_decay=0.5 engine.max_steps=2")
+        assert toy_project.json("run/summary.json") == summary
+    assert toy_project.weights("run") and not (toy_project.root / "run/previous").exists()
+
+
 def test_a_runs_own_command_serves_for_its_other_modes(toy_project):
     first = "experiment=toy optim.lr=0.1 engine.max_steps=1 dataset.val.size=3 hydra.run.dir=run"
-    for more in ("", "mode=test", "mode=test resume=run"):
+    for more in ("", "mode=test", "mode=test resume=run", "mode=test resume=auto"):
         toy_project.run(f"{first} {more}")
+    for weights in ("checkpoint=run/checkpoints/last.pt", "init=run"):
+        toy_project.run(f"experiment=toy optim.lr=0.1 mode=test {weights}")
     assert "optim.lr has no effect with mode=test" in toy_project.refusal("resume=run mode=test optim.lr=0.2")
     assert "reads dataset.test" in toy_project.refusal("resume=run mode=test dataset.val.size=5")
 

@@ -70,6 +70,8 @@ class OwnOptimizer(Line):
     def optimizers(self, make):
         if self.how == "changes":
             return make(self.parameters(), lr=0.01)
+        if self.how == "scales":
+            return make(self, lr=self.run.config["optim"]["lr"] / 10)
         if self.how == "groups":
             return make([{"params": self.parameters(), "lr": 0.01}])
         if self.how == "phases":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -56,8 +57,13 @@ def run(
 
 
 def _repeated_keys(job: Job, overrides: list[str]) -> list[str]:
-    """A run's first command may be given again with another mode."""
-    record = None if job.config.mode == "fit" or job.config.resume else _record.read(job.folder)
+    """A run's first command may be given again with another mode, in its folder or with its weights."""
+    config = job.config
+    if config.mode == "fit" or config.resume not in (None, "auto"):
+        return []
+    weights = [Path(each) for each in (config.checkpoint, config.init) if each]
+    runs = [run_folder.RunFolder.around(path) or run_folder.RunFolder(path) for path in weights]
+    record = _record.read(next((run.path for run in runs if os.path.isfile(run.record)), job.folder))
     return [line.lstrip("+").partition("=")[0] for line in overrides if record and line in record.overrides]
 
 

@@ -22,9 +22,8 @@ from xltrain.app.config._job import Job
 from xltrain.app.config._remedy import remedy
 from xltrain.app.config._schema import SPLITS
 from xltrain.app.config._secrets import without_secrets
-from xltrain.app.run import _build, _data, _export, _hparams, _json_lines, _output, _summary
+from xltrain.app.run import _build, _data, _export, _hparams, _json_lines, _optimizer_keys, _output, _summary
 from xltrain.app.run._direction import Direction
-from xltrain.app.run._optimizer_keys import OptimizerKeys
 from xltrain.app.run._recorder import Recorder
 from xltrain.checkpoint._frozen import FrozenWeightsChanged
 from xltrain.run_folder import RunFolder, replacing, upload_records
@@ -39,7 +38,7 @@ def execute(job: Job, accel: Accelerator, rank: int) -> None:
         if keywords["trackers"]:
             keywords["tracked_config"] = without_secrets(job.written)
         recorder = Recorder(job)
-        keywords["callbacks"] += [OptimizerKeys(job, keywords), recorder]
+        keywords["callbacks"].append(recorder)
         if job.is_in_sweep:
             keywords["callbacks"].append(Direction(job))
         engine = xt.Engine(accel=accel, run_dir=job.folder, config=copy.deepcopy(job.values), **keywords)
@@ -50,7 +49,7 @@ def execute(job: Job, accel: Accelerator, rank: int) -> None:
                 _hparams.write(job)
         # The engine has uploaded all but this command's own closing records.
         if rank == 0 and job.remote is not None:
-            warning = upload_records(job.folder, job.remote)
+            warning = upload_records(job.folder, job.remote, strict=True)
             if warning is not None:
                 warnings.warn(warning, xt.XltrainWarning, 1)
 
@@ -85,6 +84,7 @@ def _fit(job: Job, engine: xt.Engine) -> None:
     config = job.config
     train, val, test = (_data.of_split(job, split) for split in ("train", "val", "test"))
     task = _build.task(config)
+    _optimizer_keys.check_when_built(job, task)
     try:
         result = engine.fit(task, train, val, resume=config.resume, init=config.init, init_skip=config.init_skip)
         metrics = result.metrics

@@ -392,6 +392,22 @@ def test_stale_steps_are_an_error_and_are_never_saved(device, found_by, tmp_path
     assert torch.load(folder / "checkpoints" / "last.pt")["step"] == 5
 
 
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        pytest.param(lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 7, 1e-3), id="of both groups"),
+        pytest.param(lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 8), id="at the end"),
+        pytest.param(lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda at: 1 - at**10 / 1e9), id="at first"),
+    ],
+)
+def test_a_rate_that_equals_another_number_of_the_step_is_not_stale(schedule):
+    """The first group's rate is 0.01, as is the weight decay."""
+    traced, recorded = (fit("xla_cpu", capture, train=data(8), scheduler=schedule) for capture in (False, True))
+    assert_equal_runs("xla_cpu", traced, recorded)
+    assert replayed(recorded[1]) >= 2
+
+
 @on_devices
 def test_a_stale_evaluation_gives_no_metrics(device):
     task, factors = Model(), iter([2.0] * 2 + [3.0] * 10)

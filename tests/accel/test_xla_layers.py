@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import xltrain as xt
-from tests.support import SGD, Net, assert_same, batches, engine, quietly, told
+from tests.support import SGD, At, Net, assert_same, batches, engine, quietly, told
 
 pytestmark = pytest.mark.xla
 
@@ -149,14 +149,38 @@ def test_an_optimizer_whose_parameter_stays_on_the_host_is_refused(fault):
         engine(accel="xla_cpu", max_epochs=1).fit(task, batches(range(8), 8))
 
 
-@pytest.mark.parametrize("trained", [True, False])
-def test_parameters_that_share_memory_are_refused(trained):
+def test_trained_parameters_that_share_memory_are_refused():
     task = Net(width=3)
-    for layer in (task.net[0], task.net[-1]):
-        layer.weight.requires_grad_(trained)
     task.net[-1].weight.data = task.net[0].weight.data.t()[:1]
-    with pytest.raises(xt.ConfigError, match=r"net.0.weight and net.3.weight .* same memory"):
+    with pytest.raises(xt.ConfigError, match=r"^net.0.weight and net.3.weight .* same memory"):
         engine(accel="xla_cpu", max_epochs=1).fit(task, batches(range(8), 8))
+
+
+class SharesTables(Net):
+    def __init__(self):
+        super().__init__()
+        vectors, levels = torch.linspace(0, 1, 32).view(16, 2), torch.linspace(1, 2, 9)
+        self.source, self.target = (nn.Embedding.from_pretrained(vectors) for _ in range(2))
+        self.register_buffer("levels", levels)
+        self.register_buffer("next_levels", levels[1:].expand(2, 8), persistent=False)
+
+    def step(self, batch):
+        return self.loss(batch) * (self.source(batch) + self.target(batch)).mean() * self.next_levels.mean()
+
+
+def test_constants_that_share_memory_train_as_on_the_cpu():
+    tasks = {accel: SharesTables() for accel in ("cpu", "xla_cpu")}
+    for accel, task in tasks.items():
+        assert told(engine(accel=accel, max_epochs=1).fit(task, batches(range(16), 8))) == []
+    assert_same(*tasks.values(), 1e-5)
+
+
+@pytest.mark.parametrize("change", [lambda task: task.levels.mul_(2), lambda task: task.target.weight.data.zero_()])
+def test_a_change_of_a_constant_that_shares_memory_is_never_saved(change, tmp_path):
+    options = {"max_epochs": 2, "run_dir": tmp_path, "callbacks": [At(3, lambda run: change(run.task))]}
+    with pytest.raises(xt.ConfigError, match="has changed.* same memory"):
+        engine(accel="xla_cpu", **options).fit(SharesTables(), batches(range(16), 8))
+    assert torch.load(tmp_path / "checkpoints" / "last.pt")["step"] == 2
 
 
 def test_the_warning_about_reads_gives_file_and_line():

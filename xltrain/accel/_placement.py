@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,13 +17,33 @@ from xltrain.accel import _layout
 from xltrain.errors import ConfigError
 
 
+@dataclass(frozen=True)
+class _View:
+    """Where a tensor's elements lay in the memory that it shared."""
+
+    name: str
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+    def places(self, span: int) -> Tensor:
+        return torch.arange(span).as_strided(self.shape, self.stride, self.offset)
+
+
+_Tie = tuple[_View, _View, int]
+"""Two tensors that shared memory, and how many elements they spanned."""
+
+_broken_ties: weakref.WeakKeyDictionary[nn.Module, tuple[list[_Tie], dict[str, Tensor]]] = weakref.WeakKeyDictionary()
+"""For a task, the untrained tensors that a move has given memory of their own."""
+
+
 def move(task: nn.Module, device: torch.device) -> None:
     """`task.to(device)`, but tied weights stay tied, and each parameter stays the object that it was.
 
     `to` alone gives every user of a buffer a copy of its own. To and from XLA it does that to parameters too, so an
     optimizer that was made earlier would go on training the old ones.
     """
-    _check_shared_memory(task, device)
+    ties = list(_ties(task, device))
     slots: list[tuple[dict[str, Any], str, Tensor]] = [
         (table, name, tensor)
         for module in task.modules()
@@ -38,6 +60,27 @@ def move(task: nn.Module, device: torch.device) -> None:
             if isinstance(old, nn.Parameter) and new is not old and _take_over(old, new):
                 moved[id(old)] = old
         table[name] = moved[id(old)]
+    if ties:
+        weights = dict((*task.named_parameters(), *task.named_buffers()))
+        _broken_ties[task] = ties, {view.name: weights[view.name] for tie in ties for view in tie[:2]}
+
+
+def check_ties(task: nn.Module, to_host: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
+    """Raise if tensors that shared memory before their move no longer agree, as they would on the CPU."""
+    if task not in _broken_ties:
+        return
+    ties, tensors = _broken_ties[task]
+    values = dict(zip(tensors, to_host(list(tensors.values())), strict=True))
+    for first, second, span in ties:
+        # `precision` may have cast one of them.
+        dtype = min(values[first.name].dtype, values[second.name].dtype, key=lambda each: each.itemsize)
+        memory, expected = torch.empty(span, dtype=dtype), values[second.name].to(dtype)
+        memory[second.places(span)] = expected
+        memory[first.places(span)] = values[first.name].to(dtype)
+        if not memory[second.places(span)].nan_to_num().equal(expected.nan_to_num()):
+            raise ConfigError(
+                f"A tied tensor has changed, so the weights were not saved. {_apart(first.name, second.name)}"
+            )
 
 
 def to_channels_last(task: nn.Module) -> None:
@@ -70,19 +113,31 @@ def _register_hooks(source: Tensor, target: Tensor) -> None:
             setattr(target, name, hooks)
 
 
-def _check_shared_memory(task: nn.Module, device: torch.device) -> None:
-    """Tensors that are tied only through their memory cannot stay tied."""
+def _ties(task: nn.Module, device: torch.device) -> Iterator[_Tie]:
+    """Tensors that are tied only through their memory cannot stay tied. That is harmless while neither changes."""
     leaving = {
         name: tensor
         for name, tensor in (*task.named_parameters(), *task.named_buffers())
         if tensor.device.type != device.type
     }
     for first, second in sharing_memory(leaving):
-        raise ConfigError(
-            f"{first} and {second} are two tensors in the same memory, but on {device.type} a change of one would not "
-            "reach the other. To tie them, use one tensor in both places: b.weight = a.weight, or a.weight.t() inside "
-            "the step. If they need no tie, make one a .clone()."
+        one, other = leaving[first], leaving[second]
+        if one.requires_grad or other.requires_grad or one.dtype != other.dtype:
+            raise ConfigError(_apart(first, second))
+        start, width = one.data_ptr(), one.element_size()
+        yield (
+            _View(first, one.shape, one.stride(), 0),
+            _View(second, other.shape, other.stride(), (other.data_ptr() - start) // width),
+            (max(_end_address(one), _end_address(other)) - start) // width,
         )
+
+
+def _apart(first: str, second: str) -> str:
+    return (
+        f"{first} and {second} were built in the same memory, but on the device a change of one does not reach the "
+        "other. To tie them, use one tensor in both places: b.weight = a.weight, or a.weight.t() inside the step. If "
+        "they need no tie, make one a .clone()."
+    )
 
 
 def sharing_memory(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str]]:

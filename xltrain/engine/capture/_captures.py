@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from xltrain._settings import Settings
+from xltrain.accel._placement import check_ties
 from xltrain.engine._hooks import Hooks
 from xltrain.engine.capture._account import Account
 from xltrain.engine.capture._capture import Capture
@@ -67,7 +68,11 @@ class Captures:
         return capture
 
     def check(self) -> None:
-        """Raise if a step that was replayed since the last check was stale. Call it before weights leave the run."""
+        """Raise if the device has strayed from the task's Python: by a stale replay, or by a tie that it has lost.
+
+        Call it on all processes, before weights leave the run.
+        """
+        check_ties(self._run.task, self._run.accel.to_host)
         for capture in self._made:
             capture.check()
 

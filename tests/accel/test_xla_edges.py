@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import xltrain as xt
 from tests.ranks import on_ranks
-from tests.support import assert_same, engine, told, weights
+from tests.support import SGD, Net, assert_same, engine, told, weights
 
 DEVICES = [pytest.param("xla_cpu", marks=pytest.mark.xla), pytest.param("gpu", marks=pytest.mark.gpu)]
 on_devices = pytest.mark.parametrize("device", DEVICES)
@@ -228,3 +228,22 @@ def test_weight_0_adds_nothing_across_processes():
     expected = plain_loop(OPTIMIZERS["sgd"], tagged(12, empty={0, 1, 4, 6, 7, 11}), 2)
     for found in on_ranks(2, fit_with_empty_batches):
         assert_same(found, expected, 1e-5)
+
+
+class NotesFlags(Unreading):
+    flags = []
+
+    def stepper(self, optimizer, must_hold, fuse=True):
+        step = super().stepper(optimizer, must_hold, fuse)
+        return lambda hold: (self.flags.append(hold), step(hold))
+
+
+def fit_with_plain_weights():
+    task = Net()
+    engine(accel=NotesFlags(), max_epochs=1, optimizer=SGD).fit(task, [torch.arange(4) + at for at in range(4)])
+    return NotesFlags.flags
+
+
+@pytest.mark.slow
+def test_processes_that_know_their_weights_wait_for_no_flag():
+    assert on_ranks(2, fit_with_plain_weights) == [[None, None]] * 2

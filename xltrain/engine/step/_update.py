@@ -76,6 +76,8 @@ class Update:
         self._rules = rules
         self._parallel = parallel
         self._figures = figures
+        self._has_weight = False
+        """Whether the host knows of a batch of this step with a weight above 0."""
         self._gradients = parallel.gradients(self._forward, bool(phase.name), rules.scaling)
 
     def apply(self, batches: Batches) -> Outcome | None:
@@ -107,6 +109,8 @@ class Update:
         if isinstance(weight, Tensor):
             # A mean over no items is NaN, and counts as 0. A negative weight, which the host would refuse, becomes NaN.
             value = torch.where(weight > 0, value, weight.sqrt())
+        elif weight:
+            self._has_weight = True
         return loss, value, weight
 
     def _final_gradients(
@@ -116,12 +120,14 @@ class Update:
 
         Also gives whether the total weight is 0, if only the device knows; and whether the update is spoiled.
         """
-        rules = self._rules
+        rules, self._has_weight = self._rules, False
         total, losses = self._gradients.compute(batches, params)
         grads = self._parallel.shares(_dense_gradients(params, rules.sparse))
         if not grads or not (isinstance(total, Tensor) or total):
             return None, None, False
-        empty = total == 0 if isinstance(total, Tensor) else None
+        # A flag makes the host wait if the optimizer is not fused. Under fp16, all processes must take the same way.
+        may_be_empty = not self._has_weight or rules.scaling is not None
+        empty = total == 0 if may_be_empty and isinstance(total, Tensor) else None
         self._average(grads, total, empty, losses)
         norm = self._parallel.norm(grads)
         bad = must_leave_out(losses, norm, rules.skipping, rules.scaling is not None)

@@ -124,6 +124,50 @@ def test_helpers_are_neither_refused_nor_warned_of():
     assert_same(task, plain_loop(batches(range(2))), 1e-6)
 
 
+def score(task):
+    return task.test_step(torch.arange(2))
+
+
+def bare_decorator(method):
+    return lambda self, run: method(self, run)
+
+
+HELPED = {
+    "a function": {"on_start": lambda self, run: score(run.task)},
+    "a static method": {
+        "on_start": lambda self, run: self.score(run.task),
+        "score": staticmethod(lambda task: task.test_step(torch.arange(2))),
+    },
+    "a decorated method": {"on_start": bare_decorator(lambda self, run: run.task.test_step(torch.arange(2)))},
+    "a tuple of names": {
+        "on_start": lambda self, run: [getattr(run.task, name)(torch.arange(2)) for name in ("step", "test_step")]
+    },
+    "a name that is put together": {
+        "on_start": lambda self, run: [getattr(self, f"on_{event}")(run) for event in ["round_start"]],
+        "on_round_start": lambda self, run: run.task.test_step(torch.arange(2)),
+    },
+}
+
+
+@pytest.mark.parametrize("caller", HELPED)
+def test_a_helper_is_known_by_any_caller(caller):
+    calls = []
+    task = type("Scored", (Net,), {"test_step": lambda self, batch: calls.append(len(batch))})()
+    callback = type("Scores", (xt.Callback,), HELPED[caller])()
+    assert told(engine(max_epochs=1, callbacks=[callback]).fit(task, batches(range(2)))) == []
+    assert calls == [2]
+
+
+@pytest.mark.slow
+def test_only_the_users_own_methods_are_refused_beside_another_librarys_base_class():
+    base = pytest.importorskip("transformers").TrainerCallback
+    both = type("Both", (xt.Callback, base), {})
+    assert told(engine(max_epochs=1, callbacks=[both()]).fit(Net(), batches(range(2)))) == []
+    both.on_train_begin = lambda self, args, state, control: None
+    with pytest.raises(xt.ConfigError, match="never calls Both.on_train_begin"):
+        engine(max_epochs=1, callbacks=[both()]).fit(Net(), batches(range(2)))
+
+
 def test_a_method_that_may_be_a_helper_of_other_code_is_only_warned_of():
     task = type("Agent", (Net,), {"on_policy": lambda self, states: None})()
     (warning,) = told(engine(max_epochs=1).fit(task, batches(range(2))))

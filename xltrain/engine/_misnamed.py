@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -10,6 +12,7 @@ from typing import Any
 
 from xltrain._console import Console
 from xltrain._nearest import nearest
+from xltrain._users_code import globals_named_by, is_users
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback
 from xltrain.task import Task
@@ -59,10 +62,20 @@ def check_evaluation(task: Task, callbacks: Sequence[Callback]) -> None:
 
 
 def _own_methods(owner: object) -> dict[str, Any]:
-    """The public methods that the user's classes define."""
+    """The public methods that the user's classes define. Those of another library's base class can't be renamed."""
     kind = type(owner)
     names = {name for each in kind.__mro__ if _is_users(each) for name in vars(each) if not name.startswith("_")}
-    return {name: getattr(kind, name) for name in sorted(names) if inspect.isroutine(getattr(kind, name, None))}
+    methods = {name: getattr(kind, name) for name in sorted(names) if inspect.isroutine(getattr(kind, name, None))}
+    return {name: method for name, method in methods.items() if not _is_foreign(method, kind)}
+
+
+def _is_foreign(method: Any, kind: type) -> bool:
+    """Whether the method is from an installed package, and not from that of a task or callback among `kind`'s bases."""
+    function = inspect.unwrap(method)
+    if not inspect.isfunction(function) or is_users(function):
+        return False
+    own = {each.__module__.partition(".")[0] for each in kind.__mro__ if issubclass(each, (Task, Callback))}
+    return function.__module__.partition(".")[0] not in own
 
 
 def _is_users(kind: type) -> bool:
@@ -107,27 +120,51 @@ def _takes_run(method: Any) -> bool:
 
 
 def _is_helper(name: str, owner: object, owners: Sequence[object]) -> bool:
-    """Whether the user's code in the task or a callback uses that name, other than to call the method it overrides."""
+    """Whether code that the task or a callback runs uses that name, other than to call the method it overrides."""
     for each in owners:
         for kind in filter(_is_users, type(each).__mro__):
             for key, member in vars(kind).items():
                 used = _names_in(member)
                 if name in used and (key != name or (each is not owner and "super" not in used)):
                     return True
+                if {"getattr", "on_"} <= used and name.startswith("on_"):  # As in getattr(self, f"on_{event}").
+                    return True
     return False
 
 
 def _names_in(member: object) -> set[str]:
-    """The attributes and strings in a method's code, its lambdas and comprehensions included."""
+    """The attributes and strings in a method's code, and in that of the user's functions that it calls or wraps."""
+    names: set[str] = set()
+    waiting, seen = [member], {}
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, str):
+            names.add(each)
+        elif id(each) not in seen:
+            seen[id(each)] = each
+            waiting += _parts(each)
+    return names
+
+
+def _parts(member: object) -> list[Any]:
+    if isinstance(member, (staticmethod, classmethod)):
+        return [member.__func__]
     if isinstance(member, property):
-        member = member.fget
-    if inspect.isfunction(member):
-        member = inspect.unwrap(member)
-    if inspect.isfunction(member):
-        member = member.__code__
+        return [member.fget]
+    if isinstance(member, (functools.cached_property, functools.partialmethod)):
+        return [member.func]
+    if isinstance(member, (tuple, frozenset)):
+        return list(member)
     if inspect.iscode(member):
-        return set(member.co_names).union(*map(_names_in, member.co_consts))
-    return {member} if isinstance(member, str) else set()
+        return [*member.co_names, *member.co_consts]
+    if not inspect.isfunction(member):
+        return []
+    reached = [member.__globals__[name] for name in globals_named_by(member)]
+    for cell in member.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            reached.append(cell.cell_contents)
+    functions = [each for each in reached if inspect.isfunction(each) and is_users(inspect.unwrap(each))]
+    return [member.__code__, vars(member).get("__wrapped__"), *functions]
 
 
 def later_hook(callback: Callback, name: str) -> Callable[..., Any]:

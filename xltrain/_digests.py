@@ -17,6 +17,9 @@ from xltrain._sizes import rows_of, size_of
 _DIGEST_ELEMENTS = 16384
 _PAD_VALUES = (0, -1, -100)
 
+Labels = list[list[Any]]
+"""For each of a batch's `label_columns`: its place, its digest, that of its rows if all are equal, and their number."""
+
 
 def hashed(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest(), "little")
@@ -45,6 +48,35 @@ def sample_digests(batch: Any) -> list[int]:
     if not size or not parts or size > (rows or 0):
         return [digest(batch)]
     return [hashed(b"|".join([_bytes(part[row]) for part in parts])) for row in range(size)]
+
+
+def label_columns(batch: Any) -> dict[int, list[int]]:
+    """A fingerprint of each row, by column, for those columns that hold whole numbers or strings."""
+    labels = {}
+    for at, column in enumerate(columns(batch)):
+        if isinstance(column, Tensor) and is_dense(column) and not column.is_floating_point():
+            column = as_array(column)
+        listed = isinstance(column, (list, tuple)) and not any(isinstance(row, float) for row in column)
+        if listed or (isinstance(column, np.ndarray) and column.ndim and column.dtype.kind in "biuSU"):
+            labels[at] = [hashed(_bytes(row)) for row in column]
+    return labels
+
+
+def labels_of(batch: Any) -> Labels:
+    return [
+        [at, hashed(repr(rows).encode()), rows[0] if len(set(rows)) == 1 else None, len(rows)]
+        for at, rows in label_columns(batch).items()
+    ]
+
+
+def same_labels(batches: list[Labels], others: list[Labels]) -> bool:
+    """Whether some column is the same in both readings of these batches, and tells samples apart."""
+    kept = [{each[0]: each for each in one if each in other} for one, other in zip(batches, others, strict=True)]
+    for at in set(kept[0]).intersection(*kept):
+        values = {batch[at][2] for batch in kept}
+        if None in values or len(values) > 1 or all(batch[at][3] == 1 for batch in kept):
+            return True
+    return False
 
 
 def mostly_distinct(fingerprints: list[int]) -> bool:

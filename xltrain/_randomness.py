@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import pickle
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,19 @@ def seed(for_torch: int, for_python: int | None = None, for_numpy: int | None = 
     torch.default_generator.manual_seed(for_torch % 2**64)
     random.seed(for_torch if for_python is None else for_python)
     np.random.seed((for_torch if for_numpy is None else for_numpy) % 2**32)
+
+
+def seed_some(generators: Sequence[int], seed: int) -> None:
+    """Seed only those generators, which are given by their place in a `State`."""
+    seeders = torch.default_generator.manual_seed, random.seed, np.random.seed
+    for at in generators:
+        seeders[at](derive(seed, at))
+
+
+def drawn_between(before: State, after: State) -> list[int]:
+    """The generators whose state has moved."""
+    moved = not before[0].equal(after[0]), before[1] != after[1], pickle.dumps(before[2]) != pickle.dumps(after[2])
+    return [at for at in range(3) if moved[at]]
 
 
 def draw() -> tuple[int, int, int]:

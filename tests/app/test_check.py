@@ -110,6 +110,11 @@ def test_a_stream_that_ignores_its_workers(checked):
     assert "loader.shard" in trusted["warning"]
 
 
+def test_what_a_run_would_refuse_is_a_fault(checked):
+    rows = checked(lambda: (batch for batch in DataLoader(Numbers(20), batch_size=4, num_workers=2)))
+    assert rows["status"] == 1 and "once for each worker" in rows["FAULT"]
+
+
 def test_a_one_shot_dataset_is_rebuilt_from_a_function_and_fails_as_an_object(checked):
     rows = checked(lambda: DataLoader(OneShot(), batch_size=4))
     assert "OneShot.__len__ raised TypeError" in rows["length"]

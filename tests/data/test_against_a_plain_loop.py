@@ -1,4 +1,7 @@
-"""Randomly composed loaders. On one process `step` gets what a plain loop does; anywhere, each sample comes once."""
+"""Randomly composed loaders give the right result, or are refused before the first update. Ordinary ones never are.
+
+On one process `step` gets what a plain loop does; anywhere, each sample comes once.
+"""
 
 import collections
 import os
@@ -7,10 +10,11 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
+import xltrain as xt
 from tests.ranks import on_ranks
 from tests.support import Records, engine, place, told
 
@@ -58,6 +62,12 @@ class Case:
     by_rank: bool
     workers: int
     window: int
+    copies: int
+    """How many of the samples equal another."""
+
+    @property
+    def ids(self):
+        return random.Random(self.count).sample([*range(self.count), *range(self.copies)], self.count + self.copies)
 
     @property
     def is_stream(self):
@@ -69,7 +79,7 @@ class Case:
 
     def loader(self, workers):
         rank, world = place() if self.by_rank else (0, 1)
-        ids = [*range(self.count)]
+        ids = self.ids
         by_sampler = "sampler" in self.kind
         dataset = Samples(ids if by_sampler else ids[rank::world], self.augmented)
         if self.nested:
@@ -78,7 +88,7 @@ class Case:
         if self.is_stream:
             dataset = Streamed(dataset, by_worker=self.kind != "naive stream", rewinds="rewinding" in self.kind)
         elif by_sampler:
-            order = ids[::-1][rank::world]
+            order = [*range(len(ids))][::-1][rank::world]
             parts = [order[at : at + self.size] for at in range(0, len(order), self.size)]
             options = {"batch_sampler": parts} if "batch" in self.kind else {**options, "sampler": order}
         buffer = torch.zeros(self.size, dtype=torch.float64)
@@ -91,9 +101,9 @@ class Case:
         return (lambda: (batch for batch in loader)) if self.wrapped else loader
 
     def is_ordinary(self, world):
-        """Whether the manual's limits leave no room for a warning."""
-        compared_as_stream = world > 1 and (self.is_stream or self.wrapped)
-        return not (self.wrapped and self.workers_repeat) and not (compared_as_stream and self.augmented)
+        """All but two: workers that repeat each other out of reach, and an undivided stream of nothing but noise."""
+        only_noise_differs = world > 1 and (self.is_stream or self.wrapped) and self.augmented and not self.by_rank
+        return not (self.wrapped and self.workers_repeat) and not only_noise_differs
 
 
 KINDS = ["map", "sampler", "batch sampler", "stream", "naive stream", "rewinding stream"]
@@ -105,25 +115,31 @@ cases = st.builds(
     *[st.booleans()] * 5,
     st.sampled_from([0, 0, 1, 2]),
     st.integers(1, 3),
+    st.sampled_from([0, 0, 1, 2]),
     # A plain loop that hides its loader gets from the workers whatever is in a shared buffer by then.
 ).filter(lambda case: not (case.wrapped and case.refilled and case.workers))
 
 
 def observe(case):
+    """Each epoch's batches and the run's warnings; or None, if it was refused in time."""
     task = Records()
-    result = engine(max_epochs=2, accumulate_grad_batches=case.window).fit(task, case.data())
+    try:
+        result = engine(max_epochs=2, accumulate_grad_batches=case.window).fit(task, case.data())
+    except xt.DataError as error:
+        assert "shard=" in str(error) and task.seen == [], case
+        return None
     return [[[*map(int, ids)] for at, _, ids in task.seen if at == epoch] for epoch in range(2)], told(result)
 
 
 @settings(max_examples=25)
 @given(cases)
 def test_one_process_gets_the_batches_of_a_plain_loop(case):
-    epochs, warnings = observe(case)
-    if case.wrapped and case.workers_repeat:
-        assert any("shard=" in text for text in warnings)
+    outcome = observe(case)
+    if outcome is None:
+        assert not case.is_ordinary(world=1)
         return
     control = Case(**{**vars(case), "refilled": False}).loader(0 if case.workers_repeat else case.workers)
-    assert (epochs, warnings) == ([[batch.int().tolist() for batch in control]] * 2, [])
+    assert outcome == ([[batch.int().tolist() for batch in control]] * 2, [])
 
 
 def observe_all(several):
@@ -132,18 +148,14 @@ def observe_all(several):
 
 
 @pytest.mark.slow
-@settings(max_examples=4)
+@settings(max_examples=4, phases=[Phase.generate])
 @given(st.lists(cases, min_size=8, max_size=8, unique=True), st.integers(2, 3))
-def test_several_processes_train_on_each_sample_once_or_warn(several, world):
+def test_several_processes_train_on_each_sample_once_or_refuse(several, world):
     for case, *outcomes in zip(several, *on_ranks(world, observe_all, several), strict=True):
-        warnings = outcomes[0][1]
-        passes = [
-            collections.Counter(each for epochs, _ in outcomes for batch in epochs[epoch] for each in batch)
-            for epoch in range(2)
-        ]
-        once = passes == [collections.Counter(range(case.count))] * 2
-        if case.is_ordinary(world):
-            assert once and warnings == [], case
-        elif not case.augmented or not (case.is_stream or case.wrapped):
-            assert once or any("shard=" in text for text in warnings), case
-        assert all(set(ids) == {*range(case.count)} for ids in passes), case
+        if None in outcomes:
+            assert outcomes == [None] * world and not case.is_ordinary(world), case
+            continue
+        for epoch in range(2):
+            trained = collections.Counter(each for epochs, _ in outcomes for batch in epochs[epoch] for each in batch)
+            assert trained == collections.Counter(case.ids), case
+        assert outcomes[0][1] == [], case

@@ -1,4 +1,4 @@
-"""Map-style data on two processes: every sample once, or a warning that names `shard`."""
+"""Map-style data on two processes: every sample once, or a refusal that names `shard`."""
 
 import collections
 import os
@@ -159,6 +159,7 @@ def exact_cases():
         "divided, a generator of its own": Augmented(own, np.random.default_rng().random),
         "divided in its class": by_class(),
         "divided by a subset": Subset(Augmented(everything, noise), own),
+        "a rank, and noise": Augmented(everything, noise, rank=rank),
         "divided tensors": TensorDataset(torch.tensor(own), torch.zeros(len(own))),
         "divided as it loads": AsksItsRank(COUNT // 2),
     }
@@ -199,11 +200,13 @@ def unclear_cases():
         "divided by the loader": KeepsItsTurn(everything, 8),
         "divided twice": DataLoader(own, 8, sampler=DistributedSampler(own)),
         "a list in another order": batches(reordered, 8),
+        "an unseeded split, dealt": xt.Data(DataLoader(Subset(everything, reordered[:70]), 8), shard="split"),
+        "asks its rank over a connection": DataLoader(AsksAsItsRank(COUNT // 2), 8),
     }
 
 
-def read_all(cases, epoch=None):
-    run, found = engine(max_epochs=2, epoch=epoch), {}
+def read_all(cases):
+    run, found = engine(max_epochs=2), {}
     for name, data in cases().items():
         task = Notes()
         found[name] = task.ids, told(run.fit(task, data))
@@ -218,13 +221,20 @@ def test_ordinary_and_divided_data_comes_once_without_a_warning():
     assert {name: (len(each[0]), each[1]) for name, each in found.items() if each != once} == {}
 
 
+def steps_before_the_refusal():
+    run, found = engine(max_epochs=2), {}
+    for name, data in unclear_cases().items():
+        task = Notes()
+        with pytest.raises(xt.DataError, match="shard="):
+            run.fit(task, data)
+        found[name] = task.run.step
+    return found
+
+
 @pytest.mark.slow
-def test_unclear_data_is_warned_of():
-    # A loader that drops batches has a false length, and an epoch by length would read it twice.
-    first, second = on_ranks(2, read_all, unclear_cases, xt.Exhaust())
-    for name in ("divided, noise beyond reach", "divided by collate_fn", "divided by the loader"):
-        assert sorted(first[name][0] + second[name][0]) == sorted([*range(COUNT)] * 2), name
-    assert [name for name, (_, warnings) in first.items() if not any("shard=" in text for text in warnings)] == []
+def test_unclear_data_is_refused_before_it_is_trained_on():
+    for found in on_ranks(2, steps_before_the_refusal):
+        assert {name: steps for name, steps in found.items() if steps} == {"parts that overlap in the second pass": 6}
 
 
 def with_own_draws():
@@ -270,6 +280,11 @@ class Asks(Ids):
         return self.connection.recv(1)[0]
 
 
+class AsksAsItsRank(Asks):
+    def __getitem__(self, index):
+        return super().__getitem__(2 * index + place()[0])
+
+
 def traces():
     run, lazy, asks = engine(max_epochs=1), Connects(COUNT), Asks(COUNT)
     run.fit(Net(), DataLoader(ConcatDataset([Subset(lazy, range(COUNT))]), 8, num_workers=2))
@@ -300,8 +315,11 @@ def with_a_long_sampler(kind):
     count, sampler, steps = samplers[kind]
     task = Notes()
     loader = DataLoader(TensorDataset(torch.arange(count)), 1000, sampler=sampler)
-    result = engine(max_epochs=1, max_steps=steps).fit(task, loader)
-    return task.ids, drawn[0], told(result)
+    try:
+        said = told(engine(max_epochs=1, max_steps=steps).fit(task, loader))
+    except xt.DataError as error:
+        said = error
+    return task.ids, drawn[0], said
 
 
 @pytest.mark.slow
@@ -313,4 +331,4 @@ def test_a_long_sampler_is_compared_by_its_beginning(kind):
     elif kind == "unseeded":
         assert (sorted(first + second), warnings) == ([*range(70_000)], [])
     else:
-        assert "later it differs" in warnings[0] and "shard=" in warnings[0]
+        assert isinstance(warnings, xt.DataError) and "later it differs" in str(warnings) and "shard=" in str(warnings)

@@ -20,7 +20,7 @@ import xltrain as xt
 from tests.data.test_feed import MAP_STYLE, BuiltOnce
 from tests.data.test_workers import divide
 from tests.ranks import Ranks, on_ranks
-from tests.support import Ids, IdStream, Net, Records, Replay, batches, engine, place, told
+from tests.support import Ids, IdStream, Net, Records, Replay, batches, engine, place, saved, told
 
 
 def read(make, shard="auto", epochs=2, **settings):
@@ -34,6 +34,17 @@ def together(outcomes):
     """Each epoch's sorted ids over all processes, and rank 0's warnings."""
     ids, warnings = zip(*outcomes, strict=True)
     return [sorted(itertools.chain(*parts)) for parts in zip(*ids, strict=True)], warnings[0]
+
+
+def refusal(make, shard="auto", **settings):
+    """The error's text, and how many steps came before it."""
+    task = Net()
+    task.step = lambda batch: task.loss(batch[0] if isinstance(batch, (list, tuple)) else batch)
+    with pytest.raises(xt.DataError, match="shard=") as raised:
+        engine(**{"max_epochs": 1, **settings}).fit(
+            task, xt.Data(make, shard), resume=settings.get("run_dir") and "auto"
+        )
+    return str(raised.value), task.run.step
 
 
 class FromFile(IterableDataset):
@@ -72,37 +83,54 @@ def test_every_way_of_dividing_a_stream_gives_each_sample_once(world, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_unseeded_stream_comes_once_when_split_and_warns_when_not(workers):
+def test_an_unseeded_stream_comes_once_when_split_and_is_refused_when_not(workers):
     loader = DataLoader(IdStream(2000, shuffle="unseeded"), 128, num_workers=workers)
     assert together(on_ranks(2, read, loader, "split")) == ([[*range(2000)]] * 2, [])
-    epochs, (warning,) = together(on_ranks(2, read, loader))
-    assert set(epochs[0]) == {*range(2000)} and 'shard="split"' in warning
+    for text, steps in on_ranks(2, refusal, loader):
+        assert 'shard="split"' in text and steps == 0
 
 
-def test_where_the_first_items_are_alike_on_all_ranks_nothing_is_lost():
-    ids = [7] * 400 + [*range(20)]
-    epochs, (warning,) = together(on_ranks(2, read, DataLoader(IdStream(ids, ["rank"]), 10)))
-    assert epochs == [sorted(ids)] * 2 and "shard=" in warning
+@pytest.mark.parametrize("by", [(), ["rank"]])
+@pytest.mark.parametrize("ids", [[7] * 400 + [*range(20)], [7] * 40], ids=["at first", "throughout"])
+def test_constant_samples_come_once(ids, by):
+    assert together(on_ranks(2, read, DataLoader(IdStream(ids, by), 10))) == ([sorted(ids)] * 2, [])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "divided", "common"), [(40, 20_801, 2000), (128, 17_001, 2000), (1, 521, 40)])
-def test_a_later_part_that_ignores_ranks_is_warned_of(size, divided, common):
+def test_a_later_part_that_ignores_ranks_saves_the_run_and_is_an_error(size, divided, common, tmp_path):
     chain = ChainDataset([IdStream(divided, ["rank"]), IdStream(range(30_000, 30_000 + common))])
-    (epoch,), (warning,) = together(on_ranks(2, read, DataLoader(chain, size), epochs=1))
-    assert set(epoch) == {*chain.datasets[0].ids, *chain.datasets[1].ids}
-    assert "reached more than one" in warning and "shard=" in warning
+    for text, steps in on_ranks(2, refusal, DataLoader(chain, size), run_dir=tmp_path):
+        assert "reached more than one" in text and saved(tmp_path)["step"] == steps > 0
 
 
 def stopped_then_resumed(folder):
     loader = DataLoader(ChainDataset([IdStream(400, ["rank"]), IdStream(range(1000, 1200))]), 10)
     first = engine(max_steps=5, run_dir=folder).fit(Net(), loader)
-    return told(first), told(engine(max_epochs=1, run_dir=folder).fit(Net(), loader, resume="auto"))
+    return told(first), [refusal(loader, max_epochs=3, run_dir=folder) for _ in range(2)]
 
 
 def test_the_watch_for_repeats_goes_on_after_a_resume(tmp_path):
-    before, (warning,) = on_ranks(2, stopped_then_resumed, tmp_path)[0]
-    assert before == [] and "reached more than one" in warning
+    before, refusals = on_ranks(2, stopped_then_resumed, tmp_path)[0]
+    assert before == [] and [steps for _, steps in refusals] == [40, 80]
+
+
+def with_duplicates():
+    engine()
+    found = []
+    for seed in range(12):
+        chance = random.Random(seed)
+        ids = chance.sample([*range(300), *range(1 + seed)], 301 + seed)
+        own = [float(each) for each in ids[place()[0] :: 2]]
+        for data in (DataLoader(IdStream(ids, ["rank"]), 50), DataLoader(own, 50), batches(own, 50)):
+            found.append((sorted(ids), read(data, epochs=1)))
+    return found
+
+
+@pytest.mark.slow
+def test_true_duplicates_are_not_taken_for_repeats():
+    for (ids, first), (_, second) in zip(*on_ranks(2, with_duplicates), strict=True):
+        assert together([first, second]) == ([ids], [])
 
 
 def first_predictions():
@@ -237,16 +265,83 @@ def test_shard_self_warns_if_all_processes_read_the_same():
     assert together(on_ranks(2, read, DataLoader(IdStream([7] * 40, ["rank"]), 4), "self")) == ([[7] * 40] * 2, [])
 
 
+class Labelled(IdStream):
+    """Its samples are ids under an unseeded augmentation, and labels."""
+
+    def __init__(self, by=(), label=lambda number: number % 7, draw=lambda: random.Random().random()):
+        super().__init__(160, by)
+        self.label, self.draw = label, draw
+
+    def __iter__(self):
+        return ((number + self.draw() / 2, self.label(number)) for number in super().__iter__())
+
+
+def seed_worker(worker):
+    random.seed(worker)
+
+
 def augmented():
-    task = Net()
-    task.step = lambda batch: task.loss(batch[0])
-    stream = ((torch.tensor([random.Random().random()] * 4), labels) for labels in batches(range(80), 4))
-    return told(engine(max_epochs=1).fit(task, stream))
+    engine()
+    own = [*range(160)][place()[0] :: 2]
+    kinds = {
+        "undivided": DataLoader(Labelled(), 8),
+        "undivided, two classes": DataLoader(Labelled(label=lambda number: number % 3 == 0), 8),
+        "undivided, a generator of its own": DataLoader(Labelled(draw=random.Random().random), 8),
+        "undivided, workers": DataLoader(Labelled(), 8, num_workers=2, worker_init_fn=seed_worker),
+        "asks for its rank": DataLoader(Labelled(["rank"]), 8),
+        "asks for its rank, in workers": DataLoader(Labelled(["rank", "worker"]), 8, num_workers=2),
+        "holds its part": lambda: ([ids + random.Random().random() / 2] for ids in batches(own, 8)),
+        "sorted by class": DataLoader(Labelled(["rank"], lambda number: number // 8, lambda: 0), 8),
+    }
+    found = {}
+    for name, data in kinds.items():
+        task, ids = Net(), []
+        task.step = lambda batch, task=task, ids=ids: ids.extend(batch[0].int().tolist()) or task.loss(batch[0])
+        found[name] = [ids], told(engine(max_epochs=1).fit(task, data))
+    return found
 
 
-def test_unseeded_transforms_do_not_pass_for_a_division():
-    (warning,) = on_ranks(2, augmented)[0]
-    assert "labels are the same" in warning and "shard=" in warning
+@pytest.mark.slow
+def test_an_unseeded_augmentation_needs_no_setting():
+    first, second = on_ranks(2, augmented)
+    for name in first:
+        assert together([first[name], second[name]]) == ([[*range(160)]], []), name
+
+
+def only_unseeded():
+    engine()
+    generator, by_rank = random.Random(), random.Random(place()[0])
+    kinds = [
+        DataLoader(Labelled(label=lambda number: 0), 8),
+        (ids + random.Random().random() for ids in batches(range(160), 8)),
+        lambda: (ids + generator.random() for ids in batches(range(160), 8)),
+        DataLoader(Labelled(label=int, draw=lambda: by_rank.random() + place()[0]), 8),
+    ]
+    return [refusal(data)[1] for data in kinds]
+
+
+def test_a_stream_that_differs_only_by_its_draws_does_not_pass_for_divided():
+    assert on_ranks(2, only_unseeded) == [[0] * 4] * 2
+
+
+def with_padding(workers):
+    run, found = engine(), []
+    for count, size in ((21, 5), (23, 4), (1, 1)):
+        loader = DataLoader(Ids(count), size, sampler=DistributedSampler(Ids(count)), num_workers=workers)
+        task = Net()
+        task.eval_step = lambda batch: batch.float().mean()
+        found.append((read(loader), run.evaluate(task, loader)["test/loss"]))
+    even = DataLoader(Ids(15), 4, sampler=DistributedSampler(Ids(15)), drop_last=True)
+    return found, read(even, epochs=1)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_distributed_samplers_padding_is_left_out(workers):
+    (first, first_even), (second, second_even) = on_ranks(2, with_padding, workers)
+    for count, (one, loss), (other, _) in zip((21, 23, 1), first, second, strict=True):
+        assert together([one, other]) == ([[*range(count)]] * 2, [])
+        assert loss == pytest.approx((count - 1) / 2)
+    assert len(set(together([first_even, second_even])[0][0])) == 2 * len(first_even[0][0]) == 8
 
 
 class OpensInWorker(Ids):

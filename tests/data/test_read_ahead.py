@@ -126,14 +126,15 @@ def test_a_buffer_that_a_worker_refills_is_not_overwritten_on_its_way(kind, widt
 
 
 @pytest.mark.parametrize("width", [4, LARGE])
-def test_a_source_that_begins_to_refill_late_is_exact_or_loud(width):
+def test_a_source_that_begins_to_refill_late_is_exact_or_an_error(width):
     fill, _ = refilling("tensor", width)
     task = Firsts()
-    result = engine(max_epochs=1).fit(task, (fill(n) if n > 40 else torch.full((width,), n) for n in range(50)))
+    data = (fill(n) if n > 40 else torch.full((width,), n) for n in range(50))
     if width == 4:
-        assert (task.seen["train"], told(result)) == ([*range(50)], [])
+        assert told(engine(max_epochs=1).fit(task, data)) == [] and task.seen["train"] == [*range(50)]
     else:
-        assert "refill" in told(result)[0] and task.seen["train"][42:] == [*range(42, 50)]
+        with pytest.raises(xt.DataError, match=r"refill.*clone"):
+            engine(max_epochs=1).fit(task, data)
 
 
 def test_large_batches_in_new_memory_are_not_copied_for_long():
@@ -156,14 +157,15 @@ def test_slices_of_a_chunk_that_is_refilled_give_the_plain_loops_values(make):
     assert told(engine(max_epochs=1).fit(task, stream)) == [] and task.seen["train"] == [*range(18)]
 
 
-def test_a_refilled_chunk_that_cannot_be_seen_is_warned_of():
+def test_a_refilled_chunk_behind_from_numpy_gives_the_plain_loops_values():
     def stream():
         chunk = np.zeros((6, LARGE))
         for start in range(3):
             chunk[:] = start
             yield from map(torch.from_numpy, chunk)
 
-    assert "refill" in told(engine(max_epochs=1).fit(Firsts(), stream))[0]
+    task = Firsts()
+    assert told(engine(max_epochs=1).fit(task, stream)) == [] and task.seen["train"] == [0] * 6 + [1] * 6 + [2] * 6
 
 
 def test_a_large_tensor_that_comes_again_is_copied_only_when_it_has_changed():

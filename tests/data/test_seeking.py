@@ -138,12 +138,15 @@ def test_a_resume_reads_little_and_takes_another_batch_size(tmp_path, capsys):
     assert sorted(itertools.chain(*first, *rest)) == [token for number in range(400) for token in tokenize(number)]
 
 
-def test_other_files_start_the_pass_again_with_a_warning(tmp_path):
+def test_other_files_are_refused_unless_a_restart_is_asked_for(tmp_path):
     pattern = write_corpus(tmp_path, [5, 5])
     train(lambda: records(pattern).map(tokenize), tmp_path / "run", stop=3)
     write_corpus(tmp_path, [5, 5, 5])
-    seen, _, (warning,) = train(lambda: records(pattern).map(tokenize), tmp_path / "run")
-    assert len(seen) == 15 and "its stages and files" in warning
+    with pytest.raises(xt.DataError, match=r"its stages and files.*on_change"):
+        train(lambda: records(pattern).map(tokenize), tmp_path / "run")
+    task, data = Tokens(), xt.Data(DataLoader(records(pattern).map(tokenize), None), on_change="restart")
+    (warning,) = told(engine(max_epochs=1, run_dir=tmp_path / "run").fit(task, data, resume="auto"))
+    assert len(task.seen) == 15 and "its stages and files" in warning
 
 
 def test_other_rows_in_a_batch_lose_nothing_and_the_warning_says_so(tmp_path):
@@ -153,14 +156,13 @@ def test_other_rows_in_a_batch_lose_nothing_and_the_warning_says_so(tmp_path):
     assert "each record still comes once" in warning
 
 
-@pytest.mark.parametrize(("shard", "times", "warned"), [("auto", 2, True), ("split", 1, False)])
-def test_a_part_of_a_mixture_that_nothing_divides_is_warned_of(shard, times, warned):
+def test_a_part_of_a_mixture_that_nothing_divides_is_refused_unless_one_reads_it():
     chain = mix({"files": source([[1]] * 30, seek=True), "own": stream([[2]] * 10)}).pack(4).batch(2)
-    task = Tokens()
-    with quietly():
-        result = engine(max_epochs=1).fit(task, xt.Data(DataLoader(chain, None, num_workers=2), shard=shard))
-    assert sorted(itertools.chain(*task.seen)) == [1] * 30 + [2] * 10 * times
-    assert any("'own'. Its samples come 2 times" in text for text in result.warnings) == warned
+    task, loader = Tokens(), DataLoader(chain, None, num_workers=2)
+    with pytest.raises(xt.DataError, match=r"'own'. Its samples would come 2 times.*shard=\"split\""):
+        engine(max_epochs=1).fit(task, loader)
+    assert told(engine(max_epochs=1).fit(task, xt.Data(loader, shard="split"))) == []
+    assert sorted(itertools.chain(*task.seen)) == [1] * 30 + [2] * 10
 
 
 def test_a_chain_that_draws_nothing_resumes_exactly_beside_dropout(tmp_path):

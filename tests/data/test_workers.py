@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 
 import xltrain as xt
-from tests.support import IdStream, Net, Records, engine, told
+from tests.support import IdStream, Net, Records, engine, saved, told
 
 
 def read(dataset, shard="auto", epochs=2, size=8, **options):
@@ -91,9 +91,22 @@ def test_dividing_workers_draw_different_random_numbers():
 @pytest.mark.slow
 @pytest.mark.parametrize("ids", [[5] * 400, [0, 0, 0, 0, 1, 1, 1, 1] * 50, [0] * 300 + [*range(100)]])
 @pytest.mark.parametrize("how", [{"by": ["worker"]}, {"init": divide}], ids=["iter", "init"])
-def test_where_the_first_items_are_alike_nothing_is_lost_and_a_warning_names_shard(ids, how):
-    epochs, (warning,) = read(IdStream(ids, how.get("by", ())), worker_init_fn=how.get("init"))
-    assert once(epochs, ids) and "shard=" in warning
+def test_where_the_first_items_are_alike_a_stream_that_divides_itself_comes_once(ids, how):
+    epochs, warnings = read(IdStream(ids, how.get("by", ())), worker_init_fn=how.get("init"))
+    assert once(epochs, ids) and warnings == []
+
+
+class SeedsByWorker(IterableDataset):
+    def __iter__(self):
+        generator = random.Random(get_worker_info().id)
+        return ((number + generator.random(), number) for number in range(100))
+
+
+def test_an_augmentation_that_is_seeded_by_worker_does_not_pass_for_a_division():
+    task = Records()
+    with pytest.raises(xt.DataError, match=r'labels are the same.*shard="split"'):
+        engine(max_epochs=1).fit(task, DataLoader(SeedsByWorker(), 8, num_workers=2))
+    assert task.seen == []
 
 
 class AsksLate(IterableDataset):
@@ -107,24 +120,26 @@ class AsksLate(IterableDataset):
 
 
 @pytest.mark.slow
-def test_a_stream_that_divides_only_late_loses_nothing():
+def test_a_stream_that_divides_only_late_is_whole_or_an_error():
     epochs, warnings = read(AsksLate(count_workers=True))
     assert once(epochs, range(200)) and warnings == []
-    epochs, (warning,) = read(AsksLate(count_workers=False))
-    assert all(set(epoch) == {*range(200)} for epoch in epochs) and "shard=" in warning
+    with pytest.raises(xt.DataError, match=r"only late.*shard="):
+        read(AsksLate(count_workers=False))
 
 
 @pytest.mark.parametrize(("workers", "listed"), [(2, 1), (4, 1), (4, 2)])
-def test_a_later_part_that_ignores_workers_is_warned_of(workers, listed):
+def test_a_later_part_that_ignores_workers_saves_the_run_and_is_an_error(workers, listed, tmp_path):
     chain = ChainDataset([IdStream(3000, ["worker"]), IdStream([*range(3000, 3200)] * listed, shuffle="random")])
-    (epoch,), (warning,) = read(chain, epochs=1, size=100, num_workers=workers)
-    assert set(epoch) == {*range(3200)} and "every one of them" in warning and "shard=" in warning
+    task = Records()
+    with pytest.raises(xt.DataError, match=r"every one of them.*shard="):
+        engine(max_epochs=1, run_dir=tmp_path).fit(task, DataLoader(chain, 100, num_workers=workers))
+    assert saved(tmp_path)["step"] == len(task.seen)
 
 
-def test_a_large_shuffled_stream_that_only_mentions_its_worker_is_warned_of_in_mid_pass():
+def test_a_large_shuffled_stream_that_only_mentions_its_worker_is_an_error_in_mid_pass():
     loader = DataLoader(Chatty(200_000, shuffle="unseeded"), 1000, num_workers=2)
-    (warning,) = told(engine(max_steps=100).fit(Net(), loader))
-    assert "every one of them" in warning
+    with pytest.raises(xt.DataError, match="every one of them"):
+        engine(max_steps=100).fit(Net(), loader)
 
 
 @pytest.mark.slow

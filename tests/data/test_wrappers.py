@@ -63,18 +63,21 @@ WRAPPERS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
-def test_hidden_workers_are_warned_of_only_if_they_repeat_each_other(wrap):
-    for stream in (IdStream(24, noisy=True), ChainDataset([IdStream(400, ["worker"]), IdStream(range(400, 600))])):
-        _, (warning,) = read(wrap(DataLoader(stream, 20, num_workers=2)), epochs=1)
-        assert "once for each worker" in warning and "shard=" in warning
+def test_hidden_workers_are_refused_only_if_they_repeat_each_other(wrap):
+    late = ChainDataset([IdStream(400, ["worker"]), IdStream(range(400, 600))])
+    for stream, steps in ((IdStream(24, noisy=True), 0), (late, 40)):
+        task = Records()
+        with pytest.raises(xt.DataError, match=r"once for each worker.*shard="):
+            engine(max_epochs=1).fit(task, wrap(DataLoader(stream, 20, num_workers=2)))
+        assert len(task.seen) == steps
     for dataset in (IdStream(24, ["worker"]), Ids(24), xt.data.source(range(24))):
         assert read(wrap(DataLoader(dataset, 4, num_workers=2))) == ([[*range(24)]] * 2, [])
 
 
-def test_hidden_workers_that_started_before_the_run_are_warned_of_unless_shard_is_self():
+def test_hidden_workers_that_started_before_the_run_are_refused_unless_shard_is_self():
     loader = DataLoader(IdStream(24), 4, num_workers=2)
-    _, (warning,) = read((batch for batch in loader), epochs=1)
-    assert "cannot watch" in warning and "shard=" in warning
+    with pytest.raises(xt.DataError, match=r"cannot watch.*shard="):
+        read((batch for batch in loader), epochs=1)
     assert read(xt.Data((batch for batch in loader), shard="self"), epochs=1)[1] == []
 
 
@@ -269,9 +272,10 @@ def test_a_batch_that_knows_its_size_is_believed(batch):
         {"tokens": torch.ones(40), "names": ["a", "b", "c"]},
     ],
 )
-def test_a_size_in_doubt_is_warned_of_unless_the_step_gives_a_weight(batch):
-    (warning,) = size_and_warnings(batch)[1]
-    assert "weight=" in warning and size_and_warnings(batch, weight=3)[1] == []
+def test_a_size_in_doubt_is_refused_unless_the_step_gives_a_weight(batch):
+    with pytest.raises(xt.ConfigError, match="weight="):
+        size_and_warnings(batch)
+    assert size_and_warnings(batch, weight=3)[1] == []
 
 
 def blocked_signals(answer):

@@ -77,6 +77,18 @@ def test_under_length_a_false_length_carries_on_as_steps(claimed, epochs):
     assert len(told(result)) == 1
 
 
+@pytest.mark.parametrize("claimed", [7, 15])
+def test_under_auto_a_sampler_with_a_false_length_gives_whole_passes(claimed):
+    task = Records()
+    result = engine(max_epochs=2).fit(task, DataLoader(Ids(10), sampler=Claims(range(10), claimed)))
+    assert task.by_epoch() == [[*range(10)]] * 2 and shape(result) == [(10, "length")] * 2
+
+
+def test_under_auto_an_endless_sampler_with_a_length_still_ends_its_epochs():
+    loader = DataLoader(Ids(10), sampler=Claims(itertools.cycle(range(10)), 5))
+    assert shape(engine(max_epochs=3).fit(Net(), loader)) == [(10, "length"), (5, "length"), (5, "length")]
+
+
 class SizedByWorker(IdStream):
     def __len__(self):
         return len(self.ids)

@@ -171,6 +171,7 @@ def _read_pass(feed: Feed, most: int, seconds: float, opening: list[int]) -> Pas
         found.fingerprints += sample_digests(batch)
         if len(opening) < _COMPARED_BATCHES:
             opening.append(digest(batch))
+    feed.audit()
     found.corpora = feed.reader.corpora.copy()
     return found
 

@@ -7,10 +7,14 @@ during the current step, so all know when a pass ends without waiting for each o
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any
 
+from torch.utils.data import DistributedSampler
+
+from xltrain._console import counted
 from xltrain._digests import digest
 from xltrain._settings import Limit
 from xltrain.data import _layout
@@ -21,10 +25,16 @@ from xltrain.data._makeup import Makeup, differing, names_used_by
 from xltrain.data._opening import open_reader
 from xltrain.data._source import Data, is_function
 from xltrain.data._window import Window
+from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.readers._base import Reader
-from xltrain.errors import Interrupted, PeerError
+from xltrain.errors import DataError, Interrupted, PeerError
 
 _AUDIT_WINDOWS = 256
+_ON_CHANGE = 'xt.Data(..., on_change="restart"), which in a config is loader.on_change=restart'
+_DIFFERS = (
+    "it differs from what the run read before it stopped. The data has changed, or its order comes from a generator "
+    "that is not seeded: shuffle with the global generators, or with a seed made from set_epoch"
+)
 
 
 @contextlib.contextmanager
@@ -61,7 +71,13 @@ class Feed:
         """Whether every pass is the first one again."""
         self.failed_together = False
         """Whether the data failed between two steps, with every process aware of it."""
+        self.steps_ahead = 0
+        """By how many steps a resume under other settings has moved the pass on, or back, in the present epoch."""
         self._context = context
+        self._history = RankHistory()
+        self._repeats: DataError | None = None
+        """What an audit has found."""
+        self._split: list[int] | None = None
         self._alone = context.peers.world_size == 1
         self._window = window
         self._reader: Reader | None = None
@@ -77,6 +93,8 @@ class Feed:
         self._ahead: Window | None = None
         self._bookmark: dict[str, Any] | None = None
         """The saved place, until the pass has found it."""
+        self._place: dict[str, Any] | None = None
+        """The saved place that this pass has carried on from, in its own batches."""
         self._expected: int | None = None
         """The digest of the batch that is due at that place."""
         self._as_measured: dict[str, int] | None = None
@@ -146,7 +164,7 @@ class Feed:
                 self.failed_together = True
                 raise window.error
         except BaseException:
-            self.failed_together |= self._alone
+            self.failed_together |= self._alone or (self._reader is not None and self._reader.refused)
             raise
         if not window.count:
             return window
@@ -168,8 +186,8 @@ class Feed:
         assert ahead is not None
         if not self._alone:
             ahead.agree(self.reader, self.batches)
-        if self._windows % _AUDIT_WINDOWS == 0:
-            self.audit()
+        if ahead.error is None and (not ahead.count or self._windows % _AUDIT_WINDOWS == 0):
+            ahead.error = self._audit()  # The step that has been made still counts.
         if not ahead.count and ahead.error is None:
             self._finish()
             return True
@@ -195,6 +213,16 @@ class Feed:
         """Whether one pass is known to use the data up for good."""
         return not is_function(self.data.source) and self.reader.is_spent(cut=True)
 
+    def varies_by_pass(self) -> bool:
+        """Whether the data may have another length in each pass, by `set_epoch` or by being built again."""
+        parts = [each for each in listeners(self.reader.source) if type(each) is not DistributedSampler]
+        return bool(parts) or self.data.reload or not self.reader.map_style
+
+    def has_other_batch_size(self) -> bool:
+        """Whether that has changed since the run was saved."""
+        before = self._bookmark and self._bookmark["layout"]["batch_size"]
+        return before is not None and before != _layout.of(self.reader)["batch_size"]
+
     def owes_samples(self) -> bool:
         """Whether a true length has been reached in batches only because the workers end on short ones."""
         if self.extent is None or not 0 <= self.batches - self.extent.batches < self.length.slack:
@@ -202,9 +230,19 @@ class Feed:
         return self.samples < self.extent.batches * self.reader.source.batch_size
 
     def audit(self) -> None:
-        """Warn, on all processes together, of what the pass has shown so far."""
-        if self._reader is not None:
-            self._reader.audit()
+        """Raise, on all processes together, if the pass so far has shown that samples repeat or are lost."""
+        if self._begun and (error := self._repeats or self._audit()):
+            self.failed_together = True
+            raise error
+
+    def steps_to_skip(self) -> int:
+        """What `steps_ahead` will be, as far as that can be told before the pass begins. All processes ask together."""
+        saved = self._saved_place()
+        if self._begun or saved is None:
+            return self.steps_ahead
+        if _layout.obstacles(self.reader, saved, _layout.changes(self.reader, saved["layout"])):
+            return self.steps_ahead - int(saved["windows"])
+        return self.steps_ahead + self._steps_at(saved) - int(saved["windows"])
 
     def rewind(self, pass_index: int) -> None:
         """Drop the pass in progress, so that pass `pass_index` comes next."""
@@ -230,7 +268,7 @@ class Feed:
         """The place after the last settled window, as this process sees it."""
         if self._bookmark is not None:
             return self._bookmark
-        reader, last_pass = self.reader, self.length.last_pass
+        reader, last_pass, history = self.reader, self.length.last_pass, self._history
         return {
             **self.passes_state(),
             "batches": self.batches,
@@ -241,13 +279,21 @@ class Feed:
             "layout": _layout.of(reader),
             "reader": reader.mark() if self._begun or (self._reused and not self._stale) else None,
             "next": digest(reader.upcoming[0]) if self.batches and reader.upcoming else None,
+            "labels": reader.due_labels() if self.batches else [],
+            "seed": reader.seed,
+            "rank_seeds": [history.generators, history.from_batch, history.late],
+            "split": self._split,
+            "steps_ahead": self.steps_ahead,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back to a saved place. The data is not touched until it is needed."""
         self.pass_index, self._built_for = state["pass"], state["built_for"]
         if "batches" in state:
-            self._bookmark = state
+            # Runs of earlier releases seeded all ranks alike, and go on so.
+            history = self._history
+            history.generators, history.from_batch, history.late = state.get("rank_seeds", ([], 0, []))
+            self._bookmark, self.steps_ahead = state, state.get("steps_ahead", 0)
             self.length.last_pass = state["last_pass"] and Extent(*state["last_pass"])
 
     def load_places(self, places: list[dict[str, Any]]) -> None:
@@ -259,7 +305,7 @@ class Feed:
             self.load_state_dict(_layout.place_for_other_processes(places))
 
     def _forget_pass(self) -> None:
-        self._begun, self._ahead = False, None
+        self._begun, self._ahead, self._place = False, None, None
         self.batches = self.samples = self._own_batches = self._windows = 0
 
     def _serves_one_pass(self, cut: bool) -> bool:
@@ -292,25 +338,119 @@ class Feed:
     def _build(self, pass_index: int) -> Reader:
         if self._reader is not None:
             self._reader.close()
-        self._reader = open_reader(self.data, self.name, self._context, pass_index)
+        self._reader = open_reader(self.data, self.name, self._context, pass_index, self._history)
+        self._split = _layout.split_of(self._reader.source) if pass_index == 0 else None
         self._built_for, self._reused, self._stale = pass_index, False, False
         return self._reader
 
+    def _saved_place(self) -> dict[str, Any] | None:
+        """The bookmark in batches of the present size, if it is in mid-pass."""
+        saved = self._bookmark
+        return self.reader.rebatched(saved) if saved is not None and saved["windows"] else None
+
     def _begin(self) -> None:
-        reader, saved = self._build(self.pass_index) if self._stale else self.reader, self._bookmark
+        reader = self._build(self.pass_index) if self._stale else self.reader
         self._context.watch.waiting_for = self.name
         reader.announce(self.pass_index)
+        self._compare_splits()
+        place = self._saved_place()
+        saved = place or self._bookmark
+        reader.seed = self._context.seed if place is None else place.get("seed", self._context.seed)
         changes = {} if saved is None else _layout.changes(reader, saved["layout"])
         reader.begin(self.pass_index, saved and _layout.usable_mark(reader, saved["reader"], changes))
         self._begun = True
         self.length.measure(reader)
-        self._expected = None
-        if saved is not None and saved["batches"] and _layout.can_continue(reader, saved, changes):
-            self.batches, self.samples, self._windows = saved["batches"], saved["samples"], saved["windows"]
-            self._own_batches = saved["own_batches"]
-            if _layout.is_same_batch_due(reader, changes):
-                self._expected = saved["next"]
+        self._place, self._expected = None, None
+        if place is not None:
+            self._go_to(place, changes)
         reader.start(self.batches if reader.by_engine else self._own_batches, self.length.stop, self._expected)
+
+    def _compare_splits(self) -> None:
+        """Another split harms even between two passes: what was held out would now be trained on."""
+        if self._bookmark is None or self.data.on_change == "restart":
+            return
+        before, now = self._bookmark.get("split"), self._split
+        if any(self._context.peers.gather(bool(before and now and before[0] == now[0] and before != now))):
+            raise DataError(
+                f"The {self.name} data is a Subset with other indices than the saved run had, as after an unseeded "
+                "random_split, so samples that were held out may be trained on. Give the split the indices or the seed "
+                f"that it had. If the change is meant, pass {_ON_CHANGE}."
+            )
+
+    def _go_to(self, place: dict[str, Any], changes: dict[str, str]) -> None:
+        assert self._bookmark is not None
+        reasons, steps = _layout.obstacles(self.reader, place, changes), 0
+        if reasons:
+            self._allow_restart("; ".join(reasons))
+            self.reader.start_over()
+        else:
+            steps = self._steps_at(place)
+            self.batches, self.samples, self._own_batches = place["batches"], place["samples"], place["own_batches"]
+            self._place, self._windows = place, steps
+            self._expected = place["next"] if _layout.is_same_batch_due(self.reader, changes) else None
+        self.steps_ahead = self._bookmark.get("steps_ahead", 0) + steps - place["windows"]
+
+    def _steps_at(self, place: dict[str, Any]) -> int:
+        """How many of the pass's stated steps lie before `place`, at the present size of a step."""
+        peers, reader, extent = self._context.peers, self.reader, self.extent
+        if extent is None or place["batches"] > extent.batches:
+            return int(place["windows"])
+        if reader.by_engine:
+            used, left, step = place["batches"], extent.batches - place["batches"], self._window * peers.world_size
+        else:
+            own = min(reader.length() or 0, self.length.stop or math.inf) - place["own_batches"]
+            used, left = map(max, zip(*peers.gather((place["own_batches"], own)), strict=True))
+            step = self._window
+        if used == place["windows"] * step:
+            return int(place["windows"])
+        return extent.steps - math.ceil(left / step)
+
+    def _allow_restart(self, reason: str) -> None:
+        assert self._bookmark is not None
+        lead = f"The saved place in the {self.name} data cannot be matched: {reason}."
+        used = counted(self._bookmark["batches"], "batch")
+        if self.data.on_change != "restart":
+            raise DataError(
+                f"{lead} Carrying on would repeat or lose samples. Go back to the earlier data and settings; or, to "
+                f"start the pass again and see its first {used} twice, pass {_ON_CHANGE}."
+            )
+        self._context.console.warn(
+            f"{self.name} layout", f"{lead} The pass starts again, so its first {used} will be seen twice."
+        )
+
+    def _has_changed(self) -> bool:
+        """Whether, on any process, the pass has carried on with other samples than were due."""
+        if self._place is None:
+            return False
+        changed = self.reader.has_changed({"labels": [], **self._place}, self._expected)
+        if not any(self._context.peers.gather(changed)):
+            return False
+        if "labels" not in self._place:  # Earlier releases saved nothing that tells this from an augmentation.
+            text = f"The {self.name} data may repeat or miss samples in this pass: {_DIFFERS}."
+            self._context.console.warn(f"{self.name} differs", text)
+            return False
+        return True
+
+    def _restart(self) -> None:
+        self._allow_restart(_DIFFERS)
+        if any(self._context.peers.gather(self.is_one_shot())):
+            raise DataError(
+                f"The {self.name} data cannot start its pass again, as the search for its place has used part of its "
+                "generator up. Pass a function that builds it."
+            )
+        self.steps_ahead -= self._windows
+        spent = is_function(self.data.source) and self.reader.is_spent(cut=True)
+        self.reader.end()
+        self.reader.start_over()
+        self._bookmark = None
+        self._forget_pass()
+        if any(self._context.peers.gather(spent)):
+            self._build(self._built_for)
+
+    def _audit(self) -> DataError | None:
+        text = self.reader.audit()
+        self._repeats = DataError(text) if text else None
+        return self._repeats
 
     def _open(self) -> Window:
         """Start a pass and agree on its first window."""
@@ -322,8 +462,9 @@ class Feed:
             window.agree(self.reader, self.batches)
         if window.error is not None:
             return window
-        if self._expected is not None and [self._expected] != [digest(batch) for batch in self.reader.upcoming[:1]]:
-            self._context.console.warn(f"{self.name} differs", self.reader.differs())
+        if self._has_changed():
+            self._restart()
+            return self._open()
         self._bookmark = None
         if window.count:
             return window
@@ -354,6 +495,6 @@ class Feed:
         return window
 
     def _finish(self) -> None:
-        self.audit()
+        self._history.watched |= self._place is None
         self.length.finish(Extent(self.batches, self._windows))
         self.rewind(0 if self.frozen else self.pass_index + 1)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, Subset
 
-from xltrain._console import counted
+from xltrain.data._makeup import fingerprint
 from xltrain.data.readers._base import Reader
 
 PROCESSES = "the number of processes"
@@ -14,7 +15,7 @@ _NO_MATTER_TO_POSITIONS = {PROCESSES, "num_workers", "batch_size", "shard"}
 
 
 def of(reader: Reader) -> dict[str, Any]:
-    """All that decides which samples the n-th batch holds. Checkpoints keep these keys, and warnings show them."""
+    """All that decides which samples the n-th batch holds. Checkpoints keep these keys, and errors show them."""
     loader = reader.source if isinstance(reader.source, DataLoader) else None
     return {
         PROCESSES: reader.context.peers.world_size,
@@ -30,7 +31,9 @@ def of(reader: Reader) -> dict[str, Any]:
 def changes(reader: Reader, before: dict[str, Any]) -> dict[str, str]:
     """What has changed on any process, in words."""
     now = of(reader)
-    own = {key: f"{key} was {before.get(key)} and is now {now[key]}" for key in now if now[key] != before.get(key)}
+    own = {
+        key: f"{key} was {before[key]} and is now {now[key]}" for key in now if now[key] != before.get(key, now[key])
+    }
     return {key: text for view in reversed(reader.context.peers.gather(own)) for key, text in view.items()}
 
 
@@ -44,7 +47,7 @@ def place_for_other_processes(places: list[dict[str, Any]]) -> dict[str, Any]:
 
 def usable_mark(reader: Reader, mark: dict[str, Any] | None, changed: dict[str, str]) -> dict[str, Any] | None:
     """What the reader may go by of its saved `mark`. All processes must call this together."""
-    if not changed:
+    if not changed or (reader.map_style and "its kind" not in changed):
         return mark
     if mark is None or "positions" not in mark or not reader.seeks or changed.keys() - _NO_MATTER_TO_POSITIONS:
         return None
@@ -53,27 +56,28 @@ def usable_mark(reader: Reader, mark: dict[str, Any] | None, changed: dict[str, 
     return {**mark, "positions": [each for own in reader.context.peers.gather(mark["positions"]) for each in own]}
 
 
-def can_continue(reader: Reader, saved: dict[str, Any], changed: dict[str, str]) -> bool:
-    """Whether the pass can carry on from `saved`. If not, it begins anew: repeats, but no loss."""
-    harmless = set()
+def split_of(source: Any) -> list[int] | None:
+    """The size and a fingerprint of the `Subset` that a loader reads, which an unseeded `random_split` redraws."""
+    subset = getattr(source, "dataset", None) if isinstance(source, DataLoader) else None
+    if not isinstance(subset, Subset):
+        return None
+    return [len(subset.indices), fingerprint(torch.as_tensor(subset.indices).sort().values)]
+
+
+def obstacles(reader: Reader, saved: dict[str, Any], changed: dict[str, str]) -> list[str]:
+    """Why the pass cannot carry on from `saved`, if it can't."""
+    harmless = {"shard"}  # What counts is who divides, and whether the batch that was due comes.
     if reader.seeks and "positions" in saved["reader"]:
         harmless |= _NO_MATTER_TO_POSITIONS
     if reader.by_engine and saved["reader"]["by_engine"]:
-        harmless |= {PROCESSES, "shard"}
+        harmless |= {PROCESSES}
     one_worker = bool(saved["reader"].get("one_worker") and getattr(reader.source, "num_workers", 0))
     if all(reader.context.peers.gather(reader.map_style or one_worker)):
         harmless.add("num_workers")
     reasons = [text for key, text in changed.items() if key not in harmless]
     if not reasons and reader.by_engine != saved["reader"]["by_engine"]:
         reasons = ["it is divided among the processes in another way"]
-    if reasons:
-        reader.context.console.warn(
-            f"{reader.name} layout",
-            f"The saved place in the {reader.name} data cannot be matched: {'; '.join(reasons)}. The pass starts "
-            f"again, so its first {counted(saved['batches'], 'batch')} will be seen twice. For an exact resume, go "
-            "back to the earlier values.",
-        )
-    return not reasons
+    return reasons
 
 
 def is_same_batch_due(reader: Reader, changed: dict[str, str]) -> bool:

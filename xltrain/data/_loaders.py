@@ -176,6 +176,14 @@ def act_as_worker(loader: DataLoader[Any]) -> None:
             loader.worker_init_fn(0)
 
 
+def without_workers(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """A copy that loads in this process."""
+    alone = copy.copy(loader)
+    plain = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "pin_memory": False, "timeout": 0}
+    vars(alone).update(plain, generator=torch.Generator(), _iterator=None, **changes)
+    return alone
+
+
 class LoaderCopy:
     """A shallow copy of a DataLoader, of the same class, that the engine is free to change."""
 

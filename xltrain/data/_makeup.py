@@ -1,12 +1,14 @@
 """What users' datasets, samplers and functions are made of, read without running any of their code.
 
 Random generators and open handles are left out. Large parts are sampled evenly, so the cost is bounded.
+This file uses private names of `torch.utils.data`.
 """
 
 from __future__ import annotations
 
 import functools
 import logging
+import random
 import threading
 import zlib
 from collections import deque
@@ -26,6 +28,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from xltrain._batches import ARRAYS, ATOMS
 from xltrain._digests import hashed, some_values
@@ -42,7 +45,7 @@ _MOST_CHARACTERS = 8 << 20
 _LISTED_ITEMS = 32_768
 
 _SEQUENCES = (list, tuple, deque)
-_ITERATORS = (map, filter, zip, enumerate, *(type(iter(each)) for each in ([], (), range(0))))
+_ITERATORS = (map, filter, zip, enumerate, type(iter([])), type(iter(())), type(iter(range(0))))
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "replace"}
 _LEFT_OUT = (*GENERATORS, ModuleType, logging.Logger, threading.Thread, Run)
 
@@ -92,9 +95,22 @@ class Makeup:
     def fingerprints(self) -> dict[str, int]:
         return {path: fingerprint(part) for path, part in self.parts.items()}
 
+    def generator_states(self) -> int:
+        """A fingerprint of the random generators that `root` holds. The global ones are no part of it."""
+        shared = {id(torch.default_generator), id(random.random.__self__), id(np.random.random.__self__)}  # type: ignore[attr-defined]
+        return fingerprint([_state_of(each) for each in self.generators if id(each) not in shared])
+
     def names(self) -> set[str]:
         """The attributes, globals and strings that the user's functions in it mention."""
         return {name for function in self.functions for name in _mentions(function.__code__)}
+
+
+def _state_of(generator: Any) -> Any:
+    if _is(generator, random.SystemRandom):
+        return None
+    if _is(generator, random.Random):
+        return hash(generator.getstate()[1])
+    return generator.bit_generator.state if _is(generator, np.random.Generator) else generator.get_state()
 
 
 def names_used_by(root: Any) -> set[str] | None:
@@ -177,6 +193,8 @@ def _members(value: Any, code: bool) -> dict[Any, Any] | None:
         return _used_by(value, code)
     if _is(value, GeneratorType):
         return dict(value.gi_frame.f_locals) if code and value.gi_frame else {}
+    if _is(value, _BaseDataLoaderIter):  # The rest is torch's own, such as the rank and a seed.
+        return {name: vars(value).get(name) for name in ("_dataset", "_index_sampler", "_collate_fn")}
     if type(value) in _ITERATORS:
         return dict(enumerate(value.__reduce__()[1:])) if code else {}
     if _is(value, MethodType):

@@ -5,7 +5,6 @@ This file uses the private `_version` of tensors, which counts the writes that t
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from xltrain._batches import copy_of, copy_of_array, is_dense
 from xltrain._digests import some_values
+from xltrain.errors import DataError
 
 SMALL_BYTES = 512 << 10
 """Up to this size, a batch costs too little to copy, or to hold, for that to matter."""
@@ -44,10 +44,10 @@ class Refills:
     A large tensor that comes again and again unchanged is copied once.
     """
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self, name: str) -> None:
         self.span = 0
         """How many batches are alive at once. At 0 that is unknown, and every batch is copied."""
-        self._warn = warn
+        self._name = name
         self._recent: dict[int | None, _Sighting] = {}
         self._large_batches = 0
         self._refills = False
@@ -72,7 +72,9 @@ class Refills:
             return copy_of_array(array)
         seen = self._recent.get(address)
         if seen is None:
-            trusted = not self._refills and self._large_batches > self.span + 1
+            # A tensor over memory that is not torch's own may be a slice of a chunk, at an address of its own.
+            borrowed = isinstance(array, Tensor) and array.is_cpu and not array.untyped_storage().resizable()
+            trusted = not (self._refills or borrowed) and self._large_batches > self.span + 1
         elif seen.batch_number == self._large_batches:  # Two parts of one batch share their memory.
             return array if seen.given is seen.original else copy_of_array(array)
         elif self._is_unchanged(seen, array):
@@ -109,9 +111,9 @@ class Refills:
         return False
 
     def _give_up(self, harm: str) -> None:
-        self._refills = True
-        self._warn(
-            f"began in mid-pass to refill a large buffer, and so {harm}. Let it yield copies, with .clone() or .copy()."
+        raise DataError(
+            f"The {self._name} data began in mid-pass to refill a large buffer, and so {harm}. Let it yield copies, "
+            "with .clone() or .copy()."
         )
 
 

@@ -34,6 +34,8 @@ class Plan:
     stated_steps: int | None = None
     """The same, but also going by a stream's own word."""
     total_steps: int | None = None
+    batches: int | None = None
+    """The length of the data that was planned for, if it is one that passes don't change."""
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("policy", "no_length")}
@@ -95,7 +97,10 @@ def make(
     if settings.max_tokens is not None:  # Without it, the basis reads as it does in older checkpoints.
         budgets += (settings.max_tokens, _tokens.in_a_full_batch(reader.source))
     plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, world_size)))
-    if earlier is not None and earlier["basis"] == plan.basis:
+    if extent and not feed.varies_by_pass():
+        plan.batches = extent.batches
+    resized = earlier is not None and (feed.has_other_batch_size() or _differ(plan.batches, earlier.get("batches")))
+    if earlier is not None and earlier["basis"] == plan.basis and not resized:
         return replace(plan, **earlier)  # Passes may differ in length, so measuring again could give another plan.
     if isinstance(policy, Steps):
         plan.epoch_steps = policy.steps
@@ -109,6 +114,10 @@ def make(
         plan.epoch_steps = _count(feed, console)
     plan.stated_steps = plan.epoch_steps or stated
     return plan
+
+
+def _differ(one: int | None, other: int | None) -> bool:
+    return None not in (one, other) and one != other
 
 
 def _count(feed: Feed, console: Console) -> int:

@@ -8,11 +8,16 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
-from xltrain.epochs._policies import Exhaust, Policy, Steps
+from xltrain.epochs._policies import Exhaust, Policy, Steps, WholePass
 
 
 class Supply(Protocol):
     """Windows, pass after pass."""
+
+    batches: int
+    """How many of the present pass have been used."""
+    steps_ahead: int
+    """By how many steps a resume under other settings has moved the pass on, or back, in the present epoch."""
 
     @property
     def extent(self) -> Any:
@@ -23,6 +28,9 @@ class Supply(Protocol):
 
     def settle(self, window: Any) -> bool:
         """Whether `window`, now used, ended its pass."""
+
+    def steps_to_skip(self) -> int:
+        """What `steps_ahead` will be once the pass has begun."""
 
     def owes_samples(self) -> bool:
         """Whether the stated length is true, but takes a few batches more than it says."""
@@ -74,6 +82,8 @@ class Controller:
             by_tokens = self.step + math.ceil(max(self.max_tokens - self.tokens, 0) / step_tokens)
         if self.max_epochs is not None and epoch_steps is not None:
             by_epochs = sum(epoch.steps for epoch in self.done) + max(self.max_epochs - len(self.done), 0) * epoch_steps
+            if self.current is not None and not isinstance(self.policy, Steps):
+                by_epochs -= self._supply.steps_to_skip()
         return min((total for total in (by_epochs, by_tokens, self.max_steps) if total is not None), default=None)
 
     def expected_steps(self, last_pass: Any) -> int | None:
@@ -99,6 +109,8 @@ class Controller:
                 yield window
             elif isinstance(self.policy, Exhaust) and epoch.steps:
                 epoch.ended_by = "exhausted"
+            elif epoch.steps and (isinstance(self.policy, WholePass) or self._has_its_length(epoch)):
+                epoch.ended_by = "length"
 
     def complete(self, epoch: Epoch, window: Any) -> None:
         """Count the step that was made from `window`, and see whether it ends the epoch."""
@@ -115,12 +127,21 @@ class Controller:
         elif isinstance(policy, Exhaust) or supply.extent is None:
             if pass_ended:
                 epoch.ended_by = "exhausted"
-        elif epoch.steps >= supply.extent.steps and not supply.owes_samples():
+        elif isinstance(policy, WholePass):
+            # A sampler that has given twice its length is taken for endless.
+            if pass_ended or (supply.batches >= 2 * supply.extent.batches and self._has_its_length(epoch)):
+                epoch.ended_by = "length"
+        elif self._has_its_length(epoch) and not supply.owes_samples():
             epoch.ended_by = "length"
+
+    def _has_its_length(self, epoch: Epoch) -> bool:
+        if isinstance(self.policy, Steps) or self._supply.extent is None:
+            return False
+        return bool(epoch.steps + self._supply.steps_ahead >= self._supply.extent.steps)
 
     def close_epoch(self, epoch: Epoch) -> None:
         self.done.append(epoch)
-        self.current = None
+        self.current, self._supply.steps_ahead = None, 0
 
     def history(self) -> list[dict[str, Any]]:
         """Every epoch that made a step, as the summary lists them."""

@@ -14,6 +14,13 @@ class Length:
     """An epoch is as many batches as the data's length says. If that is false, the data carries on."""
 
 
+class WholePass(Length):
+    """What `auto` chooses for map-style data. If its length is false, the epoch still ends where the pass does."""
+
+    def __repr__(self) -> str:
+        return "Length()"  # Checkpoints hold this.
+
+
 @dataclass(frozen=True)
 class Steps:
     """An epoch is `steps` steps. The data carries on across epochs, and starts over when it ends.
@@ -50,7 +57,7 @@ def choose(policy: Policy | None, map_style: bool, no_length: str | None) -> tup
     elif policy is None and no_length:
         policy, why = Exhaust(), f" (auto: {no_length})"
     elif policy is None:
-        policy, why = Length(), " (auto: the data is map-style)"
+        policy, why = WholePass(), " (auto: the data is map-style)"
     if isinstance(policy, Steps):
         return policy, f"epoch: steps, {counted(policy.steps, 'step')} each; the data carries on from one to the next"
     if isinstance(policy, Exhaust):

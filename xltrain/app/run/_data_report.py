@@ -174,8 +174,8 @@ def _processes(found: Findings) -> str:
         return "the engine deals the batches to them (shard=split)"
     if found.divides_itself:
         return "it divides itself among them"
-    if found.repeatable is False:
-        return "unless it divides itself by rank, set loader.shard=split: the engine can't compare unseeded orders"
+    if found.repeatable is False and not found.map_style:
+        return "a run on several may be refused, as it is not seeded; loader.shard=split reads it once"
     return "the engine divides it, unless a run on several finds that it divides itself"
 
 
@@ -231,6 +231,9 @@ def _warnings(found: Findings, first: Pass, epoch: object) -> Iterator[str]:
             remedy = "Set loader.shuffle=true."
         yield f"Training sees the same order in every pass. {remedy}"
     if found.repeatable is False:
-        yield "It has a random generator that is not seeded, so a resumed run would differ from an unbroken one."
+        yield (
+            "It has a random generator that is not seeded, so a resumed run would differ from an unbroken one. If that "
+            "generator decides the order, a resume in mid-pass is refused."
+        )
     if first.samples is None:
         yield "The size of its batches can't be told, so step must return Out(loss, weight=...)."

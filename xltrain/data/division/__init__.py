@@ -1,1 +1,1 @@
-"""Finds out who divides the data among workers and processes, and warns where that stays unclear."""
+"""Finds out who divides the data among workers and processes, and refuses it where that stays unclear."""

@@ -15,11 +15,12 @@ from typing import TypeVar
 
 import torch
 
+from xltrain._console import logger
 from xltrain.data._worker_process import own_file_offsets
 
 T = TypeVar("T")
 
-_MOST_SECONDS = 20
+_MOST_SECONDS = 60
 
 
 def aside(action: Callable[[], T]) -> T | None:
@@ -39,7 +40,10 @@ def aside(action: Callable[[], T]) -> T | None:
             os._exit(0)
     try:
         theirs.close()
-        return ours.recv() if ours.poll(_MOST_SECONDS) else None
+        if ours.poll(_MOST_SECONDS):
+            return ours.recv()  # type: ignore[no-any-return]
+        logger.info(f"data: a forked copy gave no samples in {_MOST_SECONDS} s, so the data is judged without them")
+        return None
     except EOFError:
         return None
     finally:

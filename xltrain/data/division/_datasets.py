@@ -18,9 +18,16 @@ from xltrain.data._makeup import Makeup, differing, items_of, length_of
 from xltrain.data._scope import Scope
 from xltrain.data.division._aside import aside
 from xltrain.data.division._loaded import LOADED_SAMPLES, Loaded, load
-from xltrain.data.division._verdict import DEALT, LIKELY_PARTS, PARTS, Verdict, doubtful
+from xltrain.data.division._overlap import are_copies
+from xltrain.data.division._verdict import BUILD_ALIKE, DEALT, LIKELY_PARTS, PARTS, Verdict, doubtful
 
 _COMPARED_LISTS = 16
+_WAYS_TO_THE_RANK = {"get_rank", "RANK", "LOCAL_RANK", "SLURM_PROCID"}
+_OVERLAPPING = doubtful(
+    "its dataset has some of the same items on several of them, in another order or among others, as after an unseeded "
+    "random_split",
+    BUILD_ALIKE,
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class _Lists:
     disjoint: bool = False
     overlapping: bool = False
     nearly_equal: bool = False
+    touching: bool = False
+    """Whether lists that count as disjoint share a few items, as the data's own duplicates would explain."""
 
 
 def size_of_dataset(dataset: Any) -> int | None:
@@ -66,7 +75,16 @@ class DatasetComparison:
         samples = _Samples(loaded if len(loaded) == len(found) else [])
         self._judged = self._differences(sizes, views)
         self._verdict = _verdict(len(set(sizes)) == 1, bool(paths), self._compare_lists(makeup, paths, size), samples)
+        if self._verdict is DEALT and None in found and any(self._peers.gather(makeup.names() & _WAYS_TO_THE_RANK)):
+            self._verdict = doubtful("its dataset may ask for its rank as it loads, and no samples could be compared")
         return self._verdict
+
+    def judge_lists(self) -> Verdict:
+        """For a dataset that is said to be the same on all: whether its lists belie that."""
+        makeup = Makeup(self._loader.dataset)
+        paths = differing(self._peers.gather(makeup.fingerprints()))
+        lists = self._compare_lists(makeup, paths, size_of_dataset(self._loader.dataset))
+        return _OVERLAPPING if lists.overlapping and not lists.nearly_equal else DEALT
 
     def _differences(self, sizes: tuple[int | None, ...], views: tuple[dict[str, int], ...]) -> object:
         """All in which the processes differ. A part that is drawn anew for each pass must be judged anew."""
@@ -84,18 +102,21 @@ class DatasetComparison:
             if lengths[path]
         }
         views = self._peers.gather(own)
-        disjoint = overlapping = nearly_equal = False
+        disjoint = overlapping = nearly_equal = touching = False
         for path in set(views[0]).intersection(*views):
             lists = [view[path][0] for view in views]
             if len(set(map(len, lists))) == 1:
                 agreeing = sum(len(set(place)) == 1 for place in zip(*lists, strict=True))
                 nearly_equal |= 2 * agreeing > len(lists[0]) > 2
             # Labels and the like are on every process whatever the division, and tell nothing.
-            if all(len(set(items)) == len(items) for items in lists):
-                shared = sum(map(len, lists)) > len(set().union(*lists))
-                disjoint |= not shared
-                overlapping |= shared and all(view[path][1] for view in views)
-        return _Lists(disjoint, overlapping, nearly_equal)
+            if all(map(mostly_distinct, lists)):
+                shared = sum(len(set(items)) for items in lists) > len(set().union(*lists))
+                # Samples may be equal by chance, but not the indices of a Subset.
+                copies = shared if path.endswith(".indices") else are_copies(lists)
+                disjoint |= not copies
+                touching |= shared and not copies
+                overlapping |= copies and all(view[path][1] for view in views)
+        return _Lists(disjoint, overlapping, nearly_equal, touching)
 
 
 def _spread_over(size: int) -> list[int]:
@@ -145,11 +166,12 @@ def _verdict(same_size: bool, makeups_differ: bool, lists: _Lists, samples: _Sam
     if same_size and not samples.differ:
         if not makeups_differ or (samples.match and not lists.nearly_equal):
             return DEALT
-        return doubtful("its dataset holds other values on each, though the samples that were compared don't show that")
-    if samples.meet or (lists.overlapping and not lists.disjoint):
-        return doubtful("its dataset has some of the same items on several of them, in another order or among others")
-    if lists.disjoint:
+        reason = "its dataset holds other values on each, though the samples that were compared don't show that"
+        return _OVERLAPPING if lists.overlapping else doubtful(reason)
+    if (samples.meet or lists.overlapping) and not lists.disjoint:
+        return _OVERLAPPING
+    if lists.disjoint and not (samples.meet or lists.touching):
         return PARTS
-    if not same_size or samples.differ_wholly:
+    if lists.disjoint or not same_size or samples.differ_wholly:
         return LIKELY_PARTS
     return doubtful("its samples differ between them, but perhaps only by a random transform")

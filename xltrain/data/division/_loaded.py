@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from xltrain._batches import columns
 from xltrain._digests import digest
-from xltrain.data._loaders import act_as_worker, has_own_iteration
+from xltrain.data._loaders import act_as_worker, has_own_iteration, without_workers
 from xltrain.data._makeup import Makeup, differing
 from xltrain.data._scope import Scope
 
@@ -93,10 +92,18 @@ def _seed_new_generators() -> random.Random:
 def _first_batch(loader: DataLoader[Any], keys: list[Any]) -> Any:
     size = loader.batch_size or 1
     batches = [[keys[(start + at) % len(keys)] for at in range(size)] for start in range(len(keys))]
-    alone = copy.copy(loader)
-    changes = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "pin_memory": False}
-    vars(alone).update(changes, batch_sampler=batches, timeout=0, _iterator=None)
-    return next(iter(alone))
+    return next(iter(without_workers(loader, batch_sampler=batches)))
+
+
+def is_noisy(loader: DataLoader[Any], keys: list[Any], scope: Callable[[], Scope]) -> bool:
+    """Whether loading draws from a generator that the engine doesn't seed. Call it only in a fork."""
+    act_as_worker(loader)
+    digests = set()
+    for _ in range(2):
+        with scope():
+            samples = [loader.dataset[key] for key in keys]
+            digests.add(digest([samples, loader.collate_fn(samples if loader.batch_sampler else samples[0])]))
+    return len(digests) > 1
 
 
 def _reseed(generator: Any) -> None:

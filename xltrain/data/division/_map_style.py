@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 from xltrain._peers import Peers
 from xltrain.data._loaders import index_sampler
@@ -15,6 +15,8 @@ from xltrain.data.division._datasets import DatasetComparison, size_of_dataset
 from xltrain.data.division._loaded import LOADED_SAMPLES
 from xltrain.data.division._samplers import DEALT_FROM_RANK_0, SAMPLER_DIVIDES, Draws
 from xltrain.data.division._verdict import DEALT, Verdict, doubtful
+
+_ONCE = 'Divide only one of them, or set shard="self" if this is meant.'
 
 
 class MapStyleDivision:
@@ -39,10 +41,10 @@ class MapStyleDivision:
         size = size_of_dataset(self._loader.dataset)
         order = DEALT
         if draws is not None:
-            split = self._shard == "split" and self._distributed_sampler() is None
-            order = _samplers.judge(draws, self._peers, size, split, self.seeded_by_rank, self.padding())
+            split = self._shard == "split" and _samplers.distributed_sampler(self._loader) is None
+            order = _samplers.judge(draws, self._peers, size, split, self.seeded_by_rank)
         if self._shard == "split":
-            return order
+            return _combined(order, self._datasets.judge_lists())
         if draws is None or all(self._peers.gather(size is not None and draws.are_positions)):
             return _combined(order, self._datasets.judge(None, scope))
         if not order.by_engine:
@@ -52,26 +54,11 @@ class MapStyleDivision:
             keys = self._peers.broadcast(keys)
         return _combined(order, self._datasets.judge(keys, scope))
 
-    def padding(self) -> int:
-        """How many samples a `DistributedSampler` repeats."""
-        sampler = self._distributed_sampler()
-        size = size_of_dataset(getattr(sampler, "dataset", None))
-        if size is None:
-            return 0
-        return max(0, getattr(sampler, "total_size", size) - size)
-
-    def _distributed_sampler(self) -> DistributedSampler[Any] | None:
-        sampler = getattr(self._loader.batch_sampler, "sampler", self._loader.sampler)
-        # Subclasses often skip their base's `__init__`, and so have none of its attributes.
-        if isinstance(sampler, DistributedSampler) and getattr(sampler, "num_replicas", 1) > 1:
-            return sampler
-        return None
-
 
 def _combined(order: Verdict, dataset: Verdict) -> Verdict:
     """The verdict on a loader, from those on its sampler and its dataset."""
     if dataset.by_engine:
         return order
     if order.finding == SAMPLER_DIVIDES and not dataset.doubt:
-        return doubtful("both its sampler and its dataset differ between them, so it may be divided twice")
+        return doubtful("both its sampler and its dataset differ between them, so it may be divided twice", _ONCE)
     return dataset

@@ -8,7 +8,6 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from multiprocessing.sharedctypes import RawArray
-from time import perf_counter
 from typing import Any
 
 from xltrain._peers import Peers
@@ -16,7 +15,9 @@ from xltrain._peers import Peers
 _SLOTS = 1024
 SKETCH_CELLS = 2 * _SLOTS
 _FIRST_SAMPLES = 8192
-_MOST_SECONDS = 10
+_MOST_SAMPLES = 1 << 20
+_SURE = 16
+"""So many pairs of equal samples all fall on different readers of two by chance once in 65,536 times."""
 _MOST_LISTINGS = 3
 
 Slots = list[tuple[int, int]]
@@ -31,13 +32,13 @@ class Sketch:
 
     def __init__(self, cells: Any = None) -> None:
         self._cells = RawArray(ctypes.c_int64, SKETCH_CELLS) if cells is None else cells
-        self._seconds = 0.0
+        self._noted = 0
 
     def note(self, item: Any, fingerprints_of: Callable[[Any], list[int]]) -> list[int]:
-        """Add the item's fingerprints and give them; or none, once the watch has cost enough."""
-        if self._seconds > _MOST_SECONDS:
+        """Add the item's fingerprints and give them; or none, once enough have been noted."""
+        if self._noted >= _MOST_SAMPLES:
             return []
-        began, cells = perf_counter(), self._cells
+        cells = self._cells
         fingerprints = fingerprints_of(item)
         for fingerprint in fingerprints:
             smallest = fingerprint % _SLOTS
@@ -46,7 +47,7 @@ class Sketch:
                 cells[smallest], cells[times] = fingerprint, 1
             elif fingerprint == cells[smallest]:
                 cells[times] += 1
-        self._seconds += perf_counter() - began
+        self._noted += len(fingerprints)
         return fingerprints
 
     def slots(self) -> Slots:
@@ -64,7 +65,16 @@ def show_copies(sketches: list[Slots]) -> bool:
         elif max(counts) > 1:
             own_repeats += 1
     # Between two readers, half of the data's own pairs look like copies; among more, hardly any do.
-    return copies * (len(sketches) - 1) >= 8 and copies > 4 * own_repeats
+    return copies >= _SURE // min(len(sketches) - 1, 2) and copies > 6 * own_repeats
+
+
+def are_copies(parts: list[list[int]]) -> bool:
+    """Whether the readers' fingerprints meet more often than the data's own repeats can explain."""
+    sets, others = [set(part) for part in parts], len(parts) - 1
+    between = sum(map(len, sets)) - len(set().union(*sets))
+    within = sum(map(len, parts)) - sum(map(len, sets))
+    enough = min(_SURE * others, max(3, max(map(len, sets)) / 2))
+    return between >= enough and between > 6 * others * within
 
 
 class RankOverlap:
@@ -87,8 +97,4 @@ class RankOverlap:
         """All processes must ask together, and get the same answer."""
         firsts, sketches = zip(*self._peers.gather((self._first, self._sketch.slots())), strict=True)
         self._first, self._room = [], 0
-        parts = [set(first) for first in firsts]
-        between = sum(map(len, parts)) - len(set.union(*parts))
-        within = sum(map(len, firsts)) - sum(map(len, parts))
-        at_first = between >= min(len(firsts), max(map(len, firsts))) and between > 2 * len(firsts) * within
-        return at_first or show_copies(list(sketches))
+        return are_copies(list(firsts)) or show_copies(list(sketches))

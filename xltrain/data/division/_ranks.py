@@ -1,19 +1,31 @@
-"""Whether a stream is the same on every process, judged by how it begins. All have seeded it alike."""
+"""Whether a stream is the same on every process, judged by how it begins. All have seeded it alike.
+
+One that differs has divided itself only if it holds other values on each, asks for its rank, or is repeatable.
+"""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-from xltrain._batches import bytes_in, columns
-from xltrain._digests import digest, mostly_distinct, sample_digests
+from xltrain._batches import bytes_in
+from xltrain._digests import digest, label_columns, mostly_distinct, sample_digests
+from xltrain._peers import Peers
 from xltrain.data._buffer import LOOKING_BYTES, Buffer
+from xltrain.data._makeup import Makeup, differing
+from xltrain.data.division._overlap import are_copies
+from xltrain.data.division._probes import Prober
 from xltrain.data.division._verdict import Verdict, doubtful
 
 COMPARED_SAMPLES = 64
 _VARIED_LABELS = 5
+_LABEL_CHANGES = 12
+_VARIED_SAMPLES = 12
+
+_SAME = 'is the same on all processes, so each reads it all and keeps its turn (shard="split" reads once)'
+DIVIDES = Verdict(False, 'divides itself among the processes (shard="split" if it does not)', watch=True)
 
 
 @dataclass(frozen=True)
@@ -21,10 +33,9 @@ class Beginning:
     """Fingerprints of a stream's first batches on one process."""
 
     batches: list[int]
-    distinct: bool
-    """Whether the samples differ enough among themselves for a match to mean something."""
-    labels: set[int]
-    """A fingerprint of each varied column of whole numbers or strings, which random transforms leave alone."""
+    samples: list[int]
+    labels: dict[int, list[int]]
+    """The rows of each column of whole numbers or strings, which random transforms tend to leave alone."""
     failed: bool
 
     @classmethod
@@ -32,6 +43,7 @@ class Beginning:
         """Look at two batches, and more until there are enough samples or bytes. They stay in the buffer."""
         batches: list[Any] = []
         samples: list[int] = []
+        labels: dict[int, list[int]] = {}
         held = largest = 0
         while len(batches) < 2 or (len(samples) < least_samples and held + largest <= LOOKING_BYTES):
             more = buffer.peek(len(batches) + 1)[len(batches) :]
@@ -39,35 +51,83 @@ class Beginning:
                 break
             batches += more
             samples += sample_digests(more[0])
+            for at, rows in label_columns(more[0]).items():
+                labels.setdefault(at, []).extend(rows)
             size = bytes_in(more[0])
             held, largest = held + size, max(largest, size)
-        distinct = not samples or mostly_distinct(samples)
-        return cls(list(map(digest, batches)), distinct, _labels(batches), buffer.has_failed)
+        return cls(list(map(digest, batches)), samples, labels, buffer.has_failed)
+
+    @property
+    def distinct(self) -> bool:
+        """Whether the samples differ enough among themselves for a match to mean something."""
+        return not self.samples or mostly_distinct(self.samples) or len(set(self.samples)) >= _VARIED_SAMPLES
 
 
-def _labels(batches: list[Any]) -> set[int]:
-    values: dict[int, list[Any]] = {}
-    for batch in batches:
-        for at, column in enumerate(columns(batch)):
-            if isinstance(column, Tensor) and column.dim() == 1 and not column.is_floating_point():
-                column = column.tolist()
-            if isinstance(column, (list, tuple)):
-                values.setdefault(at, []).extend(column)
-    return {digest(column) for column in values.values() if len(set(column)) >= _VARIED_LABELS}
+@dataclass(frozen=True)
+class Holdings:
+    """In what the processes' streams differ before they are read."""
+
+    values: bool
+    rank: bool
+    generators: bool
+
+    @classmethod
+    def of(cls, source: Any, peers: Peers) -> Holdings:
+        makeup = Makeup(source)
+        ranks = {path for path, part in makeup.parts.items() if type(part) is int and part == peers.rank}
+        views, own_ranks, states = zip(
+            *peers.gather((makeup.fingerprints(), ranks, makeup.generator_states())), strict=True
+        )
+        return cls(bool(differing(list(views))), bool(set.intersection(*own_ranks)), len(set(states)) > 1)
 
 
 def are_identical(beginnings: list[Beginning]) -> bool:
     return all(each.batches == beginnings[0].batches for each in beginnings)
 
 
-def judge(beginnings: list[Beginning]) -> Verdict:
+def fingerprint_of(batch: Any, compared: Sequence[int]) -> int:
+    """What must be alike on all processes that keep turns: the `compared` columns, or without any, all of the batch."""
+    if not compared:
+        return digest(batch)
+    labels = label_columns(batch)
+    return hash(tuple(row for at in compared for row in labels.get(at, ())))
+
+
+def judge(beginnings: list[Beginning], holdings: Holdings, prober: Prober, peers: Peers) -> Verdict:
+    """All processes must call this together."""
     if are_identical(beginnings):
-        if not beginnings[0].distinct:
-            return doubtful("its first items are too much alike to tell")
-        return Verdict(
-            True, 'is the same on all processes, so each reads it all and keeps its turn (shard="split" reads once)'
-        )
-    if set.intersection(*(each.labels for each in beginnings)):
+        if beginnings[0].distinct:
+            return Verdict(True, _SAME)
+        if holdings.rank or any(each and each.asked_rank for each in peers.gather(prober.glance())):
+            return DIVIDES
+        if holdings.values:
+            return doubtful("it holds other values on each, but its first items are too much alike to tell")
+        return Verdict(True, _SAME)
+    if are_copies([each.samples for each in beginnings]):
+        return doubtful("it begins with the same samples on several of them, in another order or among others")
+    labels = {at: rows for at, rows in beginnings[0].labels.items() if _are_shared(at, rows, beginnings)}
+    if holdings.values and not labels:
+        return DIVIDES
+    glances = peers.gather(prober.glance())
+    knows_rank = holdings.values or any(each and each.asked_rank for each in glances)
+    if knows_rank and not labels:
+        return DIVIDES
+    pairs = zip(glances, peers.gather(prober.glance()), strict=True)
+    repeats = {one.batches == other.batches if one and other else None for one, other in pairs}
+    unseeded = holdings.generators or False in repeats
+    if unseeded and not knows_rank:
+        if labels:
+            return Verdict(True, f"but for a random transform, it {_SAME}", compared=tuple(labels))
+        return doubtful("it differs between them, but seems to do so only through a generator that is not seeded alike")
+    # The parts of a stream that is sorted by class, or cycles through the classes, have the same labels too.
+    in_doubt = unseeded or None in repeats
+    if any(mostly_distinct(rows) or (in_doubt and len(set(rows)) >= _VARIED_LABELS) for rows in labels.values()):
         return doubtful("its samples differ between them, but their ids or labels are the same")
-    finding = 'begins differently on each process, so it is taken to divide itself (shard="split" if it does not)'
-    return Verdict(False, finding, watch=True)
+    return DIVIDES
+
+
+def _are_shared(at: int, rows: list[int], beginnings: list[Beginning]) -> bool:
+    """Whether all processes have these rows in that column, and they vary too much for that to be chance."""
+    changes = sum(row != following for row, following in itertools.pairwise(rows))
+    varied = len(set(rows)) >= _VARIED_LABELS or changes >= _LABEL_CHANGES
+    return varied and all(each.labels.get(at) == rows for each in beginnings)

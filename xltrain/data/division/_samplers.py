@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 from xltrain._digests import digest, mostly_distinct
 from xltrain._peers import Peers
@@ -45,6 +46,14 @@ def with_seed(sampler: Any, seed: int) -> Any:
     return sampler
 
 
+def distributed_sampler(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    # Subclasses often skip their base's `__init__`, and so have none of its attributes.
+    if isinstance(sampler, DistributedSampler) and getattr(sampler, "num_replicas", 1) > 1:
+        return sampler
+    return None
+
+
 def is_seeded_by_rank(sampler: Any, peers: Peers) -> bool:
     generator = own_generator(sampler)
     return len(set(peers.gather(generator and digest(generator.get_state())))) > 1
@@ -73,7 +82,7 @@ class Draws:
             count += len(batch)
             total = None if length is None else length * count / len(batches)
             # Keys that are objects, such as a speech corpus's cuts, may be large.
-            in_full = total is not None and max(total, count) <= _WHOLE_INDICES and _are_plain(batch)
+            in_full = total is not None and max(total, count) <= _WHOLE_INDICES and are_plain(batch)
             if not in_full and (len(batches) >= _FIRST_BATCHES or count >= _FIRST_INDICES):
                 return cls(batches, False, total)
         return cls(batches, True, count)
@@ -84,14 +93,14 @@ class Draws:
 
     @property
     def are_plain(self) -> bool:
-        return all(map(_are_plain, self.batches[:1]))
+        return all(map(are_plain, self.batches[:1]))
 
     @property
     def are_positions(self) -> bool:
         return all(hasattr(key, "__index__") and not getattr(key, "ndim", 0) for key in self.keys[:1])
 
 
-def _are_plain(batch: list[Any]) -> bool:
+def are_plain(batch: list[Any]) -> bool:
     return not batch or isinstance(batch[0], (int, str, tuple)) or hasattr(batch[0], "__index__")
 
 
@@ -114,12 +123,10 @@ class _Order:
         return cls(keys, draws.complete, about_all and len(set(keys)) == len(keys), total <= _MOST_LISTED)
 
 
-def judge(
-    draws: Draws, peers: Peers, dataset_size: int | None, split: bool, seeded_by_rank: bool, padding: int
-) -> Verdict:
-    """What the samplers alone suggest, beyond repeats that are known as `padding`. All processes must call this."""
+def judge(draws: Draws, peers: Peers, dataset_size: int | None, split: bool, seeded_by_rank: bool) -> Verdict:
+    """What the samplers alone suggest. All processes must call this together."""
     beginnings = peers.gather((hash(tuple(map(fingerprint, draws.batches))), draws.complete))
-    same_order = len(set(beginnings)) == 1 and not padding
+    same_order = len(set(beginnings)) == 1
     if same_order and (split or (draws.are_plain and not seeded_by_rank)):
         return DEALT
     orders: list[_Order] = peers.gather(_Order.of(draws, dataset_size))
@@ -132,10 +139,10 @@ def judge(
         return DEALT
     complete = all(order.complete for order in orders)
     same_keys = complete and all(sorted(order.keys) == sorted(orders[0].keys) for order in orders)
-    if not padding and (same_keys or (meant_for_all and all(order.can_be_listed for order in orders))):
+    if same_keys or (meant_for_all and all(order.can_be_listed for order in orders)):
         return DEALT_FROM_RANK_0
     parts = [set(order.keys) for order in orders]
-    if sum(map(len, parts)) > len(set().union(*parts)) + padding:
+    if sum(map(len, parts)) > len(set().union(*parts)):
         return doubtful("its sampler gives them different but overlapping samples")
     return Verdict(False, SAMPLER_DIVIDES, watch=not complete)
 

@@ -13,9 +13,12 @@ class Verdict:
     finding: str = ""
     """What the run says about it."""
     doubt: str = ""
-    """Why samples may repeat, for a warning."""
+    """Why samples may repeat, for a refusal."""
     watch: bool = False
     """Whether the pass must still show that the processes read different samples."""
+    compared: tuple[int, ...] = ()
+    """The columns that are alike on all processes, where a random transform changes the others."""
+    remedy: str = 'Set shard="self" if it does divide itself, and shard="split" if it does not.'
 
 
 DEALT = Verdict(True, "the engine deals the batches to the processes")
@@ -24,5 +27,12 @@ PARTS = Verdict(False, _OWN)
 LIKELY_PARTS = Verdict(False, _OWN, watch=True)
 
 
-def doubtful(reason: str) -> Verdict:
-    return Verdict(False, doubt=reason)
+# Under shard="split" each process still loads from its own dataset, so that is no remedy for datasets that differ.
+BUILD_ALIKE = (
+    "Build it alike on all: give a random_split or a shuffle a seed, as in generator=torch.Generator().manual_seed(0). "
+    'If each process is meant to read all of its own, set shard="self".'
+)
+
+
+def doubtful(reason: str, remedy: str = Verdict.remedy) -> Verdict:
+    return Verdict(False, doubt=reason, remedy=remedy)

@@ -21,13 +21,12 @@ from xltrain.data.division._board import (
     COMPARED_ITEMS,
     COUNT,
     ID,
-    OTHERS,
     QUESTIONS,
     UNKNOWN,
     Board,
 )
 
-_HEAD_START_SECONDS = 3.0
+_HEAD_START_SECONDS = 30.0
 
 
 class WatchedStream(StandIn, IterableDataset[Any]):
@@ -41,9 +40,14 @@ class WatchedStream(StandIn, IterableDataset[Any]):
     _borrowing = False
     """Whether this worker has the generators of worker 0."""
 
-    def __init__(self, dataset: Any, board: Board) -> None:
+    _by_rank = False
+    """Whether the generators that are to differ between ranks do so by now."""
+    _rank = 0
+    _batch_size = 1
+
+    def __init__(self, dataset: Any, board: Board, rank: int, batch_size: int) -> None:
         super().__init__(dataset)
-        self._board = board
+        self._board, self._rank, self._batch_size = board, rank, batch_size
 
     def _enter_worker(self, info: WorkerView, init: Callable[[int], None] | None) -> None:
         self._worker_view, self._has_init = info, init is not None
@@ -66,6 +70,13 @@ class WatchedStream(StandIn, IterableDataset[Any]):
 
     def _reseed(self, salts: list[int]) -> None:
         _randomness.seed(*(_randomness.derive(self._board.orders.seed, salt) for salt in salts))
+        if self._by_rank:
+            self._seed_by_rank(salts)
+
+    def _seed_by_rank(self, salts: list[int]) -> None:
+        orders = self._board.orders
+        generators = [at for at, chosen in enumerate(orders.by_rank) if chosen]
+        _randomness.seed_some(generators, _randomness.derive(orders.seed, salts, self._rank))
 
     def __iter__(self) -> Iterator[Any]:
         orders, view = self._board.orders, self._worker_view
@@ -74,18 +85,32 @@ class WatchedStream(StandIn, IterableDataset[Any]):
             self._pass_in_worker = orders.pass_index
             set_epoch(self._wrapped, orders.pass_index)
         view.answers["seed"] = orders.seed + worker
+        self._by_rank = not orders.by_rank_from
         self._stop_borrowing()
         if orders.role == ALONE:
             view.answers["num_workers"] = 1
         try:
-            if worker == 0 and orders.role in (UNKNOWN, COMPARE):
-                yield from self._lead()
-            elif worker == 0 and orders.role != OTHERS:
-                yield from self._wrapped
-            elif worker > 0:
-                yield from self._follow(worker)
+            if worker:
+                items = self._follow(worker)
+            else:
+                items = self._lead() if orders.role in (UNKNOWN, COMPARE) else lazily(lambda: self._wrapped)
+            yield from self._first_batch(worker, items)
+            yield from items
         finally:
             self._board.reports[worker].ended = 1
+
+    def _first_batch(self, worker: int, items: Iterator[Any]) -> Iterator[Any]:
+        """A batch's items and one more. The report gets the generators that are drawn from after the first item."""
+        for number, item in enumerate(itertools.islice(items, self._batch_size + 1)):
+            if number == 0:
+                before = _randomness.capture()
+            elif number == self._batch_size:
+                for at in _randomness.drawn_between(before, _randomness.capture()):
+                    self._board.reports[worker].drawn[at] = True
+            yield item
+            if number == self._batch_size - 1 and not self._by_rank:
+                self._by_rank = True
+                self._seed_by_rank(self._salts)
 
     def _lead(self) -> Iterator[Any]:
         board, items = self._board, lazily(lambda: self._wrapped)
@@ -94,7 +119,7 @@ class WatchedStream(StandIn, IterableDataset[Any]):
         try:
             head = list(itertools.islice(items, 1))
             for item in head:
-                board.note_item(0, 0, digest(item))
+                board.note_item(0, 0, item)
         finally:
             if board.orders.role == UNKNOWN and self._has_init:
                 board.orders.role = COMPARE
@@ -115,7 +140,7 @@ class WatchedStream(StandIn, IterableDataset[Any]):
             time.sleep(0.001)
             if time.monotonic() > deadline and orders.role == UNKNOWN:
                 orders.role = COMPARE
-        if orders.role in (ALL, OTHERS):
+        if orders.role == ALL:
             yield from self._wrapped
         elif orders.role == COMPARE:
             yield from self._compared(worker)
@@ -141,7 +166,7 @@ class WatchedStream(StandIn, IterableDataset[Any]):
         sketch = board.sketches[worker]
         for number, item in enumerate(items):
             if number < COMPARED_ITEMS:
-                board.note_item(worker, number, digest(item))
+                board.note_item(worker, number, item)
             if board.orders.pass_index == 0:
                 sketch.note(item, lambda sample: [digest(sample)])
             yield item

@@ -24,35 +24,42 @@ from xltrain.data._buffer import LOOKING_BYTES
 from xltrain.data._loaders import LoaderCopy
 from xltrain.data._share import Share
 from xltrain.data._states import has_state, is_torchdatas
-from xltrain.data.division._board import ALL, ALONE, COMPARED_ITEMS, COUNT, DATASET, ID, ONE, OTHERS, UNKNOWN, Board
-from xltrain.data.division._overlap import show_copies
+from xltrain.data.division._board import ALL, ALONE, COMPARED_ITEMS, COUNT, ID, ONE, UNKNOWN, Board
+from xltrain.data.division._overlap import are_copies, show_copies
+from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.division._watched import StatefulWatchedStream, WatchedStream
+from xltrain.errors import DataError
 
 _HELD_ROUNDS = 8
+_VARIED = 5
+_NEVER_ASKS = "it differs between them, but never asks which worker it is in"
 
 
-def judge(firsts: list[list[int]], asked: int, has_init: bool) -> tuple[int, str]:
-    """The workers' role, and any doubt about it, from each one's first items and what the stream asked."""
+def judge(firsts: list[list[int]], labels: list[list[int]], asked: int) -> tuple[int, str]:
+    """The workers' role, and any doubt about it, from their first items and labels, and what the stream asked."""
     seen_by = Counter(item for items in firsts for item in set(items))
     shared = sum(count > 1 for count in seen_by.values())
     identical = bool(shared) and all(items == firsts[0] for items in firsts)
     repetitive = any(len(set(items)) < len(items) for items in firsts)
-    if identical and not (asked or has_init):
-        return ALONE, ""
-    if (identical and mostly_distinct(firsts[0])) or (shared > 2 and not repetitive):
+    same_labels = len(set(labels[0])) >= _VARIED and all(each == labels[0] for each in labels)
+    if not asked:
+        return (ONE, "") if identical or same_labels or (shared > 2 and not repetitive) else (ALL, _NEVER_ASKS)
+    if (identical and mostly_distinct(firsts[0])) or (shared > 2 and not repetitive and are_copies(firsts)):
         # One worker would get only its own part of a stream that takes the number of workers for granted.
-        if asked & (ID | DATASET) and not asked & COUNT:
-            return ALL, "the workers begin with the same items"
-        return ONE, ""
-    if identical or (shared and not asked & COUNT):
+        return (ONE, "") if asked & COUNT else (ALL, "the workers begin with the same items")
+    if identical and (len(set(firsts[0])) >= _VARIED or not asked & COUNT):
         return ALL, "its first items are too much alike to tell"
-    return ALL, "" if asked else "it never asks how many workers there are"
+    if same_labels and not asked & COUNT:
+        return ALL, "its samples differ between them, but their ids or labels are the same"
+    return ALL, ""
 
 
 class Workers:
     """Runs a DataLoader that has workers over a stream, with as many of them as keep every item once."""
 
-    def __init__(self, loader: DataLoader[Any], name: str, role: int, share: Share, console: Console) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], name: str, role: int, share: Share, console: Console, history: RankHistory
+    ) -> None:
         self.role = ONE if loader.num_workers == 1 else role
         self.copy: LoaderCopy | None = None
         self.holding: deque[Any] = deque()
@@ -61,6 +68,7 @@ class Workers:
         self._name = name
         self._share = share
         self._console = console
+        self._history = history
         self._watching = False
 
     def batches(self, index: int, seed: int, first_seed: int, state: Any = None) -> Iterator[Any]:
@@ -77,16 +85,17 @@ class Workers:
                 yield self.holding.popleft()
         yield from batches
         if self.role == ALONE and self._board.reports[0].asked & (ID | COUNT) == ID:
-            self._doubt("it asks for its worker's id only late in the pass")
-            self.close()
-            self.role = ALL
-            yield from self._start(OTHERS)
+            raise DataError(self._doubt("it asks for its worker's id only late in the pass, which one worker has read"))
 
-    def audit(self) -> None:
-        """Warn if the pass so far belies how it began."""
+    def audit(self) -> str:
+        """The error's text, if the pass so far belies how it began."""
         if self._watching and show_copies([sketch.slots() for sketch in self._board.sketches]):
-            self._watching = False
-            self._doubt("they begin with different items, yet equal items reached every one of them")
+            return self._doubt("they begin with different items, yet equal items reached every one of them")
+        return ""
+
+    def drawn(self) -> list[int]:
+        """The global generators that worker 0 has drawn from after its first item, once it has made two batches."""
+        return [at for at, drawn in enumerate(self._board.reports[0].drawn) if drawn]
 
     def state_dict(self) -> dict[str, Any]:
         """The place in this pass, if the loader is one that can tell."""
@@ -108,9 +117,12 @@ class Workers:
             self.close()
             self._board = Board(loader.num_workers)
             kind = StatefulWatchedStream if is_torchdatas(loader) and has_state(loader.dataset) else WatchedStream
-            self.copy = LoaderCopy(loader, self._share, dataset=kind(loader.dataset, self._board), num_workers=workers)
+            dataset = kind(loader.dataset, self._board, self._share.rank, loader.batch_size or 1)
+            self.copy = LoaderCopy(loader, self._share, dataset=dataset, num_workers=workers)
         orders = self._board.orders
         orders.role = role
+        orders.by_rank[:] = [at in (self._history.generators or ()) for at in range(3)]
+        orders.by_rank_from = self._history.from_batch
         orders.pass_index, orders.seed, worker_seed = self._pass
         if state is not None:
             self.copy.loader.load_state_dict(state["loader"])
@@ -158,14 +170,16 @@ class Workers:
             time.sleep(0.001)
         asked = functools.reduce(operator.or_, [report.asked for report in board.reports])
         firsts = [board.items(worker)[:items] for worker in range(count)]
-        self.role, doubt = judge(firsts, asked, self._loader.worker_init_fn is not None)
+        labels = [list(report.first_labels[: len(own)]) for report, own in zip(board.reports, firsts, strict=True)]
+        self.role, doubt = judge(firsts, labels, asked)
+        if self.role == ONE and not (asked or self._loader.worker_init_fn):
+            self.role = ALONE  # As if worker 0 had been quick.
         if doubt and self.holding:
-            self._doubt(doubt)
+            raise DataError(self._doubt(doubt))
 
-    def _doubt(self, reason: str) -> None:
-        self._console.warn(
-            f"{self._name} workers",
+    def _doubt(self, reason: str) -> str:
+        return (
             f"It is unclear whether the {self._name} data divides itself among its {self._loader.num_workers} workers: "
-            f'{reason}. All workers read, so nothing is lost, but samples may repeat. Set shard="self" if it does '
-            'divide itself, and shard="split" if not.',
+            f'{reason}. Samples would be repeated or lost. Set shard="self" if it does divide itself, and '
+            'shard="split" if it does not.'
         )

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain import _randomness
+from xltrain._digests import Labels, digest, labels_of, same_labels
 from xltrain._peers import Peers
 from xltrain.data._context import Context
 from xltrain.data._epochs import listeners, set_epoch
@@ -18,7 +19,8 @@ from xltrain.data._refills import Refills
 from xltrain.data._share import Share
 from xltrain.data._source import Data
 from xltrain.data.division._overlap import RankOverlap
-from xltrain.data.division._verdict import Verdict
+from xltrain.data.division._rank_seeds import RankHistory
+from xltrain.data.division._verdict import Verdict, doubtful
 from xltrain.errors import DataError
 
 
@@ -34,14 +36,18 @@ class Reader:
     """A fingerprint of all that was read, if it must be the same on every process."""
     seeks = False
     """Whether its marks hold positions, which can be dealt to other workers and processes."""
+    refused = False
+    """Whether all processes have refused its division together."""
     is_mixed = False
     """Whether it counts its batches in `corpora`."""
 
-    def __init__(self, source: Any, name: str, data: Data, context: Context) -> None:
+    def __init__(self, source: Any, name: str, data: Data, context: Context, history: RankHistory) -> None:
         self.source = source
         self.name = name
         self.shard = data.shard
         self.context = context
+        self.seed = context.seed
+        """The seed of the pass. One that is resumed keeps the seed that it began with."""
         self.by_engine = True
         """Whether all processes share one sequence of batches, of which each gets every n-th."""
         self.no_length = ""
@@ -51,6 +57,7 @@ class Reader:
         self.corpora: Counter[str] = Counter()
         """The tokens, or else the samples, of each part of a mixture in the batches before those."""
         self._read_ahead = data.read_ahead
+        self._history = history
         self._index = 0
         self._announced = False
         self._overlap: RankOverlap | None = None
@@ -137,13 +144,21 @@ class Reader:
         """How a resumed run would find its place."""
         return "by skipping to it; no skipped sample is loaded"
 
-    def differs(self) -> str:
-        """The warning for a resumed pass that does not give the batch that was due."""
-        return (
-            f"The {self.name} data differs from what the run read before it stopped, so the rest of this pass may "
-            "repeat or miss samples. For an exact resume, keep the data as it is, and shuffle it with the global "
-            "generators or with a seed made from set_epoch."
-        )
+    def rebatched(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A feed's saved place in batches of the present size, if it can be told. All processes call this together."""
+        return saved
+
+    def has_changed(self, saved: dict[str, Any], expected: int | None) -> bool:
+        """After a resumed pass's first `take`: whether it has other samples than those that were due."""
+        if expected is None or [expected] == list(map(digest, self.upcoming[:1])):
+            return False
+        return not same_labels([saved["labels"]], [self.due_labels()])
+
+    def due_labels(self) -> Labels:
+        return labels_of(self.upcoming[0]) if self.upcoming else []
+
+    def start_over(self) -> None:
+        """Forget the saved place, and all that was done to find it."""
 
     def speed_advice(self) -> str:
         """What would make the batches come faster."""
@@ -151,11 +166,11 @@ class Reader:
             return "Do less work a sample, or make the batches in more DataLoader workers (num_workers)."
         return f"Raise num_workers (now {self.source.num_workers}), or do less work a sample."
 
-    def audit(self) -> None:
-        """Look, on all processes together, for signs that the division is wrong."""
+    def audit(self) -> str:
+        """The error's text, if the pass so far shows that the division is wrong. All processes ask together."""
         if self._overlap is not None and self._overlap.shows_copies():
-            self._overlap = None
-            self._doubt("it begins differently on each, yet equal samples reached more than one")
+            return self._refusal(doubtful("it begins differently on each, yet equal samples reached more than one"))
+        return ""
 
     def end(self) -> None:
         """Let go of the pass."""
@@ -185,30 +200,29 @@ class Reader:
     def _refills(self) -> Refills | None:
         if makes_new_batches(self.source):
             return None
-        return Refills(lambda text: self._warn("refills", f"The {self.name} data {text}"))
+        return Refills(self.name)
 
     def _adopt(self, verdict: Verdict) -> None:
         self.by_engine = verdict.by_engine
         if verdict.doubt:
-            self._doubt(verdict.doubt)
-        elif verdict.finding:
+            self.refused = True
+            raise DataError(self._refusal(verdict))
+        if verdict.finding:
             self._say(verdict.finding)
 
     def _watch(self, fingerprints_of: Callable[[Any], list[int]]) -> None:
-        """Watch this pass for samples that reach several processes, unless an earlier one has been."""
-        if self._watched_pass in (None, self._index):
+        """Watch this pass for samples that reach several processes, unless an earlier one has been in full."""
+        if self._watched_pass in (None, self._index) or not self._history.watched:
             self._watched_pass, self._overlap = self._index, RankOverlap(self.context.peers, fingerprints_of)
 
-    def _doubt(self, reason: str) -> None:
-        self._warn(
-            "ranks",
-            f"It is unclear whether the {self.name} data divides itself among the processes: {reason}. Each process "
-            'keeps all that it reads, so samples may repeat. Set shard="self" if it does divide itself. If not, make '
-            'it the same on all processes, or set shard="split".',
+    def _refusal(self, verdict: Verdict) -> str:
+        return (
+            f"It is unclear whether the {self.name} data divides itself among the processes: {verdict.doubt}. Samples "
+            f"would be repeated or lost. {verdict.remedy}"
         )
 
     def _seed(self, purpose: str) -> int:
-        return _randomness.derive(self.context.seed, self.name, self._index, purpose)
+        return _randomness.derive(self.seed, self.name, self._index, purpose)
 
     def _share(self) -> Share:
         peers = self.context.peers if self.shard != "split" else Peers()
@@ -216,6 +230,3 @@ class Reader:
 
     def _say(self, text: str) -> None:
         self.context.console.say(f"data: {self.name}: {text}")
-
-    def _warn(self, cause: str, text: str) -> None:
-        self.context.console.warn(f"{self.name} {cause}", text)

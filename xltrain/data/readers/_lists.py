@@ -7,7 +7,8 @@ from typing import Any
 
 from xltrain._digests import sample_digests
 from xltrain.data._makeup import fingerprint
-from xltrain.data.division._verdict import DEALT, LIKELY_PARTS, Verdict
+from xltrain.data.division._overlap import RankOverlap
+from xltrain.data.division._verdict import BUILD_ALIKE, DEALT, PARTS, Verdict, doubtful
 from xltrain.data.readers._base import Reader
 
 
@@ -24,10 +25,7 @@ class ListReader(Reader):
 
     def begin(self, index: int, mark: dict[str, Any] | None) -> None:
         super().begin(index, mark)
-        verdict = self._divide()
-        self._adopt(verdict)
-        if verdict.watch:
-            self._watch(sample_digests)
+        self._adopt(self._divide())
 
     def start(self, skip: int, stop: int | None, expected: int | None) -> None:
         self._at, self._stride = self._place_in_turns(skip)
@@ -37,8 +35,6 @@ class ListReader(Reader):
         at = self._at
         self._at = at + count * self._stride
         self.upcoming = batches = self.source[at : min(self._at, self._stop) : self._stride]
-        if self._overlap is not None:
-            self._overlap.note(batches)
         return batches  # type: ignore[no-any-return]
 
     def _divide(self) -> Verdict:
@@ -48,6 +44,15 @@ class ListReader(Reader):
         identities = list(map(id, self.source))
         if any(peers.gather(identities != self._compared)):
             contents = peers.gather(hash(tuple(map(fingerprint, self.source))))
-            self._verdict = DEALT if len(set(contents)) == 1 else LIKELY_PARTS
-            self._compared, self._watched_pass = identities, None
+            self._verdict = DEALT if len(set(contents)) == 1 else self._compare_samples()
+            self._compared = identities
         return self._verdict
+
+    def _compare_samples(self) -> Verdict:
+        overlap = RankOverlap(self.context.peers, sample_digests)
+        overlap.note(self.source)
+        if overlap.shows_copies():
+            return doubtful(
+                "its list has the same samples on several of them, in another order or among others", BUILD_ALIKE
+            )
+        return PARTS

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from xltrain._batches import ARRAYS, copy_of_array
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
-from xltrain.data._loaders import index_sampler
+from xltrain.data._loaders import Proxy, index_sampler
 from xltrain.data._scope import Scope, lazily
 from xltrain.data._share import Share
-from xltrain.data.division._samplers import with_seed
+from xltrain.data._states import is_torchdatas
+from xltrain.data.division._samplers import distributed_sampler, with_seed
 
 
 def has_default_samplers(loader: DataLoader[Any]) -> bool:
@@ -28,21 +30,62 @@ def has_default_samplers(loader: DataLoader[Any]) -> bool:
     return type(sampler) is SequentialSampler
 
 
-def default_order(loader: DataLoader[Any], seed: int, places: slice) -> Iterable[Any]:
-    """The indices of the batches at `places`, for the default samplers. Skipping is free."""
-    batches: Any = loader.batch_sampler
-    order: Any = range(len(batches.sampler))
-    if type(batches.sampler) is RandomSampler:
-        order = torch.randperm(len(order), generator=torch.Generator().manual_seed(seed))
+def default_order(loader: DataLoader[Any], seed: int) -> Any:
+    """All indices of a pass, for the default samplers. Skipping is free."""
+    sampler = loader.batch_sampler.sampler  # type: ignore[union-attr]
+    if type(sampler) is RandomSampler:
+        return torch.randperm(len(sampler), generator=torch.Generator().manual_seed(seed))
+    return range(len(sampler))
+
+
+def has_plain_batches(sampler: Any) -> bool:
+    """Whether its batches are known to be another sampler's keys, in runs of one size."""
+    return type(sampler) is BatchSampler or (isinstance(sampler, BatchSampler) and is_torchdatas(sampler))
+
+
+def regrouped(order: Iterable[list[Any]], batches: BatchSampler, first: int, offset: int) -> Iterator[list[Any]]:
+    """`order`'s keys in the `batches` from number `first` on, each `offset` samples on."""
     size = batches.batch_size
-    return (order[number * size : (number + 1) * size] for number in range(len(batches))[places])
+    keys = itertools.islice(itertools.chain.from_iterable(order), first * size + offset, None)
+    while (batch := list(itertools.islice(keys, size))) and (len(batch) == size or not batches.drop_last):
+        yield batch
 
 
-def sampled(loader: DataLoader[Any], seed: int, share: Share, burst: int) -> Iterator[list[Any]]:
+class _First(Proxy):
+    """A sampler's first indices."""
+
+    _count = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._wrapped, self._count)
+
+    def __len__(self) -> int:
+        return self._count
+
+
+def unpadded(loader: DataLoader[Any]) -> Any:
+    """The loader's index sampler, without the samples that a `DistributedSampler` repeats to even out the ranks."""
+    outer, sampler = index_sampler(loader), distributed_sampler(loader)
+    if sampler is None or type(sampler).__iter__ is not DistributedSampler.__iter__ or sampler.drop_last:
+        return outer
+    size, first = len(sampler.dataset), _First(sampler)  # type: ignore[arg-type]
+    # Whoever drops short batches wants as many whole ones on every rank.
+    even = getattr(outer, "drop_last", False)
+    first._count = size // sampler.num_replicas if even else len(range(sampler.rank, size, sampler.num_replicas))
+    if outer is sampler:
+        return first
+    outer = copy.copy(outer)
+    outer.sampler = first
+    return outer
+
+
+def sampled(sampler: Any, batched: bool, seed: int, share: Share, burst: int) -> Iterator[list[Any]]:
     """Each batch's keys, drawn under generators of the sampler's own. A loader that doesn't batch has one each."""
-    sampler = with_seed(index_sampler(loader), seed)
+    sampler = with_seed(sampler, seed)
+    if batched and has_plain_batches(sampler) and sampler.drop_last:  # That is left to `regrouped`.
+        sampler = BatchSampler(sampler.sampler, sampler.batch_size, drop_last=False)
     batches = map(_own, lazily(lambda: sampler))
-    batches = map(_alone if loader.batch_sampler is None else list, batches)
+    batches = map(list if batched else _alone, batches)
     buffer = Buffer(batches, Context(), Scope(seed, share), burst)
     return itertools.chain.from_iterable(iter(lambda: buffer.take(1), []))
 

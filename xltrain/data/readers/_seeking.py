@@ -24,6 +24,7 @@ from xltrain.data._refills import Refills
 from xltrain.data._scope import Scope, ShareScope
 from xltrain.data._share import Share
 from xltrain.data._source import Data
+from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.readers._buffered import BufferedReader
 from xltrain.data.readers._replay import REMEDY, replay
 from xltrain.data.stages._mixing import Mix
@@ -113,8 +114,8 @@ class _Batches(StandIn, IterableDataset[Any]):
 class SeekingReader(BufferedReader):
     """Each worker of each process is a reader with a position. A chain that can't seek is replayed instead."""
 
-    def __init__(self, source: Any, name: str, data: Data, context: Context) -> None:
-        super().__init__(source, name, data, context)
+    def __init__(self, source: Any, name: str, data: Data, context: Context, history: RankHistory) -> None:
+        super().__init__(source, name, data, context, history)
         self.by_engine = False
         self._loader = source if isinstance(source, DataLoader) else None
         self._chain: Stream = source if self._loader is None else source.dataset
@@ -188,14 +189,21 @@ class SeekingReader(BufferedReader):
             return "by position, also on other workers and processes"
         return f"by a replay of the pass so far; {self._replay_remedy()}"
 
-    def differs(self) -> str:
-        if not self.seeks:
-            return super().differs()
-        return (
-            f"The {self.name} data resumed by position, but not with the batch that was due. After a change of "
-            "weights, buffers or batch sizes that is normal, and each record still comes once. Otherwise a file or a "
-            "function has changed, or a function keeps state (give it stateful=True): records may repeat or be lost."
-        )
+    def has_changed(self, saved: dict[str, Any], expected: int | None) -> bool:
+        changed = super().has_changed(saved, expected)
+        if changed and self.seeks:
+            self.context.console.warn(
+                f"{self.name} differs",
+                f"The {self.name} data resumed by position, but not with the batch that was due. After a change of "
+                "weights, buffers or batch sizes that is normal, and each record still comes once. Otherwise a file or "
+                "a function has changed, or a function keeps state (give it stateful=True): records may repeat or be "
+                "lost.",
+            )
+        return changed and not self.seeks
+
+    def start_over(self) -> None:
+        self._saved = {}
+        self.close()
 
     def end(self) -> None:
         self._positions = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic, thread_time
 from types import GeneratorType
 from typing import Any
@@ -12,20 +12,24 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain import _portable, _randomness
-from xltrain._digests import digest, sample_digests
+from xltrain._digests import Labels, digest, labels_of, same_labels, sample_digests
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
+from xltrain.data._epochs import set_epoch
 from xltrain.data._loaders import has_own_iteration
 from xltrain.data._scope import Scope
 from xltrain.data._source import Data
-from xltrain.data.division import _ranks
+from xltrain.data.division import _rank_seeds, _ranks
 from xltrain.data.division._board import ALL, ALONE, ONE, UNKNOWN
 from xltrain.data.division._hidden import HiddenWorkers
+from xltrain.data.division._probes import Prober
+from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.division._verdict import Verdict
 from xltrain.data.division._workers import Workers
 from xltrain.data.readers._base import Reader
 from xltrain.data.readers._passes import Passes
 from xltrain.data.readers._replay import REMEDY, replay
+from xltrain.errors import DataError
 
 _COSTLY_SNAPSHOT_SECONDS = 0.005
 
@@ -36,16 +40,28 @@ Snapshot = dict[str, Any]
 class StreamReader(Reader):
     """Any iterable that is not map-style, with or without a DataLoader around it."""
 
-    def __init__(self, source: Any, name: str, data: Data, context: Context, hidden: HiddenWorkers) -> None:
-        super().__init__(source, name, data, context)
+    def __init__(
+        self,
+        source: Any,
+        name: str,
+        data: Data,
+        context: Context,
+        history: RankHistory,
+        hidden: HiddenWorkers,
+        remake: Callable[[], Any] | None,
+    ) -> None:
+        """`remake` calls the user's function again, if there is one."""
+        super().__init__(source, name, data, context, history)
         stream = source.dataset if isinstance(source, DataLoader) else source
         self._own_stages = self.shard != "split" and getattr(stream, "_divides_itself", False)
         self._dealing = self.shard == "split" and context.peers.world_size > 1
-        self._workers = self._make_workers() if isinstance(source, DataLoader) and source.num_workers else None
-        self._passes = Passes(source, self._workers, self._share())
+        self._remake = remake
+        self._adopt_source(source)
         self._hidden = None if self._workers or self.shard == "self" else hidden
-        held = [stream, *getattr(stream, "__dict__", {}).values()]
-        self._generators = [each for each in held if isinstance(each, GeneratorType)]
+        self._compared: list[int] = []
+        """The columns by which processes that keep turns compare their batches, if not by all."""
+        self._first_labels: Labels = []
+        self._state_as_given: Any = None
         self._decided = False
         self._buffer: Buffer | None = None
         self._first: int | None = None
@@ -67,15 +83,20 @@ class StreamReader(Reader):
         super().begin(index, mark)
         self._saved = mark or {}
         self.check, self._first, self._snapshot, self._next_snapshot = 0, None, None, 0.0
+        self._state_as_given = self._passes.stream_state() if self._saved else None
+        world_size, history = self.context.peers.world_size, self._history
+        if world_size > 1 and self._own_stages and history.generators is None:
+            history.generators = [0, 1, 2]  # Our own stages shuffle with generators of their own.
         if self._workers is not None:
             self._workers.role = self._role = self._saved.get("workers", self._workers.role)
         self._open()
         if self._saved.get("decided"):
             self.by_engine, self._decided = self._saved["by_engine"], True
-            if self._saved.get("watching"):
-                self._watch(sample_digests)
-        if self.context.peers.world_size > 1 and not self._decided:
+            self._compared = self._saved.get("compared", [])
+        if world_size > 1 and not self._decided:
             self._divide()
+        if world_size > 1 and self.shard == "auto" and not (self.by_engine or self._own_stages or history.watched):
+            self._watch(sample_digests)
 
     def start(self, skip: int, stop: int | None, expected: int | None) -> None:
         self._stop = sys.maxsize if stop is None else stop
@@ -92,7 +113,8 @@ class StreamReader(Reader):
         return batches
 
     def mark(self) -> dict[str, Any]:
-        mark = {**super().mark(), "decided": self._decided, "first": self._first, "watching": self._overlap is not None}
+        mark = {**super().mark(), "decided": self._decided, "compared": self._compared}
+        mark.update(first=self._first, first_labels=self._first_labels)
         # A state that a checkpoint cannot hold leaves the stream to be replayed.
         for name, snapshot in (("snapshot", self._snapshot), ("carried", self._carried)):
             mark[name] = snapshot if _portable.is_portable(snapshot) else None
@@ -103,6 +125,23 @@ class StreamReader(Reader):
             tried = self.source.num_workers > 1 or self.shard == "split"
             mark["one_worker"] = tried and self._workers.role in (ALONE, ONE)
         return mark
+
+    def has_changed(self, saved: dict[str, Any], expected: int | None) -> bool:
+        mark = saved["reader"]
+        before, now = [mark.get("first_labels", [])], [self._first_labels]
+        if expected is None:  # Such as after a read that failed. How the pass began is all that is known.
+            if None in (mark.get("first"), self._first) or mark["first"] == self._first:
+                return False
+        elif [expected] == list(map(digest, self.upcoming[:1])):
+            return False
+        else:
+            before, now = [*before, saved["labels"]], [*now, self.due_labels()]
+        return not same_labels(before, now)
+
+    def start_over(self) -> None:
+        self._saved = {}
+        if self._buffer is None:
+            self._passes.start_over(self._state_as_given)
 
     def is_spent(self, cut: bool) -> bool:
         if self._workers is not None:
@@ -124,11 +163,9 @@ class StreamReader(Reader):
             "Start it with xltrain.data.source(...), or divide it by get_worker_info()."
         )
 
-    def audit(self) -> None:
-        super().audit()
-        if self._workers is not None:
-            self._workers.audit()
-        self._audit_hidden_workers()
+    def audit(self) -> str:
+        own = self._audit_hidden_workers() if self._workers is None else self._workers.audit()
+        return next(filter(None, self.context.peers.gather(own)), "") or super().audit()
 
     def end(self) -> None:
         self._overlap = None
@@ -148,13 +185,20 @@ class StreamReader(Reader):
         if self._buffer is not None:
             self._buffer.close()
 
+    def _adopt_source(self, source: Any) -> None:
+        self.source = source
+        self._workers = self._make_workers() if isinstance(source, DataLoader) and source.num_workers else None
+        self._passes = Passes(source, self._workers, self._share())
+        held = [self._passes.stream, *getattr(self._passes.stream, "__dict__", {}).values()]
+        self._generators = [each for each in held if isinstance(each, GeneratorType)]
+
     def _make_workers(self) -> Workers:
         loader = self.source
         if loader.batch_size and loader.num_workers > 1:
             self.workers_drop = loader.drop_last
             self.slack = 0 if loader.drop_last else loader.num_workers - 1
         role = ALL if self._own_stages else {"self": ALL, "split": ONE, "auto": UNKNOWN}[self.shard]
-        return Workers(loader, self.name, role, self._share(), self.context.console)
+        return Workers(loader, self.name, role, self._share(), self.context.console, self._history)
 
     def _refresh_workers(self) -> None:
         if self._workers is not None and self._workers.copy is not None:
@@ -169,29 +213,39 @@ class StreamReader(Reader):
         at = 0
         if snapshot is not None and snapshot["pass"] == self._index:
             self._scope.state, at = snapshot["generators"], snapshot["at"]
-        batches = itertools.chain.from_iterable(self._stretches(snapshot and snapshot["state"]))
+        batches = itertools.chain.from_iterable(self._stretches(snapshot and snapshot["state"], at))
         self._buffer = Buffer(batches, self.context, None if in_workers else self._scope, burst, self._refills(), at)
         return self._buffer
 
-    def _stretches(self, state: Any) -> Iterator[Iterator[Any]]:
-        """The first batch of the pass, and the rest. No code of ours runs between the batches of either."""
-        first_seed = _randomness.derive(self.context.seed, self.name, "workers")
+    def _stretches(self, state: Any, at: int) -> Iterator[Iterator[Any]]:
+        """The pass from batch `at`, in a few stretches. No code of ours runs between the batches of one."""
+        by_rank = self._history.first_batch(self._index) - at if self._workers is None else -1
+        if by_rank == 0:
+            self._seed_by_rank()
+        first_seed = _randomness.derive(self.seed, self.name, "workers")
         batches = self._passes.open(self._index, self._seed("workers"), first_seed, state)
+        head = list(itertools.islice(batches, 1))
         if self._hidden is not None:
-            yield itertools.islice(batches, 1)
             self._hidden.search(batches)
-            self._audit_hidden_workers()
+            if refusal := self._audit_hidden_workers():
+                raise DataError(refusal)
+        yield (head.pop() for _ in range(len(head)))
+        if by_rank > 0:
+            yield itertools.islice(batches, by_rank - 1)
+            self._seed_by_rank()
         yield batches
 
-    def _audit_hidden_workers(self) -> None:
+    def _seed_by_rank(self) -> None:
+        seed = _randomness.derive(self._seed("draws"), self.context.peers.rank)
+        _randomness.seed_some(self._history.generators or (), seed)
+
+    def _audit_hidden_workers(self) -> str:
         reason = "" if self._hidden is None else self._hidden.doubt()
-        if reason:
-            self._warn(
-                "workers",
-                f"The {self.name} data wraps a DataLoader whose workers may each read all of its stream: {reason}. "
-                "Samples may then come once for each worker. Pass that DataLoader itself, give it one worker, or set "
-                'shard="self" if the stream does divide itself.',
-            )
+        return reason and (
+            f"The {self.name} data wraps a DataLoader whose workers may each read all of its stream: {reason}. "
+            "Samples would come once for each worker. Pass that DataLoader itself, give it one worker, or set "
+            'shard="self" if the stream does divide itself.'
+        )
 
     def _ready_buffer(self) -> Buffer:
         """The buffer, at the batch that is due."""
@@ -210,7 +264,7 @@ class StreamReader(Reader):
         due: list[Any] = []
         for at in range(count * world):
             for batch in buffer.take(1):
-                self.check = hash((self.check, digest(batch)))
+                self.check = hash((self.check, _ranks.fingerprint_of(batch, self._compared)))
                 due = due or [batch]
                 if at % world == rank:
                     own.append(batch)
@@ -238,23 +292,75 @@ class StreamReader(Reader):
             return
         assert self._buffer is not None
         self.by_engine = False
-        samples = 0 if self.shard == "self" else _ranks.COMPARED_SAMPLES
-        beginnings = self.context.peers.gather(_ranks.Beginning.of(self._buffer, samples))
+        peers, looks = self.context.peers, self.shard == "auto"
+        holdings = _ranks.Holdings.of(self.source, peers) if looks else None
+        drawn = self._drawn_generators(self._buffer) if self._history.generators is None else []
+        beginnings = peers.gather(_ranks.Beginning.of(self._buffer, _ranks.COMPARED_SAMPLES if looks else 0))
         if any(each.failed for each in beginnings):
             self._buffer.fail_now()  # A beginning that was cut short proves nothing, so no step may go by it.
             return
-        self._decided = True
-        if self.shard == "auto":
-            verdict = _ranks.judge(beginnings)
+        prober = Prober(self._anew, lambda: Scope(self._seed("stream"), self._share()))
+        if holdings is not None:
+            verdict = _ranks.judge(beginnings, holdings, prober, peers)
             self._adopt(verdict)
-            if verdict.watch and (self._index == 0 or self._saved):
-                self._watch(sample_digests)
+            self._compared = list(verdict.compared)
         elif _ranks.are_identical(beginnings) and beginnings[0].distinct and beginnings[0].batches:
-            self._warn(
-                "ranks",
+            self.context.console.warn(
+                f"{self.name} ranks",
                 f'The {self.name} data has shard="self", but begins with the same samples on every process, whose '
                 'global generators are seeded alike. Divide or seed it by rank, or use shard="auto".',
             )
+        self._decided = True
+        if not self.by_engine and self._history.generators is None:
+            self._choose_rank_seeds(prober, sorted(set().union(*peers.gather(drawn))), beginnings[peers.rank])
+
+    def _is_one_shot(self) -> bool:
+        return self._workers is None and self.is_spent(cut=True)
+
+    def _anew(self) -> Iterable[Any]:
+        """The source, to be read from the start of the pass. A generator that nothing can make again carries on."""
+        if self._remake is None or not self._is_one_shot():
+            return self.source  # type: ignore[no-any-return]
+        source = self._remake()
+        set_epoch(source, self._index)
+        return source  # type: ignore[no-any-return]
+
+    def _drawn_generators(self, buffer: Buffer) -> list[int]:
+        """The global generators that the stream goes on drawing from once it has begun."""
+        if self._workers is not None:
+            return self._workers.drawn() if buffer.peek(self.source.num_workers + 1) else []
+        buffer.peek(1)
+        before = self._scope.state
+        buffer.peek(2)
+        return _randomness.drawn_between(before, self._scope.state) if before and self._scope.state else []
+
+    def _choose_rank_seeds(self, prober: Prober, drawn: list[int], beginning: _ranks.Beginning) -> None:
+        """Let augmentations differ between the ranks; from the start of this pass, if it can begin again."""
+        assert self._buffer is not None
+        peers, history = self.context.peers, self._history
+        history.generators = []
+        base = prober.read() if drawn else None
+        if not drawn or not all(peers.gather(base is not None)) or base is None:
+            return
+        # A probe that carries on from here hasn't seen whether the pass began with a shuffle.
+        from_start = self._workers is not None or not (self._is_one_shot() and self._remake is None)
+        if not from_start and not all(peers.gather(base.ended)):
+            return
+        may_wait = self._workers is None or not self._passes.is_stateful
+        history.generators, history.from_batch = _rank_seeds.choose(prober, base, drawn, peers, may_wait)
+        if not history.generators:
+            return
+        if self._workers is None and not all(peers.gather(base.batches[:1] == beginning.batches[:1])):
+            history.late = [self._index, self._buffer.read]
+            with self._scope:
+                self._seed_by_rank()
+            return
+        self.close()
+        if self._workers is not None:
+            self._workers.role = self._role
+        elif self._is_one_shot():
+            self._adopt_source(self._anew())
+        self._open()
 
     def _capture(self) -> Snapshot:
         assert self._buffer is not None
@@ -281,6 +387,7 @@ class StreamReader(Reader):
             self._carried = carried
             if snapshot is not None and expected is not None and self._load(snapshot, skip, expected):
                 self._first, self._snapshot, self._buffer.stop = self._saved["first"], snapshot, self._stop
+                self._first_labels = self._saved.get("first_labels", [])
                 return
             if carried is not None and not self._open(carried).peek(1):
                 self._open()  # That was the empty rest of the pass before.
@@ -309,10 +416,10 @@ class StreamReader(Reader):
 
     def _replay(self, buffer: Buffer, skip: int) -> None:
         buffer.stop = self._stop
-        self._first = next(map(digest, buffer.peek(1)), None)
+        for first in buffer.peek(1):
+            self._first, self._first_labels = digest(first), labels_of(first)
+            del first
         if not skip:
             return
-        if self._saved.get("first") not in (None, self._first):
-            self._warn("differs", self.differs())
         for _ in replay(buffer, skip, REMEDY, self._say, self.context.requests):
             pass

@@ -131,7 +131,7 @@ def _not_a_record(text: bytes, file: File, line: int, fault: str) -> DataError:
     return DataError(
         f"{file.name}, line {line}: {_parse_text(text, file, line)[:60]!r} {fault}. JSON Lines has one whole "
         'object on each line. Mend or remove the line, or read the lines as they are with format="text". If that '
-        "changes the file's size, a resumed run starts its pass again."
+        "changes the file's size, a resume needs loader.on_change=restart, and starts its pass again."
     )
 
 

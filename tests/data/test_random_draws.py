@@ -1,0 +1,125 @@
+"""On several processes, different samples get different draws, while shuffles that the ranks share stay alike."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+
+import xltrain as xt
+from tests.ranks import on_ranks
+from tests.support import Net, engine, noise, place, stop_at, told
+from xltrain.data import source, stream
+
+COUNT, SIZE = 96, 4
+
+
+def augmented(number):
+    return number, torch.rand((), dtype=torch.float64)
+
+
+def shuffled_by_torch():
+    return torch.randperm(COUNT).tolist()
+
+
+def shuffled_by_python():
+    return random.sample(range(COUNT), COUNT)
+
+
+def shuffled_file_by_file():
+    for start in range(0, COUNT, 24):
+        yield from (start + torch.randperm(24)).tolist()
+
+
+def shuffled_in_a_buffer():
+    held = []
+    for number in range(COUNT):
+        held.append(number)
+        if len(held) == 6:
+            yield held.pop(np.random.randint(6))
+    yield from held
+
+
+class OwnPart(IterableDataset):
+    """Every reader makes the same `order`, and keeps its own turn of it."""
+
+    def __init__(self, order=lambda: range(COUNT), augment=augmented):
+        self.order, self.augment = order, augment
+
+    def __iter__(self):
+        rank, world = place()
+        part, worker = itertools.islice(self.order(), rank, None, world), get_worker_info()
+        for number in itertools.islice(part, worker.id, None, worker.num_workers) if worker else part:
+            yield self.augment(number)
+
+
+def collate_with_draws(numbers):
+    return default_collate(list(map(augmented, numbers)))
+
+
+def generated():
+    yield from DataLoader(OwnPart(), SIZE)
+
+
+def with_noise_alone(number):
+    return number + noise()
+
+
+KINDS = {
+    "a stream": lambda: DataLoader(OwnPart(), SIZE),
+    "workers": lambda: DataLoader(OwnPart(), SIZE, num_workers=2),
+    "one worker": lambda: DataLoader(OwnPart(), SIZE, num_workers=1),
+    "said to divide itself": lambda: xt.Data(DataLoader(OwnPart(), SIZE), shard="self"),
+    "a generator function": lambda: generated,
+    "collate_fn": lambda: DataLoader(OwnPart(augment=int), SIZE, collate_fn=collate_with_draws),
+    "collate_fn in workers": lambda: DataLoader(
+        OwnPart(augment=int), SIZE, num_workers=2, collate_fn=collate_with_draws
+    ),
+    "a stage": lambda: DataLoader(source(range(COUNT), shuffle=True).map(augmented), SIZE),
+    "a stage in workers": lambda: DataLoader(source(range(COUNT)).map(augmented), SIZE, num_workers=2),
+    "a stage after a stream": lambda: DataLoader(stream(OwnPart(augment=int)).map(augmented), SIZE),
+    "no labels": lambda: DataLoader(OwnPart(augment=with_noise_alone), SIZE),
+    "a shared shuffle": lambda: DataLoader(OwnPart(shuffled_by_python), SIZE),
+    "a shared buffer": lambda: DataLoader(OwnPart(shuffled_in_a_buffer), SIZE),
+    "one generator for both": lambda: DataLoader(OwnPart(shuffled_by_torch), SIZE),
+    "shared shuffles throughout": lambda: DataLoader(OwnPart(shuffled_file_by_file), SIZE),
+}
+FEWEST_DRAWS = {"one generator for both": COUNT - SIZE, "shared shuffles throughout": COUNT // 2}
+
+
+class Draws(Net):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def step(self, batch):
+        ids, draws = batch if isinstance(batch, list) else (batch.int(), (batch % 1 * 1e9).round())
+        self.seen += zip([self.run.epoch] * SIZE, ids.tolist(), draws.tolist(), strict=True)
+        return self.loss(ids)
+
+
+def train(kind, folder=None, stops=(None,)):
+    engine()
+    seen = []
+    for stop in stops:
+        task, run = Draws(), engine(max_epochs=2, run_dir=folder, callbacks=[stop_at(stop or 0)])
+        assert told(run.fit(task, KINDS[kind](), resume=folder and "auto")) == []
+        seen += task.seen
+    return seen
+
+
+def whole_and_broken(kind, folder):
+    return train(kind), train(kind, folder, (1, 14, None))
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind not in ("a stream", "a stage"))) for kind in KINDS]
+)
+def test_each_sample_comes_once_with_draws_of_its_own_and_resumes_exactly(kind, tmp_path):
+    (first, first_resumed), (second, second_resumed) = on_ranks(2, whole_and_broken, kind, tmp_path)
+    for epoch in range(2):
+        _, ids, draws = zip(*(each for each in first + second if each[0] == epoch), strict=True)
+        assert sorted(ids) == [*range(COUNT)] and len(set(draws)) >= FEWEST_DRAWS.get(kind, COUNT)
+    assert (first_resumed, second_resumed) == (first, second)

@@ -177,6 +177,12 @@ def test_other_workers_change_nothing_where_they_do_not_divide_the_data(dataset,
     assert first.ids + rest.ids == [*range(40)] and told(result) == []
 
 
+def test_another_stream_is_looked_at_anew(tmp_path):
+    leg(tmp_path, DataLoader(IdStream(160, ["worker"]), 8, num_workers=2))
+    task, _ = leg(tmp_path, DataLoader(Labelled(), 8, num_workers=2), max_epochs=2)
+    assert task.ids == [*range(160)]
+
+
 def by_rank(folder, steps):
     return leg(folder, DataLoader(IdStream(30, ["rank"]), 2), steps)[0].ids
 

@@ -134,6 +134,8 @@ def test_a_later_part_that_ignores_workers_saves_the_run_and_is_an_error(workers
     with pytest.raises(xt.DataError, match=r"every one of them.*shard="):
         engine(max_epochs=1, run_dir=tmp_path).fit(task, DataLoader(chain, 100, num_workers=workers))
     assert saved(tmp_path)["step"] == len(task.seen)
+    with pytest.raises(xt.DataError, match="every one of them"):
+        engine(max_epochs=2, run_dir=tmp_path).fit(task, DataLoader(chain, 100, num_workers=workers), resume="auto")
 
 
 def test_a_large_shuffled_stream_that_only_mentions_its_worker_is_an_error_in_mid_pass():

@@ -14,7 +14,6 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from xltrain._console import counted
 from xltrain._digests import digest
 from xltrain._settings import Limit
 from xltrain.data import _layout
@@ -30,11 +29,6 @@ from xltrain.data.readers._base import Reader
 from xltrain.errors import DataError, Interrupted, PeerError
 
 _AUDIT_WINDOWS = 256
-_ON_CHANGE = 'xt.Data(..., on_change="restart"), which in a config is loader.on_change=restart'
-_DIFFERS = (
-    "it differs from what the run read before it stopped. The data has changed, or its order comes from a generator "
-    "that is not seeded: shuffle with the global generators, or with a seed made from set_epoch"
-)
 
 
 @contextlib.contextmanager
@@ -352,7 +346,8 @@ class Feed:
         reader = self._build(self.pass_index) if self._stale else self.reader
         self._context.watch.waiting_for = self.name
         reader.announce(self.pass_index)
-        self._compare_splits()
+        if self._bookmark is not None:
+            _layout.refuse_other_split(reader, self._bookmark.get("split"), self._split)
         place = self._saved_place()
         saved = place or self._bookmark
         reader.seed = self._context.seed if place is None else place.get("seed", self._context.seed)
@@ -365,23 +360,11 @@ class Feed:
             self._go_to(place, changes)
         reader.start(self.batches if reader.by_engine else self._own_batches, self.length.stop, self._expected)
 
-    def _compare_splits(self) -> None:
-        """Another split harms even between two passes: what was held out would now be trained on."""
-        if self._bookmark is None or self.data.on_change == "restart":
-            return
-        before, now = self._bookmark.get("split"), self._split
-        if any(self._context.peers.gather(bool(before and now and before[0] == now[0] and before != now))):
-            raise DataError(
-                f"The {self.name} data is a Subset with other indices than the saved run had, as after an unseeded "
-                "random_split, so samples that were held out may be trained on. Give the split the indices or the seed "
-                f"that it had. If the change is meant, pass {_ON_CHANGE}."
-            )
-
     def _go_to(self, place: dict[str, Any], changes: dict[str, str]) -> None:
         assert self._bookmark is not None
         reasons, steps = _layout.obstacles(self.reader, place, changes), 0
         if reasons:
-            self._allow_restart("; ".join(reasons))
+            _layout.allow_restart(self.reader, self._bookmark, "; ".join(reasons))
             self.reader.start_over()
         else:
             steps = self._steps_at(place)
@@ -405,34 +388,9 @@ class Feed:
             return int(place["windows"])
         return extent.steps - math.ceil(left / step)
 
-    def _allow_restart(self, reason: str) -> None:
-        assert self._bookmark is not None
-        lead = f"The saved place in the {self.name} data cannot be matched: {reason}."
-        used = counted(self._bookmark["batches"], "batch")
-        if self.data.on_change != "restart":
-            raise DataError(
-                f"{lead} Carrying on would repeat or lose samples. Go back to the earlier data and settings; or, to "
-                f"start the pass again and see its first {used} twice, pass {_ON_CHANGE}."
-            )
-        self._context.console.warn(
-            f"{self.name} layout", f"{lead} The pass starts again, so its first {used} will be seen twice."
-        )
-
-    def _has_changed(self) -> bool:
-        """Whether, on any process, the pass has carried on with other samples than were due."""
-        if self._place is None:
-            return False
-        changed = self.reader.has_changed({"labels": [], **self._place}, self._expected)
-        if not any(self._context.peers.gather(changed)):
-            return False
-        if "labels" not in self._place:  # Earlier releases saved nothing that tells this from an augmentation.
-            text = f"The {self.name} data may repeat or miss samples in this pass: {_DIFFERS}."
-            self._context.console.warn(f"{self.name} differs", text)
-            return False
-        return True
-
     def _restart(self) -> None:
-        self._allow_restart(_DIFFERS)
+        assert self._bookmark is not None
+        _layout.allow_restart(self.reader, self._bookmark, _layout.DIFFERS)
         if any(self._context.peers.gather(self.is_one_shot())):
             raise DataError(
                 f"The {self.name} data cannot start its pass again, as the search for its place has used part of its "
@@ -462,14 +420,16 @@ class Feed:
             window.agree(self.reader, self.batches)
         if window.error is not None:
             return window
-        if self._has_changed():
+        if self._place is not None and _layout.has_changed(self.reader, self._place, self._expected):
             self._restart()
             return self._open()
         self._bookmark = None
         if window.count:
             return window
         if self.batches:
-            self._finish()
+            window.error = self._audit()
+            if window.error is None:
+                self._finish()
             return window
         if not (is_function(self.data.source) and self._reused):
             spent = self.length.last_pass is not None and not is_function(self.data.source)

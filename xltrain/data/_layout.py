@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset
 
+from xltrain._console import counted
 from xltrain.data._makeup import fingerprint
 from xltrain.data.readers._base import Reader
+from xltrain.errors import DataError
 
 PROCESSES = "the number of processes"
-_NO_MATTER_TO_POSITIONS = {PROCESSES, "num_workers", "batch_size", "shard"}
+_NO_MATTER_TO_POSITIONS = {PROCESSES, "num_workers", "batch_size", "shard", "its class"}
+_ON_CHANGE = 'xt.Data(..., on_change="restart"), which in a config is loader.on_change=restart'
+DIFFERS = (
+    "it differs from what the run read before it stopped. The data has changed, or its order comes from a generator "
+    "that is not seeded: shuffle with the global generators, or with a seed made from set_epoch"
+)
 
 
 def of(reader: Reader) -> dict[str, Any]:
@@ -61,12 +69,24 @@ def split_of(source: Any) -> list[int] | None:
     subset = getattr(source, "dataset", None) if isinstance(source, DataLoader) else None
     if not isinstance(subset, Subset):
         return None
-    return [len(subset.indices), fingerprint(torch.as_tensor(subset.indices).sort().values)]
+    indices = subset.indices
+    return [len(indices), fingerprint(np.sort(indices.numpy(force=True) if torch.is_tensor(indices) else indices))]
+
+
+def refuse_other_split(reader: Reader, before: list[int] | None, now: list[int] | None) -> None:
+    """Another split harms even between two passes. All processes must call this together."""
+    redrawn = bool(before and now and before[0] == now[0] and before != now)
+    if reader.on_change != "restart" and any(reader.context.peers.gather(redrawn)):
+        raise DataError(
+            f"The {reader.name} data is a Subset with other indices than the saved run had, as after an unseeded "
+            "random_split, so samples that were held out may be trained on. Give the split the indices or the seed "
+            f"that it had. If the change is meant, pass {_ON_CHANGE}."
+        )
 
 
 def obstacles(reader: Reader, saved: dict[str, Any], changed: dict[str, str]) -> list[str]:
     """Why the pass cannot carry on from `saved`, if it can't."""
-    harmless = {"shard"}  # What counts is who divides, and whether the batch that was due comes.
+    harmless = {"shard", "its class"}  # What counts is who divides, and whether the batch that was due comes.
     if reader.seeks and "positions" in saved["reader"]:
         harmless |= _NO_MATTER_TO_POSITIONS
     if reader.by_engine and saved["reader"]["by_engine"]:
@@ -78,6 +98,29 @@ def obstacles(reader: Reader, saved: dict[str, Any], changed: dict[str, str]) ->
     if not reasons and reader.by_engine != saved["reader"]["by_engine"]:
         reasons = ["it is divided among the processes in another way"]
     return reasons
+
+
+def has_changed(reader: Reader, place: dict[str, Any], expected: int | None) -> bool:
+    """Whether, on any process, the pass has carried on from `place` with other samples than were due."""
+    changed = any(reader.context.peers.gather(reader.has_changed({"labels": [], **place}, expected)))
+    if changed and "labels" not in place:  # Earlier releases saved nothing that tells this from an augmentation.
+        text = f"The {reader.name} data may repeat or miss samples in this pass: {DIFFERS}."
+        reader.context.console.warn(f"{reader.name} differs", text)
+        return False
+    return changed
+
+
+def allow_restart(reader: Reader, saved: dict[str, Any], reason: str) -> None:
+    """Refuse to start a pass again, unless the user has asked for that."""
+    lead = f"The saved place in the {reader.name} data cannot be matched: {reason}."
+    used = counted(saved["batches"], "batch")
+    if reader.on_change != "restart":
+        raise DataError(
+            f"{lead} Carrying on would repeat or lose samples. Go back to the earlier data and settings; or, to start "
+            f"the pass again and see its first {used} twice, pass {_ON_CHANGE}."
+        )
+    text = f"{lead} The pass starts again, so its first {used} will be seen twice."
+    reader.context.console.warn(f"{reader.name} layout", text)
 
 
 def is_same_batch_due(reader: Reader, changed: dict[str, str]) -> bool:

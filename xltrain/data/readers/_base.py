@@ -45,6 +45,7 @@ class Reader:
         self.source = source
         self.name = name
         self.shard = data.shard
+        self.on_change = data.on_change
         self.context = context
         self.seed = context.seed
         """The seed of the pass. One that is resumed keeps the seed that it began with."""

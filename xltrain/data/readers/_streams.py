@@ -70,6 +70,10 @@ class StreamReader(Reader):
         self._carried: Snapshot | None = None
         """The snapshot at the end of the last pass: what the source carries from one to the next."""
 
+    def layout(self) -> dict[str, Any]:
+        """Who divides another stream must be found out anew."""
+        return {"its class": type(self._passes.stream).__name__}
+
     def foresee_division(self, mark: dict[str, Any] | None) -> bool:
         if mark is not None and mark.get("decided"):
             self.by_engine = mark["by_engine"]

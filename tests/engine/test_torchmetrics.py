@@ -105,6 +105,25 @@ def test_on_xla_metrics_that_keep_their_inputs_give_the_cpus_values_and_stop_com
     assert again.compiles <= 4
 
 
+@pytest.mark.xla
+def test_on_xla_a_confusion_matrix_outlives_the_sanity_run():
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    class Confused(xt.Task):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+            self.kappa = torchmetrics.CohenKappa("multiclass", num_classes=3, validate_args=False)
+
+        def step(self, labels):
+            self.kappa.update(labels.clamp(max=1), labels)
+            return xt.Out((self.weight * labels).mean(), metrics={"kappa": self.kappa})
+
+    data = [torch.arange(8) % 3] * 2
+    found, expected = (engine(accel=each, max_epochs=2).fit(Confused(), data, data) for each in ("xla_cpu", "cpu"))
+    assert found.metrics == pytest.approx(expected.metrics, abs=1e-5)
+
+
 def test_curves_and_long_vectors_are_not_logged_point_by_point():
     torchmetrics = pytest.importorskip("torchmetrics")
 

@@ -102,7 +102,8 @@ class TaskState:
         if type(array) is np.ndarray and array.size <= _MOST_ELEMENTS and array.flags.writeable:
             self._arrays.append((array, array.copy()))
         elif type(array) is Tensor and array.numel() <= _MOST_ELEMENTS and _is_plain(array):
-            self._arrays.append((array, array.to("cpu", copy=True)))
+            # On XLA, reading a fresh clone makes it the owner of its original's buffer, which the next step consumes.
+            self._arrays.append((array, array.clone().cpu()))
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -191,7 +191,7 @@ def test_batches_of_any_structure_arrive_intact(accel, batch, ids_of):
     class Looks(Net):
         def step(self, batch):
             arrived.append(batch)
-            return self.loss(ids_of(batch))
+            return xt.Out(self.loss(ids_of(batch)), weight=3)
 
     task = Looks()
     result = engine(accel=accel, max_epochs=1).fit(task, Replay([batch]))

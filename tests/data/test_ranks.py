@@ -344,6 +344,21 @@ def test_a_distributed_samplers_padding_is_left_out(workers):
     assert len(set(together([first_even, second_even])[0][0])) == 2 * len(first_even[0][0]) == 8
 
 
+def with_hidden_padding():
+    engine()
+
+    def wrapped(count):
+        return lambda: (ids for ids in DataLoader(Ids(count), 4, sampler=DistributedSampler(Ids(count))))
+
+    return refusal(wrapped(21)), read(wrapped(20))
+
+
+def test_padding_that_cannot_be_left_out_is_refused():
+    ((text, steps), first), (_, second) = on_ranks(2, with_hidden_padding)
+    assert "DistributedSampler" in text and steps == 0
+    assert together([first, second]) == ([[*range(20)]] * 2, [])
+
+
 class OpensInWorker(Ids):
     def __getitem__(self, index):
         return self.table[index]

@@ -27,7 +27,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from xltrain._batches import ARRAYS, ATOMS
@@ -63,6 +63,7 @@ class Makeup:
         self.parts: dict[str, Any] = {}
         self.generators: list[Any] = []
         self.datasets: dict[str, Any] = {}
+        self.samplers: list[Any] = []
         waiting, seen = deque([("", root)]), set()
         for _ in range(_MOST_OBJECTS):
             if not waiting:
@@ -82,6 +83,8 @@ class Makeup:
                 seen.add(id(value))
                 if _is(value, Dataset):
                     self.datasets[path] = value
+                if _is(value, Sampler):
+                    self.samplers.append(value)
                 constructs = _is(value, type) and not path.endswith(".class")
                 function = value.__init__ if constructs else value
                 if _is(function, FunctionType) and is_users(function):

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import DistributedSampler
+
 from xltrain._batches import bytes_in
 from xltrain._digests import digest, label_columns, mostly_distinct, sample_digests
 from xltrain._peers import Peers
@@ -26,6 +28,10 @@ _VARIED_SAMPLES = 12
 
 _SAME = 'is the same on all processes, so each reads it all and keeps its turn (shard="split" reads once)'
 DIVIDES = Verdict(False, 'divides itself among the processes (shard="split" if it does not)', watch=True)
+PADDED = doubtful(
+    "it wraps a DistributedSampler that repeats samples to even them out, where the engine cannot leave those out",
+    'Pass that DataLoader itself, or remove its sampler. To accept the repeats, set shard="self".',
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,12 @@ class Holdings:
             *peers.gather((makeup.fingerprints(), ranks, makeup.generator_states())), strict=True
         )
         return cls(bool(differing(list(views))), bool(set.intersection(*own_ranks)), len(set(states)) > 1)
+
+
+def hides_padding(source: Any, peers: Peers) -> bool:
+    """Whether a stream reads through a `DistributedSampler` that repeats samples. Ask once it has begun."""
+    samplers = [each for each in Makeup(source).samplers if type(each) is DistributedSampler]
+    return any(peers.gather(any(each.total_size > len(each.dataset) for each in samplers)))  # type: ignore[arg-type]
 
 
 def are_identical(beginnings: list[Beginning]) -> bool:

@@ -306,6 +306,8 @@ class StreamReader(Reader):
         prober = Prober(self._anew, lambda: Scope(self._seed("stream"), self._share()))
         if holdings is not None:
             verdict = _ranks.judge(beginnings, holdings, prober, peers)
+            if verdict is _ranks.DIVIDES and _ranks.hides_padding(self.source, peers):
+                verdict = _ranks.PADDED
             self._adopt(verdict)
             self._compared = list(verdict.compared)
         elif _ranks.are_identical(beginnings) and beginnings[0].distinct and beginnings[0].batches:

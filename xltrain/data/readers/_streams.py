@@ -298,6 +298,8 @@ class StreamReader(Reader):
         self.by_engine = False
         peers, looks = self.context.peers, self.shard == "auto"
         holdings = _ranks.Holdings.of(self.source, peers) if looks else None
+        self._buffer.peek(1)
+        padded = looks and _ranks.hides_padding(self.source, peers)
         drawn = self._drawn_generators(self._buffer) if self._history.generators is None else []
         beginnings = peers.gather(_ranks.Beginning.of(self._buffer, _ranks.COMPARED_SAMPLES if looks else 0))
         if any(each.failed for each in beginnings):
@@ -306,7 +308,7 @@ class StreamReader(Reader):
         prober = Prober(self._anew, lambda: Scope(self._seed("stream"), self._share()))
         if holdings is not None:
             verdict = _ranks.judge(beginnings, holdings, prober, peers)
-            if verdict is _ranks.DIVIDES and _ranks.hides_padding(self.source, peers):
+            if verdict is _ranks.DIVIDES and padded:
                 verdict = _ranks.PADDED
             self._adopt(verdict)
             self._compared = list(verdict.compared)
@@ -332,10 +334,9 @@ class StreamReader(Reader):
         return source  # type: ignore[no-any-return]
 
     def _drawn_generators(self, buffer: Buffer) -> list[int]:
-        """The global generators that the stream goes on drawing from once it has begun."""
+        """The global generators that the stream goes on drawing from after its first batch, which is read."""
         if self._workers is not None:
             return self._workers.drawn() if buffer.peek(self.source.num_workers + 1) else []
-        buffer.peek(1)
         before = self._scope.state
         buffer.peek(2)
         return _randomness.drawn_between(before, self._scope.state) if before and self._scope.state else []

@@ -98,7 +98,7 @@ slices = st.builds(lambda start, count, step: slice(start, start + count, step),
 
 
 @given(st.lists(st.tuples(slices, slices), min_size=2, max_size=3), st.booleans())
-def test_views_of_one_matrix_are_refused_exactly_if_they_share_an_element(windows, trained):
+def test_trained_views_of_one_matrix_are_refused_exactly_if_they_share_an_element(windows, trained):
     matrix = torch.arange(64.0).reshape(8, 8)
     views = nn.ParameterList(nn.Parameter(matrix[window].t(), trained) for window in windows)
     elements = [value for view in views for value in view.flatten().tolist()]
@@ -109,7 +109,7 @@ def test_views_of_one_matrix_are_refused_exactly_if_they_share_an_element(window
         except xt.ConfigError:
             refused = True
     shared = len(set(elements)) < len(elements)
-    assert refused == shared
+    assert refused == (shared and trained)
 
 
 @pytest.mark.parametrize(("visible", "processes", "index"), [(1, None, 0), (1, 2, 0), (2, None, 1)])

@@ -214,6 +214,7 @@ def best_step(folder, epochs, value):
     return fit(Rises(), near(value, 5), epoch=xt.Steps(10), max_epochs=epochs, run_dir=folder).best["step"]
 
 
+@pytest.mark.slow
 def test_validation_data_is_recognised_on_other_processes(tmp_path):
     best_step(tmp_path, 1, 1.0)
     assert on_ranks(2, best_step, tmp_path, 2, 1.0) == [10, 10]

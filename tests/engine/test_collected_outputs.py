@@ -53,6 +53,7 @@ def test_cat_on_each_device(accel, capture):
 
 
 @pytest.mark.parametrize(("count", "parallel"), [(3, "replicate"), (19, "replicate"), (19, "fsdp")])
+@pytest.mark.slow
 def test_cat_joins_the_rows_of_all_processes(count, parallel):
     assert on_ranks(2, collected, count, 4, parallel=parallel) == [expected(count, 4)] * 2
 
@@ -152,6 +153,7 @@ def keep_halves():
     engine(max_epochs=1).fit(KeepsForFinalize(), batches(range(2)), batches(range(5)))
 
 
+@pytest.mark.slow
 def test_figures_that_differ_between_processes_are_an_error():
     for outcome in Ranks(2, keep_halves).outcomes():
         assert outcome.kind == "ConfigError" and "val/least" in outcome.text and "xt.Cat" in outcome.text

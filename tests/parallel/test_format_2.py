@@ -27,7 +27,7 @@ SIX = UNEQUAL[:6]
 
 def job(folder, parallel, stop=None, kind=Tied, resume="auto", **settings):
     """Each step takes all six batches, on any number of processes."""
-    callbacks = [EMA(0.5), Checkpoint(keep=2)]
+    callbacks = [EMA(0.5), Checkpoint(keep=2)] if folder else [EMA(0.5)]
     share = 6 // place()[1]
     settings = {"max_epochs": stop or 5, "accumulate_grad_batches": share, "callbacks": callbacks, **settings}
     weights, result = fit(kind(8), SIX, SIX, resume, parallel=parallel, run_dir=folder, **settings)

@@ -45,7 +45,7 @@ _MOST_CHARACTERS = 8 << 20
 _LISTED_ITEMS = 32_768
 
 _SEQUENCES = (list, tuple, deque)
-_ITERATORS = (map, filter, zip, enumerate, type(iter([])), type(iter(())), type(iter(range(0))))
+_ITERATORS: tuple[type, ...] = (map, filter, zip, enumerate, type(iter([0])), type(iter((0,))), type(iter(range(0))))
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "replace"}
 _LEFT_OUT = (*GENERATORS, ModuleType, logging.Logger, threading.Thread, Run)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import os
 import threading
+import time
 
 _forking_thread = threading.local()
 
@@ -20,6 +21,9 @@ def _pause() -> None:
     """Other modules' handlers run before ours in the child, and could set off a collection."""
     _forking_thread.collects = gc.isenabled()
     gc.disable()
+    # gloo's thread enters Python to free a collective's tensors just after it ends. Before 3.12, a child that is
+    # forked in that moment waits for ever for the interpreter's lock on its list of threads.
+    time.sleep(0.002)
 
 
 def _carry_on() -> None:

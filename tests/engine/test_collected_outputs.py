@@ -65,6 +65,26 @@ def test_rows_that_cannot_be_joined_are_refused():
         engine().evaluate(task, batches(range(3), 2))
 
 
+def error_rate():
+    class Computes(Net):
+        def eval_step(self, batch):
+            self.accuracy.update(batch % 2, (batch < 3).long())
+            return xt.Out(None, metrics={"accuracy": self.accuracy})
+
+        def finalize(self, metrics):
+            return {"error": 1 - self.accuracy.compute()}
+
+    task = Computes()
+    task.accuracy = torchmetrics.Accuracy("binary")
+    return engine().evaluate(task, batches(range(8), 2))
+
+
+@pytest.mark.parametrize("world", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_finalize_can_compute_a_metric_that_the_step_returned(world):
+    found = on_ranks(2, error_rate) if world > 1 else [error_rate()]
+    assert found == [{"test/accuracy": 0.375, "test/error": 0.625}] * world
+
+
 ELSEWHERE = []
 
 

@@ -48,7 +48,12 @@ class EarlyStopping(Watcher):
         if self._improves(run):
             self._misses = 0
         if self._is_due():
-            run.request_stop("early_stopping")
+            self._stop(run)
+
+    def _stop(self, run: Run) -> None:
+        name = self._monitored(run)
+        run.say(f"early stopping: {name} has not improved for {self._misses} checks; a larger patience trains on")
+        run.request_stop("early_stopping")
 
     def _is_due(self) -> bool:
         return self._misses >= max(self.patience, 1)
@@ -67,4 +72,4 @@ class EarlyStopping(Watcher):
         if self._is_due():
             self._follow_data(run)
         if self._is_due():
-            run.request_stop("early_stopping")
+            self._stop(run)

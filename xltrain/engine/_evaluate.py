@@ -161,7 +161,9 @@ class Evaluator:
                 windows, passes = self._begun.pop(name, (feed.one_pass(), feed.passes_state()))
                 if self.checks_data:
                     windows = self.data.watching(feed.name, windows, passes)
-                metrics |= self._finalized(feed.name + "/", self._measure(name, windows))
+                # Until `finalize` has returned, it may call a metric's `compute` itself.
+                with contextlib.ExitStack() as resets:
+                    metrics |= self._finalized(feed.name + "/", self._measure(name, windows), resets)
                 metrics |= self._record.collect_notes()
             self._throughputs[name].warn_if_starved(self._steps[name])
         return self._record.keep_matrices(metrics)
@@ -247,10 +249,10 @@ class Evaluator:
         return tally
 
     @torch.no_grad()
-    def _finalized(self, prefix: str, tally: Tally) -> dict[str, Any]:
+    def _finalized(self, prefix: str, tally: Tally, resets: contextlib.ExitStack) -> dict[str, Any]:
         """The tally's figures over all processes, with those that the task derives from them."""
         peers = self._parallel.step_peers
-        names, rows, metrics = self._record.names, tally.collect_rows(peers), tally.collect(peers)
+        names, rows, metrics = self._record.names, tally.collect_rows(peers), tally.collect(peers, resets)
         # Where no step returns a loss, that name is the user's to fill.
         if not metrics.pop(_LOSSES_SEEN):
             names.taken.discard(prefix + "loss")

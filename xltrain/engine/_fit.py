@@ -350,7 +350,7 @@ class _Fit:
         if names:
             run.warn(
                 f"All of {some(names)} is in eval() mode, and stays so: dropout is off and BatchNorm is frozen. "
-                "Pretrained models often load that way. If that isn't meant, call .train() on it before fit.",
+                "Pretrained models often load that way. If that isn't meant, call .train() where you build it.",
                 "eval mode",
             )
         if loop.schedules.at("eval") and not run.validates and self._settings.limit_val_batches != 0:

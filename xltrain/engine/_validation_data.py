@@ -63,6 +63,11 @@ class ValidationData:
         self._unchecked.discard(name)
         known = self._known[name]
         if found and _agree(found, known["fingerprint"]):
+            if found[2] != known["fingerprint"][2]:
+                self._say(
+                    f"resume: the {name} data comes in other batches than before. If its metrics depend on that, as a "
+                    "contrastive loss does, keep its batch size: they are compared with the earlier ones"
+                )
             self._known[name] = {**known, "fingerprint": found, "passes": passes}
             return
         # Random transforms and a shuffled subset differ from pass to pass, so only the same pass can be compared.

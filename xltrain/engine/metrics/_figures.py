@@ -93,7 +93,7 @@ class Figures:
         found = f"has shape {list(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
         raise ConfigError(
             f"{what} {found}, but it must be a single number. Reduce it with .mean(), and return it by itself or in "
-            "Out(loss, weight, metrics)."
+            "Out(loss, weight, metrics). For a matrix, put the torchmetrics metric itself in `metrics`."
         )
 
     def _stated_weight(self, given: Any) -> Scalar:

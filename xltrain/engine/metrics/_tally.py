@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from typing import Any
@@ -87,17 +88,21 @@ class Tally:
         elif weight:
             _add(self._sums, name, value * weight, weight + 0)  # A plain number, whatever class a size has.
 
-    def collect(self, peers: Peers) -> dict[str, Any]:
-        """The figures over all of `peers`: numbers, and tensors for matrices. The tally starts again."""
+    def collect(self, peers: Peers, resets: contextlib.ExitStack | None = None) -> dict[str, Any]:
+        """The figures over all of `peers`: numbers, and tensors for matrices. The tally starts again.
+
+        torchmetrics' metrics are reset at once, or else when `resets` closes.
+        """
         own, objects = self.state_dict(), self.objects
         self._sums, self.objects, self._saved_objects = {}, {}, {}
         sums, states = _combine(peers.gather(own))
         figures: dict[str, Any] = {name: _figure(total, weight) for name, (total, weight) in sums.items()}
         if states:
             # A process that had no batch has not met the metrics, so those that have compute them.
-            computed = {
-                name: _torchmetrics.compute(name, objects[name], states[name]) for name in states if name in objects
-            }
+            with contextlib.ExitStack() as now:
+                enter = (resets or now).enter_context
+                met = [name for name in states if name in objects]
+                computed = {name: enter(_torchmetrics.computed(name, objects[name], states[name])) for name in met}
             for view in reversed(peers.gather(computed)):
                 for values in view.values():
                     figures.update(values)

@@ -91,8 +91,9 @@ def _flat(name: str, value: Any, longest: int = LONGEST_VECTOR) -> dict[str, flo
     return {key: each for part in parts for key, each in part.items()}
 
 
-def compute(name: str, metric: Any, states: list[list[dict[str, Any]]]) -> dict[str, float | Tensor]:
-    """The metric's values over the states of all processes. The metric is reset.
+@contextlib.contextmanager
+def computed(name: str, metric: Any, states: list[list[dict[str, Any]]]) -> Iterator[dict[str, float | Tensor]]:
+    """The metric's values over the states of all processes, which it holds until the context resets it.
 
     Matrices, long vectors and curves stay whole, as CPU tensors. A curve for each class is a row, padded with NaN.
     """
@@ -104,7 +105,7 @@ def compute(name: str, metric: Any, states: list[list[dict[str, Any]]]) -> dict[
                 member._device = torch.device("cpu")
             _load(member, _merged(member, [state[at] for state in states]))
             member._to_sync = False
-        return _flat(name, metric.compute())
+        yield _flat(name, metric.compute())
     finally:
         metric.reset()
         for member, (sync, device) in zip(members, settings, strict=True):

@@ -324,6 +324,27 @@ def test_a_stream_that_differs_only_by_its_draws_does_not_pass_for_divided():
     assert on_ranks(2, only_unseeded) == [[0] * 4] * 2
 
 
+class Masked(IdStream):
+    """Each id comes with a draw from a global generator, which all ranks have seeded alike."""
+
+    def __iter__(self):
+        return ((float(number), torch.rand(20) < 0.3) for number in super().__iter__())
+
+
+def with_random_masks():
+    engine()
+    task, ids = Net(), []
+    task.step = lambda batch: ids.extend(batch[0].int().tolist()) or task.loss(batch[0])
+    warnings = told(engine(max_epochs=1).fit(task, DataLoader(Masked(160, ["rank"], "random"), 8)))
+    return ([ids], warnings), refusal(DataLoader(Masked(400, shuffle="unseeded"), 8))[1]
+
+
+@pytest.mark.slow
+def test_random_masks_are_not_taken_for_labels():
+    divided, steps = zip(*on_ranks(2, with_random_masks), strict=True)
+    assert together(divided) == ([[*range(160)]], []) and steps == (0, 0)
+
+
 def with_padding(workers):
     run, found = engine(), []
     for count, size in ((21, 5), (23, 4), (1, 1)):

@@ -60,9 +60,9 @@ class Prober:
         """The first two batches, and whether making them asked for the rank."""
         return aside(self._glance)
 
-    def read(self, reseed: Callable[[], None] | None = None, at: int = 0) -> Probe | None:
-        """A few thousand samples, with a call of `reseed` before batch `at`."""
-        return aside(lambda: self._read(sys.maxsize, reseed, at))
+    def read(self, reseed: Callable[[], None] | None = None, at: int = 0, most: int = sys.maxsize) -> Probe | None:
+        """A few thousand samples in at `most` so many batches, with a call of `reseed` before batch `at`."""
+        return aside(lambda: self._read(most, reseed, at))
 
     def _glance(self) -> Probe:
         asked = mmap.mmap(-1, 1)  # Workers that start in here share it.
@@ -113,11 +113,23 @@ def same_samples(one: Probe, other: Probe | None) -> bool:
         return False
     if one.ended and len(one.batches) != len(other.batches):
         return False
-    if any(_is_reordered(rows, other.rows[at]) for at, rows in one.rows.items()):
-        return False
-    return any(
-        _is_kept(rows, other.rows[at]) or _is_near(one.values[at], other.values[at]) for at, rows in one.rows.items()
-    )
+    return not is_reordered(one, other) and any(_stays(one, other, at) for at in one.rows)
+
+
+def is_reordered(one: Probe, other: Probe) -> bool:
+    """Whether some column has the same rows in other places."""
+    return any(_is_reordered(rows, other.rows.get(at, [])) for at, rows in one.rows.items())
+
+
+def redrawn_columns(one: Probe, other: Probe | None, inputs: Iterable[int]) -> set[int]:
+    """The columns that have changed, though one of the `inputs` columns shows that the samples are the same."""
+    if other is None or one.rows.keys() != other.rows.keys() or not any(_stays(one, other, at) for at in inputs):
+        return set()
+    return {at for at, rows in one.rows.items() if rows != other.rows[at]}
+
+
+def _stays(one: Probe, other: Probe, at: int) -> bool:
+    return _is_kept(one.rows[at], other.rows[at]) or _is_near(one.values[at], other.values[at])
 
 
 def _is_reordered(rows: list[int], others: list[int]) -> bool:

@@ -8,17 +8,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
+from xltrain import _randomness
 from xltrain._batches import bytes_in
 from xltrain._digests import digest, label_columns, mostly_distinct, sample_digests
 from xltrain._peers import Peers
 from xltrain.data._buffer import LOOKING_BYTES, Buffer
 from xltrain.data._makeup import Makeup, differing
 from xltrain.data.division._overlap import are_copies
-from xltrain.data.division._probes import Prober
+from xltrain.data.division._probes import Prober, is_reordered, redrawn_columns
 from xltrain.data.division._verdict import Verdict, doubtful
 
 COMPARED_SAMPLES = 64
@@ -118,6 +120,9 @@ def judge(beginnings: list[Beginning], holdings: Holdings, prober: Prober, peers
     if are_copies([each.samples for each in beginnings]):
         return doubtful("it begins with the same samples on several of them, in another order or among others")
     labels = {at: rows for at, rows in beginnings[0].labels.items() if _are_shared(at, rows, beginnings)}
+    if labels:
+        drawn = _drawn_columns(prober, len(beginnings[0].batches), peers)
+        labels = {at: rows for at, rows in labels.items() if at not in drawn}
     if holdings.values and not labels:
         return DIVIDES
     glances = peers.gather(prober.glance())
@@ -128,7 +133,7 @@ def judge(beginnings: list[Beginning], holdings: Holdings, prober: Prober, peers
     repeats = {one.batches == other.batches if one and other else None for one, other in pairs}
     unseeded = holdings.generators or False in repeats
     if unseeded and not knows_rank:
-        if labels:
+        if labels and not any(peers.gather(_is_shuffled_anew(prober))):
             return Verdict(True, f"but for a random transform, it {_SAME}", compared=tuple(labels))
         return doubtful("it differs between them, but seems to do so only through a generator that is not seeded alike")
     # The parts of a stream that is sorted by class, or cycles through the classes, have the same labels too.
@@ -136,6 +141,23 @@ def judge(beginnings: list[Beginning], holdings: Holdings, prober: Prober, peers
     if any(mostly_distinct(rows) or (in_doubt and len(set(rows)) >= _VARIED_LABELS) for rows in labels.values()):
         return doubtful("its samples differ between them, but their ids or labels are the same")
     return DIVIDES
+
+
+def _drawn_columns(prober: Prober, batches: int, peers: Peers) -> set[int]:
+    """Random masks, time steps and the like. They are alike on all processes whatever their samples are."""
+    base, drawn = prober.read(most=batches), set()
+    views = peers.gather({} if base is None else base.rows)
+    if base is not None and all(views):
+        inputs = [at for at, rows in base.rows.items() if any(view.get(at) != rows for view in views)]
+        for generator in range(3):
+            reseed = partial(_randomness.seed_some, [generator], _randomness.derive("probe"))
+            drawn |= redrawn_columns(base, prober.read(reseed, most=batches), inputs)
+    return set().union(*peers.gather(drawn))
+
+
+def _is_shuffled_anew(prober: Prober) -> bool:
+    one, other = prober.read(), prober.read()
+    return one is not None and other is not None and is_reordered(one, other)
 
 
 def _are_shared(at: int, rows: list[int], beginnings: list[Beginning]) -> bool:

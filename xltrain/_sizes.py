@@ -82,7 +82,8 @@ def _collated_size(batch: Any, samples: list[Any], apparent: int | None, stacked
         return None  # Some were dropped.
     time_first = all(array.shape[1:2] == (count,) for array in arrays)
     several_views = bool(lengths) and apparent > count and (count > 1 or not isinstance(samples[0], list))
-    in_one_row = bool(lengths) and apparent == 1 and first.shape[1] >= sum(lengths)
+    lengths = lengths or [len(own[0]) for own in map(_parts, samples) if own and isinstance(own[0], list)]
+    in_one_row = bool(lengths) and apparent == 1 and first.ndim > 1 and first.shape[1] >= sum(lengths)
     return count if time_first or several_views or in_one_row else None
 
 

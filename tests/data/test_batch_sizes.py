@@ -60,6 +60,10 @@ KINDS = {
     "time-first, with labels": (sequence, lambda samples: (time_first(samples), torch.ones(len(samples)))),
     "time-first, from text": (str, lambda samples: torch.ones(9, len(samples))),
     "in one row": (sequence, lambda samples: {"tokens": torch.cat([tokens for tokens, _ in samples])[None]}),
+    "in one row, from lists": (
+        lambda length: {"tokens": [1] * length},
+        lambda samples: {"tokens": torch.tensor([[token for sample in samples for token in sample["tokens"]]])},
+    ),
     "nodes and edges": (sequence, lambda samples: (torch.ones(40, 5), torch.ones(2, 60), torch.ones(len(samples)))),
     "two views": (lambda number: torch.ones(5, 5), lambda samples: torch.stack(samples * 2)),
     "nested views": (lambda number: ([torch.ones(5, 6)] * 2, [0, 1]), default_collate),
@@ -96,6 +100,16 @@ def test_items_that_are_batches_count_for_their_samples():
     assert_sizes(DataLoader(items, 2, collate_fn=joined), [7, 5])
     lists = [[(torch.ones(4), 0)] * size for size in (5, 2, 3)]
     assert_sizes(DataLoader(lists, 1, collate_fn=lambda items: default_collate(items[0])), [5, 2, 3])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_fields_that_getitems_gives_are_not_taken_for_samples(workers):
+    class Gathers(list):
+        def __getitems__(self, indices):
+            return [torch.ones(len(indices), 3), torch.tensor(indices)]
+
+    loader = DataLoader(Gathers(range(9)), 4, num_workers=workers, collate_fn=lambda batch: batch)
+    assert repr(assert_sizes(loader, [4, 4, 1])) == repr(list(loader))
 
 
 def test_samples_that_the_collate_function_drops_do_not_count():

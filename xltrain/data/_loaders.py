@@ -6,7 +6,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
@@ -87,9 +87,17 @@ def _remade(kind: type[Proxy], attributes: dict[str, Any]) -> Proxy:
     return proxy
 
 
+class Uncounted(NamedTuple):
+    """What `__getitems__` gave, if that is not one sample for each index, but such as a whole batch's fields."""
+
+    items: list[Any]
+
+
 def collate(function: Callable[[Any], Any], samples: Any, counts: bool) -> Any:
     """What a loader's `collate_fn` makes of `samples`. If the loader `counts` them, their number goes along."""
-    # The function may empty its list. A dataset's `__getitems__` may give something else, such as a whole batch.
+    if type(samples) is Uncounted:
+        samples, counts = samples.items, False
+    # The function may empty its list.
     given = samples.copy() if counts and type(samples) is list else None
     try:
         batch = function(samples)

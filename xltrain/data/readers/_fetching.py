@@ -16,7 +16,7 @@ from torch.utils.data import (
 
 from xltrain import _randomness
 from xltrain.data._epochs import set_epoch
-from xltrain.data._loaders import Proxy, StandIn, stray_stop
+from xltrain.data._loaders import Proxy, StandIn, Uncounted, stray_stop
 
 
 class SeededBatch(list[Any]):
@@ -51,7 +51,8 @@ class SeededDataset(StandIn):
         dataset = self._load(indices)
         try:
             if many := getattr(dataset, "__getitems__", None):
-                return many(list(indices))
+                items = many(list(indices))
+                return Uncounted(items) if type(items) is list and len(items) != len(indices) else items
             return [dataset[index] for index in indices]
         except StopIteration as error:
             raise stray_stop(f"{type(dataset).__name__}.__getitem__") from error

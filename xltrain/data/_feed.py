@@ -67,6 +67,8 @@ class Feed:
         """Whether the data failed between two steps, with every process aware of it."""
         self.steps_ahead = 0
         """By how many steps a resume under other settings has moved the pass on, or back, in the present epoch."""
+        self.held_out: Iterable[Feed] = ()
+        """The feeds whose samples must not turn up in this one."""
         self._context = context
         self._history = RankHistory()
         self._repeats: DataError | None = None
@@ -95,6 +97,8 @@ class Feed:
         """What the data was made of when the run was planned, until the first pass opens."""
         self._used: set[str] | None = None
         """The attributes that count for that."""
+        self._counted: tuple[int, bool] | None = None
+        """If counting used up the function's result: its first window's digest, and whether the function changed."""
 
     @property
     def reader(self) -> Reader:
@@ -142,9 +146,11 @@ class Feed:
 
     def count_steps(self) -> int:
         """Read the first pass beforehand. If it can be read again, the user's function is not called for that."""
-        reader, steps = self.reader, sum(1 for _ in self.one_pass())
+        reader, before, windows = self.reader, self._function_state(), self.one_pass()
+        first, steps = digest(next(windows).batches), 1 + sum(1 for _ in windows)
         self.rewind(0)
         self._stale, self.waited = any(self._context.peers.gather(self._stale and reader.is_spent(cut=True))), 0.0
+        self._counted = (first, before != self._function_state()) if self._stale else None
         return steps
 
     def next(self) -> Window:
@@ -309,6 +315,22 @@ class Feed:
     def _makeup(self) -> dict[str, int]:
         return Makeup((self.data.source, self.reader.source), named=self._used).fingerprints()
 
+    def _function_state(self) -> dict[str, int]:
+        return Makeup(self.data.source, named=self._used).fingerprints() if is_function(self.data.source) else {}
+
+    def _open_after_counting(self, first: int, changed: bool) -> Window:
+        """Refuse a function that has moved on, and no longer gives the pass that was counted."""
+        self._counted, before = None, self._function_state()
+        window = self._open()
+        moved_on = digest(window.batches) != first and (changed or before != self._function_state())
+        if window.error is None and any(self._context.peers.gather(moved_on)):
+            window.error = DataError(
+                f"epoch.count=true has used up what the {self.name} data's function gave first. The function keeps "
+                "state, and its second call gives other batches, so a part would never be trained on. Let it return "
+                "something that can be read twice, such as a DataLoader, or set max_steps instead of counting."
+            )
+        return window
+
     def _follow_changes(self) -> None:
         """Measuring came before `on_epoch_start`. If the data has changed since, undo what it did to the pass."""
         measured, self._as_measured = self._as_measured, None
@@ -348,6 +370,8 @@ class Feed:
         reader.announce(self.pass_index)
         if self._bookmark is not None:
             _layout.refuse_other_split(reader, self._bookmark.get("split"), self._split)
+        if self._built_for and self.held_out:
+            _layout.refuse_redrawn_split(reader, (other.reader for other in self.held_out))
         place = self._saved_place()
         saved = place or self._bookmark
         reader.seed = self._context.seed if place is None else place.get("seed", self._context.seed)
@@ -412,6 +436,8 @@ class Feed:
 
     def _open(self) -> Window:
         """Start a pass and agree on its first window."""
+        if self._counted is not None:
+            return self._open_after_counting(*self._counted)
         self._follow_changes()
         if not self._begun:
             self._begin()

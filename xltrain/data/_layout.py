@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from xltrain._console import counted
-from xltrain.data._makeup import fingerprint
+from xltrain.data._makeup import Makeup, fingerprint
 from xltrain.data.readers._base import Reader
 from xltrain.errors import DataError
 
@@ -18,7 +19,8 @@ _NO_MATTER_TO_POSITIONS = {PROCESSES, "num_workers", "batch_size", "shard", "its
 _ON_CHANGE = 'xt.Data(..., on_change="restart"), which in a config is loader.on_change=restart'
 DIFFERS = (
     "it differs from what the run read before it stopped. The data has changed, or its order comes from a generator "
-    "that is not seeded: shuffle with the global generators, or with a seed made from set_epoch"
+    "that is not seeded, or depends on earlier passes: shuffle a copy with the global generators, or with a seed made "
+    "from set_epoch"
 )
 
 
@@ -67,10 +69,48 @@ def usable_mark(reader: Reader, mark: dict[str, Any] | None, changed: dict[str, 
 def split_of(source: Any) -> list[int] | None:
     """The size and a fingerprint of the `Subset` that a loader reads, which an unseeded `random_split` redraws."""
     subset = getattr(source, "dataset", None) if isinstance(source, DataLoader) else None
-    if not isinstance(subset, Subset):
-        return None
+    return [len(subset.indices), fingerprint(_sorted_indices(subset))] if isinstance(subset, Subset) else None
+
+
+def _sorted_indices(subset: Subset[Any]) -> np.ndarray:
     indices = subset.indices
-    return [len(indices), fingerprint(np.sort(indices.numpy(force=True) if torch.is_tensor(indices) else indices))]
+    return np.sort(indices.numpy(force=True) if torch.is_tensor(indices) else indices)
+
+
+def _subsets(source: Any) -> list[Subset[Any]]:
+    """Those that a loader reads, or the loaders' iterators inside a generator expression, a `zip` or the like."""
+    if isinstance(source, DataLoader):
+        found = [source.dataset]
+    else:
+        found = [each for path, each in Makeup(source).datasets.items() if path.endswith("._dataset")]
+    return [each for each in found if isinstance(each, Subset) and isinstance(each.dataset, Sized)]
+
+
+def _leaks(train: Subset[Any], held_out: Subset[Any]) -> bool:
+    """Whether they overlap as two random splits do. Each may have built the dataset for itself."""
+    one, other = train.dataset, held_out.dataset
+    if type(one) is not type(other) or len(one) != len(other):  # type: ignore[arg-type]
+        return False
+    trained, held = _sorted_indices(train), _sorted_indices(held_out)
+    if held.dtype.kind not in "iu" or (np.diff(held) == 1).all():  # A window may be moved on purpose.
+        return False
+    return 0 < np.isin(held, trained).sum() < min(len(held), len(trained))
+
+
+def refuse_redrawn_split(reader: Reader, held_out: Iterable[Reader]) -> None:
+    """For training data that has been built again. All processes must call this together."""
+    peers, subsets = reader.context.peers, _subsets(reader.source)
+    if reader.on_change == "restart" or not any(peers.gather(bool(subsets))):
+        return
+    for other in held_out:
+        if any(peers.gather(any(_leaks(one, each) for each in _subsets(other.source) for one in subsets))):
+            reader.refused = True
+            raise DataError(
+                f"The {reader.name} data's function has been called again, and its Subset now holds samples of the "
+                f"{other.name} data, as an unseeded random_split is drawn anew for each pass. Split once, outside the "
+                "function, or give each call generator=torch.Generator().manual_seed(0). If this is meant, pass "
+                f"{_ON_CHANGE}."
+            )
 
 
 def refuse_other_split(reader: Reader, before: list[int] | None, now: list[int] | None) -> None:

@@ -7,6 +7,7 @@ This file uses private names of `torch.utils.data`.
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import random
 import threading
@@ -200,6 +201,8 @@ def _members(value: Any, code: bool) -> dict[Any, Any] | None:
         return {name: vars(value).get(name) for name in ("_dataset", "_index_sampler", "_collate_fn")}
     if type(value) in _ITERATORS:
         return dict(enumerate(value.__reduce__()[1:])) if code else {}
+    if type(value) is itertools.count:
+        return {"next": repr(value)}
     if _is(value, MethodType):
         return {"self": value.__self__, "function": value.__func__}
     if _is(value, BuiltinMethodType):

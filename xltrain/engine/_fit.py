@@ -88,6 +88,7 @@ class _Fit:
         self._setup, self._basics, self._settings, self._run = setup, basics, settings, run
         self._feed = _plan.training_feed(train, settings, basics.context)
         self._evaluator = basics.evaluator("val", val, settings.limit_val_batches)
+        self._feed.held_out = self._evaluator.feeds.values()
         self._controller = Controller(self._feed)
         self._budget = Budget(settings, self._controller, run.rank, basics.requests)
         run.validates = bool(self._evaluator.feeds)

@@ -219,9 +219,9 @@ def with_a_full_disk(folder):
     settings = {"accumulate_grad_batches": 3, "max_epochs": 3, "parallel": "fsdp", "run_dir": folder}
     task = Tied(8)
     task.finalize = lambda metrics: {"odd": float(task.run.step != 2)}
-    return fit(task, SIX, SIX, callbacks=[Fills(), Checkpoint(monitor="val/odd", save_frozen=False)], **settings)[
-        1
-    ].warnings
+    return fit(
+        task, SIX, SIX, callbacks=[Fills(), Checkpoint(monitor="val/odd", mode="min", save_frozen=False)], **settings
+    )[1].warnings
 
 
 @slow

@@ -79,7 +79,9 @@ def _records(job: Job, result: Result) -> Iterator[Any]:
     if status == "completed":
         figures = _summary.figures(result)
         names = [name for name in figures if name == job.config.objective or name.startswith(_SHOWN)]
-        steps = {"steps": result.steps, **_summary.steps_of(result, names)}
+        # Named to sort after the metrics, as the tab opens on five columns.
+        steps = {f"weights_{name}": step for name, step in _summary.steps_of(result, names).items()}
+        steps["steps"] = result.steps
         for name, figure in (steps | {name: figures[name] for name in names}).items():
             if figure is not None:
                 yield Summary(value=[Summary.Value(tag=f"{_FINAL}/{name}", simple_value=figure)])

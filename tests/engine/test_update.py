@@ -268,3 +268,22 @@ def test_the_fused_adams_equal_the_plain_ones_whatever_their_settings(accel, kin
     kept = optimizer(expected.parameters())
     plain_loop(data[:3], lambda params: kept, task=expected).net[0].weight.data[0].mul_(0.5)
     assert_same(task, plain_loop(data[3:], lambda params: kept, task=expected), 1e-5)
+
+
+def test_a_backward_function_may_change_its_gradient_in_place():
+    class Halves(torch.autograd.Function):
+        @staticmethod
+        def forward(context, loss):
+            return loss.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient.mul_(0.5)
+
+    class Halved(Net):
+        def loss(self, ids):
+            return Halves.apply(super().loss(ids))
+
+    task, data = Halved(), batches(range(12), 4)
+    engine(optimizer=SGD, max_epochs=1).fit(task, data)
+    assert_same(task, plain_loop(data, task=Halved()))

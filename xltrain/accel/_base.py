@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from xltrain._batches import map_tensors
@@ -176,6 +176,9 @@ class Accelerator:
         kernel = None
         if fuse and self.device.type == "cpu":
             kernel = _adam.fuse(optimizer)
+            for group in optimizer.param_groups:
+                if type(optimizer) is SGD and group["foreach"] is group["fused"] is None:
+                    group["foreach"] = False  # As torch chooses on the CPU, but anew in each step.
 
         def step_unless(hold: Tensor) -> None:
             if not hold:

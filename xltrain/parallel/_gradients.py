@@ -1,6 +1,6 @@
 """Sums weighted gradients over a window's batches.
 
-It uses one of torch's private names, as a shortcut around the Python wrapper of `backward`.
+It uses torch's private names, as a shortcut around the Python wrappers of `backward`.
 """
 
 from __future__ import annotations
@@ -65,6 +65,9 @@ class Gradients:
         self._only_own = only_own
         self._scaling = scaling
         self._run_backward = private("torch.autograd.graph:_engine_run_backward")
+        # That wrapper hands the Python context to a device's thread, and the CPU's backward pass has none.
+        self._run_on_this_thread = private("torch.autograd:Variable._execution_engine.run_backward")
+        self._one = torch.ones((), dtype=torch.float32, device="cpu")
 
     def compute(self, batches: Batches, params: list[Tensor]) -> tuple[Scalar, Scalar]:
         """Fill the gradients. Gives what to divide them by, and a number that is finite if the losses were.
@@ -116,7 +119,10 @@ class Gradients:
         if self._only_own:
             loss.backward(inputs=[param for param in params if param.requires_grad])
         elif self._run_backward and type(loss) is Tensor and loss.requires_grad and loss.is_floating_point():
-            seed = torch.ones_like(loss)
-            self._run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+            run, seed = self._run_on_this_thread, self._one
+            # A custom backward function may have changed the last seed in place.
+            if not (run and loss.is_cpu and loss.dtype is seed.dtype and not loss.ndim) or seed._version:
+                run, seed = self._run_backward, torch.ones_like(loss)
+            run((loss,), (seed,), False, False, (), True, True)
         else:
             loss.backward()

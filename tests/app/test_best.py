@@ -106,7 +106,8 @@ def test_every_table_names_the_step_of_its_figures(project):
     out = project.run(SWEEP + "optim.lr=0.05 engine.val_check_interval=2 engine.max_steps=5").out
     steps = {"best/step": "2", "val/step": "5", "test/step": "2", "steps": "5"}
     events = EventAccumulator("sweep/0/tensorboard").Reload()
-    in_tensorboard = {name: f"{events.Scalars(f'Final/weights_{name}')[0].value:g}" for name in steps}
+    tags = {name: f"Final/weights_{name}" for name in steps} | {"steps": "Final/steps"}
+    in_tensorboard = {name: f"{events.Scalars(tag)[0].value:g}" for name, tag in tags.items()}
     for row in (*rows(), *table(out, "job"), *table(project.run("compare sweep").out, "run"), in_tensorboard):
         assert steps.items() <= row.items()
     assert float(rows()[0]["val/loss"]) == pytest.approx((9 - 10 * 0.9**5) ** 2)

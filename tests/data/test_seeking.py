@@ -138,13 +138,13 @@ def test_a_resume_reads_little_and_takes_another_batch_size(tmp_path, capsys):
     assert sorted(itertools.chain(*first, *rest)) == [token for number in range(400) for token in tokenize(number)]
 
 
-def test_other_files_are_refused_unless_a_restart_is_asked_for(tmp_path):
+def test_other_stages_are_refused_unless_a_restart_is_asked_for(tmp_path):
     pattern = write_corpus(tmp_path, [5, 5])
     train(lambda: records(pattern).map(tokenize), tmp_path / "run", stop=3)
     write_corpus(tmp_path, [5, 5, 5])
     with pytest.raises(xt.DataError, match=r"its stages and files.*on_change"):
-        train(lambda: records(pattern).map(tokenize), tmp_path / "run")
-    task, data = Tokens(), xt.Data(DataLoader(records(pattern).map(tokenize), None), on_change="restart")
+        train(lambda: records(pattern).map(tokenize).shuffle(2), tmp_path / "run")
+    task, data = Tokens(), xt.Data(DataLoader(records(pattern).map(tokenize).shuffle(2), None), on_change="restart")
     (warning,) = told(engine(max_epochs=1, run_dir=tmp_path / "run").fit(task, data, resume="auto"))
     assert len(task.seen) == 15 and "its stages and files" in warning
 

@@ -240,7 +240,7 @@ class Feed:
         saved = self._saved_place()
         if self._begun or saved is None:
             return self.steps_ahead
-        if _layout.obstacles(self.reader, saved, _layout.changes(self.reader, saved["layout"])):
+        if _layout.obstacles(self.reader, saved, _layout.changes(self.reader, saved)):
             return self.steps_ahead - int(saved["windows"])
         return self.steps_ahead + self._steps_at(saved) - int(saved["windows"])
 
@@ -375,7 +375,7 @@ class Feed:
         place = self._saved_place()
         saved = place or self._bookmark
         reader.seed = self._context.seed if place is None else place.get("seed", self._context.seed)
-        changes = {} if saved is None else _layout.changes(reader, saved["layout"])
+        changes = {} if saved is None else _layout.changes(reader, saved)
         reader.begin(self.pass_index, saved and _layout.usable_mark(reader, saved["reader"], changes))
         self._begun = True
         self.length.measure(reader)

@@ -11,11 +11,11 @@ from torch.utils.data import DataLoader, Subset
 
 from xltrain._console import counted
 from xltrain.data._makeup import Makeup, fingerprint
-from xltrain.data.readers._base import Reader
+from xltrain.data.readers._base import FOLLOWED, Reader
 from xltrain.errors import DataError
 
 PROCESSES = "the number of processes"
-_NO_MATTER_TO_POSITIONS = {PROCESSES, "num_workers", "batch_size", "shard", "its class"}
+_NO_MATTER_TO_POSITIONS = {PROCESSES, "num_workers", "batch_size", "shard", "its class", FOLLOWED}
 _ON_CHANGE = 'xt.Data(..., on_change="restart"), which in a config is loader.on_change=restart'
 DIFFERS = (
     "it differs from what the run read before it stopped. The data has changed, or its order comes from a generator "
@@ -38,12 +38,13 @@ def of(reader: Reader) -> dict[str, Any]:
     }
 
 
-def changes(reader: Reader, before: dict[str, Any]) -> dict[str, str]:
-    """What has changed on any process, in words."""
-    now = of(reader)
+def changes(reader: Reader, saved: dict[str, Any]) -> dict[str, str]:
+    """What has changed on any process since the place was saved, in words."""
+    now, before = of(reader), saved["layout"]
     own = {
         key: f"{key} was {before[key]} and is now {now[key]}" for key in now if now[key] != before.get(key, now[key])
     }
+    own = reader.changes_since(saved["reader"], own)
     return {key: text for view in reversed(reader.context.peers.gather(own)) for key, text in view.items()}
 
 

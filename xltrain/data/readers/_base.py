@@ -23,6 +23,10 @@ from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.division._verdict import Verdict, doubtful
 from xltrain.errors import DataError
 
+STAGES = "its stages and files"
+FOLLOWED = "what its positions are carried over"
+"""Two kinds of change in a chain: one that a position can't outlast, and one that it can."""
+
 
 class Reader:
     """Reads one source, a pass at a time: `begin`, `start`, `take` until it gives nothing, `end`."""
@@ -91,6 +95,10 @@ class Reader:
     def layout(self) -> dict[str, Any]:
         """What a saved place depends on, beyond the loader's settings."""
         return {}
+
+    def changes_since(self, mark: dict[str, Any] | None, changes: dict[str, str]) -> dict[str, str]:
+        """The `changes` of the layout, with what the saved `mark` tells of them."""
+        return changes
 
     def foresee_division(self, mark: dict[str, Any] | None) -> bool:
         """Set `by_engine` as `begin` would, on all processes together, if that can be told without beginning."""

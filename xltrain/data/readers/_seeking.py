@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import ctypes
+import functools
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -25,8 +26,11 @@ from xltrain.data._scope import Scope, ShareScope
 from xltrain.data._share import Share
 from xltrain.data._source import Data
 from xltrain.data.division._rank_seeds import RankHistory
+from xltrain.data.readers._base import FOLLOWED, STAGES
 from xltrain.data.readers._buffered import BufferedReader
 from xltrain.data.readers._replay import REMEDY, replay
+from xltrain.data.stages._manifest import encoded_manifest
+from xltrain.data.stages._migration import Migration, Mismatch
 from xltrain.data.stages._mixing import Mix
 from xltrain.data.stages._packing import Pack
 from xltrain.data.stages._position import Cursor, Move, Position, deal, keeps_state, signature
@@ -61,6 +65,7 @@ class _Batches(StandIn, IterableDataset[Any]):
     _loader: Any = None
     _share = Share()
     _starts: Any = None
+    _resumed: Any = None
     _first_worker = 0
     _pass_index: Any = None
     _name = ""
@@ -73,12 +78,14 @@ class _Batches(StandIn, IterableDataset[Any]):
         self._name = name
         self._pass_index = RawValue(ctypes.c_int64)
 
-    def prepare(self, pass_index: int, starts: list[Position] | None, first_worker: int) -> None:
+    def prepare(self, pass_index: int, starts: list[Position] | None, first_worker: int, last: Stage) -> None:
         """Workers that are running already learn only the pass, and begin at its start."""
         self._pass_index.value, self._starts, self._first_worker = pass_index, starts, first_worker
+        self._resumed = last
 
     def __iter__(self) -> Iterator[tuple[Any, _Progress]]:
-        info, last, pass_index = get_worker_info(), self._wrapped._last, self._pass_index.value
+        info, pass_index = get_worker_info(), self._pass_index.value
+        last = self._resumed if self._starts else self._wrapped._last
         number, workers = (0, 1) if info is None else (info.id, info.num_workers)
         # A DataLoader always asks its worker 0 first, so that one takes the place of whichever was due.
         worker = (number + self._first_worker) % workers
@@ -122,6 +129,10 @@ class SeekingReader(BufferedReader):
         self._last: Stage = self._chain._last
         self.seeks = self._last.positioned and not keeps_state(self._last)
         self.is_mixed = _is_mixed(self._last)
+        self._reading = self._last
+        """The chain of this pass, which after a resume may have the seeds of the chain that began it."""
+        self._manifest = functools.cache(encoded_manifest)
+        self._migration = functools.cache(functools.partial(Migration, last=self._last))
         self._positions: list[Position] = []
         """Each worker's, at the start of the latest `take`."""
         self._next_worker = 0
@@ -130,7 +141,17 @@ class SeekingReader(BufferedReader):
         self._taken = 0
 
     def layout(self) -> dict[str, Any]:
-        return {"its stages and files": signature(self._last)}
+        return {STAGES: signature(self._last)}
+
+    def changes_since(self, mark: dict[str, Any] | None, changes: dict[str, str]) -> dict[str, str]:
+        try:
+            migration = self._migration_from(mark or {})
+        except Mismatch as error:
+            return {**changes, STAGES: f"{STAGES} have changed: {error}"}
+        if migration is None:
+            return changes
+        others = {key: text for key, text in changes.items() if key != STAGES}
+        return {**others, FOLLOWED: migration.changes} if migration.changes else others
 
     def foresee_division(self, mark: dict[str, Any] | None) -> bool:
         return True
@@ -144,7 +165,7 @@ class SeekingReader(BufferedReader):
 
     def start(self, skip: int, stop: int | None, expected: int | None) -> None:
         self._positions, self._next_worker = _beginnings(self._last, self._share(), self._index, self._workers), 0
-        resumes = self.seeks and "positions" in self._saved
+        self._reading, resumes = self._last, self.seeks and "positions" in self._saved
         if resumes:
             self._restore()
         self._progress.clear()
@@ -182,6 +203,8 @@ class SeekingReader(BufferedReader):
         mark = super().mark()
         if self._last.positioned and self._positions:
             mark.update(positions=[position.to_dict() for position in self._positions], next_worker=self._next_worker)
+            if self.seeks:
+                mark["manifest"] = self._manifest(self._reading)
         return mark
 
     def way_to_resume(self) -> str:
@@ -223,19 +246,31 @@ class SeekingReader(BufferedReader):
                     f"{chain} with {workers}. Give every process all of the files."
                 )
 
+    def _migration_from(self, mark: dict[str, Any]) -> Migration | None:
+        """None if the chain is the very one that was saved, or if nothing tells what that was."""
+        if not self.seeks or "manifest" not in mark or mark["manifest"] == self._manifest(self._last):
+            return None
+        return self._migration(mark["manifest"])
+
     def _restore(self) -> None:
-        """Take this process's readers from the saved ones or, if their number has changed, deal what they had left."""
+        """Take this process's readers from the saved ones or, after a change, deal what they had left."""
         peers, saved = self.context.peers, self._saved["positions"]
         readers = self._workers * peers.world_size
         by_reader = {position["reader"]: position for position in saved}
         own = range(peers.rank, readers, peers.world_size)
-        before = saved[0]["readers"]
-        if before == readers:
+        before, migration = saved[0]["readers"], self._migration_from(self._saved)
+        if migration is not None:
+            self._reading = migration.last
+        if migration is not None and migration.changes:
+            everyone = [Position.from_dict(by_reader[reader]) for reader in range(before)]
+            self._positions = migration.positions(everyone, readers, own, self._share())
+            self._say(f"resumed by position; {migration.changes}")
+        elif before == readers:
             self._positions = [Position.from_dict(by_reader[reader]) for reader in own]
             self._next_worker = self._saved["next_worker"] % self._workers
             self._say("resumed by position")
         else:
-            dealt = deal(self._last, [Position.from_dict(by_reader[reader]) for reader in range(before)], readers)
+            dealt = deal(self._reading, [Position.from_dict(by_reader[reader]) for reader in range(before)], readers)
             self._positions = [dealt[reader] for reader in own]
             self._say(f"resumed by position; what {counted(before, 'reader')} had left is dealt to {readers}")
 
@@ -246,7 +281,8 @@ class SeekingReader(BufferedReader):
             self._batches = _Batches(self._chain, self._loader, self._share(), self.name)
             if self._loader is not None:
                 self._copy = LoaderCopy(_unbatched(self._loader), self._share(), dataset=self._batches)
-        self._batches.prepare(self._index, copy.deepcopy(self._positions) if resumes else None, self._next_worker)
+        starts = copy.deepcopy(self._positions) if resumes else None
+        self._batches.prepare(self._index, starts, self._next_worker, self._reading)
         if self._copy is None:
             return iter(self._batches)
         return self._copy.iterate(self._seed("workers"))

@@ -25,6 +25,8 @@ class Mix(Stage):
     def __init__(self, parts: dict[str, Stage], weights: Sequence[float], seed: int) -> None:
         self.inputs = tuple(parts.values())
         self.names = list(parts)
+        self.aliases: list[int | None] = list(range(len(parts)))
+        """The numbers that the parts had when the pass began. None is for one that was read without a mix then."""
         self.seed = derive(seed, [part.seed for part in self.inputs])
         self.divides_itself = all(part.divides_itself for part in self.inputs)
         self.positioned = all(part.positioned for part in self.inputs)
@@ -49,7 +51,9 @@ class Mix(Stage):
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
         written, drawn, ended = notes.written, notes.saved.get("drawn", 0), set(notes.saved.get("ended", ()))
         draws = uniforms(lane.own_seed(self), drawn)
-        flows = [part.read(lane.in_part(number), notes.of_input(number)) for number, part in enumerate(self.inputs)]
+        flows = [
+            part.read(self.lane_of(number, lane), notes.of_input(number)) for number, part in enumerate(self.inputs)
+        ]
         while not ended >= (self._finite or set(self._drawn_parts)):
             going = [number for number in self._drawn_parts if number not in ended]
             *bounds, total = accumulate(self._weights[number] for number in going)
@@ -65,17 +69,22 @@ class Mix(Stage):
                 yield (part, entry[0]), entry[1]
 
     def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
-        return _by_group(keys, lambda part, own: self.inputs[part].rebuild(lane.in_part(part), own))
+        return _by_group(keys, lambda part, own: self.inputs[part].rebuild(self.lane_of(part, lane), own))
 
     def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
         parts = [
-            part.deal(lane.in_part(number), states_of(number, states), readers)
+            part.deal(self.lane_of(number, lane), states_of(number, states), readers)
             for number, part in enumerate(self.inputs)
         ]
         return [dict(enumerate(own)) for own in zip(*parts, strict=True)]
 
     def identify(self, key: Key) -> object:
-        return key[0], self.inputs[key[0]].identify(key[1])
+        alias, identity = self.aliases[key[0]], self.inputs[key[0]].identify(key[1])
+        return identity if alias is None else (alias, identity)
+
+    def lane_of(self, part: int, lane: Lane) -> Lane:
+        alias = self.aliases[part]
+        return lane if alias is None else lane.in_part(alias)
 
     def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
         part, inner = key
@@ -96,7 +105,7 @@ class Repeat(Link):
         self._times = times
 
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
-        number, later = notes.saved.get("round", 0), dict(notes.saved.get("later", ()))
+        number, later = notes.saved.get("round", 0), _later_rounds(notes.saved)
         inner, empty_rounds = notes.of_input(), 0
         while self._times is None or number < self._times:
             # A round that was begun before may have nothing left, which says nothing of the data.
@@ -110,7 +119,9 @@ class Repeat(Link):
                 return
             number += 1
             inner = notes.of_restarted_input(later.pop(number, {}))
-            notes.written.update(round=number, later=list(later.items()))
+            notes.written["round"] = number
+            if not later:  # Until then the saved list stays as it is, since a copy for each round takes quadratic time.
+                notes.written["later"] = ()
 
     def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
         return _by_group(keys, lambda number, own: self.input.rebuild(lane.in_round(number), own))
@@ -142,11 +153,15 @@ class Repeat(Link):
 def _begun_rounds(state: State | None) -> dict[int, State]:
     if state is None:
         return {}
-    return {state.get("round", 0): state.get("input", {}), **dict(state.get("later", ()))}
+    return {state.get("round", 0): state.get("input", {}), **_later_rounds(state)}
+
+
+def _later_rounds(state: State) -> dict[int, State]:
+    return {number: each for number, each in state.get("later", ()) if number > state["round"]}
 
 
 def _state_in(number: int, begun: dict[int, State]) -> State | None:
-    if not begun or number < min(begun):
+    if not begun or number < next(iter(begun)):
         return None
     return begun.get(number, {})
 

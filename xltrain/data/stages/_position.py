@@ -49,7 +49,7 @@ class Position:
     def from_dict(cls, saved: Any) -> Position:
         if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT or "stages" not in saved:
             raise ConfigError(f"{saved!r:.80} is not a stream's position. Pass what its state_dict() gave.")
-        fields = {name: value for name, value in saved.items() if name != "format"}
+        fields = {name: value for name, value in saved.items() if name not in ("format", "manifest")}
         return cls(**{**fields, "stages": _notes.from_text(saved["stages"])})
 
     def lane(self, share: Share, seeder: Seeder) -> Lane:
@@ -106,38 +106,9 @@ def keeps_state(last: Stage) -> bool:
 
 def deal(last: Stage, positions: Sequence[Position], readers: int) -> list[Position]:
     """Positions for that many readers, who between them read all that these had left. `positions` is by reader."""
-    if readers == len(positions):
-        return list(positions)
     first = positions[0]
     states = last.deal(first.lane(Share(), Seeder(False)), [position.stages for position in positions], readers)
     return [
         replace(first, reader=reader, readers=readers, deals=first.deals + 1, given=0, stages=stages)
         for reader, stages in enumerate(states)
     ]
-
-
-def own_position(last: Stage, saved: Any, reader: int, readers: int) -> Position:
-    """A reader's position, from its own saved one or from the list of all readers'."""
-    given = saved if isinstance(saved, (list, tuple)) and saved else [saved]
-    positions = sorted(map(Position.from_dict, given), key=lambda position: position.reader)
-    first = positions[0]
-    if first.chain != signature(last):
-        raise ConfigError(
-            f"The saved position is from other files or other stages. It was taken in: {first.chain}. "
-            f"This stream is: {signature(last)}. Build the stream as it was, or start without the position."
-        )
-    for position in positions:
-        if (position.reader, position.readers) == (reader, readers):
-            return position
-    passes = {(position.chain, position.readers, position.pass_index, position.salt) for position in positions}
-    if len(passes) > 1 or [position.reader for position in positions] != list(range(first.readers)):
-        raise ConfigError(
-            f"This is reader {reader} of {readers}, but the position was saved by reader {first.reader} of "
-            f"{first.readers}. Give load_state_dict() the list of all {first.readers} readers' states, from one pass."
-        )
-    if keeps_state(last):
-        raise ConfigError(
-            f"A stream with a stateful=True stage resumes only with the {first.readers} readers that it had, "
-            f"but now there are {readers}. Go back to that number, or start without the position."
-        )
-    return deal(last, positions, readers)[reader]

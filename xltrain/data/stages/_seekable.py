@@ -41,6 +41,9 @@ class Records(Stage):
         self.seed = derive(seed)
         self._files = files
         self._shuffle = shuffle
+        self.sizes = [file.size for file in files]
+        self.aliases: list[int] | None = None
+        """The numbers that the files had when the pass began, if files have come or gone since."""
         self._contents = derive([(file.short_name, file.size, file.format) for file in files])
 
     def describe(self) -> str:
@@ -72,7 +75,15 @@ class Records(Stage):
         return [{"pieces": [tuple(piece) for piece in _part(pieces, turn, readers)]} for turn in range(readers)]
 
     def identify(self, key: Key) -> object:
-        return key[:2]
+        return key[:2] if self.aliases is None else (self.aliases[key[0]], key[1])
+
+    @property
+    def files(self) -> list[File]:
+        return self._files
+
+    @property
+    def shuffle(self) -> bool:
+        return self._shuffle
 
     def _fetch(self, keys: list[Key]) -> dict[Key, Any]:
         file = self._files[keys[0][0]]
@@ -84,21 +95,27 @@ class Records(Stage):
     def _pieces(self, lane: Lane, state: State) -> list[_Piece]:
         if "pieces" in state:
             return [_Piece(*piece) for piece in state["pieces"]]
-        count = whole = len(self._files)
+        count = whole = len(self.sizes)
         if lane.rounds:
             # A reader with a file less would begin its next round while the others still have unread records.
             whole -= count % lane.readers
         files: Sequence[int] = range(count)
         if self._shuffle:
             files = _order(self, count, whole, lane, lane.readers).tolist()
-        pieces = [_Piece(file) for file in files]
-        return _part(pieces[:whole], lane.turn, lane.readers) + _part(pieces[whole:], lane.turn, lane.readers)
+        return own_pieces(files[:whole], lane.turn, lane.readers) + own_pieces(files[whole:], lane.turn, lane.readers)
 
     def _left(self, lane: Lane, state: State) -> list[_Piece]:
         pieces = self._pieces(lane, state)[state.get("finished", 0) :]
         if state.get("last"):
             pieces[0] = pieces[0]._replace(after=state["last"])
         return pieces
+
+
+def own_pieces(files: Sequence[int], turn: int, readers: int) -> list[_Piece]:
+    """One reader's part of these files."""
+    if len(files) >= readers:
+        return [_Piece(file) for file in files[turn::readers]]
+    return _part([_Piece(file) for file in files], turn, readers)
 
 
 def _part(pieces: list[_Piece], turn: int, readers: int) -> list[_Piece]:

@@ -17,11 +17,13 @@ from xltrain.data._share import Share, current_share, is_reading
 from xltrain.data.stages import _batching, _items
 from xltrain.data.stages._buffers import Batch, Shuffle, Sort
 from xltrain.data.stages._functions import Filter, FlatMap, Map
+from xltrain.data.stages._manifest import encoded_manifest
+from xltrain.data.stages._migration import own_position
 from xltrain.data.stages._mixing import Repeat
 from xltrain.data.stages._origins import this_reader
 from xltrain.data.stages._packing import Pack
 from xltrain.data.stages._padding import Padder, Width
-from xltrain.data.stages._position import Cursor, Position, own_position, signature
+from xltrain.data.stages._position import Cursor, Position, signature
 from xltrain.data.stages._replayed import Replayed, Step
 from xltrain.data.stages._samples import Length, measure
 from xltrain.data.stages._seeding import Seeder
@@ -184,6 +186,9 @@ class SeekingStream(Stream):
         super().__init__(last)
         self._position: Position | None = None
         """Where the latest pass stood when it was last asked, or where a loaded state says that the next begins."""
+        self._reading = last
+        """The chain of that pass, which after a resume may have the seeds of the chain that began it."""
+        self._manifest: tuple[Stage, str] | None = None
         self._cursor: Cursor | None = None
         self._loaded_by: int | None = None
         """The process that has loaded a state, until a pass begins from it."""
@@ -195,20 +200,21 @@ class SeekingStream(Stream):
         if self._read_by_workers[0] and get_worker_info() is None:
             raise ConfigError(_WORKERS_HAVE_COPIES)
         if self._position is None:
-            return self._start(self._share()).to_dict()
+            return self._with_manifest(self._start(self._share()), self._last)
         if self._cursor is not None:
             if not self._cursor.is_between_items:
                 raise ConfigError(_IN_MID_ITEM)
             self._position.advance(self._cursor.take_move())
-        return self._position.to_dict()
+        return self._with_manifest(self._position, self._reading)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next iteration give the rest of the saved pass, unless `set_epoch` chooses another.
 
         `state` is what `state_dict` gave on this process. With another number of processes, it is the list of what
-        it gave on all of them, and what they had left is dealt anew.
+        it gave on all of them, and what they had left is dealt anew. So it is after a change of files or corpora.
         """
-        self._position = own_position(self._last, state, *this_reader(self._share()))
+        share = self._share()
+        self._reading, self._position = own_position(self._last, state, *this_reader(share), share)
         self._cursor, self._loaded_by = None, os.getpid()
         if self._pass_index is None:
             self._pass_index = self._position.pass_index
@@ -226,14 +232,14 @@ class SeekingStream(Stream):
         if self._position is None or self._loaded_by is None:
             if self._position is not None and self._pass_index not in (None, self._position.pass_index):
                 self._last.set_epoch(self._pass_index or 0)  # A loaded state has told the data of another pass.
-            self._position = self._start(share)
+            self._reading, self._position = self._last, self._start(share)
         elif self._position.pass_index is not None:
             self._last.set_epoch(self._position.pass_index)
         elif get_worker_info() is None:
             self._passes_begun = self._position.salt
         self._count_pass(self._position)
         self._read_by_workers[0] = get_worker_info() is not None
-        self._cursor, self._loaded_by = Cursor(self._last, self._position, share, borrows_generators=True), None
+        self._cursor, self._loaded_by = Cursor(self._reading, self._position, share, borrows_generators=True), None
         return map(itemgetter(1), self._cursor.entries())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -246,6 +252,11 @@ class SeekingStream(Stream):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _read_by_workers=mmap.mmap(-1, 1))
+
+    def _with_manifest(self, position: Position, last: Stage) -> dict[str, Any]:
+        if self._manifest is None or self._manifest[0] is not last:
+            self._manifest = last, encoded_manifest(last)
+        return {**position.to_dict(), "manifest": self._manifest[1]}
 
 
 _IN_MID_ITEM = (

@@ -11,6 +11,7 @@ from xltrain.data.stages._batching import Bucketed, Grouping, Shape
 from xltrain.data.stages._notes import Notes, State
 from xltrain.data.stages._packing import Packed, stack
 from xltrain.data.stages._seeding import uniforms
+from xltrain.data.stages._skipping import Origin
 from xltrain.data.stages._stage import Entry, Holder, Key, Lane, Stage
 
 _LONGEST_WAIT = 3
@@ -116,6 +117,9 @@ class Batch(Holder):
 
     def identify(self, key: Key) -> object:
         return self.input.identify(key[0][0])
+
+    def origin(self, key: Key) -> Origin | None:
+        return None
 
     def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
         for member in key[0]:

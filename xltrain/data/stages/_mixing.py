@@ -12,6 +12,7 @@ from typing import Any
 from xltrain._randomness import derive
 from xltrain.data.stages._notes import Notes, State
 from xltrain.data.stages._seeding import uniforms
+from xltrain.data.stages._skipping import Origin
 from xltrain.data.stages._stage import Entry, Key, Lane, Link, Stage, states_of
 from xltrain.errors import XltrainWarning
 
@@ -86,6 +87,9 @@ class Mix(Stage):
         alias = self.aliases[part]
         return lane if alias is None else lane.in_part(alias)
 
+    def origin(self, key: Key) -> Origin | None:
+        return self.inputs[key[0]].origin(key[1])
+
     def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
         part, inner = key
         name = f"{corpus}/{self.names[part]}" if corpus else self.names[part]
@@ -145,6 +149,9 @@ class Repeat(Link):
 
     def identify(self, key: Key) -> object:
         return key[0], self.input.identify(key[1])
+
+    def origin(self, key: Key) -> Origin | None:
+        return self.input.origin(key[1])
 
     def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
         self.input.count_corpora(key[1], corpus, amount, counts)

@@ -14,6 +14,7 @@ from torch import from_numpy
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from xltrain.data.stages._notes import Notes
+from xltrain.data.stages._skipping import Origin
 from xltrain.data.stages._stage import Entry, Holder, Key, Lane, Stage, changed_item, rebuilt_once
 from xltrain.errors import DataError
 
@@ -106,6 +107,9 @@ class Pack(Holder):
 
     def identify(self, key: Key) -> object:
         return self.input.identify(key[0][0]), key[0][1]
+
+    def origin(self, key: Key) -> Origin | None:
+        return None
 
     def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
         for document, start, stop in key:

@@ -71,6 +71,7 @@ class Cursor:
         else:
             # A copy, as the caller advances `start` while stages that have not begun still need it.
             self._replayed, self._notes = 0, _notes.Notes(pickle.loads(pickle.dumps(start.stages)))
+        self.lane.skips.keep_in(self._notes)
 
     def entries(self) -> Iterator[Entry]:
         seeder, skip = self.lane.seeder, self._replayed

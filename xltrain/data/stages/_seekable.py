@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
@@ -12,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 
 from xltrain._randomness import derive
-from xltrain.data.stages import _lines, _parquet
+from xltrain.data.stages import _formats
 from xltrain.data.stages._files import File
 from xltrain.data.stages._notes import Notes, State
 from xltrain.data.stages._origins import forward_epoch
 from xltrain.data.stages._seeding import permutation
+from xltrain.data.stages._skipping import Origin, Skipping
 from xltrain.data.stages._stage import Entry, Key, Lane, Stage, cut
 from xltrain.errors import DataError
 
-_READERS = {"jsonl": _lines, "text": _lines, "parquet": _parquet}
 _FILES_AT_ONCE = 4
 _NAMES_COMPARED = 1000
 
@@ -37,9 +38,10 @@ class _Piece(NamedTuple):
 class Records(Stage):
     """Each reader has a list of pieces. Its state is how many it has finished, and the key of its last record."""
 
-    def __init__(self, files: list[File], shuffle: bool, seed: int) -> None:
+    def __init__(self, files: list[File], shuffle: bool, seed: int, skipping: Skipping | None = None) -> None:
         self.seed = derive(seed)
         self._files = files
+        self._skipping = skipping
         self._shuffle = shuffle
         self.sizes = [file.size for file in files]
         self.aliases: list[int] | None = None
@@ -51,12 +53,16 @@ class Records(Stage):
 
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
         written = notes.written
+        tally = self._skipping and lane.skips.tally(self._skipping)
+        read = partial(tally.read, _formats.read) if tally else _formats.read
         for finished, piece in enumerate(self._left(lane, notes.saved), notes.saved.get("finished", 0) + 1):
             file = self._files[piece.file]
-            for entry in _READERS[file.format].read(file, *piece):
+            for entry in read(file, *piece):
                 written["last"] = entry[0]
                 yield entry
             written.update(finished=finished, last=None)
+        if tally:
+            tally.finish()
 
     def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
         by_file = [list(own) for _, own in groupby(sorted(set(keys)), key=lambda key: key[0])]
@@ -85,9 +91,12 @@ class Records(Stage):
     def shuffle(self) -> bool:
         return self._shuffle
 
+    def origin(self, key: Key) -> Origin | None:
+        return Origin(_formats.place(self._files[key[0]], key), self._skipping)
+
     def _fetch(self, keys: list[Key]) -> dict[Key, Any]:
         file = self._files[keys[0][0]]
-        records = _READERS[file.format].fetch(file, keys)
+        records = _formats.fetch(file, keys)
         if len(records) < len(keys):
             raise DataError(f"{file.name} has fewer records than when the position was saved. Restore the file.")
         return dict(zip(keys, records, strict=True))

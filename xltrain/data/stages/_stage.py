@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from xltrain._randomness import derive
 from xltrain.data._share import Share
 from xltrain.data.stages._notes import Notes, State
 from xltrain.data.stages._seeding import Seeder
+from xltrain.data.stages._skipping import Origin, Skips
 from xltrain.errors import DataError
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class Lane:
     """Which part of each `mix` after it the stage belongs to."""
     rounds: tuple[int, ...] = ()
     """Which round each `repeat` after it is in."""
+    skips: Skips = field(default_factory=Skips)
 
     @property
     def turn(self) -> int:
@@ -96,6 +98,10 @@ class Stage:
         """The key without what depends on how a file is stored. It seeds the functions that get the item."""
         return key
 
+    def origin(self, key: Key) -> Origin | None:
+        """The record of a file that the item was made from, if there is exactly one."""
+        return None
+
     def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
         """Add the item to the `mix` part that it came from, whose name begins with `corpus`.
 
@@ -138,6 +144,9 @@ class Link(Stage):
 
     def identify(self, key: Key) -> object:
         return self.input.identify(key)
+
+    def origin(self, key: Key) -> Origin | None:
+        return self.input.origin(key)
 
     def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
         self.input.count_corpora(key, corpus, amount, counts)

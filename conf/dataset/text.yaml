@@ -1,4 +1,4 @@
-# Your own JSON Lines, Parquet or text files, mixed and packed. Needs loader=prebatched.
+# Your own JSON Lines, Parquet, CSV, text or other files, mixed and packed. Needs loader=prebatched.
 # A path is a pattern, a list of them, or those for each corpus by name. Validation and the test run if they have one.
 
 tokenizer: null  # Bytes, or a Hugging Face tokenizer's name or folder.
@@ -6,6 +6,8 @@ length: 128  # Tokens in a row.
 batch_size: 16  # Rows in a batch, per process.
 field: text  # Where a record has its text.
 weights: null  # By corpus; equal by default.
+on_error: raise  # Or skip, which passes over bad records.
+max_bad_share: 0.01  # More skipped records than this stop the run.
 
 train:
   _target_: xltrain.experiments.lm.batches.text_files
@@ -14,6 +16,8 @@ train:
   weights: ${dataset.weights}
   buffer: 1000  # Documents of each corpus to shuffle among.
   field: ${dataset.field}
+  on_error: ${dataset.on_error}
+  max_bad_share: ${dataset.max_bad_share}
   tokenizer: ${dataset.tokenizer}
   length: ${dataset.length}
   batch_size: ${dataset.batch_size}
@@ -22,6 +26,8 @@ val:
   path: null
   held_out: true
   field: ${dataset.field}
+  on_error: ${dataset.on_error}
+  max_bad_share: ${dataset.max_bad_share}
   tokenizer: ${dataset.tokenizer}
   length: ${dataset.length}
   batch_size: ${dataset.batch_size}
@@ -30,6 +36,8 @@ test:
   path: null
   held_out: true
   field: ${dataset.field}
+  on_error: ${dataset.on_error}
+  max_bad_share: ${dataset.max_bad_share}
   tokenizer: ${dataset.tokenizer}
   length: ${dataset.length}
   batch_size: ${dataset.batch_size}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -38,14 +38,18 @@ def text_files(
     weights: Mapping[str, float] | None = None,
     field: str = "text",
     buffer: int = 1000,
+    on_error: Literal["raise", "skip"] = "raise",
+    max_bad_share: float = 0.01,
 ) -> Stream:
     """As `python_text`, from the files in `path`: a pattern, a list of them, or those for each corpus by name.
 
     A document is a line of text, or the `field` of a record. Training shuffles them in a `buffer` of that many.
+    `on_error` and `max_bad_share` are those of `records`.
     """
     patterns = path if isinstance(path, Mapping) else {"": path}
     text_of = partial(_text_of, field=field)
-    parts = {name: records(each, shuffle=not held_out).map(text_of, random=False) for name, each in patterns.items()}
+    read = partial(records, shuffle=not held_out, on_error=on_error, max_bad_share=max_bad_share)
+    parts = {name: read(each).map(text_of, random=False) for name, each in patterns.items()}
     if held_out:
         return _for_evaluation(parts, length, batch_size, tokenizer)
     return _for_training(parts, length, batch_size, tokenizer, weights, buffer)
@@ -84,6 +88,8 @@ def _labelled(batch: Packed, corpus: str, names: list[str]) -> dict[str, Any]:
 def _text_of(record: str | dict[str, Any], field: str) -> str:
     if isinstance(record, str):
         return record
+    if isinstance(record.get(field), bytes):  # A member of a tar, or a binary column.
+        return record[field].decode()
     if not isinstance(record.get(field), str):
         raise xt.DataError(f"The record {record!r:.80} has no text in {field!r}. Name its field with dataset.field=...")
     return record[field]

@@ -64,7 +64,7 @@ def test_a_file_reads_and_resumes_like_a_clean_one(tmp_path, monkeypatch, kind, 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_compressed_and_empty_files(tmp_path, suffix):
-    (tmp_path / f"a.jsonl{suffix}").write_bytes(b"")
+    (tmp_path / "a.jsonl").write_bytes(b"")
     (tmp_path / f"b.jsonl{suffix}").write_bytes(COMPRESSORS[suffix](b""))
     (tmp_path / f"c.JSON{suffix}").write_bytes(COMPRESSORS[suffix](CLEAN["jsonl"].encode()))
     assert list(records(tmp_path / "*")) == RECORDS
@@ -284,4 +284,4 @@ def test_what_names_no_files_is_refused(tmp_path):
         with pytest.raises(ConfigError, match=says):
             records(given)
     with pytest.raises(ConfigError, match="jsonl, text, parquet"):
-        records(tmp_path / "a.txt", format="csv")
+        records(tmp_path / "a.txt", format="xlsx")

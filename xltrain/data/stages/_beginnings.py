@@ -8,33 +8,52 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from operator import getitem
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import IterableDataset
 
+from xltrain._randomness import derive
 from xltrain.data.stages import _files
 from xltrain.data.stages._functions import Lookup
 from xltrain.data.stages._mixing import Mix
 from xltrain.data.stages._origins import Borrowed, Divided
 from xltrain.data.stages._replayed import Replayed
 from xltrain.data.stages._seekable import Indices, Records
+from xltrain.data.stages._skipping import Skipping
 from xltrain.data.stages._stream import Stream, chain_of
 from xltrain.errors import ConfigError
 
 
 def records(
-    pattern_or_list: _files.Patterns, shuffle: bool = False, seed: int = 0, *, format: str | None = None
+    pattern_or_list: _files.Patterns,
+    shuffle: bool = False,
+    seed: int = 0,
+    *,
+    format: str | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    max_bad_share: float = 0.01,
 ) -> Stream:
-    """Begin a stream with the records of files: dicts from JSON Lines and Parquet, and lines from text.
+    """Begin a stream with the records of files: lines from text, and dicts from all other formats.
 
     `pattern_or_list` is a path, a URL that fsspec knows, a pattern such as `corpus/*.jsonl.gz`, or a list of those.
-    A file's name gives its compression and, unless `format` is "jsonl", "text" or "parquet", its format. Each worker
-    of each process reads its own files, and files are split by record if there are too few. `shuffle` deals the
-    files anew in each pass. `seed` is mixed with the engine's, for this and all later stages.
+    A file's name gives its compression and, unless you state it, its `format`: "jsonl", "json", "csv", "tsv",
+    "parquet", "arrow", "webdataset" or "text". Each worker of each process reads its own files, and files are split by
+    record if there are too few. `shuffle` deals the files anew in each pass. `seed` is mixed with the engine's, for
+    this and all later stages.
+
+    A bad record, or an error that a later `map`, `filter` or `flat_map` raises on one, is a `DataError` with its file
+    and line. `on_error="skip"` logs and passes over these, until they are more than `max_bad_share` of the records.
     """
     if format is not None and format not in _files.FORMATS:
         raise ConfigError(f"records(format={format!r}) must be one of {', '.join(_files.FORMATS)}, or None.")
-    return chain_of(Records(_files.find(pattern_or_list, format), bool(shuffle), seed))
+    if on_error not in ("raise", "skip"):
+        raise ConfigError(f'records(on_error={on_error!r}) must be "raise" or "skip".')
+    if isinstance(max_bad_share, bool) or not isinstance(max_bad_share, Real) or not 0 <= float(max_bad_share) < 1:
+        raise ConfigError(f"records(max_bad_share={max_bad_share!r}) must be at least 0 and below 1, such as 0.01.")
+    files, skipping = _files.find(pattern_or_list, format), None
+    if on_error == "skip" and files:
+        skipping = Skipping(f"skipped {derive(files[0].name):08x}", float(max_bad_share))
+    return chain_of(Records(files, bool(shuffle), seed, skipping))
 
 
 def source(sequence: Any, *, shuffle: bool = False, seed: int = 0, seek: bool = False) -> Stream:

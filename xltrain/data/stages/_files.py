@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import glob
 import importlib.util
 import os
 import posixpath
-from collections.abc import Callable, Iterable
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from fsspec.compression import compr
-from fsspec.core import OpenFile, url_to_fs
+from fsspec.core import url_to_fs
+from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
-from xltrain.errors import ConfigError
+from xltrain.errors import ConfigError, DataError
 
-FORMATS = ("jsonl", "text", "parquet")
-_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
+FORMATS = ("jsonl", "text", "parquet", "json", "csv", "tsv", "arrow", "webdataset")
+_SUFFIXES = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines", ".ldjson", ".jl", ".json"], "jsonl"),
+    **dict.fromkeys([".parquet", ".pq", ".parq"], "parquet"),
+    **dict.fromkeys([".arrow", ".arrows", ".feather"], "arrow"),
+    **dict.fromkeys([".tar", ".tgz"], "webdataset"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+}
+_BINARY_FORMATS = ("parquet", "arrow", "webdataset")
+_COMPRESSIONS = {".gzip": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
+"""Endings that fsspec doesn't know, or knows only where their library is installed."""
+_PARQUET_CODECS = (".snappy", ".br", ".brotli")
+_SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?$")
+_DOCUMENTATION = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
+OnBad = Callable[[DataError], None]
 Patterns = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
@@ -45,14 +64,72 @@ class File:
         """The same without folders, so that it survives a move."""
         return "::".join(map(posixpath.basename, self.name.split("::")))
 
-    def open(self) -> OpenFile:
-        """A context that gives the file's bytes, decompressed."""
-        compression = infer_compression(_without_query(self.path))
-        return OpenFile(url_to_fs(self.pattern)[0], self.path, "rb", compression=compression)
+    @property
+    def suffix(self) -> str:
+        """The ending that tells its format, such as `.jsonl` in `a.jsonl.gz`."""
+        return _endings(self.path)[0]
+
+    @property
+    def compression(self) -> str | None:
+        return _endings(self.path)[1]
+
+    @contextlib.contextmanager
+    def open(self, read_ahead: bool = True) -> Iterator[Any]:
+        """The file's bytes, decompressed. A reader that jumps about would waste what a remote store reads ahead."""
+        system = url_to_fs(self.pattern)[0]
+        self._check_size(system)
+        with contextlib.ExitStack() as stack:
+            compression = self.compression
+            # `blockcache::` chooses its own cache.
+            options = {} if read_ahead or isinstance(system, CachingFileSystem) else {"cache_type": "none"}
+            opened = stack.enter_context(system.open(self.path, "rb", **options))
+            if compression and self.format == "parquet":
+                # A name such as `a.parquet.gz` mostly tells the codec of the columns, which pyarrow undoes.
+                compression = None if opened.read(4) == b"PAR1" else compression
+                opened.seek(0)
+            yield stack.enter_context(_decompressed(opened, compression)) if compression else opened
+        self._check_size(system)
+
+    def _check_size(self, system: Any) -> None:
+        """A file that is cut at a record's end reads like a whole one."""
+        size = system.size(self.path)
+        if self.size is not None and size is not None and size < self.size:
+            raise DataError(
+                f"{self.name} had {self.size} bytes when it was listed, and now has {size}. Copy it again; "
+                "or, if it was meant to change, resume the run."
+            )
+
+
+def _decompressed(opened: Any, compression: str | None) -> Any:
+    if compression != "zstd":
+        return compr[compression](opened, mode="r")
+    # By default, Zstandard refuses the windows of `zstd --long=31`.
+    zstd = importlib.import_module(_ZSTD)
+    window = zstd.DecompressionParameter.window_log_max
+    return zstd.ZstdFile(opened, options={window: window.bounds()[1]})
+
+
+@contextlib.contextmanager
+def reading(file: File, place: str) -> Iterator[None]:
+    """Turns a failure to read into a `DataError` that names the file, and a `place` such as "line 3"."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:  # Each decompressor, file system and format's library has errors of its own.
+        raise DataError(
+            f"{file.name}, {place} or soon after: the file is cut short, damaged, out of reach or not {file.format} "
+            f"({error}). Copy it again, or leave it out."
+        ) from error
+
+
+def refuse(error: DataError) -> None:
+    """What a reader does with a bad record, unless it is given another `on_bad`."""
+    raise error from None
 
 
 def find(patterns: Patterns, format: str | None) -> list[File]:
-    """The matches of each pattern in turn, sorted, each file once. Files of no bytes are left out."""
+    """The matches of each pattern in turn, sorted, each file once. Empty text files are left out."""
     if isinstance(patterns, (str, os.PathLike)):
         patterns = [patterns]
     ordered = isinstance(patterns, Iterable) and not isinstance(patterns, (set, frozenset))
@@ -66,10 +143,13 @@ def find(patterns: Patterns, format: str | None) -> list[File]:
     for pattern in [os.fspath(each) for each in given]:
         system, matches = _matches(pattern)
         for path in sorted(matches):
-            file = File(pattern, path, matches[path].get("size"), format or _format_of(path))
+            file = File(pattern, path, matches[path].get("size"), format or format_of(path))
             _check_readable(file)
             files.setdefault(_identity(system, file, resolved), file)
-    return [file for file in files.values() if file.size != 0]
+    found = [file for file in files.values() if file.size != 0]
+    if format != "text":
+        _check_all_are_data(found)
+    return found
 
 
 def _identity(system: Any, file: File, resolved: Callable[[str], str]) -> object:
@@ -121,25 +201,59 @@ def _without_query(path: str) -> str:
     return path
 
 
-def _format_of(path: str) -> str:
-    path = _without_query(path)
-    if infer_compression(path):
-        path = posixpath.splitext(path)[0]
-    return _SUFFIXES.get(posixpath.splitext(path)[1].lower(), "text")
+def format_of(path: str) -> str:
+    return _SUFFIXES.get(_endings(path)[0], "text")
+
+
+def _endings(path: str) -> tuple[str, str | None]:
+    """The suffix that tells the format, and the compression. A shard's number may follow either."""
+    name = _SHARD_NUMBER.sub("", _without_query(path).rpartition("/")[2].lower())
+    stem, suffix = posixpath.splitext(name)
+    compression = _COMPRESSIONS.get(suffix) or infer_compression(name)
+    if suffix != ".tgz" and (compression or suffix in _PARQUET_CODECS):
+        inner = posixpath.splitext(_SHARD_NUMBER.sub("", stem))[1]
+        if compression or _SUFFIXES.get(inner) == "parquet":
+            suffix = inner
+    return suffix, compression
 
 
 def _check_readable(file: File) -> None:
-    name = _without_query(file.path).lower()
-    # fsspec would read a zip's first member alone, and a tar's headers as text.
-    if name.endswith((".zip", ".tar", ".tgz")) or posixpath.splitext(name)[0].endswith(".tar"):
-        kind = "zip" if name.endswith(".zip") else "tar"
+    suffix, compression = _endings(file.path)
+    # fsspec would read a zip's first member alone, and a tar's headers would pass for text.
+    if compression == "zip" or (_SUFFIXES.get(suffix) == "webdataset" and file.format != "webdataset"):
+        kind = "zip" if compression == "zip" else "tar"
         raise ConfigError(
             f"{file.name} is an archive of files. Unpack it, or name its members: '{kind}://*.jsonl::{file.name}'."
         )
-    # fsspec's other reader of Zstandard takes a file that is cut short for a whole one.
-    if name.endswith(".zst") and getattr(compr.get("zstd"), "__name__", "") != "ZstdFile":
-        raise ConfigError(f"Reading {file.name} needs Zstandard: pip install --upgrade fsspec backports.zstd")
-    if name.endswith(".lz4") and "lz4" not in compr:
-        raise ConfigError(f"Reading {file.name} needs LZ4: pip install lz4")
-    if file.format == "parquet" and importlib.util.find_spec("pyarrow") is None:
+    if file.size == 0 and (compression or _SUFFIXES.get(suffix) in _BINARY_FORMATS):
+        raise DataError(
+            f"{file.name} has no bytes, but a file of its kind has some even without records. So writing or copying "
+            "it has failed. Copy it again, or leave it out."
+        )
+    if file.format in ("parquet", "arrow") and importlib.util.find_spec("pyarrow") is None:
         raise ConfigError(f"Reading {file.name} needs pyarrow, which the extra `parquet` has: pip install pyarrow")
+    if file.format != "parquet":
+        if compression == "zstd" and not _has_zstd():
+            raise ConfigError(f"Reading {file.name} needs Zstandard: pip install backports.zstd")
+        if compression == "lz4" and "lz4" not in compr:
+            raise ConfigError(f"Reading {file.name} needs LZ4: pip install lz4")
+
+
+def _has_zstd() -> bool:
+    try:
+        importlib.import_module(_ZSTD)
+    except ImportError:
+        return False
+    return True
+
+
+def _check_all_are_data(files: list[File]) -> None:
+    """Any file can be read as lines of text, so a README or a list of checksums would be trained on."""
+    has_records = any(file.format != "text" for file in files)
+    for file in files:
+        is_stray = has_records and file.format == "text" and file.suffix not in (".txt", ".text")
+        if is_stray or (len(files) > 1 and _DOCUMENTATION.fullmatch(file.path.rpartition("/")[2])):
+            raise ConfigError(
+                f"{file.name} is among the files of {_without_query(file.pattern)}, but its name is not that of data. "
+                'Narrow the pattern, as in "*.jsonl". To read its lines, give it to records(..., format="text").'
+            )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 from xltrain.data.stages._notes import Notes
 from xltrain.data.stages._origins import undivided
+from xltrain.data.stages._skipping import Origin
 from xltrain.data.stages._stage import Entry, Holder, Key, Lane, Link, Stage, changed_item, rebuilt_once
+from xltrain.errors import ConfigError, DataError
 
 
 class Calling(Link):
@@ -31,17 +33,31 @@ class Calling(Link):
         function = getattr(self.function, "func", self.function)
         return f"{self.method}({getattr(function, '__name__', type(function).__name__)})"
 
-    def results(self, lane: Lane, entries: Iterator[Entry]) -> Iterator[Entry]:
+    def results(self, lane: Lane, entries: Iterator[Entry], may_skip: bool = True) -> Iterator[Entry]:
         """What the function gives for each item. As this is a generator, a stray `StopIteration` is an error."""
-        function = self.function
-        if not self.random:
-            for key, item in entries:
-                yield key, function(item)
-            return
+        function, random = self.function, self.random
         seed, identify, reseed = lane.common_seed(self), self.input.identify, lane.seeder.seed
         for key, item in entries:
-            reseed(seed, identify(key))
-            yield key, function(item)
+            if random:
+                reseed(seed, identify(key))
+            try:
+                result = function(item)
+            except Exception as error:
+                self._failed(lane, key, error, may_skip)
+            else:
+                yield key, result
+
+    def _failed(self, lane: Lane, key: Key, error: Exception, may_skip: bool = True) -> None:
+        """Raise the function's error with the place of its record, or return if that record is to be skipped."""
+        origin = self.input.origin(key)
+        # These say nothing of the record.
+        if origin is None or isinstance(error, (ConfigError, MemoryError, ImportError)):
+            raise error
+        located = DataError(f"{origin.place}: {self.label} raised {type(error).__name__}: {error}")
+        located.__cause__ = error
+        if origin.skipping is None or not may_skip:
+            raise located
+        lane.skips.tally(origin.skipping).skip(located)
 
 
 class Map(Calling):
@@ -52,7 +68,7 @@ class Map(Calling):
 
     def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
         items = self.input.rebuild(lane, keys)
-        return [result for _, result in self.results(lane, zip(keys, items, strict=True))]
+        return [result for _, result in self.results(lane, zip(keys, items, strict=True), may_skip=False)]
 
 
 class Lookup(Map):
@@ -70,7 +86,12 @@ class Filter(Calling):
         for entry in self.input.read(lane, notes):
             if self.random:
                 lane.seeder.seed(seed, self.input.identify(entry[0]))
-            if keep(entry[1]):
+            try:
+                if not keep(entry[1]):
+                    continue
+            except Exception as error:
+                self._failed(lane, entry[0], error)
+            else:
                 yield entry
 
 
@@ -102,7 +123,7 @@ class FlatMap(Calling, Holder):
             wanted.setdefault(key, set()).add(number)
         found, seed = {}, lane.common_seed(self)
         for key, item in rebuilt_once(self.input, lane, list(wanted)).items():
-            outputs = islice(self.outputs(lane, seed, key, item), max(wanted[key]) + 1)
+            outputs = islice(self.outputs(lane, seed, key, item, may_skip=False), max(wanted[key]) + 1)
             found.update({(key, number): output for number, output in enumerate(outputs) if number in wanted[key]})
         if len(found) < len(set(keys)):
             raise changed_item(self.method)
@@ -114,19 +135,22 @@ class FlatMap(Calling, Holder):
     def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
         self.input.count_corpora(key[0], corpus, amount, counts)
 
-    def outputs(self, lane: Lane, seed: int, key: Key, item: Any) -> Iterator[Any]:
-        if not self.random:
-            yield from self._called(item)
-            return
+    def origin(self, key: Key) -> Origin | None:
+        return self.input.origin(key[0])
+
+    def outputs(self, lane: Lane, seed: int, key: Key, item: Any, may_skip: bool = True) -> Iterator[Any]:
+        """If an error is skipped, the outputs before it stand."""
+        try:
+            yield from self._seeded(lane, seed, key, item) if self.random else self._called(item)
+        except Exception as error:
+            self._failed(lane, key, error, may_skip)
+
+    def _seeded(self, lane: Lane, seed: int, key: Key, item: Any) -> Iterator[Any]:
         identity = self.input.identify(key)
         lane.seeder.seed(seed, identity)
         outputs = iter(self._called(item))
         # Other stages use the generators between two outputs, so each output is seeded anew.
-        for number in count(1):
-            try:
-                output = next(outputs)
-            except StopIteration:
-                return
+        for number, output in enumerate(outputs, 1):
             yield output
             lane.seeder.seed(seed, (identity, number))
 

@@ -40,6 +40,7 @@ from xltrain.data.stages._stream import Stream, last_stage
 from xltrain.errors import DataError
 
 _TORCHS_COLLATING = (default_collate, default_convert)
+_AS_TEXT = 'if its files are CSV, TSV or others that were read as lines, records(format="text") still reads them so'
 
 
 def suits(source: Any, data: Data) -> bool:
@@ -149,6 +150,8 @@ class SeekingReader(BufferedReader):
         except Mismatch as error:
             return {**changes, STAGES: f"{STAGES} have changed: {error}"}
         if migration is None:
+            if STAGES in changes and "manifest" not in (mark or {}):
+                return {**changes, STAGES: f"{changes[STAGES]} ({_AS_TEXT})"}
             return changes
         others = {key: text for key, text in changes.items() if key != STAGES}
         return {**others, FOLLOWED: migration.changes} if migration.changes else others

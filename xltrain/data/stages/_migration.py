@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from xltrain._randomness import derive
 from xltrain.data._share import Share
+from xltrain.data.stages import _formats
 from xltrain.data.stages._buffers import Batch
 from xltrain.data.stages._functions import Filter, FlatMap
 from xltrain.data.stages._manifest import (
@@ -27,7 +28,7 @@ from xltrain.data.stages._manifest import (
     pair_parts,
 )
 from xltrain.data.stages._mixing import Mix, Repeat
-from xltrain.data.stages._notes import Notes, State
+from xltrain.data.stages._notes import State
 from xltrain.data.stages._packing import Pack
 from xltrain.data.stages._position import Position, deal, keeps_state, signature
 from xltrain.data.stages._seeding import Seeder
@@ -248,7 +249,9 @@ class _FilterStep(_LinkStep):
     def keys(self, lane: Lane, keys: Sequence[Key]) -> dict[Key, _Kept]:
         kept = self.input.keys(lane, keys)
         entries = self._rebuilt(lane, (each for each in kept.values() if self._is_in_doubt or each.may_differ))
-        refused = {key for key, passes in self.stage.results(lane, iter(entries)) if not passes}
+        refused = {key for key, _ in entries} - {
+            key for key, passes in self.stage.results(lane, iter(entries)) if passes
+        }
         return {old: each for old, each in kept.items() if each.key not in refused}
 
 
@@ -417,7 +420,7 @@ class _RecordsStep(_Step):
         was, now = saved["files"], listings_of(stage)
         self._numbers = numbers = pair_files(was, now)
         if reread := [now[new][0] for old, new in numbers.items() if was[old][2] != now[new][2]]:
-            raise Mismatch(f"files are read in another format: {_listed(reread)}")
+            raise Mismatch(f"files are read in another format, which records(format=...) sets: {_listed(reread)}")
         self._changed = {new for old, new in numbers.items() if was[old][1] != now[new][1]}
         self._added = sorted(set(range(len(now))) - set(numbers.values()))
         self.stage, before = copy.copy(stage), copy.copy(stage)
@@ -439,7 +442,7 @@ class _RecordsStep(_Step):
 
     def state(self, lane: Lane, state: State) -> State:
         left = [piece for piece in state["pieces"] if piece[0] in self._numbers]
-        lasts = self._relocated(lane, [piece[3] for piece in left if piece[3]])
+        lasts = self._relocated([piece[3] for piece in left if piece[3]])
         pieces = [(self._numbers[file], phase, stride, lasts.get(last)) for file, phase, stride, last in left]
         draws = random.Random(lane.own_seed(self.stage))
         for piece in own_pieces(self._added, lane.reader, lane.readers):
@@ -447,10 +450,10 @@ class _RecordsStep(_Step):
         return {"pieces": pieces}
 
     def keys(self, lane: Lane, keys: Sequence[Key]) -> dict[Key, _Kept]:
-        found = self._relocated(lane, [key for key in keys if key[0] in self._numbers])
+        found = self._relocated([key for key in keys if key[0] in self._numbers])
         return {old: _Kept(new, new[0] in self._changed) for old, new in found.items() if old[1] == new[1]}
 
-    def _relocated(self, lane: Lane, keys: Sequence[Key]) -> dict[Key, Key]:
+    def _relocated(self, keys: Sequence[Key]) -> dict[Key, Key]:
         """The key of the record that has the same number now, or else of the last one before it."""
         found, sought = {}, []
         for key in keys:
@@ -460,7 +463,7 @@ class _RecordsStep(_Step):
                 found[key] = (self._numbers[key[0]], *key[1:])
         for file, own in _grouped(sought).items():
             waiting, last = sorted(set(own), reverse=True), None
-            for key, _ in self.stage.read(lane, Notes({"pieces": [(file,)]})):
+            for key, _ in _formats.read(self.stage.files[file], file, 0, 1, None, on_bad=lambda error: None):
                 while waiting and waiting[-1][1] <= key[1]:
                     old = waiting.pop()
                     found[old] = key if old[1] == key[1] else last

@@ -6,9 +6,12 @@ import os
 import random
 import shutil
 import signal
+import socket
 import sys
 import threading
+import types
 import uuid
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -23,6 +26,8 @@ from tests import ranks, s3
 from tests.support import At, Ids, Net, assert_same, curves, engine, logged, quietly, saved, summary, told, weights
 from xltrain._urls import without_secrets
 from xltrain.callbacks import Checkpoint
+from xltrain.data.stages._gcs import avoid_grpc
+from xltrain.run_folder import Remote, _remote, _traffic
 
 
 class Flaky(LocalFileSystem):
@@ -311,6 +316,39 @@ def test_a_remote_that_cannot_serve_is_refused_before_training(tmp_path, before_
     assert saved(tmp_path / "a")["step"] == 3
 
 
+@pytest.mark.parametrize("fault", ["raises", "ends early"])
+def test_a_download_that_breaks_off_is_tried_again(tmp_path, whole, monkeypatch, fault):
+    url, tried = f"flaky://{tmp_path}/copy", []
+
+    def get_file(self, path, file):
+        LocalFileSystem.get_file(self, path, file)
+        tried.append(path)
+        if tried.count(path) <= 2:
+            os.truncate(file, os.path.getsize(file) // 2)
+            if fault == "raises":
+                raise ConnectionResetError("the line has dropped")
+
+    train(tmp_path / "a", url, 12)
+    monkeypatch.setattr(Flaky, "get_file", get_file)
+    monkeypatch.setattr(_remote, "_RETRY_PAUSES", (0, 0))
+    early = At(range(13), lambda run: pytest.fail("trained again"))
+    assert_unbroken(train(tmp_path / "b", url, 18, callbacks=[early]), tmp_path / "b", whole)
+
+
+def test_a_corpus_on_google_storage_is_read_without_grpc(monkeypatch):
+    """The classes stand for gcsfs's, of which the default one uses gRPC."""
+    plain = type("GCSFileSystem", (LocalFileSystem,), {"__module__": "gcsfs.core"})
+    default = type("ExtendedGcsFileSystem", (plain,), {"__module__": "gcsfs.extended_gcsfs"})
+    monkeypatch.setitem(sys.modules, "gcsfs.core", types.SimpleNamespace(GCSFileSystem=plain))
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "gs", default)
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "true")
+    avoid_grpc("gs://bucket/*.txt")
+    assert fsspec.get_filesystem_class("gs") is default
+    monkeypatch.delenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT")
+    avoid_grpc("zip://*.txt::gs://bucket/corpus.zip")
+    assert fsspec.get_filesystem_class("gs") is plain
+
+
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(known_implementations, "bucket", {"class": "gcsfs.GCSFileSystem"})
     monkeypatch.setitem(sys.modules, "gcsfs", None)
@@ -370,6 +408,38 @@ def test_s3_outlives_the_disk_and_an_outage_beside_forked_workers(tmp_path, serv
     shutil.rmtree(folder)
     assert_unbroken(train(folder, url, 18, workers=1), folder, unbroken)
     assert not [path for path in folder.rglob("*") if path.is_file() and s3.SECRET.encode() in path.read_bytes()]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a connection's bytes")
+def test_s3_gives_up_a_stalled_upload_and_the_next_one_works(tmp_path, server, monkeypatch):
+    file, name = tmp_path / "file", Path("checkpoints/last.pt")
+    file.write_bytes(bytes(1 << 20))
+    with contextlib.closing(Remote(f"s3://{s3.BUCKET}/stalled")) as remote:
+        remote.try_out()
+        with monkeypatch.context() as patch, pytest.raises(_remote.RemoteError, match="stalled"):
+            patch.setattr(server, "cuts_checkpoints", True)
+            patch.setattr(_remote, "_STALLED_SECONDS", 1)
+            remote.put(file, name)
+        server.restore()
+        remote.put(file, name)
+        assert remote.sizes() == {name: 1 << 20}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a connection's bytes")
+def test_a_slow_transfer_is_not_taken_for_a_stalled_one(monkeypatch):
+    monkeypatch.setattr(_traffic, "monotonic", lambda: now)
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as near:
+        now, far = 0, listener.accept()[0]
+        with far:
+            traffic = _traffic.Traffic()
+            for now in range(100, 1000, 100):  # noqa: B007
+                near.sendall(bytes(30_000))
+                far.recv(30_000, socket.MSG_WAITALL)
+                assert traffic.idle_seconds() == 0
+            traffic.idle_seconds()
+            now += 200
+            assert traffic.idle_seconds() == 200
 
 
 def stopped_as_a_group(folder, url, environment):

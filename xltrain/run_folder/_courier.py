@@ -6,6 +6,7 @@ outage changed what is trained. It would also hold the GIL, and leave its locks 
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import os
 import signal
@@ -13,11 +14,13 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 from typing import Any
 
 from xltrain import _stop_signals
 from xltrain.run_folder._storage import Storage
+from xltrain.run_folder._traffic import Traffic
 
 
 def _describe(error: Exception) -> str:
@@ -31,14 +34,20 @@ class Courier:
         self._url = url
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
-    def call(self, method: str, arguments: tuple[Any, ...], seconds: float) -> tuple[Any, str | None]:
-        """What `Storage`'s method returns, and what went wrong if it failed."""
+    def call(self, method: str, arguments: tuple[Any, ...], seconds: float, idle: float) -> tuple[Any, str | None]:
+        """What `Storage`'s method returns, and what went wrong if it failed.
+
+        It may take `seconds` in all, and `idle` seconds in which nothing travels.
+        """
         try:
             _, line = self._running or self._start()
-            line.send((method, arguments))
-            if line.poll(seconds):
-                return line.recv()  # type: ignore[no-any-return]
-            problem = f"no answer in {seconds:.0f} seconds"
+            line.send((method, arguments, idle))
+            if not line.poll(seconds):
+                problem = f"no answer in {seconds:.0f} seconds"
+            elif (answer := line.recv()) is None:
+                problem = f"the transfer has stalled for {idle:.0f} seconds"
+            else:
+                return answer  # type: ignore[no-any-return]
         except (OSError, EOFError) as error:
             problem = f"the process that talks to it has ended ({_describe(error)})"
         self.end()
@@ -86,14 +95,21 @@ def _serve(parent: int) -> None:
     line = Connection(sys.stdin.fileno())
     url, options = line.recv()
     fsspec.config.conf.update(options)
-    storage = None
-    while True:
-        method, arguments = line.recv()
+    storage = functools.cache(lambda: Storage(url))
+
+    def answer(method: str, arguments: tuple[Any, ...]) -> tuple[Any, str | None]:
         try:
-            storage = storage or Storage(url)
-            line.send((getattr(storage, method)(*arguments), None))
+            return getattr(storage(), method)(*arguments), None
         except Exception as error:
-            line.send((None, _describe(error)))
+            return None, _describe(error)
+
+    pool = ThreadPoolExecutor(1)
+    while True:
+        method, arguments, idle = line.recv()
+        traffic, call = Traffic(), pool.submit(answer, method, arguments)
+        while wait([call], min(1, idle / 4)).not_done and traffic.idle_seconds() < idle:
+            pass
+        line.send(call.result() if call.done() else None)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +21,11 @@ NAMES = RunFolder(Path())
 
 _ANSWER_SECONDS = 120.0
 _SLOWEST_BYTES_A_SECOND = 100_000
+_STALLED_SECONDS = 180.0
+_COPYING_SECONDS = 900.0
+"""A server is silent while it copies an object."""
+_RETRY_PAUSES = (0.2, 1.0, 4.0, 15.0)
+_LASTING_FAILURES = ("FileNotFoundError", "PermissionError", f"OSError: [Errno {errno.ENOSPC}]")
 _WITHOUT_NETWORK = ("file", "local", "memory")
 
 
@@ -67,12 +74,24 @@ class Remote:
         return content
 
     def get(self, name: Path | None, file: Path, size: int | None) -> None:
-        """None names `url` itself."""
-        self._call("get", str(name or ""), str(file), size=size)
+        """None names `url` itself. A download that breaks off is tried again, as not all libraries do that."""
+        for pause in (*_RETRY_PAUSES, None):
+            try:
+                self._call("get", str(name or ""), str(file), size=size)
+                # A file may also have been replaced by a shorter one since it was listed.
+                if pause is None or file.stat().st_size >= (size or 0):
+                    return
+                size = self.sizes().get(name) if name else None
+                if file.stat().st_size == size:
+                    return
+            except RemoteError as error:
+                if pause is None or self._closed or str(error).startswith(_LASTING_FAILURES):
+                    raise
+            time.sleep(pause)
 
     def put(self, file: Path, name: Path, twin: Path | None = None) -> None:
         """`name` appears only once it is whole. `twin` is a file there with the same bytes."""
-        self._call("put", str(file), str(name), twin and str(twin), size=file.stat().st_size)
+        self._call("put", str(file), str(name), twin and str(twin), size=file.stat().st_size, copies=bool(twin))
 
     def remove(self, name: Path) -> None:
         self._call("remove", str(name))
@@ -82,7 +101,7 @@ class Remote:
         numbers = [int(entry) for entry in self._call("entries", str(NAMES.archives)) if entry.isdecimal()]
         folder = NAMES.archives / str(max(numbers, default=0) + 1)
         for name, size in sizes.items():
-            self._call("move", str(name), str(folder / name), size=size)
+            self._call("move", str(name), str(folder / name), size=size, copies=True)
         return f"{self.url}/{folder}"
 
     def try_out(self) -> None:
@@ -119,8 +138,8 @@ class Remote:
         if self._courier is not None:
             self._courier.end()
 
-    def _call(self, method: str, *arguments: Any, size: int | None = 0) -> Any:
-        """`size` is how many bytes travel, or None if that is not known."""
+    def _call(self, method: str, *arguments: Any, size: int | None = 0, copies: bool = False) -> Any:
+        """`size` is how many bytes travel, or None if that is not known. With `copies`, they may stay on the server."""
         if self._closed:
             raise RemoteError("the time for it is up")
         if self._courier is None:
@@ -131,7 +150,8 @@ class Remote:
         seconds = 24 * 3600.0
         if size is not None:
             seconds = min(seconds, _ANSWER_SECONDS + size / _SLOWEST_BYTES_A_SECOND)
-        result, problem = self._courier.call(method, arguments, seconds)
+        idle = _COPYING_SECONDS if copies else _STALLED_SECONDS
+        result, problem = self._courier.call(method, arguments, seconds, idle)
         if problem is not None:
             raise RemoteError(without_secrets(problem).rstrip("."))
         return result

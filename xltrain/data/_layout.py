@@ -136,6 +136,8 @@ def obstacles(reader: Reader, saved: dict[str, Any], changed: dict[str, str]) ->
     if all(reader.context.peers.gather(reader.map_style or one_worker)):
         harmless.add("num_workers")
     reasons = [text for key, text in changed.items() if key not in harmless]
+    if not reasons and reader.seeks:
+        reasons = [text for text in reader.context.peers.gather(reader.hidden_state()) if text][:1]
     if not reasons and reader.by_engine != saved["reader"]["by_engine"]:
         reasons = ["it is divided among the processes in another way"]
     return reasons

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader
 
 from xltrain._digests import mostly_distinct
 from xltrain._peers import Peers
+from xltrain.data._aside import aside
 from xltrain.data._makeup import Makeup, differing, items_of, length_of
 from xltrain.data._scope import Scope
-from xltrain.data.division._aside import aside
 from xltrain.data.division._loaded import LOADED_SAMPLES, Loaded, load
 from xltrain.data.division._overlap import are_copies
 from xltrain.data.division._verdict import BUILD_ALIKE, DEALT, LIKELY_PARTS, PARTS, Verdict, doubtful

@@ -18,10 +18,10 @@ from torch.utils.data import DataLoader
 from xltrain._batches import ARRAYS, bytes_in, columns
 from xltrain._digests import digest, mostly_distinct, some_values
 from xltrain._sizes import rows_of, size_of
+from xltrain.data._aside import aside
 from xltrain.data._buffer import LOOKING_BYTES
 from xltrain.data._loaders import act_as_worker, without_workers
 from xltrain.data._scope import Scope
-from xltrain.data.division._aside import aside
 from xltrain.data.stages._origins import this_reader
 
 _MOST_SAMPLES = 4096

@@ -153,6 +153,10 @@ class Reader:
         """How a resumed run would find its place."""
         return "by skipping to it; no skipped sample is loaded"
 
+    def hidden_state(self) -> str | None:
+        """In words, a stage whose state a resume by position would lose."""
+        return None
+
     def rebatched(self, saved: dict[str, Any]) -> dict[str, Any]:
         """A feed's saved place in batches of the present size, if it can be told. All processes call this together."""
         return saved

@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler
 
 from xltrain import _randomness
 from xltrain._digests import digest, sample_digests
+from xltrain.data._aside import aside
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._loaders import LoaderCopy, has_own_iteration, index_sampler
@@ -18,7 +19,6 @@ from xltrain.data._makeup import Makeup, fingerprint, length_of
 from xltrain.data._scope import Scope
 from xltrain.data._source import Data
 from xltrain.data._states import is_torchdatas
-from xltrain.data.division._aside import aside
 from xltrain.data.division._datasets import size_of_dataset
 from xltrain.data.division._loaded import LOADED_SAMPLES, is_noisy
 from xltrain.data.division._map_style import MapStyleDivision

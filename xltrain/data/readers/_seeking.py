@@ -34,6 +34,7 @@ from xltrain.data.stages._migration import Migration, Mismatch
 from xltrain.data.stages._mixing import Mix
 from xltrain.data.stages._packing import Pack
 from xltrain.data.stages._position import Cursor, Move, Position, deal, keeps_state, signature
+from xltrain.data.stages._probe import hidden_state
 from xltrain.data.stages._replayed import Replayed
 from xltrain.data.stages._stage import Stage
 from xltrain.data.stages._stream import Stream, last_stage
@@ -129,6 +130,7 @@ class SeekingReader(BufferedReader):
         self._chain: Stream = source if self._loader is None else source.dataset
         self._last: Stage = self._chain._last
         self.seeks = self._last.positioned and not keeps_state(self._last)
+        self._hidden_state = functools.cache(functools.partial(hidden_state, self._last))
         self.is_mixed = _is_mixed(self._last)
         self._reading = self._last
         """The chain of this pass, which after a resume may have the seeds of the chain that began it."""
@@ -209,6 +211,9 @@ class SeekingReader(BufferedReader):
             if self.seeks:
                 mark["manifest"] = self._manifest(self._reading)
         return mark
+
+    def hidden_state(self) -> str | None:
+        return self._hidden_state()
 
     def way_to_resume(self) -> str:
         if self.seeks:

@@ -24,6 +24,7 @@ from xltrain.data.stages._origins import this_reader
 from xltrain.data.stages._packing import Pack
 from xltrain.data.stages._padding import Padder, Width
 from xltrain.data.stages._position import Cursor, Position, signature
+from xltrain.data.stages._probe import hidden_state
 from xltrain.data.stages._replayed import Replayed, Step
 from xltrain.data.stages._samples import Length, measure
 from xltrain.data.stages._seeding import Seeder
@@ -214,7 +215,10 @@ class SeekingStream(Stream):
         it gave on all of them, and what they had left is dealt anew. So it is after a change of files or corpora.
         """
         share = self._share()
-        self._reading, self._position = own_position(self._last, state, *this_reader(share), share)
+        reading, position = own_position(self._last, state, *this_reader(share), share)
+        if position.stages and (finding := hidden_state(self._last)):
+            raise ConfigError(f"The stream cannot resume by position: {finding}.")
+        self._reading, self._position = reading, position
         self._cursor, self._loaded_by = None, os.getpid()
         if self._pass_index is None:
             self._pass_index = self._position.pass_index

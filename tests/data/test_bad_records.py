@@ -9,6 +9,7 @@ import pytest
 from tests.data.chains import as_reader, write_corpus
 from xltrain.data import mix, records, source
 from xltrain.errors import ConfigError, DataError
+from xltrain.experiments.lm.batches import text_files
 
 
 def write(path, numbers, broken=()):
@@ -111,3 +112,13 @@ def test_a_short_corpus_that_is_mostly_bad_stops_at_its_end(tmp_path):
 def test_a_wrong_setting_is_refused(tmp_path, setting):
     with pytest.raises(ConfigError, match=next(iter(setting))):
         records(write(tmp_path / "a.jsonl", [1]), **setting)
+
+
+def test_the_language_model_skips_a_bad_line_and_a_record_without_text(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "ab"}\n{oops\n{"title": "x"}\n{"text": "cd"}\n')
+    settings = {"path": f"{tmp_path}/a.jsonl", "held_out": True, "length": 6, "batch_size": 1, "tokenizer": None}
+    assert [batch["tokens"].tolist() for batch in text_files(**settings, on_error="skip")] == [
+        [[*b"ab", 256, *b"cd", 256]]
+    ]
+    with pytest.raises(DataError, match=r"a\.jsonl, line 2"):
+        list(text_files(**settings))

@@ -193,6 +193,7 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
         ("id\ttext\n1\ta\n", "line 1: .* has tabs"),
         ('"id";"text"\n"1";"a"\n', "line 1: its quotes or its delimiter"),
         ("Export\n\nid,text\n1,a\n", "line 1: .*title"),
+        ("Export\nof today\nid,text\n1,a\n", "line 1: .*title"),
         ("Export,\nid,text\n1,a\n", "line 1: .*title"),
         ("text,text\na,b\n", "line 1: .*a name of its own"),
         ('id,text\n1,"a\n2,b\n3,c\n', "line 2: its quotes"),

@@ -103,7 +103,7 @@ def _parsed(file: File, texts: Iterator[bytes], offset: int, line: int) -> Itera
 
 def _header(file: File) -> _Row | None:
     with contextlib.closing(_rows(file, 0, 0)) as rows:
-        header, first = next(rows, None), next(rows, None)
+        header = next(rows, None)
     if header is None:
         return None
     if header.fault:
@@ -122,15 +122,17 @@ def _header(file: File) -> _Row | None:
         raise DataError(
             f"{begins} must give each column a name of its own. Remove any title above the header, and empty columns."
         )
-    if len(names) == 1 and first is not None and len(first.fields) > 1:
-        raise DataError(
-            f"{begins} names one column, but line {first.line} has {len(first.fields)}. Remove any title above the "
-            f"header, and put quotes around fields that have {_DELIMITER_NAMES[delimiter]}."
-        )
     return header._replace(fields=[name.strip() for name in names])
 
 
 def _mismatch(file: File, header: _Row, row: _Row) -> DataError | None:
+    """What is wrong with this row alone. What shows that the header is wrong is raised, so it can't be skipped."""
+    if len(header.fields) == 1 < len(row.fields):
+        raise DataError(
+            f"{file.name}, line {header.line}: {header.fields[0][:60]!r} names one column, but line {row.line} has "
+            f"{len(row.fields)}. Remove any title above the header, and put quotes around fields that have "
+            f"{_DELIMITER_NAMES[_DELIMITERS[file.format]]}."
+        )
     if len(row.fields) != len(header.fields):
         fault = f"has {len(row.fields)} fields, but the header on line {header.line} has {len(header.fields)}"
     elif len(row.fields) > 1 and row.fields == header.fields:

@@ -21,6 +21,7 @@ from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
+from xltrain.data.stages._gcs import avoid_grpc
 from xltrain.errors import ConfigError, DataError
 
 FORMATS = ("jsonl", "text", "parquet", "json", "csv", "tsv", "arrow", "webdataset")
@@ -162,6 +163,7 @@ def _identity(system: Any, file: File, resolved: Callable[[str], str]) -> object
 
 def _matches(pattern: str) -> tuple[Any, dict[str, dict[str, Any]]]:
     try:
+        avoid_grpc(pattern)
         system, path = url_to_fs(pattern)
         # A file may have brackets in its name.
         if system.isfile(path):

@@ -1,5 +1,6 @@
 """`mix`, `repeat` and `pack`, in plain PyTorch."""
 
+import random
 from collections import Counter
 from itertools import count, groupby, islice
 
@@ -157,3 +158,20 @@ def test_pack_refuses_what_is_no_tokens(sample):
 def test_a_bad_setting_is_refused_at_once(build, says):
     with pytest.raises(ConfigError, match=says):
         build(source([1]))
+
+
+@pytest.mark.parametrize("is_small", [True, False])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_budget_of_one_corpus_sees_nearly_all_of_it_over_unequal_files(tmp_path, monkeypatch, seed, is_small):
+    if not is_small:
+        monkeypatch.setattr("xltrain.data.stages._shards._SMALL_BYTES", 0)
+    draws = random.Random(seed)
+    sizes, readers = [draws.choice([40, 200, 1500]) for _ in range(draws.randint(2, 12))], draws.choice([2, 3, 8])
+    pattern, seen, rounds = write_corpus(tmp_path, sizes, "txt", first=100_000), set(), []
+    for reader in range(readers):
+        with as_reader(reader, readers):
+            chain = records(pattern, shuffle=seed % 2)
+            seen.update(islice(chain.repeat(), sum(sizes) // readers))
+            rounds += chain.repeat(2)
+    assert len(seen) >= 0.95 * sum(sizes)
+    assert sorted(map(int, rounds)) == sorted([*range(100_000, 100_000 + sum(sizes))] * 2)

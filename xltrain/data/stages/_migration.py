@@ -32,7 +32,8 @@ from xltrain.data.stages._notes import State
 from xltrain.data.stages._packing import Pack
 from xltrain.data.stages._position import Position, deal, keeps_state, signature
 from xltrain.data.stages._seeding import Seeder
-from xltrain.data.stages._seekable import Records, own_pieces
+from xltrain.data.stages._seekable import Records
+from xltrain.data.stages._shards import own_pieces
 from xltrain.data.stages._stage import Holder, Key, Lane, Link, Stage
 from xltrain.errors import ConfigError
 
@@ -426,7 +427,7 @@ class _RecordsStep(_Step):
         self.stage, before = copy.copy(stage), copy.copy(stage)
         aliases = _aliases(saved["aliases"] or range(len(was)), numbers, len(now))
         self.stage.aliases = None if aliases == list(range(len(now))) else aliases
-        before.sizes = [listing[1] for listing in was]
+        before.sizes = tuple(listing[1] for listing in was)
         self.before = before
 
         added = [now[new][0] for new in self._added]

@@ -32,6 +32,7 @@ class Position:
     pass_index: int | None
     salt: int = 0
     deals: int = 0
+    evens_rounds: bool = True
     given: int = 0
     """How many items the reader has given out since the pass began or was dealt."""
     stages: _notes.State = field(default_factory=dict)
@@ -50,11 +51,12 @@ class Position:
         if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT or "stages" not in saved:
             raise ConfigError(f"{saved!r:.80} is not a stream's position. Pass what its state_dict() gave.")
         fields = {name: value for name, value in saved.items() if name not in ("format", "manifest")}
-        return cls(**{**fields, "stages": _notes.from_text(saved["stages"])})
+        return cls(**{"evens_rounds": False, **fields, "stages": _notes.from_text(saved["stages"])})
 
     def lane(self, share: Share, seeder: Seeder) -> Lane:
         share = replace(share, seed=self.seed)
-        return Lane(self.reader, self.readers, share, self.pass_index, self.salt, self.deals, seeder)
+        lane = Lane(self.reader, self.readers, share, self.pass_index, self.salt, self.deals, seeder)
+        return replace(lane, evens_rounds=self.evens_rounds)
 
 
 class Cursor:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from multiprocessing.pool import ThreadPool
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,21 +18,13 @@ from xltrain.data.stages._files import File
 from xltrain.data.stages._notes import Notes, State
 from xltrain.data.stages._origins import forward_epoch
 from xltrain.data.stages._seeding import permutation
+from xltrain.data.stages._shards import Piece, even_parts, own_pieces, part_of
 from xltrain.data.stages._skipping import Origin, Skipping
 from xltrain.data.stages._stage import Entry, Key, Lane, Stage, cut
 from xltrain.errors import DataError
 
 _FILES_AT_ONCE = 4
 _NAMES_COMPARED = 1000
-
-
-class _Piece(NamedTuple):
-    """Every `stride`-th record of a file, counted from `phase`, that follows the record `after`."""
-
-    file: int
-    phase: int = 0
-    stride: int = 1
-    after: Key | None = None
 
 
 class Records(Stage):
@@ -43,7 +35,7 @@ class Records(Stage):
         self._files = files
         self._skipping = skipping
         self._shuffle = shuffle
-        self.sizes = [file.size for file in files]
+        self.sizes = tuple(file.size for file in files)
         self.aliases: list[int] | None = None
         """The numbers that the files had when the pass began, if files have come or gone since."""
         self._contents = derive([(file.short_name, file.size, file.format) for file in files])
@@ -78,7 +70,7 @@ class Records(Stage):
         for reader, state in enumerate(states):
             if state is not None:
                 pieces += self._left(replace(lane, reader=reader), state)
-        return [{"pieces": [tuple(piece) for piece in _part(pieces, turn, readers)]} for turn in range(readers)]
+        return [{"pieces": [tuple(piece) for piece in part_of(pieces, turn, readers)]} for turn in range(readers)]
 
     def identify(self, key: Key) -> object:
         return key[:2] if self.aliases is None else (self.aliases[key[0]], key[1])
@@ -101,40 +93,33 @@ class Records(Stage):
             raise DataError(f"{file.name} has fewer records than when the position was saved. Restore the file.")
         return dict(zip(keys, records, strict=True))
 
-    def _pieces(self, lane: Lane, state: State) -> list[_Piece]:
+    def _pieces(self, lane: Lane, state: State) -> list[Piece]:
         if "pieces" in state:
-            return [_Piece(*piece) for piece in state["pieces"]]
+            return [Piece(*piece) for piece in state["pieces"]]
+        if lane.rounds and lane.evens_rounds and lane.readers > 1:
+            return self._even_part(lane)
         count = whole = len(self.sizes)
         if lane.rounds:
-            # A reader with a file less would begin its next round while the others still have unread records.
             whole -= count % lane.readers
         files: Sequence[int] = range(count)
         if self._shuffle:
             files = _order(self, count, whole, lane, lane.readers).tolist()
         return own_pieces(files[:whole], lane.turn, lane.readers) + own_pieces(files[whole:], lane.turn, lane.readers)
 
-    def _left(self, lane: Lane, state: State) -> list[_Piece]:
+    def _even_part(self, lane: Lane) -> list[Piece]:
+        """A reader with less to read would begin its next round while the others still have unread records."""
+        count = len(self.sizes)
+        if not self._shuffle:
+            return even_parts(tuple(range(count)), self.sizes, lane.readers)[lane.turn]
+        order = tuple(permutation(count, lane.division_seed(self)).tolist())
+        own = even_parts(order, self.sizes, lane.readers)[lane.turn]
+        return [own[place] for place in permutation(len(own), derive(lane.common_seed(self), lane.turn)).tolist()]
+
+    def _left(self, lane: Lane, state: State) -> list[Piece]:
         pieces = self._pieces(lane, state)[state.get("finished", 0) :]
         if state.get("last"):
             pieces[0] = pieces[0]._replace(after=state["last"])
         return pieces
-
-
-def own_pieces(files: Sequence[int], turn: int, readers: int) -> list[_Piece]:
-    """One reader's part of these files."""
-    if len(files) >= readers:
-        return [_Piece(file) for file in files[turn::readers]]
-    return _part([_Piece(file) for file in files], turn, readers)
-
-
-def _part(pieces: list[_Piece], turn: int, readers: int) -> list[_Piece]:
-    """One reader's whole pieces; or, if there are too few, its share of the records of one."""
-    if not pieces or len(pieces) >= readers:
-        return pieces[turn::readers]
-    place, which = divmod(turn, len(pieces))
-    sharers = len(range(which, readers, len(pieces)))
-    piece = pieces[which]
-    return [piece._replace(phase=piece.phase + place * piece.stride, stride=piece.stride * sharers)]
 
 
 class Indices(Stage):

@@ -43,6 +43,8 @@ class Lane:
     """Which part of each `mix` after it the stage belongs to."""
     rounds: tuple[int, ...] = ()
     """Which round each `repeat` after it is in."""
+    evens_rounds: bool = True
+    """Whether files are divided by size before a `repeat`. A pass that an earlier release began goes by their count."""
     skips: Skips = field(default_factory=Skips)
 
     @property

@@ -35,17 +35,28 @@ class Calling(Link):
 
     def results(self, lane: Lane, entries: Iterator[Entry], may_skip: bool = True) -> Iterator[Entry]:
         """What the function gives for each item. As this is a generator, a stray `StopIteration` is an error."""
-        function, random = self.function, self.random
-        seed, identify, reseed = lane.common_seed(self), self.input.identify, lane.seeder.seed
+        function, seeded = self.function, self._with_seeding(lane)
         for key, item in entries:
-            if random:
-                reseed(seed, identify(key))
             try:
-                result = function(item)
+                result = function(item) if seeded is None else seeded(key, item)
             except Exception as error:
                 self._failed(lane, key, error, may_skip)
             else:
                 yield key, result
+
+    def _with_seeding(self, lane: Lane) -> Callable[[Key, Any], Any] | None:
+        """The function as one of a key and its item, if it is `random`."""
+        if not self.random:
+            return None
+
+        def remake(key: Key) -> Any:
+            return self.input.rebuild(lane, [key])[0]
+
+        # A list would give the very item again, which the function may have changed.
+        is_fresh = not any(isinstance(stage, Lookup) for stage in self.input.walk())
+        return lane.seeder.seeded(
+            self.function, lane.common_seed(self), self.input.identify, remake if is_fresh else None
+        )
 
     def _failed(self, lane: Lane, key: Key, error: Exception, may_skip: bool = True) -> None:
         """Raise the function's error with the place of its record, or return if that record is to be skipped."""
@@ -82,12 +93,10 @@ class Filter(Calling):
     method = "filter"
 
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
-        keep, seed = self.function, lane.common_seed(self)
+        keep, seeded = self.function, self._with_seeding(lane)
         for entry in self.input.read(lane, notes):
-            if self.random:
-                lane.seeder.seed(seed, self.input.identify(entry[0]))
             try:
-                if not keep(entry[1]):
+                if not (keep(entry[1]) if seeded is None else seeded(*entry)):
                     continue
             except Exception as error:
                 self._failed(lane, entry[0], error)

@@ -108,18 +108,19 @@ def _split(chunk: bytes) -> list[bytes]:
 
 
 def decode(text: bytes, file: File, line: int, strip: bytes = b"\r\n") -> str:
-    if 0 in text:
-        raise DataError(
-            f"{file.name}, line {line}: it has NUL bytes, so the file is UTF-16, damaged or no text. Save it as UTF-8, "
-            "or copy it again. If it is compressed or in another format, its name must say so, as in .gz or .parquet."
-        )
     try:
-        return text.rstrip(strip).decode()
+        decoded = text.rstrip(strip).decode()
     except UnicodeDecodeError as error:
         raise DataError(
             f"{file.name}, line {line}: byte {error.start + 1} is not UTF-8 ({error.reason}). Save the file as UTF-8. "
-            "If it is compressed, its name must say so, as in .gz."
+            "If it is compressed or in another format, its name must say so, as in .gz or .parquet."
         ) from None
+    if "\0" in decoded:
+        raise DataError(
+            f"{file.name}, line {line}: it has NUL bytes, so the file is UTF-16, damaged or no text. "
+            "Save it as UTF-8, copy it again, or leave it out."
+        )
+    return decoded
 
 
 def _parse_json(text: bytes, file: File, line: int) -> dict[str, Any]:

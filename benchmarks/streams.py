@@ -107,8 +107,8 @@ def _xltrain(pattern: str, seeded: bool = False) -> Any:
     return documents.shuffle(BUFFER).pack(LENGTH, END).batch(ROWS)
 
 
-def _engine(pattern: str) -> Iterable[Any]:
-    feed = Feed(Data(_xltrain(pattern)), "train", Context())
+def _engine(pattern: str, seeded: bool = False) -> Iterable[Any]:
+    feed = Feed(Data(_xltrain(pattern, seeded)), "train", Context())
     return (window.batches[0] for window in feed.one_pass())
 
 
@@ -164,6 +164,7 @@ PIPELINES: dict[str, Callable[[str], Iterable[Any]]] = {
     "xltrain": _xltrain,
     "engine": _engine,
     "seeded": functools.partial(_xltrain, seeded=True),
+    "engine_seeded": functools.partial(_engine, seeded=True),
     "datasets": _datasets,
     "grain": _grain,
 }
@@ -187,12 +188,36 @@ def resume(pattern: str, share: float) -> Figures:
 
 def resume_run(pattern: str, share: float) -> Figures:
     """`fit(resume=...)` on a run that stopped when `share` of the pass had been read, with one more step."""
-    folder, steps = _stopped_run(pattern, share)
+    return _one_more_step(pattern, *_stopped_run(pattern, share))
+
+
+def _one_more_step(pattern: str, folder: Path, steps: int) -> Figures:
     shutil.copytree(folder, "run", symlinks=True)
     began, before = perf_counter(), _tokenised
     result = xt.Engine(accel="cpu", max_steps=steps + 1, run_dir="run").fit(_Mean(), _xltrain(pattern), resume="run")
     assert result.steps == steps + 1
     return {"seconds": perf_counter() - began, "loaded": _tokenised - before}
+
+
+def resume_among_many(shards: int, changed: bool) -> Figures:
+    """`fit(resume=...)` with one more step, on that many small shards, of which one may have `changed` since."""
+    return _one_more_step(*_stopped_among_many(shards, changed))
+
+
+@functools.cache
+def _stopped_among_many(shards: int, changed: bool) -> tuple[str, Path, int]:
+    """The pattern, the run's folder and its steps."""
+    root, steps = Path("many").absolute(), 20
+    root.mkdir()
+    line = (json.dumps({"text": "pass\n" * 200}) + "\n").encode()
+    shard = gzip.compress(line * 64)
+    for number in range(shards):
+        (root / f"{number:05}.jsonl.gz").write_bytes(shard)
+    pattern = f"{root}/*.jsonl.gz"
+    xt.Engine(accel="cpu", max_steps=steps, run_dir=root / "run").fit(_Mean(), _xltrain(pattern))
+    if changed:
+        (root / f"{shards // 2:05}.jsonl.gz").write_bytes(gzip.compress(line * 63 + b'{"text": "mended"}\n'))
+    return pattern, root / "run", steps
 
 
 class _Mean(xt.Task):

@@ -269,6 +269,7 @@ def streams(options: Options) -> Iterator[Comparison]:
                 row("xltrain", "xltrain"),
                 row("xltrain, as the engine reads it, noting each position", "engine"),
                 row("xltrain, without `random=False`", "seeded"),
+                row("xltrain, without `random=False`, as the engine reads it", "engine_seeded"),
                 row("datasets", "datasets", needs="datasets"),
                 row("Grain", "grain", needs="grain"),
             ],
@@ -285,6 +286,13 @@ def streams(options: Options) -> Iterator[Comparison]:
                     for share in (0.1, 0.9)
                 ]
                 yield Comparison(caption.format(count), rows, unit="time", time_share=3)
+    shards = 30 if options.smoke else 20_000
+    rows = [
+        Contender(name, "streams:resume_among_many", {"shards": shards, "changed": changed})
+        for name, changed in (("no shard has changed", False), ("one shard has changed", True))
+    ]
+    caption = f"Resuming a run on {shards:,} small shards: `fit(resume=...)`, a step, and its checkpoint."
+    yield Comparison(caption, rows, unit="time", time_share=3)
 
 
 def gpu_step(model: str, options: Options) -> Iterator[Comparison]:

@@ -6,6 +6,8 @@ length: 128  # Tokens in a row.
 batch_size: 16  # Rows in a batch, per process.
 field: text  # Where a record has its text.
 weights: null  # By corpus; equal by default.
+weights_by: documents  # Or tokens.
+stages: []  # Other weights for later: [{from_tokens: 8e8, weights: {code: 1, prose: 3}}].
 on_error: raise  # Or skip, which passes over bad records.
 max_bad_share: 0.01  # More skipped records than this stop the run.
 
@@ -14,6 +16,8 @@ train:
   path: ???
   held_out: false
   weights: ${dataset.weights}
+  weights_by: ${dataset.weights_by}
+  stages: ${dataset.stages}
   buffer: 1000  # Documents of each corpus to shuffle among.
   field: ${dataset.field}
   on_error: ${dataset.on_error}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from functools import partial
 from typing import Any, Literal
 
@@ -40,11 +40,16 @@ def text_files(
     buffer: int = 1000,
     on_error: Literal["raise", "skip"] = "raise",
     max_bad_share: float = 0.01,
+    weights_by: Literal["documents", "tokens"] | None = None,
+    stages: Sequence[Mapping[str, Any]] | None = None,
 ) -> Stream:
     """As `python_text`, from the files in `path`: a pattern, a list of them, or those for each corpus by name.
 
     A document is a line of text, or the `field` of a record. Training shuffles them in a `buffer` of that many.
     `on_error` and `max_bad_share` are those of `records`.
+
+    `weights_by` says what the weights are shares of. Each of `stages` has other `weights`, which hold `from_tokens` on.
+    With neither, as in the saved configs of earlier releases, documents are tokenized after they are mixed.
     """
     patterns = path if isinstance(path, Mapping) else {"": path}
     text_of = partial(_text_of, field=field)
@@ -52,7 +57,29 @@ def text_files(
     parts = {name: read(each).map(text_of, random=False) for name, each in patterns.items()}
     if held_out:
         return _for_evaluation(parts, length, batch_size, tokenizer)
-    return _for_training(parts, length, batch_size, tokenizer, weights, buffer)
+    if weights_by is None and not stages:
+        return _for_training(parts, length, batch_size, tokenizer, weights, buffer)
+    if weights_by not in (None, "documents", "tokens"):
+        raise xt.ConfigError(f"dataset.weights_by={weights_by} must be documents or tokens.")
+    loaded = tokenizers.load(tokenizer)
+    encoded = {name: part.shuffle(buffer).repeat().map(loaded.encode, random=False) for name, part in parts.items()}
+    by: Literal["items", "tokens"] = "tokens" if weights_by == "tokens" else "items"
+    mixed = mix(encoded, weights, by=by, stages=_by_first_token(stages or []), length=_with_separator)
+    return _batches(mixed, length, batch_size, loaded.end)
+
+
+def _by_first_token(stages: Sequence[Mapping[str, Any]]) -> dict[float, Mapping[str, float]]:
+    is_well_formed = all(isinstance(stage, Mapping) and stage.keys() == {"from_tokens", "weights"} for stage in stages)
+    if not is_well_formed or len({stage["from_tokens"] for stage in stages}) < len(stages):
+        raise xt.ConfigError(
+            f"dataset.stages={stages!r:.80} must list stages that begin at different counts of tokens, such as "
+            "[{from_tokens: 8e8, weights: {code: 1, prose: 3}}]."
+        )
+    return {stage["from_tokens"]: stage["weights"] for stage in stages}
+
+
+def _with_separator(tokens: Sized) -> int:
+    return len(tokens) + 1
 
 
 def _for_training(
@@ -65,9 +92,12 @@ def _for_training(
 ) -> Stream:
     tokenizer = tokenizers.load(tokenizer_name)
     texts = mix({name: part.shuffle(buffer).repeat() for name, part in parts.items()}, weights)
-    rows = texts.map(tokenizer.encode, random=False).pack(length, tokenizer.end)
+    return _batches(texts.map(tokenizer.encode, random=False), length, batch_size, tokenizer.end)
+
+
+def _batches(documents: Stream, length: int, batch_size: int, separator: int) -> Stream:
     # A long document fills many rows, which would otherwise make up whole batches.
-    return rows.shuffle(16 * batch_size).batch(batch_size)
+    return documents.pack(length, separator).shuffle(16 * batch_size).batch(batch_size)
 
 
 def _for_evaluation(parts: dict[str, Stream], length: int, batch_size: int, tokenizer_name: str | None) -> Stream:

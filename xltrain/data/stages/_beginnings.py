@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from xltrain._randomness import derive
 from xltrain.data.stages import _files
 from xltrain.data.stages._functions import Lookup
-from xltrain.data.stages._mixing import Mix
+from xltrain.data.stages._mixing import Mix, TokenCounting
 from xltrain.data.stages._origins import Borrowed, Divided
 from xltrain.data.stages._replayed import Replayed
 from xltrain.data.stages._seekable import Indices, Records
@@ -97,11 +97,18 @@ def mix(
     streams: Sequence[Stream] | Mapping[str, Stream],
     weights: Sequence[float] | Mapping[str, float] | None = None,
     seed: int = 0,
+    *,
+    by: Literal["items", "tokens"] = "items",
+    stages: Mapping[float, Sequence[float] | Mapping[str, float]] | None = None,
+    length: Callable[[Any], int] = len,
 ) -> Stream:
     """Draw each item from one of `streams` at random, until all of them that can end have ended.
 
     `streams` is a list, or a dict whose keys name the corpora in logs. `weights` is laid out likewise, and by default
-    equal. They weigh items, not tokens; a stream of weight 0 is not read. `seed` is mixed with those of the streams.
+    equal. A stream of weight 0 is not read. `seed` is mixed with those of the streams.
+
+    `by` says whether the weights are shares of the items or of their tokens. `stages` has other weights for later, by
+    the number of tokens from which they hold. For both, `length` counts an item's tokens.
     """
     parts = _by_name(streams)
     if not parts or not all(isinstance(part, Stream) for part in parts.values()):
@@ -109,7 +116,21 @@ def mix(
             f"mix() needs a list or a dict of streams, but got {streams!r:.80}. "
             "Begin each with records(...), source(...) or stream(...)."
         )
-    return chain_of(Mix({name: part._last for name, part in parts.items()}, _weights(list(parts), weights), seed))
+    if by not in ("items", "tokens"):
+        raise ConfigError(f'mix(by={by!r}) must be "items" or "tokens".')
+    names, counting = list(parts), None
+    if by == "tokens" or stages is not None:
+        counting = TokenCounting(length, by == "tokens", _stages(names, stages or {}))
+    return chain_of(Mix({name: part._last for name, part in parts.items()}, _weights(names, weights), seed, counting))
+
+
+def _stages(names: list[str], given: Any) -> list[tuple[float, list[float]]]:
+    if not isinstance(given, Mapping) or not all(isinstance(at, Real) and 1 < float(at) < math.inf for at in given):
+        raise ConfigError(
+            f"mix(stages={given!r:.80}) must map numbers of tokens above 1 to weights, such as {{8e8: {{'code': 1, "
+            "'prose': 3}}."
+        )
+    return sorted((float(at), _weights(names, weights)) for at, weights in given.items())
 
 
 def _by_name(given: Any) -> dict[str, Any]:

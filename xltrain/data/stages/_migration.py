@@ -378,9 +378,10 @@ class _MixStep(_Step):
         context.report.lost_files.update(*(file_names(saved["inputs"][old]) for old in dropped))
 
     def state(self, lane: Lane, state: State) -> State:
-        return {
+        parts: State = {
             new: self._parts[old].state(self.stage.lane_of(new, lane), state[old]) for old, new in self._numbers.items()
         }
+        return parts | {key: state[key] for key in state.keys() & {"tokens"}}
 
     def keys(self, lane: Lane, keys: Sequence[Key]) -> dict[Key, _Kept]:
         groups = _grouped(keys)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -14,16 +16,31 @@ from xltrain.data.stages._notes import Notes, State
 from xltrain.data.stages._seeding import uniforms
 from xltrain.data.stages._skipping import Origin
 from xltrain.data.stages._stage import Entry, Key, Lane, Link, Stage, states_of
-from xltrain.errors import XltrainWarning
+from xltrain.errors import DataError, XltrainWarning
 
 _SPARE_ROUNDS = 32
 """Empty rounds that a random filter may cause by chance, beyond one for each reader's part of the data."""
 
 
-class Mix(Stage):
-    """An item's key is its part's number, and its key there. The notes count draws, and list the ended parts."""
+@dataclass(frozen=True)
+class TokenCounting:
+    """For a mixture whose weights count tokens, or change with the tokens that it has given."""
 
-    def __init__(self, parts: dict[str, Stage], weights: Sequence[float], seed: int) -> None:
+    length: Callable[[Any], int]
+    weighs_tokens: bool
+    stages: Sequence[tuple[float, Sequence[float]]]
+    """Each later stage's first token, over all readers, and its weights. They are in order."""
+
+
+class Mix(Stage):
+    """An item's key is its part's number, and its key there. The notes count draws, and list the ended parts.
+
+    With `counting`, they also have the `tokens` that all readers have given if they keep this one's pace.
+    """
+
+    def __init__(
+        self, parts: dict[str, Stage], weights: Sequence[float], seed: int, counting: TokenCounting | None = None
+    ) -> None:
         self.inputs = tuple(parts.values())
         self.names = list(parts)
         self.aliases: list[int | None] = list(range(len(parts)))
@@ -34,9 +51,14 @@ class Mix(Stage):
         if len({part.tokens for part in self.inputs}) == 1:
             self.tokens = self.inputs[0].tokens
         self._weights = weights
-        self._drawn_parts = [number for number, weight in enumerate(weights) if weight]
-        self._finite = {number for number in self._drawn_parts if not self.inputs[number].endless}
-        self.endless = not self._finite
+        self._counting = counting
+        self._stages = [(0.0, weights), *(counting.stages if counting else ())]
+        self._drawn_parts = [number for number in range(len(weights)) if any(each[number] for _, each in self._stages)]
+        last = [number for number, weight in enumerate(self._stages[-1][1]) if weight]
+        finite = {number for number in last if not self.inputs[number].endless}
+        self._awaited = finite or set(last)
+        """The mixture ends when these parts have, in its last stage."""
+        self.endless = not finite
 
     @property
     def undivided_parts(self) -> list[str]:
@@ -50,12 +72,19 @@ class Mix(Stage):
         return f"Mix({self.names}, seed {self.seed:08x})"
 
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
-        written, drawn, ended = notes.written, notes.saved.get("drawn", 0), set(notes.saved.get("ended", ()))
-        draws = uniforms(lane.own_seed(self), drawn)
         flows = [
             part.read(self.lane_of(number, lane), notes.of_input(number)) for number, part in enumerate(self.inputs)
         ]
-        while not ended >= (self._finite or set(self._drawn_parts)):
+        if self._counting is None:
+            return self._drawn(lane, notes, flows)
+        return self._counted(lane, notes, flows, self._counting)
+
+    def _drawn(self, lane: Lane, notes: Notes, flows: list[Iterator[Entry]]) -> Iterator[Entry]:
+        written, drawn, ended = notes.written, notes.saved.get("drawn", 0), set(notes.saved.get("ended", ()))
+        draws = uniforms(lane.own_seed(self), drawn)
+        if "tokens" in notes.saved:
+            written["tokens"] = None  # The count of an earlier start no longer holds.
+        while not ended >= self._awaited:
             going = [number for number in self._drawn_parts if number not in ended]
             *bounds, total = accumulate(self._weights[number] for number in going)
             for draw in draws:
@@ -69,6 +98,43 @@ class Mix(Stage):
                     break
                 yield (part, entry[0]), entry[1]
 
+    def _counted(
+        self, lane: Lane, notes: Notes, flows: list[Iterator[Entry]], counting: TokenCounting
+    ) -> Iterator[Entry]:
+        """By tokens, the next item is of the part that is furthest behind its share, so nothing is left to chance."""
+        saved, written = notes.saved, notes.written
+        drawn, ended, tokens = saved.get("drawn", 0), set(saved.get("ended", ())), _tokens_in(saved)
+        if tokens is None and counting.stages:
+            raise DataError(
+                "mix() has stages, but the saved position has no count of the tokens so far, so it can't tell which "
+                "stage is due. Leave the stages out, and change the weights when you resume."
+            )
+        written["tokens"] = tokens
+        draws, owed = uniforms(lane.own_seed(self), drawn), list(saved.get("owed", [0.0] * len(flows)))
+        for (_, weights), (end, _) in zip(self._stages, [*counting.stages, (math.inf, ())], strict=True):
+            while (tokens or 0) < end and not (end == math.inf and ended >= self._awaited):
+                going = [number for number, weight in enumerate(weights) if weight and number not in ended]
+                if not going:
+                    break
+                *bounds, total = accumulate(weights[number] for number in going)
+                part = going[bisect_right(bounds, next(draws) * total)]
+                if counting.weighs_tokens:
+                    part = max(part, *going, key=owed.__getitem__)  # The draw only breaks a tie.
+                written["drawn"] = drawn = drawn + 1
+                entry = next(flows[part], None)
+                if entry is None:
+                    ended.add(part)
+                    written["ended"] = sorted(ended)
+                    continue
+                size = _length(counting, entry[1])
+                if tokens is not None:
+                    written["tokens"] = tokens = tokens + size * lane.readers
+                if counting.weighs_tokens:
+                    for number in going:
+                        owed[number] += size * (weights[number] / total - (number == part))
+                    written["owed"] = tuple(owed)
+                yield (part, entry[0]), entry[1]
+
     def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
         return _by_group(keys, lambda part, own: self.inputs[part].rebuild(self.lane_of(part, lane), own))
 
@@ -77,7 +143,12 @@ class Mix(Stage):
             part.deal(self.lane_of(number, lane), states_of(number, states), readers)
             for number, part in enumerate(self.inputs)
         ]
-        return [dict(enumerate(own)) for own in zip(*parts, strict=True)]
+        dealt: list[State] = [dict(enumerate(own)) for own in zip(*parts, strict=True)]
+        counts = [_tokens_in(state) for state in states if state is not None]
+        known = [count for count in counts if count is not None]
+        if self._counting is None or len(known) < len(counts):
+            return dealt
+        return [{**state, "tokens": sum(known) // max(len(known), 1)} for state in dealt]
 
     def identify(self, key: Key) -> object:
         alias, identity = self.aliases[key[0]], self.inputs[key[0]].identify(key[1])
@@ -94,6 +165,20 @@ class Mix(Stage):
         part, inner = key
         name = f"{corpus}/{self.names[part]}" if corpus else self.names[part]
         self.inputs[part].count_corpora(inner, name, amount, counts)
+
+
+def _tokens_in(state: State) -> int | None:
+    """None if a mixture was read without counting."""
+    return state.get("tokens") if state else 0
+
+
+def _length(counting: TokenCounting, item: Any) -> int:
+    if counting.length is len and (isinstance(item, (str, Mapping, tuple)) or not isinstance(item, Sized)):
+        raise DataError(
+            f"mix() counts tokens, but an item is {item!r:.60}. Tokenize each stream before it, or give mix() a "
+            "function that counts an item's tokens, as length=..."
+        )
+    return max(int(counting.length(item)), 1)
 
 
 class Repeat(Link):

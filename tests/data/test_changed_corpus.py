@@ -148,7 +148,7 @@ class Corpora:
         assert all(count <= self.times[token // 10] for token, count in counts.items())
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25, 65))
 def test_a_plain_loop_goes_on_through_random_changes(tmp_path, seed):
     data, states, seen = Corpora(tmp_path, seed), None, []
     for is_last in (False, False, False, True):

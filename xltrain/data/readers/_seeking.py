@@ -8,7 +8,7 @@ import functools
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from multiprocessing.sharedctypes import RawValue
 from typing import Any
@@ -32,6 +32,7 @@ from xltrain.data.readers._replay import REMEDY, replay
 from xltrain.data.stages._manifest import encoded_manifest
 from xltrain.data.stages._migration import Migration, Mismatch
 from xltrain.data.stages._mixing import Mix
+from xltrain.data.stages._notes import copied
 from xltrain.data.stages._packing import Pack
 from xltrain.data.stages._position import Cursor, Move, Position, deal, keeps_state, signature
 from xltrain.data.stages._probe import hidden_state
@@ -289,7 +290,7 @@ class SeekingReader(BufferedReader):
             self._batches = _Batches(self._chain, self._loader, self._share(), self.name)
             if self._loader is not None:
                 self._copy = LoaderCopy(_unbatched(self._loader), self._share(), dataset=self._batches)
-        starts = copy.deepcopy(self._positions) if resumes else None
+        starts = [replace(each, stages=copied(each.stages)) for each in self._positions] if resumes else None
         self._batches.prepare(self._index, starts, self._next_worker, self._reading)
         if self._copy is None:
             return iter(self._batches)

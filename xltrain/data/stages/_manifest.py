@@ -22,7 +22,7 @@ Manifest = dict[str, Any]
 Listing = Sequence[Any]
 """A file's name, size and format."""
 
-_PASSWORD = re.compile(r"(?<=://)[^/]*@")
+_PASSWORD = re.compile(r"://[^/]*@")
 
 
 def manifest_of(stage: Stage) -> Manifest:
@@ -39,8 +39,7 @@ def manifest_of(stage: Stage) -> Manifest:
 
 
 def listings_of(stage: Records) -> list[Listing]:
-    listings = [[file.name, file.size, file.format] for file in stage.files]
-    return [[_PASSWORD.sub("", each[0]), *each[1:]] if "@" in str(each[0]) else each for each in listings]
+    return [[_PASSWORD.sub("://", file.name), file.size, file.format] for file in stage.files]
 
 
 def encoded_manifest(last: Stage) -> str:
@@ -68,9 +67,9 @@ def pair_parts(saved: Manifest, now: Manifest) -> dict[int, int]:
     Its files count for more than its name, since the parts of a list are named by their places.
     """
 
-    def traits(mix: Manifest) -> list[tuple[set[str], list[str], str]]:
+    def traits(mix: Manifest) -> list[tuple[set[str], list[str], str, list[str]]]:
         return [
-            (file_names(part), [stage["settings"] for stage in walk(part) if not stage["inputs"]], name)
+            (file_names(part), [stage["settings"] for stage in walk(part) if not stage["inputs"]], name, _kinds(part))
             for part, name in zip(mix["inputs"], mix["names"], strict=True)
         ]
 
@@ -79,10 +78,11 @@ def pair_parts(saved: Manifest, now: Manifest) -> dict[int, int]:
         same_name, same_data = was[2] == is_now[2], was[1] == is_now[1]
         # Two corpora may have files of the same names and sizes.
         is_listed = was[2] in ("", str(old)) or is_now[2] in ("", str(new))
+        is_namesake = same_name and (not is_listed or was[3] == is_now[3])
         likeness[old, new] = (
             not was[0].isdisjoint(is_now[0]),
             same_data and (same_name or is_listed),
-            same_name,
+            is_namesake,
             same_data,
         )
     pairs: dict[int, int] = {}
@@ -90,6 +90,10 @@ def pair_parts(saved: Manifest, now: Manifest) -> dict[int, int]:
         if any(likeness[old, new]) and old not in pairs and new not in pairs.values():
             pairs[old] = new
     return pairs
+
+
+def _kinds(manifest: Manifest) -> list[str]:
+    return [stage["kind"] for stage in walk(manifest) if stage["kind"] != "Filter"]
 
 
 def pair_files(saved: Sequence[Listing], now: Sequence[Listing]) -> dict[int, int]:

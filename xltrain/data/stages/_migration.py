@@ -448,7 +448,7 @@ class _RecordsStep(_Step):
         pieces = [(self._numbers[file], phase, stride, lasts.get(last)) for file, phase, stride, last in left]
         draws = random.Random(lane.own_seed(self.stage))
         for piece in own_pieces(self._added, lane.reader, lane.readers):
-            pieces.insert(draws.randint(0, len(pieces)) if self.stage.shuffle else len(pieces), tuple(piece))
+            pieces.insert(draws.randint(0, len(pieces)) if self.stage.shuffle else len(pieces), piece[:])
         return {"pieces": pieces}
 
     def keys(self, lane: Lane, keys: Sequence[Key]) -> dict[Key, _Kept]:
@@ -457,7 +457,8 @@ class _RecordsStep(_Step):
 
     def _relocated(self, keys: Sequence[Key]) -> dict[Key, Key]:
         """The key of the record that has the same number now, or else of the last one before it."""
-        found, sought = {}, []
+        found: dict[Key, Key] = {}
+        sought = []
         for key in keys:
             if self._numbers[key[0]] in self._changed:
                 sought.append((self._numbers[key[0]], key))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 from typing import Any
 
@@ -31,7 +30,7 @@ class Notes:
 
     def of_restarted_input(self, saved: State) -> Notes:
         """The notes of an input that forgets where it was, and starts from `saved`."""
-        self.written["input"] = copy.deepcopy(saved)  # `apply` goes on to change it.
+        self.written["input"] = copied(saved)
         self._inputs["input"] = Notes(saved)
         return self._inputs["input"]
 
@@ -40,6 +39,11 @@ class Notes:
         written = self.written.copy()
         self.written.clear()
         return written, {name: notes.take_changes() for name, notes in self._inputs.items()}
+
+
+def copied(state: State) -> State:
+    """A copy that `apply` may change. It shares the keys and lists, which are only ever replaced."""
+    return {name: copied(value) if type(value) is dict else value for name, value in state.items()}
 
 
 def apply(state: State, changes: Changes) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -72,7 +71,7 @@ class Cursor:
             self._replayed, self._notes = start.given, _notes.Notes({})
         else:
             # A copy, as the caller advances `start` while stages that have not begun still need it.
-            self._replayed, self._notes = 0, _notes.Notes(pickle.loads(pickle.dumps(start.stages)))
+            self._replayed, self._notes = 0, _notes.Notes(_notes.copied(start.stages))
         self.lane.skips.keep_in(self._notes)
 
     def entries(self) -> Iterator[Entry]:

@@ -62,7 +62,7 @@ class Cursor:
     """One reader on its way through a pass, from `start`, which it leaves as it is."""
 
     def __init__(self, last: Stage, start: Position, share: Share, borrows_generators: bool) -> None:
-        self.lane = start.lane(share, Seeder(borrows_generators))
+        self.lane = start.lane(share, Seeder(borrows_generators, last.positioned and not keeps_state(last)))
         self.given = start.given
         self.is_between_items = True
         """False while an item is being made, and after that has failed: the notes then leave out what it has taken."""

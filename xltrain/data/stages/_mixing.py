@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any
 
 from xltrain._randomness import derive
-from xltrain.data.stages._notes import Notes, State
+from xltrain.data.stages._notes import Notes, State, copied
 from xltrain.data.stages._seeding import uniforms
 from xltrain.data.stages._skipping import Origin
 from xltrain.data.stages._stage import Entry, Key, Lane, Link, Stage, states_of
@@ -221,14 +221,16 @@ class Repeat(Link):
         last = max(max(rounds) for rounds in begun if rounds)
         if self._times is not None and (last >= self._times or None in states):
             last = self._times - 1
-        dealt = [
-            self.input.deal(lane.in_round(number), [_state_in(number, rounds) for rounds in begun], readers)
-            for number in range(first, last + 1)
-        ]
+        dealt = []
+        distinct: dict[str, list[State]] = {}
+        for number in range(first, last + 1):
+            own = self.input.deal(lane.in_round(number), [_state_in(number, rounds) for rounds in begun], readers)
+            # A small corpus may have thousands of rounds to deal, most of them alike.
+            dealt.append(distinct.setdefault(repr(own), own))
         if not dealt:
             return [{"round": first} for _ in range(readers)]
         return [
-            {"round": first, "input": own[0], "later": list(enumerate(own[1:], first + 1))}
+            {"round": first, "input": copied(own[0]), "later": list(enumerate(own[1:], first + 1))}
             for own in zip(*dealt, strict=True)
         ]
 

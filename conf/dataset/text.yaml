@@ -4,6 +4,7 @@
 tokenizer: null  # Bytes, or a Hugging Face tokenizer's name or folder.
 length: 128  # Tokens in a row.
 batch_size: 16  # Rows in a batch, per process.
+format: null  # By each file's name, or one of records' formats, such as text or jsonl.
 field: text  # Where a record has its text.
 weights: null  # By corpus; equal by default.
 weights_by: documents  # Or tokens.
@@ -19,6 +20,7 @@ train:
   weights_by: ${dataset.weights_by}
   stages: ${dataset.stages}
   buffer: 1000  # Documents of each corpus to shuffle among.
+  format: ${dataset.format}
   field: ${dataset.field}
   on_error: ${dataset.on_error}
   max_bad_share: ${dataset.max_bad_share}
@@ -29,6 +31,7 @@ val:
   _target_: xltrain.experiments.lm.batches.text_files
   path: null
   held_out: true
+  format: ${dataset.format}
   field: ${dataset.field}
   on_error: ${dataset.on_error}
   max_bad_share: ${dataset.max_bad_share}
@@ -39,6 +42,7 @@ test:
   _target_: xltrain.experiments.lm.batches.text_files
   path: null
   held_out: true
+  format: ${dataset.format}
   field: ${dataset.field}
   on_error: ${dataset.on_error}
   max_bad_share: ${dataset.max_bad_share}

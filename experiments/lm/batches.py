@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -40,32 +40,27 @@ def text_files(
     buffer: int = 1000,
     on_error: Literal["raise", "skip"] = "raise",
     max_bad_share: float = 0.01,
-    weights_by: Literal["documents", "tokens"] | None = None,
+    weights_by: Literal["documents", "tokens"] = "documents",
     stages: Sequence[Mapping[str, Any]] | None = None,
+    format: str | None = None,
 ) -> Stream:
     """As `python_text`, from the files in `path`: a pattern, a list of them, or those for each corpus by name.
 
     A document is a line of text, or the `field` of a record. Training shuffles them in a `buffer` of that many.
-    `on_error` and `max_bad_share` are those of `records`.
+    `format`, `on_error` and `max_bad_share` are those of `records`.
 
     `weights_by` says what the weights are shares of. Each of `stages` has other `weights`, which hold `from_tokens` on.
-    With neither, as in the saved configs of earlier releases, documents are tokenized after they are mixed.
     """
     patterns = path if isinstance(path, Mapping) else {"": path}
     text_of = partial(_text_of, field=field)
-    read = partial(records, shuffle=not held_out, on_error=on_error, max_bad_share=max_bad_share)
+    read = partial(records, shuffle=not held_out, format=format, on_error=on_error, max_bad_share=max_bad_share)
     parts = {name: read(each).map(text_of, random=False) for name, each in patterns.items()}
     if held_out:
         return _for_evaluation(parts, length, batch_size, tokenizer)
-    if weights_by is None and not stages:
-        return _for_training(parts, length, batch_size, tokenizer, weights, buffer)
-    if weights_by not in (None, "documents", "tokens"):
+    if weights_by not in ("documents", "tokens"):
         raise xt.ConfigError(f"dataset.weights_by={weights_by} must be documents or tokens.")
-    loaded = tokenizers.load(tokenizer)
-    encoded = {name: part.shuffle(buffer).repeat().map(loaded.encode, random=False) for name, part in parts.items()}
     by: Literal["items", "tokens"] = "tokens" if weights_by == "tokens" else "items"
-    mixed = mix(encoded, weights, by=by, stages=_by_first_token(stages or []), length=_with_separator)
-    return _batches(mixed, length, batch_size, loaded.end)
+    return _for_training(parts, length, batch_size, tokenizer, weights, buffer, by, _by_first_token(stages or []))
 
 
 def _by_first_token(stages: Sequence[Mapping[str, Any]]) -> dict[float, Mapping[str, float]]:
@@ -78,8 +73,21 @@ def _by_first_token(stages: Sequence[Mapping[str, Any]]) -> dict[float, Mapping[
     return {stage["from_tokens"]: stage["weights"] for stage in stages}
 
 
-def _with_separator(tokens: Sized) -> int:
-    return len(tokens) + 1
+class _Encoder:
+    """Tokenizes a document once, though `mix` counts its tokens and `map` then asks for them."""
+
+    def __init__(self, encode: Callable[[str], Sequence[int]]) -> None:
+        self._encode = encode
+        self._counted: tuple[str | None, Sequence[int]] = None, ()
+
+    def count(self, text: str) -> int:
+        """Its tokens and the separator."""
+        self._counted = text, self._encode(text)
+        return len(self._counted[1]) + 1
+
+    def encode(self, text: str) -> Sequence[int]:
+        counted, tokens = self._counted
+        return tokens if text is counted else self._encode(text)
 
 
 def _for_training(
@@ -89,15 +97,16 @@ def _for_training(
     tokenizer_name: str | None,
     weights: Mapping[str, float] | None,
     buffer: int,
+    by: Literal["items", "tokens"] = "items",
+    stages: Mapping[float, Mapping[str, float]] | None = None,
 ) -> Stream:
     tokenizer = tokenizers.load(tokenizer_name)
-    texts = mix({name: part.shuffle(buffer).repeat() for name, part in parts.items()}, weights)
-    return _batches(texts.map(tokenizer.encode, random=False), length, batch_size, tokenizer.end)
-
-
-def _batches(documents: Stream, length: int, batch_size: int, separator: int) -> Stream:
+    encoder = _Encoder(tokenizer.encode)
+    endless = {name: part.shuffle(buffer).repeat() for name, part in parts.items()}
+    texts = mix(endless, weights, by=by, stages=stages, length=encoder.count)
+    rows = texts.map(encoder.encode, random=False).pack(length, tokenizer.end)
     # A long document fills many rows, which would otherwise make up whole batches.
-    return documents.pack(length, separator).shuffle(16 * batch_size).batch(batch_size)
+    return rows.shuffle(16 * batch_size).batch(batch_size)
 
 
 def _for_evaluation(parts: dict[str, Stream], length: int, batch_size: int, tokenizer_name: str | None) -> Stream:

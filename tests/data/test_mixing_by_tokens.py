@@ -14,6 +14,8 @@ import xltrain as xt
 from tests.support import Net, assert_same, curves, engine, saved
 from xltrain.app import main
 from xltrain.data import mix, records, source
+from xltrain.experiments.lm import tokenizers
+from xltrain.experiments.lm.batches import text_files
 
 
 def corpus(token, sizes):
@@ -79,6 +81,7 @@ def two_corpora(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_count_goes_on_over_other_workers_files_and_stages(two_corpora):
     task, decay = Counts(), {18 * 12: {"a": 0, "b": 1}}
     train(two_corpora, task, 4, 2, {})
@@ -106,6 +109,33 @@ def test_stages_are_refused_on_a_position_without_a_count(two_corpora):
 def test_what_cannot_be_counted_is_refused(options, error, text):
     with pytest.raises(error, match=text):
         list(mix([source(["some text"])], **options))
+
+
+def test_the_language_model_resumes_a_chain_that_counted_nothing_and_tokenizes_once(tmp_path, monkeypatch):
+    paths = {name: str(tmp_path / f"{name}.csv") for name in "ab"}
+    for name in paths:
+        (tmp_path / f"{name}.csv").write_text("".join(f"{name}, {number}\n" for number in range(50)))
+
+    def plain():
+        parts = {name: records(path, shuffle=True, format="text").map(str) for name, path in paths.items()}
+        texts = mix({name: part.shuffle(1000).repeat() for name, part in parts.items()})
+        return texts.map(str.encode).pack(8, 256).shuffle(32).batch(2)
+
+    def rows(chain, count):
+        return [batch.tokens.tolist() for batch in islice(chain, count)]
+
+    def counting():
+        return text_files(paths, False, 8, 2, None, weights_by="documents", stages=[], format="text")
+
+    broken, resumed = plain(), counting()
+    first = rows(broken, 5)
+    resumed.load_state_dict(broken.state_dict())
+    assert first + rows(resumed, 15) == rows(plain(), 20)
+
+    encoded = []
+    monkeypatch.setattr(tokenizers.Bytes, "encode", lambda self, text: encoded.append(text) or text.encode())
+    rows(counting(), 1)
+    assert len(encoded) == len(set(encoded)) > 0
 
 
 @pytest.mark.slow

@@ -8,7 +8,11 @@ import os
 import random
 import sys
 import tarfile
+import threading
+import traceback
 import tracemalloc
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from itertools import islice
 
 import fsspec
@@ -194,6 +198,8 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
         ('"id";"text"\n"1";"a"\n', "line 1: its quotes or its delimiter"),
         ("Export\n\nid,text\n1,a\n", "line 1: .*title"),
         ("Export\nof today\nid,text\n1,a\n", "line 1: .*title"),
+        ("Export\nid;text\n1;a\n2;b\n", "line 1: .*semicolons.*title"),
+        ("Export\n\nid\ttext\n1\ta\n", "line 1: .*tabs.*title"),
         ("Export,\nid,text\n1,a\n", "line 1: .*title"),
         ("text,text\na,b\n", "line 1: .*a name of its own"),
         ('id,text\n1,"a\n2,b\n3,c\n', "line 2: its quotes"),
@@ -300,3 +306,48 @@ def test_a_position_in_a_file_that_was_read_in_another_format_is_refused(tmp_pat
     next(iter(lines))
     with pytest.raises(ConfigError):
         records(tmp_path / "a.csv").load_state_dict(lines.state_dict())
+
+
+@pytest.mark.parametrize("texts", [["a; b", "c; d"], ["x = 1;", "y = 2;"], ["a;b", "c"], ["a;b"]])
+def test_one_column_may_have_semicolons(tmp_path, texts):
+    rows = [{"text": text} for text in texts]
+    (tmp_path / "a.csv").write_bytes(table(rows))
+    assert list(records(tmp_path / "a.csv")) == rows
+
+
+def test_a_long_field_leaves_the_limit_of_csv_alone(tmp_path):
+    (tmp_path / "a.csv").write_text("text\n" + "a" * 200_000)
+    before = csv.field_size_limit(100)
+    try:
+        assert list(records(tmp_path / "a.csv")) == [{"text": "a" * 200_000}]
+        assert csv.field_size_limit() == 100
+    finally:
+        csv.field_size_limit(before)
+
+
+def test_a_sample_may_have_gzipped_json(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar([("1.json.gz", b"x"), ("1.txt", b"y")]))
+    assert list(records(tmp_path / "a.tar")) == [{"__key__": "1", "json.gz": b"x", "txt": b"y"}]
+
+
+def test_arrow_is_mapped_from_where_its_file_system_has_it(tmp_path):
+    (tmp_path / "a.arrow").write_bytes(ipc(ROWS))
+    assert list(records(f"dir://a.arrow::file://{tmp_path}")) == ROWS
+
+
+def test_errors_leave_out_a_links_secrets(tmp_path):
+    pytest.importorskip("aiohttp")
+    (tmp_path / "bad.jsonl").write_text("{")
+    (tmp_path / "gone.jsonl").write_text("{}")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        link = f"http://me:hush@127.0.0.1:{server.server_port}/{{}}.jsonl?sig=hush".format
+        try:
+            gone = records(link("gone"))
+            (tmp_path / "gone.jsonl").unlink()
+            for name, build in [("gone", lambda: gone), *((n, partial(records, link(n))) for n in ("bad", "absent"))]:
+                with pytest.raises((ConfigError, DataError), match=f"{name}.jsonl") as raised:
+                    list(build())
+                assert "hush" not in "".join(traceback.format_exception(raised.value))
+        finally:
+            server.shutdown()

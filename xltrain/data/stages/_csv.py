@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import csv
+import importlib.util
 from collections.abc import Generator, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from xltrain.data.stages import _lines
@@ -15,6 +16,19 @@ from xltrain.errors import DataError
 
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 _DELIMITER_NAMES = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
+_ROWS_COMPARED = 20
+
+
+def _own_csv() -> Any:
+    """A second instance of the module behind `csv`, whose limit on a field's size is not the whole process's."""
+    spec: Any = importlib.util.find_spec("_csv")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(_lines.LONGEST_LINE)  # The default is shorter than many a document.
+    return module
+
+
+csv = _own_csv()
 
 
 class _Row(NamedTuple):
@@ -78,8 +92,6 @@ def _parsed(file: File, texts: Iterator[bytes], offset: int, line: int) -> Itera
                 fault = fault or error
                 yield text.replace(b"\0", b"?").decode(errors="replace")  # Its quotes still say where the row ends.
 
-    # The limit is the whole process's, and by default shorter than many a document.
-    csv.field_size_limit(max(csv.field_size_limit(), _lines.LONGEST_LINE))
     reader = csv.reader(decoded(), delimiter=_DELIMITERS[file.format], strict=True)
     while True:
         try:
@@ -104,8 +116,10 @@ def _parsed(file: File, texts: Iterator[bytes], offset: int, line: int) -> Itera
 def _header(file: File) -> _Row | None:
     with contextlib.closing(_rows(file, 0, 0)) as rows:
         header = next(rows, None)
-    if header is None:
-        return None
+        if header is None:
+            return None
+        # One name may be a title above a table with another delimiter.
+        below = ["".join(row.fields) for row in islice(rows, _ROWS_COMPARED)] if len(header.fields) == 1 else []
     if header.fault:
         raise header.fault
     names, delimiter = header.fields, _DELIMITERS[file.format]
@@ -117,12 +131,24 @@ def _header(file: File) -> _Row | None:
                 f"{_DELIMITER_NAMES[delimiter]}. Remove the line if it is a title, or convert the table: "
                 f"pandas.read_csv(path, sep={other!r}, dtype=str).to_csv('new.csv', index=False)."
             )
+        if other != delimiter and len(below) > 1 and _is_table(below, other):
+            raise DataError(
+                f"{begins} names one column, but the lines below it are a table with {plural}. Remove the title, and "
+                f'separate the columns by {_DELIMITER_NAMES[delimiter]}; or read the lines with format="text".'
+            )
     # pandas leaves the column of its index without a name.
     if not all(map(str.strip, names[1:])) or len(set(map(str.strip, names))) < len(names):
         raise DataError(
             f"{begins} must give each column a name of its own. Remove any title above the header, and empty columns."
         )
     return header._replace(fields=[name.strip() for name in names])
+
+
+def _is_table(lines: list[str], delimiter: str) -> bool:
+    """Whether all have as many columns as the first, which names them. Prose puts a space after its punctuation."""
+    names = lines[0].split(delimiter)
+    is_header = len(names) > 1 and all(name and name == name.strip() for name in names)
+    return is_header and all(line.count(delimiter) == len(names) - 1 for line in lines)
 
 
 def _mismatch(file: File, header: _Row, row: _Row) -> DataError | None:

@@ -10,6 +10,7 @@ import os
 import posixpath
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -21,6 +22,7 @@ from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
+from xltrain._secrets import MASK, in_urls
 from xltrain.data.stages._gcs import avoid_grpc
 from xltrain.errors import ConfigError, DataError
 
@@ -57,13 +59,17 @@ class File:
     @property
     def name(self) -> str:
         """What a message calls it: its path, and the archive that it is in."""
-        _, separator, archive = self.pattern.partition("::")
-        return _without_query(self.path) + separator + _without_query(archive)
+        return _masked(self._location)
 
     @property
     def short_name(self) -> str:
         """The same without folders, so that it survives a move."""
-        return "::".join(map(posixpath.basename, self.name.split("::")))
+        return "::".join(map(posixpath.basename, self._location.split("::")))
+
+    @property
+    def _location(self) -> str:
+        _, separator, archive = self.pattern.partition("::")
+        return _without_query(self.path) + separator + _without_query(archive)
 
     @property
     def suffix(self) -> str:
@@ -120,8 +126,18 @@ def reading(file: File, place: str) -> Iterator[None]:
     except Exception as error:  # Each decompressor, file system and format's library has errors of its own.
         raise DataError(
             f"{file.name}, {place} or soon after: the file is cut short, damaged, out of reach or not {file.format} "
-            f"({error}). Copy it again, or leave it out."
-        ) from error
+            f"({_masked(error)}). Copy it again, or leave it out."
+        ) from _unless_secret(error)
+
+
+def _masked(text: object) -> str:
+    return in_urls(str(text), lambda secret, identity: MASK)
+
+
+def _unless_secret(error: Exception) -> Exception | None:
+    """A traceback prints an error's cause, and the causes of that."""
+    text = "".join(traceback.format_exception(error))
+    return error if _masked(text) == text else None
 
 
 def refuse(error: DataError) -> None:
@@ -162,6 +178,7 @@ def _identity(system: Any, file: File, resolved: Callable[[str], str]) -> object
 
 
 def _matches(pattern: str) -> tuple[Any, dict[str, dict[str, Any]]]:
+    shown = _masked(pattern)
     try:
         avoid_grpc(pattern)
         system, path = url_to_fs(pattern)
@@ -171,14 +188,14 @@ def _matches(pattern: str) -> tuple[Any, dict[str, dict[str, Any]]]:
         found = _listed(system, pattern, path)
     except Exception as error:  # Each file system and kind of archive has errors of its own.
         raise ConfigError(
-            f"records() cannot list {pattern}: {error}. Check the name, and that an archive is not cut short."
-        ) from error
+            f"records() cannot list {shown}: {_masked(error)}. Check the name, and that an archive is not cut short."
+        ) from _unless_secret(error)
     matches = {name: info for name, info in found.items() if info["type"] != "directory"}
     if matches:
         return system, matches
     if system.isdir(path):
-        raise ConfigError(f"{pattern} is a folder. Give records() a pattern, such as '{pattern.rstrip('/')}/*.jsonl'.")
-    raise ConfigError(f"No file matches {pattern}. Give records() a file, or a pattern such as 'corpus/*.jsonl.gz'.")
+        raise ConfigError(f"{shown} is a folder. Give records() a pattern, such as '{shown.rstrip('/')}/*.jsonl'.")
+    raise ConfigError(f"No file matches {shown}. Give records() a file, or a pattern such as 'corpus/*.jsonl.gz'.")
 
 
 def _listed(system: Any, pattern: str, path: str) -> dict[str, dict[str, Any]]:
@@ -256,6 +273,6 @@ def _check_all_are_data(files: list[File]) -> None:
         is_stray = has_records and file.format == "text" and file.suffix not in (".txt", ".text")
         if is_stray or (len(files) > 1 and _DOCUMENTATION.fullmatch(file.path.rpartition("/")[2])):
             raise ConfigError(
-                f"{file.name} is among the files of {_without_query(file.pattern)}, but its name is not that of data. "
+                f"{file.name} is among the files of {_masked(file.pattern)}, but its name is not that of data. "
                 'Narrow the pattern, as in "*.jsonl". To read its lines, give it to records(..., format="text").'
             )

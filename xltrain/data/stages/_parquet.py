@@ -87,7 +87,7 @@ def _arrow_batches(file: File) -> Generator[Any, None, None]:
     with file.open() as opened, contextlib.ExitStack() as stack:
         # A whole table may be one record batch, which only a memory map keeps out of memory.
         mapped = isinstance(opened, LocalFileOpener)
-        source = stack.enter_context(pyarrow.memory_map(file.path)) if mapped else opened
+        source = stack.enter_context(pyarrow.memory_map(opened.path)) if mapped else opened
         has_index = source.read(6) == b"ARROW1"
         source.seek(0)
         options = pyarrow.ipc.IpcReadOptions(use_threads=False)

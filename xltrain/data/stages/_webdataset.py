@@ -97,7 +97,7 @@ def _split(name: str) -> tuple[str, str]:
 
 def _check_is_field(file: File, name: str) -> None:
     stem, field = _split(name)
-    is_shard = format_of(name) != "text" and not field.endswith("json")
+    is_shard = format_of(name) != "text" and not field.endswith("json") and field != "json.gz"
     if is_shard or stem.rpartition("/")[2].upper() == "README":
         raise DataError(
             f"{file.name} holds {name}, so it is an archive of files, and not a shard of WebDataset. "

@@ -115,6 +115,7 @@ def test_what_a_run_would_refuse_is_a_fault(checked):
     assert rows["status"] == 1 and "once for each worker" in rows["FAULT"]
 
 
+@pytest.mark.slow
 def test_a_one_shot_dataset_is_rebuilt_from_a_function_and_fails_as_an_object(checked):
     rows = checked(lambda: DataLoader(OneShot(), batch_size=4))
     assert "OneShot.__len__ raised TypeError" in rows["length"]

@@ -161,3 +161,18 @@ def test_one_requeued_command_trains_the_decay_on_another_mixture(tmp_path, monk
     assert_same(saved(tmp_path / "broken")["model"], saved(tmp_path / "whole")["model"])
     shares = [share for _, share in curves(tmp_path / "whole")["data/share/books"]]
     assert (shares[0], shares[-1]) == (pytest.approx(0.5, abs=0.05), 1)
+
+
+@pytest.mark.slow
+def test_corpora_that_are_typed_again_take_the_place_of_the_saved_ones(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.root, "handlers", [])
+    for name in "abc":
+        (tmp_path / f"{name}.txt").write_text(f"{name * 15}\n" * 20)
+    command = ["experiment=lm", "dataset=text", "accel=cpu", "dataset.length=16", "dataset.batch_size=2", "resume=auto"]
+    for start, names in enumerate(["ab", "ac", "ac", "ab"], 1):
+        paths, weights = (", ".join(form.format(name) for name in names) for form in ("{0}: {0}.txt", "{}: 1"))
+        corpora = [f"dataset.train.path={{{paths}}}", f"dataset.weights={{{weights}}}"]
+        assert main([*command, *corpora, "epoch.steps=30", f"engine.max_steps={30 * start}", "hydra.run.dir=run"]) == 0
+        shares = {tag[-1]: dict(points) for tag, points in curves(tmp_path / "run").items() if "data/share" in tag}
+        assert {name for name in shares if shares[name].get(30 * start)} == set(names)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from omegaconf import DictConfig
@@ -26,6 +27,7 @@ def on_top(loader: ProjectLoader, name: str, overrides: list[str], record: Recor
         switched = {parse(line).key_or_group for line in switches}
         chosen = [line for line in chosen if parse(line).key_or_group not in switched]
         base = _switched(base, before, loader.load(name, [*chosen, *switches]))
+    _name_corpora_anew(base, record.overrides, values)
     try:
         cfg = loader.load(name, [*chosen, *switches, *values], base)
     except ConfigError:
@@ -58,6 +60,20 @@ def _what_is_new(
         elif not (override.is_delete() and line in record.overrides):
             values.append(line)
     return switches, values
+
+
+def _name_corpora_anew(saved: dict[str, Any], earlier: list[str], values: list[str]) -> None:
+    """Let a dict of corpora take the place of the one that was typed before. Hydra would merge the two."""
+    typed_before = {each.key_or_group: each.value() for each in map(parse, earlier)}
+    for override in map(parse, values):
+        *parents, last = override.key_or_group.split(".")
+        before, now = typed_before.get(override.key_or_group), override.value()
+        is_of_corpora = parents[:1] == ["dataset"] and last in ("path", "weights") and not override.is_add()
+        if is_of_corpora and isinstance(before, dict) and isinstance(now, dict):
+            node = functools.reduce(lambda each, key: each.get(key) or {}, parents, saved)
+            if isinstance(node.get(last), dict):
+                node[last] = {name: each for name, each in node[last].items() if name in now or name not in before}
+                node[last] |= {name: None for name in now if name not in node[last]}
 
 
 def _switched(saved: dict[str, Any], before: DictConfig, after: DictConfig) -> dict[str, Any]:

@@ -16,6 +16,9 @@ from tests.data.chains import as_reader, tokenize, tokens_of, write_corpus
 from tests.data.test_seeking import on, train
 from xltrain.data import mix, records, source
 from xltrain.data.stages import _notes
+from xltrain.data.stages._files import File
+from xltrain.data.stages._manifest import listings_of
+from xltrain.data.stages._seekable import Records
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -256,3 +259,26 @@ def test_rounds_that_are_left_to_catch_up_on_do_not_travel_with_each_batch(tmp_p
             states = chain.state_dict()
     assert Counter(record["id"] for record in seen) == {0: 300, 1: 300}
     assert max(sizes) < 300
+
+
+def test_a_position_without_a_list_of_files_says_how_to_get_one(tmp_path):
+    pattern = write_corpus(tmp_path, [5, 5])
+    chain = records(pattern)
+    chain.set_epoch(0)
+    seen = [next(iter(chain))]
+    old = {key: value for key, value in chain.state_dict().items() if key != "manifest"}
+    write_corpus(tmp_path, [5, 5, 5])
+    with pytest.raises(xt.ConfigError, match="Put them back as they were, resume for a step"):
+        records(pattern).load_state_dict(old)
+    chain.load_state_dict(old)
+    seen.append(next(iter(chain)))
+    changed = records(pattern)
+    changed.set_epoch(0)
+    changed.load_state_dict(chain.state_dict())
+    assert sorted(record["id"] for record in [*seen, *changed]) == list(range(15))
+
+
+@pytest.mark.parametrize("through", ["", "simplecache::"])
+def test_the_saved_list_of_files_has_no_secret_of_a_link(through):
+    file = File(f"zip://*.txt::{through}https://me:secret@127.0.0.1/all.zip?key=secret", "a.txt", 1, "text")
+    assert listings_of(Records([file], False, 0)) == [[f"a.txt::{through}https://127.0.0.1/all.zip", 1, "text"]]

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import socket
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import xltrain as xt
 from tests.support import engine
-from xltrain.data import source
+from xltrain.data import mix, source
 
 
 class Seen(xt.Task):
@@ -122,3 +123,71 @@ def test_a_plain_loop_is_refused_too():
     marked = no_repeats(stateful=True)
     marked.load_state_dict(chain.state_dict())
     assert head + list(marked) == list(no_repeats())
+
+
+def late_repeats(**flag):
+    """Its state shows only after the items that are tried before a resume."""
+    new = is_new()
+    chain = source([*range(300), *list(range(300, 340)) * 2, *range(340, 360)], seek=True)
+    return chain.filter(lambda number: number < 300 or new(number), **flag)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_state_that_shows_only_in_the_batch_that_is_due_is_refused(tmp_path, workers):
+    steps = 84 if workers else 85
+    head, task = train(late_repeats(), tmp_path, steps, workers=workers), Seen()
+    with pytest.raises(xt.DataError, match=r"other records come next.*stateful=True"):
+        train(late_repeats(), tmp_path, task=task, workers=workers)
+    assert not task.seen
+    assert sorted(head + train(late_repeats(stateful=True), tmp_path, workers=workers)) == list(range(360))
+
+
+def test_an_edited_function_that_gives_other_records_is_refused_unless_a_restart_is_asked_for(tmp_path):
+    def chain(copies):
+        return source(range(12), seek=True).flat_map(lambda number: [number] * copies)
+
+    train(chain(3), tmp_path, 1)
+    with pytest.raises(xt.DataError, match="has been edited"):
+        train(chain(5), tmp_path)
+    task, data = Seen(), xt.Data(DataLoader(chain(5), batch_size=4), on_change="restart")
+    with pytest.warns(xt.XltrainWarning, match="starts again"):
+        engine(max_epochs=1, run_dir=tmp_path).fit(task, data, resume="auto")
+    assert task.seen == sorted(list(range(12)) * 5)
+
+
+@pytest.mark.filterwarnings("ignore:.*each record still comes once")
+@pytest.mark.parametrize("change", [{"weight": 9}, {"buffer": 2}, {"window": 7}, {"size": 5}])
+def test_other_settings_are_not_taken_for_hidden_state(tmp_path, change):
+    def chain(weight=1, buffer=9, window=3, size=2):
+        parts = [source(range(1, 41), seek=True), source(range(41, 81), seek=True)]
+        return mix(parts, [1, weight]).shuffle(buffer).sort(window, key=abs).batch(size).flat_map(list)
+
+    assert sorted(train(chain(), tmp_path, 3) + train(chain(**change), tmp_path)) == list(range(1, 81))
+
+
+def test_an_augmentation_that_only_regroups_the_samples_goes_on(tmp_path):
+    def chain(seed):
+        chance = random.Random(seed)
+        stretched = source(range(60), seek=True).map(lambda number: number + chance.random() / 2)
+        return stretched.sort(12, key=lambda number: number % 1)
+
+    head = train(chain(0), tmp_path, 3)
+    with pytest.warns(xt.XltrainWarning, match="other lengths"):
+        rest = train(chain(1), tmp_path)
+    assert sorted(map(int, head + rest)) == list(range(60))
+
+
+def test_a_function_that_connects_anew_in_the_fork_is_not_taken_for_stateful(tmp_path):
+    ends = list(socket.socketpair())
+
+    def echoed(number):
+        try:
+            ends[0].sendall(bytes([number]))
+        except OSError:
+            ends[:] = socket.socketpair()
+            raise
+        return ends[1].recv(1)[0]
+
+    with ends[0], ends[1]:
+        legs = [train(source(range(40), seek=True).map(echoed), tmp_path, steps) for steps in (3, None)]
+    assert legs[0] + legs[1] == list(range(40))

@@ -414,7 +414,9 @@ class Feed:
 
     def _restart(self) -> None:
         assert self._bookmark is not None
-        _layout.allow_restart(self.reader, self._bookmark, _layout.DIFFERS)
+        _layout.allow_restart(
+            self.reader, self._bookmark, _layout.OTHER_RECORDS if self.reader.seeks else _layout.DIFFERS
+        )
         if any(self._context.peers.gather(self.is_one_shot())):
             raise DataError(
                 f"The {self.name} data cannot start its pass again, as the search for its place has used part of its "

@@ -22,6 +22,11 @@ DIFFERS = (
     "that is not seeded, or depends on earlier passes: shuffle a copy with the global generators, or with a seed made "
     "from set_epoch"
 )
+OTHER_RECORDS = (
+    "other records come next than were due, though its files' sizes and its settings are the same. A function keeps "
+    "state or has its own generator (give its stage stateful=True, and the run goes on by a replay), or a function or "
+    "a file has been edited (to drop more records, add a filter rather than edit one)"
+)
 
 
 def of(reader: Reader) -> dict[str, Any]:

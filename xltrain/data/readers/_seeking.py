@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 
 from xltrain import _randomness
 from xltrain._console import counted
+from xltrain._digests import hashed
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._epochs import set_epoch
@@ -29,7 +30,9 @@ from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.readers._base import FOLLOWED, STAGES
 from xltrain.data.readers._buffered import BufferedReader
 from xltrain.data.readers._replay import REMEDY, replay
-from xltrain.data.stages._manifest import encoded_manifest
+from xltrain.data.stages._buffers import Batch, Sort
+from xltrain.data.stages._functions import Filter, FlatMap
+from xltrain.data.stages._manifest import NO_MANIFEST, encoded_manifest
 from xltrain.data.stages._migration import Migration, Mismatch
 from xltrain.data.stages._mixing import Mix
 from xltrain.data.stages._notes import copied
@@ -42,7 +45,7 @@ from xltrain.data.stages._stream import Stream, last_stage
 from xltrain.errors import DataError
 
 _TORCHS_COLLATING = (default_collate, default_convert)
-_AS_TEXT = 'if its files are CSV, TSV or others that were read as lines, records(format="text") still reads them so'
+_AS_TEXT = 'If its files are CSV, TSV or others that were read as lines, records(format="text") still reads them so'
 
 
 def suits(source: Any, data: Data) -> bool:
@@ -60,6 +63,7 @@ class _Progress:
     worker: int
     move: Move
     corpora: dict[str, int] | None
+    keys: list[Any]
 
 
 class _Batches(StandIn, IterableDataset[Any]):
@@ -102,7 +106,7 @@ class _Batches(StandIn, IterableDataset[Any]):
         is_mixed = _is_mixed(last)
         for keys, batch in self._collated(last, cursor):
             corpora = _corpora_of(last, keys) if is_mixed else None
-            yield batch, _Progress(worker, cursor.take_move(), corpora)
+            yield batch, _Progress(worker, cursor.take_move(), corpora, keys)
 
     def _collated(self, last: Stage, cursor: Cursor) -> Iterator[tuple[list[Any], Any]]:
         entries = cursor.entries()
@@ -153,8 +157,8 @@ class SeekingReader(BufferedReader):
         except Mismatch as error:
             return {**changes, STAGES: f"{STAGES} have changed: {error}"}
         if migration is None:
-            if STAGES in changes and "manifest" not in (mark or {}):
-                return {**changes, STAGES: f"{changes[STAGES]} ({_AS_TEXT})"}
+            if STAGES in changes and self.seeks and "manifest" not in (mark or {}):
+                return {**changes, STAGES: f"{changes[STAGES]}. {NO_MANIFEST}. {_AS_TEXT}"}
             return changes
         others = {key: text for key, text in changes.items() if key != STAGES}
         return {**others, FOLLOWED: migration.changes} if migration.changes else others
@@ -210,7 +214,7 @@ class SeekingReader(BufferedReader):
         if self._last.positioned and self._positions:
             mark.update(positions=[position.to_dict() for position in self._positions], next_worker=self._next_worker)
             if self.seeks:
-                mark["manifest"] = self._manifest(self._reading)
+                mark.update(manifest=self._manifest(self._reading), order=self._order(), due_keys=self._due_keys())
         return mark
 
     def hidden_state(self) -> str | None:
@@ -223,15 +227,26 @@ class SeekingReader(BufferedReader):
 
     def has_changed(self, saved: dict[str, Any], expected: int | None) -> bool:
         changed = super().has_changed(saved, expected)
-        if changed and self.seeks:
-            self.context.console.warn(
-                f"{self.name} differs",
-                f"The {self.name} data resumed by position, but not with the batch that was due. After a change of "
-                "weights, buffers or batch sizes that is normal, and each record still comes once. Otherwise a file or "
-                "a function has changed, or a function keeps state (give it stateful=True): records may repeat or be "
-                "lost.",
+        if not changed or not self.seeks:
+            return changed
+        if "order" not in self._saved:
+            cause = (
+                "After a change of weights, buffers or batch sizes that is normal. Otherwise a file or a function has "
+                "changed, or a function keeps state (give it stateful=True): records may repeat or be lost."
             )
-        return changed and not self.seeks
+        elif self._saved["order"] != self._order() or not self.upcoming:
+            cause = "Its weights, buffers, batch sizes, filters or limit have changed; each record still comes once."
+        elif self._saved["due_keys"] == self._due_keys():
+            cause = (
+                "The same records have other values, as after an edit of a function, or if it has its own generator."
+            )
+        elif _only_regroups(self._last):
+            cause = "Its samples have other lengths, as if a function has its own generator; each still comes once."
+        else:
+            return True
+        text = f"The {self.name} data resumed by position, but not with the batch that was due. {cause}"
+        self.context.console.warn(f"{self.name} differs", text)
+        return False
 
     def start_over(self) -> None:
         self._saved = {}
@@ -244,6 +259,15 @@ class SeekingReader(BufferedReader):
     @property
     def _workers(self) -> int:
         return max(getattr(self._loader, "num_workers", 0), 1)
+
+    def _order(self) -> int:
+        """A fingerprint of the settings that decide which records come next."""
+        settings = [stage.label if isinstance(stage, Filter) else stage.order_settings() for stage in self._last.walk()]
+        return hashed(repr((settings, getattr(self._loader, "drop_last", False))).encode())
+
+    def _due_keys(self) -> int | None:
+        """A fingerprint of which records the latest `take` began with, whatever was made of them."""
+        return hashed(repr(self._progress[0].keys).encode()) if self._taken else None
 
     def _compare_ranks(self) -> None:
         views = self.context.peers.gather((signature(self._last), self._workers))
@@ -329,6 +353,13 @@ def _beginnings(last: Stage, share: Share, pass_index: int, workers: int) -> lis
 
 def _is_mixed(last: Stage) -> bool:
     return any(isinstance(stage, Mix) and len(stage.inputs) > 1 for stage in last.walk())
+
+
+def _only_regroups(last: Stage) -> bool:
+    """Whether its functions may decide which samples share a batch, but can't drop or cut any."""
+    stages = list(last.walk())
+    measures = any(isinstance(stage, Sort) or (isinstance(stage, Batch) and stage.goes_by_length) for stage in stages)
+    return measures and not any(isinstance(stage, (Filter, FlatMap, Pack)) for stage in stages)
 
 
 def _corpora_of(last: Stage, keys: list[Any]) -> dict[str, int]:

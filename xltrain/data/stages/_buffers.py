@@ -25,6 +25,9 @@ class Shuffle(Holder):
         super().__init__(before)
         self.capacity = buffer
 
+    def order_settings(self) -> object:
+        return self.capacity
+
     def held(self, state: State) -> Sequence[tuple[Key, int]]:
         return [(state[slot][0], 0) for slot in range(state.get("filled", 0))]
 
@@ -65,6 +68,9 @@ class Sort(Holder):
         self._length = length
         self.random = random and before.positioned
 
+    def order_settings(self) -> object:
+        return self.capacity
+
     def held(self, state: State) -> Sequence[tuple[Key, int]]:
         return [(key, 0) for key in state.get("window", ())[state.get("given", 0) :]]
 
@@ -94,6 +100,7 @@ class Batch(Holder):
     def __init__(self, before: Stage, grouping: Grouping) -> None:
         super().__init__(before)
         self._grouping = grouping
+        self.goes_by_length = not grouping.only_counts
         if before.tokens is not None:
             self.tokens = before.tokens * grouping.rows_of(before.tokens)
 
@@ -124,6 +131,9 @@ class Batch(Holder):
     def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
         for member in key[0]:
             self.input.count_corpora(member, corpus, amount, counts)
+
+    def order_settings(self) -> object:
+        return [value for value in vars(self._grouping).values() if not callable(value)]
 
     def _batch(self, samples: list[Any], shape: tuple[int, int] | None) -> Any:
         if type(samples[0]) is Packed:

@@ -22,7 +22,14 @@ Manifest = dict[str, Any]
 Listing = Sequence[Any]
 """A file's name, size and format."""
 
+NO_MANIFEST = (
+    "The saved position lists no files, as none of an earlier release does, so a change of files can't be followed "
+    'yet. Put them back as they were, resume for a step (on_error="skip" passes over a bad line) and save; from then '
+    "on they may change"
+)
+
 _PASSWORD = re.compile(r"://[^/]*@")
+_QUERY = re.compile(r"(https?://[^?]*)\?.*")
 
 
 def manifest_of(stage: Stage) -> Manifest:
@@ -39,7 +46,7 @@ def manifest_of(stage: Stage) -> Manifest:
 
 
 def listings_of(stage: Records) -> list[Listing]:
-    return [[_PASSWORD.sub("://", file.name), file.size, file.format] for file in stage.files]
+    return [[_PASSWORD.sub("://", _QUERY.sub(r"\1", file.name)), file.size, file.format] for file in stage.files]
 
 
 def encoded_manifest(last: Stage) -> str:

@@ -19,6 +19,7 @@ from xltrain.data.stages import _formats
 from xltrain.data.stages._buffers import Batch
 from xltrain.data.stages._functions import Filter, FlatMap
 from xltrain.data.stages._manifest import (
+    NO_MANIFEST,
     Manifest,
     decoded,
     file_names,
@@ -76,7 +77,8 @@ def own_position(last: Stage, saved: Any, reader: int, readers: int, share: Shar
     try:
         migration = Migration(given[0]["manifest"], last) if "manifest" in given[0] and not keeps_state(last) else None
         if migration is None and first.chain != signature(last):
-            raise Mismatch(f"it was taken in {first.chain}, and this stream is {signature(last)}")
+            remedy = "" if keeps_state(last) else f". {NO_MANIFEST}"
+            raise Mismatch(f"it was taken in {first.chain}, and this stream is {signature(last)}{remedy}")
     except Mismatch as error:
         raise ConfigError(
             f"The saved position is from other files or other stages: {error}. "

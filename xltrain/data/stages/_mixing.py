@@ -71,6 +71,9 @@ class Mix(Stage):
     def describe(self) -> str:
         return f"Mix({self.names}, seed {self.seed:08x})"
 
+    def order_settings(self) -> object:
+        return self._stages, self._counting and self._counting.weighs_tokens
+
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
         flows = [
             part.read(self.lane_of(number, lane), notes.of_input(number)) for number, part in enumerate(self.inputs)
@@ -192,6 +195,9 @@ class Repeat(Link):
         super().__init__(before)
         self.endless = before.endless or times is None
         self._times = times
+
+    def order_settings(self) -> object:
+        return self._times
 
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
         number, later = notes.saved.get("round", 0), _later_rounds(notes.saved)

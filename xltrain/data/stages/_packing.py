@@ -68,6 +68,9 @@ class Pack(Holder):
         self.tokens = self._room = length * (rows or 1)
         self._extra = int(separator is not None)
 
+    def order_settings(self) -> object:
+        return self.rows
+
     def describe(self) -> str:
         return f"Pack({self.length}, separator={self.separator}, batched={self.rows is not None})"
 

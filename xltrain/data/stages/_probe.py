@@ -90,17 +90,19 @@ def _depends_on_earlier_items(stage: Calling) -> bool:
     calls = ((_tried(stage, entry), _tried(stage, entry)) for entry in entries)
     first, second = zip(*_for_a_while(calls, _SECONDS_ON_RESUMING), strict=True)
     third = [_tried(stage, entry) for entry in entries[: len(first)]]
-    if any(len(set(map(len, each))) > 1 for each in zip(first, second, third, strict=True)):
+    # A first call may fail only because the fork has lost its connections, and the next one make a new one.
+    tries = [each for each in zip(first, second, third, strict=True) if each[0] is not None]
+    if any(len({len(outputs or ()) for outputs in each}) > 1 for each in tries):
         return True
     # A function that blanks what it has seen settles after one call, which an augmentation doesn't.
-    return list(second) == third and sum(a != b for a, b in zip(first, second, strict=True)) >= _REMEMBERED
+    return list(second) == third and sum(a != b for a, b, _ in tries) >= _REMEMBERED
 
 
-def _tried(stage: Calling, entry: Entry) -> list[int]:
+def _tried(stage: Calling, entry: Entry) -> list[int] | None:
     try:
         return _outputs(stage, entry, seed=0)
     except Exception:  # The run may pass over this item, and the others still tell.
-        return []
+        return None
 
 
 def _first_entries(stage: Stage, most: int, seconds: float) -> list[Entry]:

@@ -115,6 +115,10 @@ class Stage:
         """All that a saved position depends on."""
         return type(self).__name__
 
+    def order_settings(self) -> object:
+        """The settings that a position outlasts, though they change which items come next."""
+        return None
+
     def set_epoch(self, pass_index: int) -> None:
         for stage in self.inputs:
             stage.set_epoch(pass_index)

@@ -167,5 +167,5 @@ def _mismatch(file: File, header: _Row, row: _Row) -> DataError | None:
         return None
     return DataError(
         f"{file.name}, line {row.line}: it {fault}. A table is one header and its rows, with no title or footer. "
-        'Mend or remove the line, or pass over such rows with on_error="skip".'
+        'Mend the line, or pass over such rows with on_error="skip".'
     )

@@ -32,7 +32,7 @@ def read(file: File, index: int, phase: int, stride: int, after: Key | None, on_
             on_bad(
                 DataError(
                     f"{file.name}, record {number + 1}: {items[number]!r:.60} is not a JSON object. "
-                    'Mend or remove it, or pass over such records with on_error="skip".'
+                    'Mend it, or pass over such records with on_error="skip".'
                 )
             )
 

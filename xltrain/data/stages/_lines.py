@@ -139,7 +139,7 @@ def _parse_json(text: bytes, file: File, line: int) -> dict[str, Any]:
 def _not_a_record(text: bytes, file: File, line: int, fault: str) -> DataError:
     return DataError(
         f"{file.name}, line {line}: {decode(text, file, line)[:60]!r} {fault}. JSON Lines has one whole "
-        'object on each line. Mend or remove the line, pass over such lines with on_error="skip", or read them as they '
+        'object on each line. Mend the line, pass over such lines with on_error="skip", or read them as they '
         'are with format="text".'
     )
 

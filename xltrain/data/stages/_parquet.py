@@ -121,7 +121,7 @@ def _picked(file: File, batch: Any, start: int, wanted: _Wanted, on_bad: OnBad) 
             on_bad(
                 DataError(
                     f"{file.name}, row {number + 1}: Python cannot hold one of its values ({error}). "
-                    'Mend or remove the row, or pass over such rows with on_error="skip".'
+                    'Mend the row, or pass over such rows with on_error="skip".'
                 )
             )
         else:

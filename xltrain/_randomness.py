@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import pickle
 import random
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator
 
 State = tuple[Any, Any, Any]
 
@@ -43,14 +45,45 @@ def draw() -> tuple[int, int, int]:
     return int(torch.randint(2**31, ())), random.getrandbits(31), int(np.random.randint(2**31))
 
 
+class _NumpyState:
+    """Reads NumPy's state only if its generator has moved, as that takes longer than half of a small step."""
+
+    _BYTES = 624 * 4 + 4  # The Mersenne Twister's words, and the place among them.
+
+    def __init__(self) -> None:
+        self._known: tuple[bytes | None, Any] = None, None
+
+    def get(self) -> Any:
+        raw, (known_raw, state) = self._raw(), self._known
+        # A normal deviate that NumPy has kept can be drawn without moving the generator.
+        if raw is None or raw != known_raw or state[3]:
+            state = np.random.get_state()
+            self._known = raw, state
+        return state
+
+    def set(self, state: Any) -> None:
+        if not isinstance(state, tuple):
+            np.random.set_state(state)
+            self._known = None, None
+            return
+        np.random.set_state((state[0], state[1].tolist(), *state[2:]))  # A list is taken three times as fast.
+        self._known = self._raw(), state
+
+    def _raw(self) -> bytes | None:
+        generator = get_bit_generator()
+        if type(generator) is not np.random.MT19937:
+            return None
+        return ctypes.string_at(generator.ctypes.state_address, self._BYTES)
+
+
+_numpy = _NumpyState()
+
+
 def capture() -> State:
-    return torch.default_generator.get_state(), random.getstate(), np.random.get_state()
+    return torch.default_generator.get_state(), random.getstate(), _numpy.get()
 
 
 def restore(state: State) -> None:
     torch.default_generator.set_state(state[0])
     random.setstate(state[1])
-    numpy_state = state[2]
-    if isinstance(numpy_state, tuple):  # NumPy takes its keys three times as fast from a list.
-        numpy_state = (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
-    np.random.set_state(numpy_state)
+    _numpy.set(state[2])

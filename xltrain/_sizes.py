@@ -115,7 +115,7 @@ def _size_by_parts(batch: Any) -> int | None:
     stated_sizes = [size for size in map(_stated_size, parts) if size is not None]
     if len(set(stated_sizes)) == 1 and stated_sizes[0] in (_tensor_rows(parts) or stated_sizes):
         return stated_sizes[0]
-    listed = _listed_size(batch)
+    listed = _listed_size(batch) or _zipped_size(batch)
     if listed is not None:
         return listed
     parts = _without_shared(parts)
@@ -216,6 +216,29 @@ def _listed_size(batch: Any) -> int | None:
     # Plain tensors beside them could as well be several views of a batch of three sequences.
     plain = all(isinstance(each, ARRAYS) and rows_of(each) in channels for field in fields for each in field)
     return Doubtful(len(images)) if plain and len(images) not in (1, *channels) else len(images)
+
+
+def _zipped_size(batch: Any) -> int | None:
+    """The size of several batches side by side, as `zip` gives them, if one keeps its samples' targets in a list."""
+    if not isinstance(batch, (Mapping, list, tuple)):
+        return None
+    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    listed = [_listed_size(field) or _size_beside_targets(field) for field in fields]
+    if not any(listed):
+        return None
+    sizes = [size for own, field in zip(listed, fields, strict=True) if (size := own or size_of(field)) is not None]
+    return next((size for size in sizes if type(size) is Doubtful), _agreed(sizes, sizes))
+
+
+def _size_beside_targets(batch: Any) -> int | None:
+    """The size of `(images, [target, target])`: a stacked tensor beside a list with an item for each of its rows."""
+    if not isinstance(batch, (Mapping, list, tuple)):
+        return None
+    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    lists = [field for field in fields if isinstance(field, (list, tuple))]
+    has_targets = any(field and isinstance(field[0], (*ARRAYS, Mapping)) for field in lists)
+    rows = set(map(rows_of, fields))
+    return rows.pop() if has_targets and len(lists) < len(fields) and len(rows) == 1 else None
 
 
 def _unstacked_size(batch: Any) -> int | None:

@@ -142,3 +142,22 @@ def test_a_batch_that_states_its_size_is_believed_over_the_loader():
 )
 def test_ordinary_batches_need_no_loader_to_tell_their_size(batch, size):
     assert_sizes([batch, torch.ones(7)], [size, 7])
+
+
+def stacked_images(samples):
+    return torch.stack([image[..., :4] for image, _ in samples]), [target for _, target in samples]
+
+
+@pytest.mark.parametrize("collate", [KINDS["detection"][1], stacked_images], ids=["lists", "stacked images"])
+@settings(max_examples=12)
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=9), st.integers(1, 4))
+def test_zipped_loaders_with_ragged_targets_have_the_size_of_each(collate, boxes, size):
+    loader = DataLoader(list(map(picture, boxes)), size, collate_fn=collate)
+    sizes = [len(boxes[at : at + size]) for at in range(0, len(boxes), size)]
+    assert_sizes(list(zip(loader, loader, strict=True)), sizes)
+
+
+def test_zipped_loaders_of_different_sizes_need_a_weight():
+    loaders = [DataLoader([picture(3)] * 4, size, collate_fn=stacked_images) for size in (2, 4)]
+    with pytest.raises(xt.ConfigError, match="disagree about its size"):
+        engine(max_epochs=1).fit(Means(), zip(*loaders, strict=False))

@@ -119,6 +119,17 @@ class Run:
         """
         return self._services.data_version(name)
 
+    def revalidated(self, name: str) -> dict[int, dict[str, float]] | None:
+        """The best checkpoints' metrics by their steps, computed again; None while the metric's earlier values hold.
+
+        They may not after a resume with another validation batch size, or under an unseeded transform. All processes
+        must call it together, after a validation.
+
+        Args:
+            name: The metric's full name.
+        """
+        return self._services.revalidated(name)
+
     def epoch_progress(self) -> EpochProgress:
         """How far the present epoch has come; between two epochs, the one that has just ended."""
         return self._services.epoch_progress()

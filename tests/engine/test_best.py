@@ -195,6 +195,57 @@ def test_the_same_validation_data_keeps_its_best(val, tmp_path):
     assert fit(Rises(), val(True), max_epochs=3, run_dir=tmp_path).best["step"] == 10
 
 
+class Contrasts(Rises):
+    """As with a contrastive loss, its validation loss grows with the batch size."""
+
+    def eval_step(self, batch):
+        return (self.weight - batch).square().mean() + 100 * len(batch)
+
+
+def distance(step, target, batch_size):
+    return pytest.approx((step / 10 - target) ** 2 + 100 * batch_size, abs=0.01)
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 4), (4, 2)])
+@pytest.mark.parametrize(("target", "best", "end"), [(1.0, 10, 40), (4.0, 40, 70)])
+def test_a_loss_that_depends_on_the_batch_size_is_compared_at_the_new_one(before, after, target, best, end, tmp_path):
+    for epochs, size in ((2, before), (3, after), (9, after)):
+        callbacks = [EarlyStopping(patience=3), Checkpoint(keep_best=2)]
+        result = fit(Contrasts(), near(target, 4, size), max_epochs=epochs, run_dir=tmp_path, callbacks=callbacks)
+        assert result.best["metrics"]["val/loss"] == distance(min(best, 10 * epochs), target, size)
+    assert (result.steps, result.best["step"], saved(tmp_path, "best")["step"]) == (end, best, best)
+    assert xt.load(tmp_path, "average", Rises()).weight.item() == pytest.approx(1.5 if best == 10 else 4.5, 1e-4)
+
+
+def test_a_plateau_schedule_goes_by_the_new_batch_size(tmp_path):
+    options = {"run_dir": tmp_path, **watching(ReduceLROnPlateau, None)}
+    fit(Contrasts(), near(9.0, 4, 2), max_epochs=1, **options)
+    assert fit(Contrasts(), near(9.0, 4, 4), max_epochs=4, **options).metrics["train/lr"] == 0.1
+
+
+def test_other_samples_under_an_unseeded_transform_are_not_held_to_the_old_figure(tmp_path):
+    def val(value):
+        return DataLoader([value] * 3, 2, collate_fn=lambda rows: torch.tensor(rows) + random.Random().random() / 99)
+
+    fit(Rises(), val(1.0), max_epochs=1, run_dir=tmp_path, callbacks=[EarlyStopping(patience=2)])
+    result = fit(Rises(), val(9.0), max_epochs=5, run_dir=tmp_path, callbacks=[EarlyStopping(patience=2)])
+    assert (result.steps, result.best["step"]) == (50, 50)
+
+
+def test_a_checkpoint_without_a_fingerprint_is_validated_again(tmp_path):
+    fit(Rises(), near(1.0), max_epochs=1, run_dir=tmp_path)
+    for path in (tmp_path / "checkpoints").glob("*.pt"):
+        torch.save({key: value for key, value in torch.load(path).items() if key != "validation_data"}, path)
+    assert fit(Rises(), near(9.0), max_epochs=3, run_dir=tmp_path).best["step"] == 30
+
+
+def test_validating_the_best_again_leaves_the_training_as_it_was(tmp_path):
+    task = Contrasts()
+    fit(Contrasts(), near(1.0, 4, 2), max_epochs=2, run_dir=tmp_path)
+    result = fit(task, near(1.0, 4, 4), max_epochs=4, run_dir=tmp_path)
+    assert (task.weight.item(), result.metrics["val/loss"]) == (pytest.approx(4.0), distance(40, 1.0, 4))
+
+
 def test_the_folder_that_validation_files_are_in_is_no_change(tmp_path):
     class Named(Rises):
         def eval_step(self, batch):

@@ -129,6 +129,14 @@ class Checkpoint(Watcher):
             if retention is not None:
                 retention.close(strict=error is None)
 
+    def _go_by(self, run: Run, values: dict[int, float]) -> None:
+        self._top = {step: values.get(step, value) for step, value in self._top.items()}
+        if self._retention is not None:
+            self._retention.revalidated = values
+        if run.best is not None and self._revalidated is not None and (step := run.best["step"]) in values:
+            self._best = values[step]
+            run.best = {"step": step, "metrics": run.best["metrics"] | self._revalidated[step]}
+
     def _forget(self, run: Run) -> None:
         self._best, self._top, run.best = None, {}, None
         if self._retention is not None and self._retention.best_record() is not None:

@@ -60,14 +60,14 @@ class EarlyStopping(Watcher):
 
     def state_dict(self) -> dict[str, Any]:
         criterion = {"monitor": self.monitor, "mode": self._used_mode, "data": self._data_version}
-        return {**criterion, "best": self._best, "misses": self._misses}
+        return {**criterion, "best": self._best, "misses": self._misses, "revalidated": self._revalidated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         run = self._run
         if run is None or self._is_blind(run) or (state["monitor"], state["mode"]) != (self.monitor, self._mode(run)):
             return
         self._best, self._misses, self._data_version = state["best"], state["misses"], state.get("data")
-        self._used_mode = state["mode"]
+        self._used_mode, self._revalidated = state["mode"], state.get("revalidated")
         # A run that stopped early stays stopped, unless it is given more patience or other validation data.
         if self._is_due():
             self._follow_data(run)

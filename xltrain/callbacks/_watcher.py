@@ -23,10 +23,12 @@ class Watcher(Callback):
         self._best: float | None = None
         self._data_version: int | None = None
         """The version of the validation data that `_best` is from."""
+        self._revalidated: dict[int, dict[str, float]] | None = None
+        """What `Run.revalidated` gave last."""
 
     def on_start(self, run: Run) -> None:
         if run.stage == "train":
-            self._best = self._data_version = None
+            self._best = self._data_version = self._revalidated = None
             if run.resumed_from is not None:
                 self._check_mode(run)
 
@@ -41,6 +43,7 @@ class Watcher(Callback):
     def on_eval_end(self, run: Run, metrics: dict[str, float]) -> None:
         if run.stage == "val" and run.validates:
             run.after_hooks(lambda: self._follow_data(run))
+            run.after_hooks(lambda: self._follow_revalidation(run))
             run.after_hooks(lambda: self._look(run))
 
     def on_epoch_end(self, run: Run, ended_by: str) -> None:
@@ -62,6 +65,21 @@ class Watcher(Callback):
         if version != self._data_version:
             self._data_version = version
             self._forget(run)
+
+    def _follow_revalidation(self, run: Run) -> None:
+        name = self._monitored(run)
+        earlier, self._revalidated = self._revalidated, run.revalidated(name)
+        if self._revalidated is None or self._revalidated == earlier:
+            return
+        values = {step: metrics[name] for step, metrics in self._revalidated.items() if name in metrics}
+        if values:
+            self._go_by(run, values)
+        else:
+            self._forget(run)
+
+    def _go_by(self, run: Run, values: dict[int, float]) -> None:
+        """Replace the metric's earlier values with those that the best checkpoints have now, by step."""
+        self._best = min(values.values(), key=lambda value: self._sign(run) * value)
 
     def _forget(self, run: Run) -> None:
         """Drop all that goes by the metric's earlier values."""

@@ -44,6 +44,8 @@ class Retention:
         self._folder = self._run_folder.checkpoints
         self._keep = keep
         self._keep_best = keep_best
+        self.revalidated: dict[int, float] = {}
+        """By step, the values that rank some of the several best in place of those saved with them."""
         self._store: Store = AnyFormat()
         self._pool = ThreadPoolExecutor(1, "xltrain-save")
         self._writing: Future[None] | None = None
@@ -170,7 +172,7 @@ class Retention:
             record = store.peek(path, "best")
             # Those that another metric chose are not ours to rank, or to delete.
             if record is not None and {**record, "value": criterion["value"]} == criterion:
-                values[path] = record["value"]
+                values[path] = self.revalidated.get(store.peek(path, "step"), record["value"])
         for path in sorted(values, key=values.__getitem__, reverse=criterion["mode"] == "max")[self._keep_best :]:
             store.remove(path)
 

@@ -17,7 +17,7 @@ from xltrain._batches import copy_of
 from xltrain._peers import Peers
 from xltrain._settings import Limit
 from xltrain.data._context import Context
-from xltrain.data._feed import Feed
+from xltrain.data._feed import Feed, closing
 from xltrain.data._source import Data
 from xltrain.data._window import Window
 from xltrain.engine._activity import Activity
@@ -119,6 +119,7 @@ class Evaluator:
         capture: Capture | None,
     ) -> None:
         self.feeds = feeds = new_feeds()
+        self._new_feeds = new_feeds
         self.data = ValidationData(lambda: {feed.name: feed for feed in new_feeds().values()}, peers, run.say)
         self.checks_data = False
         """Whether `data` sees the batches, which only a run that is resumed, or can be, has use for."""
@@ -167,6 +168,16 @@ class Evaluator:
                 metrics |= self._record.collect_notes()
             self._throughputs[name].warn_if_starved(self._steps[name])
         return self._record.keep_matrices(metrics)
+
+    def run_aside(self, loader: str) -> dict[str, float]:
+        """The metrics of an extra pass over one loader, which leaves no trace. Call it while `evaluating`."""
+        name, feed = next((name, feed) for name, feed in self._new_feeds().items() if feed.name == loader)
+        state = TaskState(self._run.task)
+        with closing(feed), self._on_loader(name), contextlib.ExitStack() as resets:
+            metrics = self._finalized(f"{loader}/", self._measure(name, feed.one_pass()), resets)
+            metrics |= self._record.collect_notes()
+        state.restore()
+        return {key: value for key, value in metrics.items() if not isinstance(value, Tensor)}
 
     def first_loss(self, metrics: Iterable[str]) -> str:
         """The name of the first loader's loss that is among `metrics`; failing that, of the first loader's."""

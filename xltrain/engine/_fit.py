@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from xltrain import _randomness, run_folder
 from xltrain._console import counted
 from xltrain._patterns import some
 from xltrain._precision import MasterWeights
+from xltrain._weight_names import match_names
 from xltrain.checkpoint._depot import Depot
 from xltrain.checkpoint._disk_space import check_disk_space, checkpoint_size
 from xltrain.checkpoint._formats import AnyFormat
@@ -36,6 +38,7 @@ from xltrain.engine._services import no_version
 from xltrain.engine._setup import Setup
 from xltrain.engine._split_saving import depot_for, in_pieces
 from xltrain.engine._toggles import Toggles
+from xltrain.engine._validation_data import MetricsByStep
 from xltrain.engine._validation_timing import ValidationTiming
 from xltrain.engine._views import Views
 from xltrain.engine.metrics._throughput import Throughput
@@ -107,6 +110,7 @@ class _Fit:
         basics = self._basics
         basics.guard.before_exit, basics.services.epoch_progress = self._sum_up, self._epoch_progress
         basics.services.data_version = self._evaluator.data.version
+        basics.services.revalidated = self._evaluator.data.revalidated
         try:
             with contextlib.ExitStack() as held, basics.ending(), closing(self._evaluator), closing(self._feed):
                 self._train(resume, init, held)
@@ -116,7 +120,7 @@ class _Fit:
         finally:
             # The task keeps its `run`, which must not keep the data alive.
             basics.guard.before_exit, basics.services.epoch_progress = None, EpochProgress
-            basics.services.data_version = no_version
+            basics.services.data_version = basics.services.revalidated = no_version
         result = self._sum_up(None)
         if self._settings.remote is not None:
             basics.peers.on_rank_zero(lambda: self._upload_completed(result))
@@ -199,6 +203,8 @@ class _Fit:
         state.register("validation_data", self._evaluator.data)
         if self._run.resumed_from is not None:
             self._evaluator.data.load_state_dict(self._basics.peers.on_rank_zero(self._validation_data_of_best))
+            self._evaluator.data.expect(latest)
+            self._evaluator.data.revalidate = self._revalidate
         state.register_attribute("directions", self._basics.record.directions, "declared")
         self._evaluator.checks_data = any(self._basics.peers.gather(bool(self._run.run_dir or self._run.resumed_from)))
         self._run.default_monitor = self._evaluator.first_loss(latest)
@@ -212,6 +218,29 @@ class _Fit:
         best, store = CheckpointFolder(self._run.resumed_from.parent).best, AnyFormat()
         is_later = (store.peek(best, "step") or 0) >= self._run.step
         return (is_later and store.peek(best, "validation_data")) or {}
+
+    def _revalidate(self, loader: str) -> tuple[MetricsByStep, MetricsByStep]:
+        """The best checkpoints' metrics as they were saved, and as one loader gives them now."""
+        basics, weights = self._basics, self._basics.parallel.weights
+        saved, now = {}, {}
+        for step, path in basics.peers.on_rank_zero(self._best_checkpoints).items():
+            checkpoint = basics.fetch("checkpoint", path)
+            assert checkpoint is not None
+            own = weights.state_dict()
+            theirs = match_names(loading(checkpoint, own).weights, own)
+            swapped = {name: theirs[name] for name in own if isinstance(own[name], Tensor)}
+            with self._evaluator.evaluating(), weights.swapped(swapped):
+                saved[step], now[step] = checkpoint.state["metrics"], self._evaluator.run_aside(loader)
+        basics.fetcher.discard_downloads()
+        basics.captures.expect_changes()
+        return saved, now
+
+    def _best_checkpoints(self) -> dict[int, Path]:
+        assert self._run.resumed_from is not None
+        folder, store = CheckpointFolder(self._run.resumed_from.parent), AnyFormat()
+        if self._run.run_dir is not None:
+            folder = RunFolder(self._run.run_dir).checkpoints
+        return {store.peek(path, "step"): path for path in [*folder.top(), folder.best] if store.peek(path, "best")}
 
     def _go_on_without_earlier_tokens(self) -> None:
         if self._settings.max_tokens is None:

@@ -32,6 +32,7 @@ class RunServices:
         self.read_metric = record.read
         self.direction = record.directions.of
         self.data_version: Callable[[str], int | None] = no_version
+        self.revalidated: Callable[[str], dict[int, dict[str, float]] | None] = no_version
         self.after_hooks = hooks.after_hooks
         self.say = console.say
         self.warn = console.warn

@@ -1,7 +1,12 @@
-"""Notices when a resumed run validates on other samples, so that no new metric is compared with an old one."""
+"""Notices when a resumed run validates on other data, so that no new metric is compared with an old one.
+
+Fingerprints prove that the data is the same, or that it has other samples. Where they prove neither (other batches,
+an unseeded transform, no earlier fingerprint), the best checkpoints are validated again on the present data.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,6 +21,7 @@ _MODULUS = 1 << 62
 
 Fingerprint = list[int]
 """A pass's number of samples, the sum of their digests, and its number of batches. Order doesn't change it."""
+MetricsByStep = dict[int, dict[str, float]]
 
 
 class ValidationData:
@@ -29,18 +35,46 @@ class ValidationData:
         self._peers = peers
         self._say = say
         self._known: dict[str, dict[str, Any]] = {}
-        """For each loader: a `fingerprint`, the `passes` state that led to it, and the `version` of its samples."""
+        """For each loader: a `fingerprint`, the `passes` state that led to it, the `version` of its samples, and
+        the best checkpoints' metrics as `revalidated`, if those have come out differently."""
         self._unchecked = set(reopen())
+        self._unproven: set[str] = set()
+        self.revalidate: Callable[[str], tuple[MetricsByStep, MetricsByStep]] | None = None
+        """In a resumed run, gives the best checkpoints' metrics on a loader: those saved, and those of today."""
 
     def version(self, metric: str) -> int | None:
         """A number that changes with the samples behind `metric`, and is None while they are the run's first."""
-        if metric.startswith("train/"):
-            return None
-        # What a callback logs under a name of its own may come from any loader.
-        names = [name for name in self._known if metric.startswith(f"{name}/")] or list(self._known)
+        names = self._loaders_of(metric)
         for name in sorted(self._unchecked.intersection(names)):
             self._check(name, None, self._known[name]["passes"])
         return sum(self._known[name]["version"] or 0 for name in names) or None
+
+    def revalidated(self, metric: str) -> MetricsByStep | None:
+        """The best checkpoints' metrics on the present data, or None if the saved values of `metric` still hold."""
+        found: MetricsByStep | None = None
+        for name in self._loaders_of(metric):
+            known = self._known[name]
+            if name in self._unproven and self.revalidate is not None:
+                self._unproven.discard(name)
+                saved, now = self.revalidate(name)
+                if not (now and _alike(saved | known.get("revalidated", {}), now)):
+                    self._say(f"resume: the best checkpoints are judged again on the present {name} data")
+                    known["revalidated"] = now
+            if "revalidated" in known:
+                earlier = found or {}
+                found = earlier | {step: earlier.get(step, {}) | each for step, each in known["revalidated"].items()}
+        return found
+
+    def expect(self, metrics: Iterable[str]) -> None:
+        """Doubt the loaders that have given some of the resumed run's `metrics`, but have no fingerprint."""
+        unknown = self._unchecked.difference(self._known)
+        self._unproven.update(name for name in unknown for metric in metrics if metric.startswith(f"{name}/"))
+
+    def _loaders_of(self, metric: str) -> list[str]:
+        if metric.startswith("train/"):
+            return []
+        # What a callback logs under a name of its own may come from any loader.
+        return [name for name in self._known if metric.startswith(f"{name}/")] or list(self._known)
 
     def watching(self, name: str, windows: Iterable[Window], passes: dict[str, Any]) -> Iterator[Window]:
         """The `windows` of a loader's pass, which began from the feed's state `passes`."""
@@ -64,18 +98,19 @@ class ValidationData:
         known = self._known[name]
         if found and _agree(found, known["fingerprint"]):
             if found[2] != known["fingerprint"][2]:
-                self._say(
-                    f"resume: the {name} data comes in other batches than before. If its metrics depend on that, as a "
-                    "contrastive loss does, keep its batch size: they are compared with the earlier ones"
-                )
+                self._unproven.add(name)
             self._known[name] = {**known, "fingerprint": found, "passes": passes}
             return
         # Random transforms and a shuffled subset differ from pass to pass, so only the same pass can be compared.
         again = self._read(name, known["passes"])
         if again and _agree(again, known["fingerprint"]):
+            if again[2] != known["fingerprint"][2]:
+                self._unproven.add(name)
+                known["fingerprint"] = again
             return
         if again and again[0] == known["fingerprint"][0] and again != self._read(name, known["passes"]):
-            return  # Its randomness is unseeded, and the number of samples is all there is to go by.
+            self._unproven.add(name)  # Its randomness is unseeded.
+            return
         self._say(f"resume: the {name} data has other samples than before, so its metrics are compared afresh")
         fingerprint, passes = (again, known["passes"]) if again else (found or [0, 0, 0], passes)
         self._known[name] = {"fingerprint": fingerprint, "passes": passes, "version": sum(fingerprint) + 1}
@@ -98,15 +133,22 @@ class ValidationData:
         return [sum(column) % _MODULUS for column in zip(*self._peers.gather(own), strict=True)]
 
     def state_dict(self) -> dict[str, Any]:
-        return self._known
+        return {name: {**known, "unproven": name in self._unproven} for name, known in self._known.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._known.update(state)
+        self._unproven.update(name for name, known in state.items() if known.get("unproven"))
 
 
 def _agree(first: Fingerprint, second: Fingerprint) -> bool:
     """In batches of another size, samples get other padding and other random masks, so only their number tells."""
     return first[0] == second[0] and (first[1] == second[1] or first[2] != second[2])
+
+
+def _alike(saved: MetricsByStep, now: MetricsByStep) -> bool:
+    """Whether the metrics that both have are equal, but for the rounding that other batches bring."""
+    pairs = [(saved[step][name], value) for step in now for name, value in now[step].items() if name in saved[step]]
+    return all(math.isclose(before, after, rel_tol=1e-5) for before, after in pairs)
 
 
 def _without_folder(leaf: Any) -> Any:

@@ -75,6 +75,7 @@ class Scheduled:
         self._run = run
         self._schedule = schedule
         self._data_version: int | None = None
+        self._revalidated: dict[int, dict[str, float]] | None = None
         self._configured = _hyperparameters(optimizer)
         self._advances = 0
         self._total: int | None = None
@@ -127,10 +128,16 @@ class Scheduled:
             self._run.warn(doubt, f"{user} mode")
 
     def _forget_other_data(self) -> None:
-        version = self._run.data_version(self._monitor)
-        if version != self._data_version and isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.best, self._scheduler.num_bad_epochs = self._scheduler.mode_worse, 0
-        self._data_version = version
+        scheduler, name = self._scheduler, self._monitor
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            return
+        version, revalidated = self._run.data_version(name), self._run.revalidated(name)
+        if version != self._data_version:
+            scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
+        elif revalidated is not None and revalidated != self._revalidated:
+            values = [metrics[name] for metrics in revalidated.values() if name in metrics]
+            scheduler.best = (min if scheduler.mode == "min" else max)(values, default=scheduler.mode_worse)
+        self._data_version, self._revalidated = version, revalidated
 
     def advance(self) -> None:
         if self._total is not None and self._advances >= self._total:
@@ -158,6 +165,7 @@ class Scheduled:
             "advances": self._advances,
             "total": self._total,
             "data_version": self._data_version,
+            "revalidated": self._revalidated,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -171,7 +179,7 @@ class Scheduled:
                 f"The checkpoint's optimizer is {before}, but this run's is {now}. Go back to that optimizer, or use "
                 "init in place of resume to take the weights alone."
             )
-        self._data_version = state.get("data_version")
+        self._data_version, self._revalidated = state.get("data_version"), state.get("revalidated")
         changes = self._changes(state)
         if changes:
             self._run.say(f"resume: {'; '.join(changes)}, so the schedule is rebuilt up to this step")

@@ -47,7 +47,8 @@ class Tagger(xt.Task):
         x, labels = batch
         mask = labels >= 0
         losses = nn.functional.cross_entropy(self.net(x), labels.clamp(min=0), reduction="none")
-        loss = (losses * mask).sum() / mask.sum()
+        # XLA would make `losses * mask` a selection, which keeps an empty batch's NaN out of the gradients.
+        loss = (losses * (mask / mask.sum())).sum()
         return xt.Out(loss, weight=mask.sum(), metrics={"twice": 2 * loss})
 
 

@@ -293,7 +293,8 @@ def test_remote_parquet_costs_about_its_own_bytes(monkeypatch):
             return content[start:end]
 
         def _open(self, path, mode, cache_type="readahead", **options):
-            return AbstractBufferedFile(self, path, mode, block_size=50 * 2**20, cache_type=cache_type)
+            # A block is smaller than a column, so each turn to the other column would fetch a new one.
+            return AbstractBufferedFile(self, path, mode, block_size=3 * 2**20, cache_type=cache_type)
 
     monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "counted", Store)
     assert sum(1 for _ in records("counted://a.parquet")) == 12_000

@@ -165,6 +165,22 @@ def test_a_part_of_a_mixture_that_nothing_divides_is_refused_unless_one_reads_it
     assert sorted(itertools.chain(*task.seen)) == [1] * 30 + [2] * 10
 
 
+def test_a_collate_function_and_a_stage_draw_anew_for_each_batch_and_item():
+    def with_a_draw(values):
+        return [*values, int(noise() * 1e12)]
+
+    class Draws(Tokens):
+        def step(self, batch):
+            self.seen.append(batch)
+            return xt.Out(self.loss(torch.tensor([0])), weight=1)
+
+    chain, task = source([[number] for number in range(24)], seek=True).map(with_a_draw), Draws()
+    engine(max_epochs=2).fit(task, DataLoader(chain, 4, num_workers=2, collate_fn=with_a_draw))
+    ids, draws = zip(*(item for batch in task.seen for item in batch[:-1]), strict=True)
+    assert sorted(ids) == sorted([*range(24)] * 2)
+    assert (len(set(draws)), len({batch[-1] for batch in task.seen})) == (48, 12)
+
+
 def test_a_chain_that_draws_nothing_resumes_exactly_beside_dropout(tmp_path):
     def build():
         return source(range(60), shuffle=True, seek=True).map(tokenize, random=False).shuffle(5).repeat(2).pack(9)

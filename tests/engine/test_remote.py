@@ -26,6 +26,8 @@ from tests import ranks, s3
 from tests.support import At, Ids, Net, assert_same, curves, engine, logged, quietly, saved, summary, told, weights
 from xltrain._urls import without_secrets
 from xltrain.callbacks import Checkpoint
+from xltrain.data import records
+from xltrain.data.stages import _gcs
 from xltrain.data.stages._gcs import avoid_grpc
 from xltrain.run_folder import Remote, _remote, _traffic
 
@@ -335,7 +337,7 @@ def test_a_download_that_breaks_off_is_tried_again(tmp_path, whole, monkeypatch,
     assert_unbroken(train(tmp_path / "b", url, 18, callbacks=[early]), tmp_path / "b", whole)
 
 
-def test_a_corpus_on_google_storage_is_read_without_grpc(monkeypatch):
+def test_a_corpus_on_google_storage_is_read_without_grpc(tmp_path, monkeypatch):
     """The classes stand for gcsfs's, of which the default one uses gRPC."""
     plain = type("GCSFileSystem", (LocalFileSystem,), {"__module__": "gcsfs.core"})
     default = type("ExtendedGcsFileSystem", (plain,), {"__module__": "gcsfs.extended_gcsfs"})
@@ -346,6 +348,13 @@ def test_a_corpus_on_google_storage_is_read_without_grpc(monkeypatch):
     assert fsspec.get_filesystem_class("gs") is default
     monkeypatch.delenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT")
     avoid_grpc("zip://*.txt::gs://bucket/corpus.zip")
+    assert fsspec.get_filesystem_class("gs") is plain
+
+    # `records` does that by itself. A local file stands for the bucket's.
+    fsspec.register_implementation("gs", default, clobber=True)
+    monkeypatch.setattr(_gcs, "protocols", lambda url: ["gs"])
+    (tmp_path / "a.txt").write_text("one line")
+    assert list(records(tmp_path / "a.txt")) == ["one line"]
     assert fsspec.get_filesystem_class("gs") is plain
 
 

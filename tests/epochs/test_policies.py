@@ -201,6 +201,7 @@ def test_a_run_needs_a_budget_and_ends_at_the_first():
         "max_epochs",
         "max_steps",
     )
-    assert shape(fit(max_steps=6)) == [(4, "length"), (2, "stopped")]
+    assert shape(fit(max_epochs=2, max_steps=99)) == [(4, "length")] * 2
+    assert shape(fit(max_epochs=9, max_steps=6)) == shape(fit(max_steps=6)) == [(4, "length"), (2, "stopped")]
     assert shape(fit(max_steps=8)) == [(4, "length")] * 2
     assert engine(max_time="0.3s").fit(Net(), Endless()).reason == "max_time"

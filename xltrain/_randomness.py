@@ -40,6 +40,12 @@ def drawn_between(before: State, after: State) -> list[int]:
     return [at for at in range(3) if moved[at]]
 
 
+def fingerprints() -> list[int]:
+    """One for each generator's state."""
+    for_torch, for_python, for_numpy = capture()
+    return [derive(for_torch.tolist()), derive(for_python), derive(pickle.dumps(for_numpy))]
+
+
 def draw() -> tuple[int, int, int]:
     """One number from each generator."""
     return int(torch.randint(2**31, ())), random.getrandbits(31), int(np.random.randint(2**31))

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate, get_worker_info
 
 import xltrain as xt
 from tests.ranks import on_ranks
@@ -14,6 +14,7 @@ from tests.support import Net, engine, noise, place, stop_at, told
 from xltrain.data import source, stream
 
 COUNT, SIZE = 96, 4
+LONG = 20_000
 
 
 def augmented(number):
@@ -63,6 +64,27 @@ def generated():
     yield from DataLoader(OwnPart(), SIZE)
 
 
+def wrapped(loader):
+    yield from loader
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, number):
+        return augmented(number)
+
+
+def sampled_in_hidden_workers():
+    yield from DataLoader(Augmented(), SIZE, sampler=DistributedSampler(Augmented()), num_workers=2)
+
+
+def shuffled_after_seeding():
+    torch.manual_seed(0)
+    return shuffled_by_torch()
+
+
 def with_noise_alone(number):
     return number + noise()
 
@@ -84,9 +106,11 @@ KINDS = {
     "a shared shuffle": lambda: DataLoader(OwnPart(shuffled_by_python), SIZE),
     "a shared buffer": lambda: DataLoader(OwnPart(shuffled_in_a_buffer), SIZE),
     "one generator for both": lambda: DataLoader(OwnPart(shuffled_by_torch), SIZE),
-    "shared shuffles throughout": lambda: DataLoader(OwnPart(shuffled_file_by_file), SIZE),
+    "one generator, seeded by the stream": lambda: DataLoader(OwnPart(shuffled_after_seeding), SIZE),
+    "hidden workers": lambda: lambda: wrapped(DataLoader(OwnPart(), SIZE, num_workers=2)),
+    "hidden workers of a sampler": lambda: sampled_in_hidden_workers,
 }
-FEWEST_DRAWS = {"one generator for both": COUNT - SIZE, "shared shuffles throughout": COUNT // 2}
+FEWEST_DRAWS = {kind: COUNT - SIZE for kind in KINDS if kind.startswith("one generator")}
 
 
 class Draws(Net):
@@ -123,3 +147,75 @@ def test_each_sample_comes_once_with_draws_of_its_own_and_resumes_exactly(kind, 
         _, ids, draws = zip(*(each for each in first + second if each[0] == epoch), strict=True)
         assert sorted(ids) == [*range(COUNT)] and len(set(draws)) >= FEWEST_DRAWS.get(kind, COUNT)
     assert (first_resumed, second_resumed) == (first, second)
+
+
+def long_shuffle():
+    return torch.randperm(LONG).tolist()
+
+
+def long_shuffle_by_rank():
+    torch.manual_seed(place()[0])
+    return [2 * pair + rank for pair in long_shuffle() for rank in range(2)]
+
+
+def padded(numbers):
+    rows = [torch.full((1 + number % 50,), number) for number in numbers]
+    return [torch.tensor(numbers), torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=7)]
+
+
+def outcome(data, steps=None):
+    task = Draws()
+    try:
+        engine(max_epochs=1, max_steps=steps).fit(task, data)
+    except xt.errors.DataError as error:
+        return str(error), task.seen
+    return "", task.seen
+
+
+def generators_read_once():
+    engine()
+    orders = lambda: range(COUNT), shuffled_by_python
+    loaders = [DataLoader(OwnPart(order), SIZE) for order in orders] + [DataLoader(OwnPart(), SIZE, num_workers=2)]
+    return [outcome(wrapped(loader)) for loader in loaders]
+
+
+@pytest.mark.slow
+def test_a_generator_that_cannot_begin_again_has_its_own_draws_from_the_first_sample():
+    for (error, first), (_, second) in zip(*on_ranks(2, generators_read_once), strict=True):
+        _, ids, draws = zip(*first, *second, strict=True)
+        assert (error, sorted(ids), len(set(draws))) == ("", [*range(COUNT)], COUNT)
+
+
+def shuffles_and_augments():
+    engine()
+    sources = [
+        DataLoader(OwnPart(long_shuffle), SIZE),
+        xt.Data(DataLoader(OwnPart(long_shuffle), SIZE, num_workers=2), shard="self"),
+        DataLoader(OwnPart(shuffled_file_by_file), SIZE),
+        wrapped(DataLoader(OwnPart(shuffled_file_by_file), SIZE)),
+        lambda: wrapped(DataLoader(OwnPart(shuffled_by_python), SIZE, num_workers=1)),
+    ]
+    return [outcome(each, steps=2) for each in sources]
+
+
+@pytest.mark.slow
+def test_a_generator_that_must_be_both_shared_and_not_is_refused_before_the_first_step():
+    for outcomes in on_ranks(2, shuffles_and_augments):
+        for error, seen in outcomes:
+            assert "torch's global generator" in error and "a generator of its own" in error and seen == []
+
+
+def shuffles_or_seeds_itself():
+    engine()
+    sources = [
+        DataLoader(OwnPart(shuffled_in_a_buffer, augment=int), SIZE, collate_fn=padded),
+        DataLoader(OwnPart(lambda: random.sample(range(LONG), LONG)), SIZE),
+        DataLoader(OwnPart(long_shuffle_by_rank), SIZE),
+    ]
+    return [outcome(each, steps=8) for each in sources]
+
+
+@pytest.mark.slow
+def test_a_stream_whose_ranks_share_no_augmentation_is_not_refused():
+    for (error, first), (_, second) in zip(*on_ranks(2, shuffles_or_seeds_itself), strict=True):
+        assert error == "" and len({each[1] for each in first + second}) == 16 * SIZE

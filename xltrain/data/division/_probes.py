@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import mmap
+import multiprocessing
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -15,6 +17,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from xltrain import _randomness
 from xltrain._batches import ARRAYS, bytes_in, columns
 from xltrain._digests import digest, mostly_distinct, some_values
 from xltrain._sizes import rows_of, size_of
@@ -36,15 +39,27 @@ class Probe:
     batches: list[int] = field(default_factory=list)
     rows: dict[int, list[int]] = field(default_factory=dict)
     values: dict[int, list[Any]] = field(default_factory=dict)
+    shapes: dict[int, list[Any]] = field(default_factory=dict)
+    generators: list[list[int]] = field(default_factory=list)
+    """Fingerprints of the global generators: at the start, and after each of the first two batches."""
+    has_workers: bool = False
     ended: bool = False
     asked_rank: bool = False
 
+    @property
+    def drawn(self) -> list[int]:
+        """The global generators that the second batch has drawn from."""
+        return [at for at in range(3) if len({states[at] for states in self.generators[1:]}) > 1]
+
     def note(self, batch: Any) -> None:
         self.batches.append(digest(batch))
+        if len(self.batches) <= 2:
+            self.generators.append(_randomness.fingerprints())
         size = size_of(batch)
         for at, column in enumerate(columns(batch)):
             for row in column if size and rows_of(column) == size else [column]:
                 self.rows.setdefault(at, []).append(digest(row))
+                self.shapes.setdefault(at, []).append(tuple(getattr(row, "shape", ())))
                 numeric = isinstance(row, (*ARRAYS, float, int))
                 self.values.setdefault(at, []).append(some_values(row, _VALUES_A_ROW) if numeric else None)
 
@@ -79,14 +94,17 @@ class Prober:
 
     def _read(self, most: int, reseed: Callable[[], None] | None, at: int) -> Probe:
         source, probe, samples, size = self.make(), Probe(), 0, 0
-        if isinstance(source, DataLoader):
-            act_as_worker(source)
-            source = without_workers(source)
+        children = set(multiprocessing.active_children())
         with self.scope():
+            if isinstance(source, DataLoader):
+                act_as_worker(source)
+                source = without_workers(source)
+            probe.generators.append(_randomness.fingerprints())
             if reseed is not None and not at:
                 reseed()
             for number, batch in enumerate(source, 1):
                 probe.note(batch)
+                probe.has_workers |= number == 1 and not children.issuperset(multiprocessing.active_children())
                 samples, size = samples + (size_of(batch) or 1), size + bytes_in(batch)
                 if number >= most or (number > 1 and (samples > _MOST_SAMPLES or size > LOOKING_BYTES)):
                     return probe
@@ -126,6 +144,35 @@ def redrawn_columns(one: Probe, other: Probe | None, inputs: Iterable[int]) -> s
     if other is None or one.rows.keys() != other.rows.keys() or not any(_stays(one, other, at) for at in inputs):
         return set()
     return {at for at, rows in one.rows.items() if rows != other.rows[at]}
+
+
+def is_augmented(one: Probe, other: Probe | None, by_ids: bool = True) -> bool:
+    """Whether samples that both have, in one place or `by_ids` in a column, have other values. In doubt, they don't."""
+    if other is None or one.rows.keys() != other.rows.keys():
+        return False
+    if same_samples(one, other):
+        return one.batches != other.batches
+    if not by_ids:
+        return False
+    columns = [at for at in one.rows if len(one.rows[at]) == max(map(len, one.rows.values()))]
+    columns = [at for at in columns if len(other.rows[at]) == max(map(len, other.rows.values()))]
+    for ids in filter(lambda at: mostly_distinct(one.rows[at]), columns):
+        here, there = _places(one.rows[ids]), _places(other.rows[ids])
+        pairs = [(here[row], there[row]) for row in here.keys() & there.keys()]
+        for at in columns:
+            # Among other neighbours, a sample is padded to another shape.
+            changed = sum(
+                one.rows[at][i] != other.rows[at][j] and one.shapes[at][i] == other.shapes[at][j] for i, j in pairs
+            )
+            if changed > max(4, len(pairs) // 10):
+                return True
+    return False
+
+
+def _places(rows: list[int]) -> dict[int, int]:
+    """Where each row is that comes just once."""
+    counts = Counter(rows)
+    return {row: at for at, row in enumerate(rows) if counts[row] == 1}
 
 
 def _stays(one: Probe, other: Probe, at: int) -> bool:

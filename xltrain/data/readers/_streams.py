@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from time import monotonic, thread_time
@@ -22,8 +23,8 @@ from xltrain.data._source import Data
 from xltrain.data.division import _rank_seeds, _ranks
 from xltrain.data.division._board import ALL, ALONE, ONE, UNKNOWN
 from xltrain.data.division._hidden import HiddenWorkers
-from xltrain.data.division._probes import Prober
-from xltrain.data.division._rank_seeds import RankHistory
+from xltrain.data.division._probes import Probe, Prober
+from xltrain.data.division._rank_seeds import Choice, RankHistory
 from xltrain.data.division._verdict import Verdict
 from xltrain.data.division._workers import Workers
 from xltrain.data.readers._base import Reader
@@ -298,14 +299,19 @@ class StreamReader(Reader):
         self.by_engine = False
         peers, looks = self.context.peers, self.shard == "auto"
         holdings = _ranks.Holdings.of(self.source, peers) if looks else None
+        prober = Prober(self._anew, lambda: Scope(self._seed("stream"), self._share()))
+        choice = Choice()
+        if self._history.generators is None and any(peers.gather(self._is_one_shot() and self._remake is None)):
+            choice = self._choose_unread(prober)
+        children = set(multiprocessing.active_children())
         self._buffer.peek(1)
+        hides_workers = self._workers is None and not children.issuperset(multiprocessing.active_children())
         padded = looks and _ranks.hides_padding(self.source, peers)
         drawn = self._drawn_generators(self._buffer) if self._history.generators is None else []
         beginnings = peers.gather(_ranks.Beginning.of(self._buffer, _ranks.COMPARED_SAMPLES if looks else 0))
         if any(each.failed for each in beginnings):
             self._buffer.fail_now()  # A beginning that was cut short proves nothing, so no step may go by it.
             return
-        prober = Prober(self._anew, lambda: Scope(self._seed("stream"), self._share()))
         if holdings is not None:
             verdict = _ranks.judge(beginnings, holdings, prober, peers)
             if verdict is _ranks.DIVIDES and padded:
@@ -320,7 +326,15 @@ class StreamReader(Reader):
             )
         self._decided = True
         if not self.by_engine and self._history.generators is None:
-            self._choose_rank_seeds(prober, sorted(set().union(*peers.gather(drawn))), beginnings[peers.rank])
+            self._history.generators, drawn = [], sorted(set().union(*peers.gather(drawn)))
+            if drawn or any(peers.gather(hides_workers)):
+                base = prober.read()
+                choice = self._choose(prober, drawn, base)
+                if base is not None and choice.generators:
+                    self._apply_rank_seeds(base.batches[:1] == beginnings[peers.rank].batches[:1])
+        if choice.shared and not self.by_engine and self.name == "train":
+            self.refused, self._history.generators, self._decided = True, None, False
+            raise DataError(choice.refusal(self.name))
 
     def _is_one_shot(self) -> bool:
         return self._workers is None and self.is_spent(cut=True)
@@ -341,24 +355,30 @@ class StreamReader(Reader):
         buffer.peek(2)
         return _randomness.drawn_between(before, self._scope.state) if before and self._scope.state else []
 
-    def _choose_rank_seeds(self, prober: Prober, drawn: list[int], beginning: _ranks.Beginning) -> None:
-        """Let augmentations differ between the ranks; from the start of this pass, if it can begin again."""
+    def _choose_unread(self, prober: Prober) -> Choice:
+        """Choose the seeds of a stream that cannot begin again, before it has given anything."""
+        peers, self._history.generators = self.context.peers, []
+        glances = [each for each in peers.gather(prober.read(most=2)) if each is not None]
+        if len(glances) < peers.world_size:
+            return Choice()
+        drawn = sorted({at for each in glances for at in each.drawn})
+        base = prober.read() if drawn or any(each.has_workers for each in glances) else None
+        views = peers.gather(base and base.batches)
+        return Choice() if views.count(views[0]) == len(views) else self._choose(prober, drawn, base)
+
+    def _choose(self, prober: Prober, drawn: list[int], base: Probe | None) -> Choice:
+        peers = self.context.peers
+        if not all(peers.gather(base is not None)) or base is None:
+            return Choice()
+        choice = _rank_seeds.choose(prober, base, drawn, peers, self._workers is None or not self._passes.is_stateful)
+        self._history.generators, self._history.from_batch = choice.generators, choice.from_batch
+        return choice
+
+    def _apply_rank_seeds(self, begins_alike: bool) -> None:
+        """From the start of this pass, if a second reading `begins_alike`. Otherwise that might lose samples."""
         assert self._buffer is not None
-        peers, history = self.context.peers, self._history
-        history.generators = []
-        base = prober.read() if drawn else None
-        if not drawn or not all(peers.gather(base is not None)) or base is None:
-            return
-        # A probe that carries on from here hasn't seen whether the pass began with a shuffle.
-        from_start = self._workers is not None or not (self._is_one_shot() and self._remake is None)
-        if not from_start and not all(peers.gather(base.ended)):
-            return
-        may_wait = self._workers is None or not self._passes.is_stateful
-        history.generators, history.from_batch = _rank_seeds.choose(prober, base, drawn, peers, may_wait)
-        if not history.generators:
-            return
-        if self._workers is None and not all(peers.gather(base.batches[:1] == beginning.batches[:1])):
-            history.late = [self._index, self._buffer.read]
+        if self._workers is None and not all(self.context.peers.gather(begins_alike)):
+            self._history.late = [self._index, self._buffer.read]
             with self._scope:
                 self._seed_by_rank()
             return

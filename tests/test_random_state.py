@@ -4,22 +4,22 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xltrain import _randomness
+from xltrain._utils import random_state
 
 
 @given(st.lists(st.sampled_from(["normal", "uniform", "seed", "capture", "restore"]), max_size=30))
 def test_the_captured_state_is_numpys_own_after_any_draws(actions):
     np.random.seed(0)
-    saved = _randomness.capture()
+    saved = random_state.capture()
     for action in actions:
         if action == "capture":
-            saved = _randomness.capture()
+            saved = random_state.capture()
             np.testing.assert_equal(saved[2], np.random.get_state())
         elif action == "restore":
-            _randomness.restore(saved)
+            random_state.restore(saved)
             np.testing.assert_equal(saved[2], np.random.get_state())
         elif action == "seed":
             np.random.seed(1)
         else:
             getattr(np.random, action)()
-    np.testing.assert_equal(_randomness.capture()[2], np.random.get_state())
+    np.testing.assert_equal(random_state.capture()[2], np.random.get_state())

@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from xltrain._sharding import Fsdp as Fsdp
+    from xltrain._services import EpochProgress as EpochProgress
     from xltrain.api import Engine as Engine
     from xltrain.app import load as load
     from xltrain.data import Data as Data
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from xltrain.errors import XltrainError as XltrainError
     from xltrain.errors import XltrainWarning as XltrainWarning
     from xltrain.hooks import Callback as Callback
-    from xltrain.hooks import EpochProgress as EpochProgress
     from xltrain.hooks import Run as Run
     from xltrain.hooks import Snapshot as Snapshot
     from xltrain.hooks import Tracker as Tracker
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from xltrain.metrics import Mean as Mean
     from xltrain.metrics import Sum as Sum
     from xltrain.run_folder import Result as Result
+    from xltrain.settings import Fsdp as Fsdp
     from xltrain.task import Out as Out
     from xltrain.task import Phase as Phase
     from xltrain.task import Schedule as Schedule
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 _NAMES = {
-    "_sharding": "Fsdp",
     "api": "Engine",
     "app": "load",
     "data": "Data",
@@ -52,6 +51,7 @@ _NAMES = {
     "hooks": "Callback EpochProgress Run Snapshot Tracker",
     "metrics": "Cat Mean Sum",
     "run_folder": "Result",
+    "settings": "Fsdp",
     "task": "Out Phase Schedule Task",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -12,11 +12,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from xltrain import _durations
 from xltrain import callbacks as built_in
-from xltrain._patterns import as_patterns
-from xltrain._settings import Settings
-from xltrain._sharding import Fsdp, as_fsdp
+from xltrain._utils.weight_names import as_patterns
 from xltrain.accel import Accelerator, ProcessInfo, choose
 from xltrain.data._source import Data, as_data, by_name
 from xltrain.engine import _fit, _inference
@@ -28,6 +25,7 @@ from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Tracker
 from xltrain.parallel import Launch, check_settings
 from xltrain.run_folder import Result
+from xltrain.settings import Fsdp, Settings, as_fsdp, parse_duration
 from xltrain.task import Schedule, Task
 from xltrain.trackers import TensorBoard
 
@@ -192,7 +190,7 @@ class Engine:
             raise ConfigError(
                 f"precision={precision} is not available on {accel.kind}. Use precision={accel.precisions[-1]}."
             )
-        launch = Launch.detect(_durations.parse("timeout", timeout))
+        launch = Launch.detect(parse_duration("timeout", timeout))
         accel.start(ProcessInfo(launch.world_size, launch.local_rank, launch.local_size))
         check_settings(settings, accel, fsdp, launch.world_size)
         launch.join(accel.backend)

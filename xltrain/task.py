@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain._settings import one_of, whole
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
+from xltrain.settings import one_of, whole
 
 
 @dataclass(slots=True)

@@ -144,7 +144,7 @@ def test_two_hosts_run_an_uneven_pass_to_the_end_as_two_processes_do():
 
 def turns_of_a_pass(lengths):
     """What a host with 4 of a slice's devices would run, through the real feed and real gloo."""
-    from xltrain._peers import Requests
+    from xltrain._utils.peers import Requests
     from xltrain.data._context import Context
     from xltrain.data._feed import Feed
 
@@ -171,8 +171,8 @@ def test_hosts_join_batches_that_fit_and_exchange_the_others():
 
 
 def test_only_batches_of_tensors_with_the_same_trimmings_are_joined():
-    from xltrain._digests import signature
-    from xltrain._peers import Peers
+    from xltrain._utils.digests import signature
+    from xltrain._utils.peers import Peers
 
     first, other_values, other_number = ({"x": torch.full((8,), x), "tokens": n} for x, n in ((0, 3), (1, 3), (0, 4)))
     assert signature(first) == signature(other_values) != signature(other_number)

@@ -12,8 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from xltrain._root import bundled_root
-from xltrain._settings import Settings
+from xltrain._utils.bundled import bundled_root
 from xltrain.app.config import _hydra, _yaml
 from xltrain.app.config._job import Job
 from xltrain.app.config._origins import BUNDLED_EXPERIMENTS
@@ -21,6 +20,7 @@ from xltrain.app.config._overrides import as_typed, parse
 from xltrain.app.config._quoting import literal
 from xltrain.app.config._validate import validate
 from xltrain.errors import ConfigError
+from xltrain.settings import Settings
 
 
 def job(*overrides):

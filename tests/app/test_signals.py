@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from xltrain import _stop_signals
+from xltrain._utils import stop_signals
 
 
 def signalled(name):
@@ -24,7 +24,7 @@ def usr1():
     signal.signal(signal.SIGUSR1, before)
 
 
-@pytest.mark.parametrize("number", _stop_signals.WARNINGS, ids=lambda number: number.name)
+@pytest.mark.parametrize("number", stop_signals.WARNINGS, ids=lambda number: number.name)
 def test_a_warning_saves_and_stops(toy_project, number):
     assert "resume=run" in toy_project.run(signalled(number.name), status=128 + number).out
     summary = toy_project.json("run/summary.json")

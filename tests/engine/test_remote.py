@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 import xltrain as xt
 from tests import ranks, s3
 from tests.support import At, Ids, Net, assert_same, curves, engine, logged, quietly, saved, summary, told, weights
-from xltrain._urls import without_secrets
+from xltrain._utils.urls import without_secrets
 from xltrain.callbacks import Checkpoint
 from xltrain.data import records
 from xltrain.data.stages import _gcs

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import xltrain as xt
 from tests.support import curves, engine, summary
-from xltrain._root import bundled_root
+from xltrain._utils.bundled import bundled_root
 from xltrain.app import main
 from xltrain.data import source
 from xltrain.experiments.lm import batches, corpora

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xltrain as xt
-from xltrain._root import bundled_root
+from xltrain._utils.bundled import bundled_root
 from xltrain.data import source
 from xltrain.experiments.speech import batches, short, text
 from xltrain.experiments.speech.digits import digit_strings, utterance

@@ -15,7 +15,7 @@ import xltrain as xt
 from tests.parallel.models import ADAMW, UNEQUAL, Deep, Tied, fit, own, place
 from tests.ranks import on_ranks
 from tests.support import At, assert_same, engine, summary
-from xltrain._pieces import Pieces
+from xltrain._utils.shards import Pieces
 from xltrain.callbacks import EMA, Checkpoint
 from xltrain.checkpoint import _depot, _folder_format, _retention, _transfer
 from xltrain.checkpoint._formats import AnyFormat

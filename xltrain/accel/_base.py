@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 from torch.utils.checkpoint import checkpoint
 
-from xltrain._batches import map_tensors
+from xltrain._utils.batches import map_tensors
 from xltrain.accel import _adam, _compiling, _layout, _placement, _shortcuts
 from xltrain.accel._generators import Generator, generator_of
 from xltrain.accel._recorder import Recorder

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from xltrain._settings import one_of
 from xltrain.accel._base import Accelerator
 from xltrain.accel._cpu import Cpu
 from xltrain.accel._cuda import Gpu
 from xltrain.accel._presence import has_xla, tpu_chips
 from xltrain.accel.xla._devices import Tpu, XlaCpu
 from xltrain.errors import ConfigError
+from xltrain.settings import one_of
 
 _CLASSES: dict[str, type[Accelerator]] = {"cpu": Cpu, "gpu": Gpu, "tpu": Tpu, "xla_cpu": XlaCpu}
 _TAKERS = {"processes": ("cpu", "gpu"), "devices": ("xla_cpu",)}

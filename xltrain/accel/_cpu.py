@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from xltrain._console import counted
-from xltrain._settings import whole
+from xltrain._utils.console import counted
 from xltrain.accel._base import Accelerator
+from xltrain.settings import whole
 
 
 class Cpu(Accelerator):

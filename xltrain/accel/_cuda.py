@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.profiler import ProfilerActivity
 
-from xltrain._batches import is_dense, map_tensors
-from xltrain._console import counted
-from xltrain._settings import whole
+from xltrain._utils.batches import is_dense, map_tensors
+from xltrain._utils.console import counted
 from xltrain.accel import _adam, _layout, _placement, _shortcuts
 from xltrain.accel._base import Accelerator
 from xltrain.accel._cuda_graphs import CudaRecorder
@@ -24,6 +23,7 @@ from xltrain.accel._recorder import Recorder
 from xltrain.accel._staging import Staging
 from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 from xltrain.errors import ConfigError
+from xltrain.settings import whole
 
 _INLINE_BYTES = 64 << 10
 """Up to this size, CUDA takes a copy from unpinned memory without making the host wait."""

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.overrides import TorchFunctionMode
 
-from xltrain._batches import ATOMS, map_tensors
-from xltrain._tree import map_leaves
+from xltrain._utils.batches import ATOMS, map_tensors
+from xltrain._utils.tree import map_leaves
 from xltrain.accel._places import users_place
 from xltrain.accel._recorder import GroupSettings, StepInputs, Work, state_slots
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain._batches import is_dense
+from xltrain._utils.batches import is_dense
 from xltrain.errors import ConfigError
 
 _FORMAT_BY_DIMENSIONS = {4: torch.channels_last, 5: torch.channels_last_3d}

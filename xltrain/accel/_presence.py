@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from xltrain._console import counted
+from xltrain._utils.console import counted
 
 # torch_xla knows these too, but the module that holds them also calls a cloud metadata server.
 _GOOGLE = "0x1ae0"

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xltrain._batches import is_dense
+from xltrain._utils.batches import is_dense
 
 Pin = Callable[[int, int], contextlib.AbstractContextManager[object]]
 """Keeps the memory at an address and of a size pinned, for as long as the context lasts."""

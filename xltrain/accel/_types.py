@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from xltrain._console import counted
+from xltrain._utils.console import counted
 from xltrain.errors import ConfigError
 
 Scalar = float | Tensor

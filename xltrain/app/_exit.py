@@ -8,13 +8,13 @@ import signal
 import sys
 from collections.abc import Callable
 
-from xltrain import _stop_signals
-from xltrain._secrets import redacted
+from xltrain._utils import stop_signals
+from xltrain._utils.redaction import redacted
 from xltrain.errors import ConfigError, Interrupted, XltrainError
 
 FAILED = 1
 REFUSED = 2
-INTERRUPTED = tuple(128 + number for number in _stop_signals.ALL)
+INTERRUPTED = tuple(128 + number for number in stop_signals.ALL)
 _PLUMBING = ("xltrain.app", "hydra.")
 
 

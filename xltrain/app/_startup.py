@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from xltrain import _secrets
+from xltrain._utils import redaction
 
 SECRET_PREFIX = "XLTRAIN_SECRET_"
 """Of the variables that hold the secrets of typed URLs."""
@@ -33,7 +33,7 @@ def holding_secrets() -> Iterator[None]:
     try:
         yield
     finally:
-        _secrets.forget()
+        redaction.forget()
         for name in set(os.environ) - before:
             if name.startswith(SECRET_PREFIX):
                 del os.environ[name]

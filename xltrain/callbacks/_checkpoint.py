@@ -7,12 +7,11 @@ from concurrent.futures import Future
 from time import monotonic
 from typing import Any
 
-from xltrain import _durations
-from xltrain._settings import whole
 from xltrain.callbacks._watcher import Watcher
 from xltrain.checkpoint import FrozenWeights, Retention, with_evaluation_weights
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run, Snapshot
+from xltrain.settings import parse_duration, whole
 
 _DEFAULT_SECONDS = 15 * 60.0
 
@@ -54,7 +53,7 @@ class Checkpoint(Watcher):
         """The present step's value, if that is among them and not saved yet."""
         self._steps, self._seconds = 0, _DEFAULT_SECONDS
         if isinstance(every, str):
-            self._seconds = _durations.parse("every", every)
+            self._seconds = parse_duration("every", every)
         elif every is not None:
             self._steps = whole("every", every, 1)
         self._retention: Retention | None = None

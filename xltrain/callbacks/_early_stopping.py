@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from xltrain._settings import whole
 from xltrain.callbacks._watcher import Watcher
 from xltrain.hooks import Run
+from xltrain.settings import whole
 
 
 class EarlyStopping(Watcher):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from xltrain import _lazy
+from xltrain._utils.parameters import refuse_lazy_modules
 from xltrain.callbacks._spectral_norm import SpectralNorm, spectral_norms
 from xltrain.checkpoint import match_names
 from xltrain.errors import ConfigError
@@ -67,7 +67,7 @@ class EMA(Callback):
     def on_start(self, run: Run) -> None:
         if run.stage != "train":
             return
-        _lazy.refuse(run.task, "EMA needs")
+        refuse_lazy_modules(run.task, "EMA needs")
         readers = _parameter_readers(run) | _buffer_readers(run.task, self._with_buffers)
         self._norms = spectral_norms(run.task)
         entries = run.task.state_dict(keep_vars=True).items()

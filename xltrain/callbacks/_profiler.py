@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from xltrain._settings import whole
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Run
 from xltrain.run_folder import RunFolder
+from xltrain.settings import whole
 
 
 class Profiler(Callback):

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Mapping
 from time import monotonic
 
-from xltrain import _durations
-from xltrain._console import CLEAR_LINE, counted, logger
+from xltrain._utils.console import CLEAR_LINE, counted, logger
 from xltrain.hooks import Callback, Run
+from xltrain.settings import format_duration
 
 _BAR_SECONDS = 0.1
 _LINE_SECONDS = 30.0
@@ -78,7 +78,7 @@ class Progress(Callback):
         if run.rank:
             return
         epoch = run.epoch_progress()
-        took = _durations.show(monotonic() - self._began[0])
+        took = format_duration(monotonic() - self._began[0])
         figures, self._validated = _figures(run.metrics, "train/") + _figures(self._validated, ""), {}
         title = self._title(run, run.epoch + (ended_by == "stopped"))
         logger.info(f"{title}: {counted(epoch.steps, 'step')} in {took} ({ended_by}){figures}")
@@ -100,7 +100,7 @@ class Progress(Callback):
         if total and done <= total:
             filled = _BAR_WIDTH * done // total
             bar = f"[{'#' * filled}{'.' * (_BAR_WIDTH - filled)}] " if self._terminal else ""
-            place = f"{bar}{done:,}/{total:,}, {_durations.show((total - done) / rate)} left"
+            place = f"{bar}{done:,}/{total:,}, {format_duration((total - done) / rate)} left"
         return f"{self._title(run, run.epoch + 1)}: {place}, {rate:,.1f} steps/s{_figures(run.metrics, 'train/')}"
 
     def _show(self, line: str) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from xltrain._direction import doubt_about_mode, required
-from xltrain._settings import one_of
+from xltrain._utils.metric_direction import doubt_about_mode, required
 from xltrain.hooks import Callback, Run
+from xltrain.settings import one_of
 
 
 class Watcher(Callback):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xltrain._weight_names import match_names
+from xltrain._utils.weight_names import match_names
 from xltrain.errors import ConfigError
 
 

@@ -18,8 +18,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from xltrain._peers import Peers
-from xltrain._pieces import Pieces, map_state
+from xltrain._utils.peers import Peers
+from xltrain._utils.shards import Pieces, map_state
 from xltrain.checkpoint._transfer import send_file
 from xltrain.errors import XltrainError
 

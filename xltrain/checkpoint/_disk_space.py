@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from xltrain._pieces import map_state
+from xltrain._utils.shards import map_state
 from xltrain.checkpoint._frozen import as_built
 from xltrain.errors import ConfigError
 from xltrain.run_folder import RunFolder

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from xltrain import _portable
-from xltrain._peers import Peers
-from xltrain._urls import checked_url, is_url
+from xltrain._utils import serialization
+from xltrain._utils.peers import Peers
+from xltrain._utils.urls import checked_url, is_url
 from xltrain.checkpoint._downloading import catch_up, read_only, scratch_folder
 from xltrain.checkpoint._finding import Found, Saved, find
 from xltrain.checkpoint._formats import AnyFormat, open_lazily
@@ -76,7 +76,7 @@ class Fetcher:
         if not state:
             scratch = self._downloads.enter_context(scratch_folder())
             state = open_lazily(within_reach(found.saved.path, self._peers, scratch))
-        return replace(found.saved, state=_portable.unpack(state))
+        return replace(found.saved, state=serialization.unpack(state))
 
     def _to_send(self, found: Found) -> Found:
         if found.saved is None or not self._is_split or "averaged" in found.saved.state:  # An average is in no file.

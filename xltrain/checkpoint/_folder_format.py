@@ -19,10 +19,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xltrain._batches import is_dense
-from xltrain._peers import Peers
-from xltrain._pieces import Piece, Pieces, map_state
-from xltrain._portable import rebuilt
+from xltrain._utils.batches import is_dense
+from xltrain._utils.peers import Peers
+from xltrain._utils.serialization import rebuilt
+from xltrain._utils.shards import Piece, Pieces, map_state
 from xltrain.checkpoint._depot import Depot
 from xltrain.checkpoint._store import Unreadable
 from xltrain.errors import ConfigError

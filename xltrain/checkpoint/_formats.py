@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from xltrain._pieces import Pieces, made_whole, map_state
+from xltrain._utils.shards import Pieces, made_whole, map_state
 from xltrain.checkpoint._folder_format import FORMAT, is_packed, may_be_split, read_folder, step_of, write_folder
 from xltrain.checkpoint._single_file import SingleFile
 from xltrain.checkpoint._store import Unreadable

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xltrain._patterns import some
-from xltrain._pieces import Pieces
-from xltrain._weight_names import match_names
+from xltrain._utils.console import some
+from xltrain._utils.shards import Pieces
+from xltrain._utils.weight_names import match_names
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
 

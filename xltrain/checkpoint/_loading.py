@@ -9,8 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from xltrain._patterns import matching
-from xltrain._weight_names import plain
+from xltrain._utils.weight_names import matching, plain
 from xltrain.checkpoint._finding import Saved
 from xltrain.checkpoint._frozen import require_same
 

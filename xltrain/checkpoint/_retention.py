@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from xltrain._pieces import Pieces
+from xltrain._utils.shards import Pieces
 from xltrain.checkpoint._formats import AnyFormat
 from xltrain.checkpoint._store import Store
 from xltrain.errors import CheckpointError, ConfigError

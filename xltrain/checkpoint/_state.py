@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from xltrain import __version__, _portable
-from xltrain._peers import Peers
+from xltrain import __version__
+from xltrain._utils import serialization
+from xltrain._utils.peers import Peers
 from xltrain.checkpoint._finding import Saved
 from xltrain.checkpoint._single_file import FORMAT
 from xltrain.errors import ConfigError
@@ -84,10 +85,10 @@ class RunState:
         """
         shared = {key: save() for key, save in self._shared.items()}
         own = {key: save() for key, save in self._per_process.items()}
-        processes = self._peers.gather(_portable.pack(own, to_host))
+        processes = self._peers.gather(serialization.pack(own, to_host))
         if self._peers.rank and not everywhere:
             return {}
-        copies = _portable.pack(shared, shared_to_host or to_host)
+        copies = serialization.pack(shared, shared_to_host or to_host)
         return {"format": FORMAT, "xltrain": __version__, **copies, "processes": processes}
 
 

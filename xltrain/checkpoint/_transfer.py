@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import IO
 
-from xltrain._peers import Peers
+from xltrain._utils.peers import Peers
 from xltrain.errors import ConfigError
 from xltrain.run_folder import MANIFEST
 

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import torch
 
-from xltrain._console import logger
+from xltrain._utils.console import logger
 from xltrain.data._worker_process import own_file_offsets
 
 T = TypeVar("T")

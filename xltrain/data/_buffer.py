@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
-from xltrain._batches import bytes_in
+from xltrain._utils.batches import bytes_in
 from xltrain.data._context import Context
 from xltrain.data._refills import SMALL_BYTES, Refills
 from xltrain.data._scope import Scope, ShareScope

@@ -9,11 +9,10 @@ from time import monotonic
 
 from torch.utils.data import DataLoader
 
-from xltrain._batches import shapes_of
-from xltrain._console import Console
-from xltrain._digests import digest, sample_digests
-from xltrain._peers import Watch
-from xltrain._settings import Limit
+from xltrain._utils.batches import shapes_of
+from xltrain._utils.console import Console
+from xltrain._utils.digests import digest, sample_digests
+from xltrain._utils.peers import Watch
 from xltrain.data._context import Context
 from xltrain.data._feed import Feed, closing
 from xltrain.data._scope import Scope
@@ -23,6 +22,7 @@ from xltrain.data.stages._position import keeps_state
 from xltrain.data.stages._probe import broken_promise
 from xltrain.data.stages._stream import last_stage
 from xltrain.errors import DataError, StallError
+from xltrain.settings import Limit
 
 MOST_BATCHES = 10_000
 MOST_SECONDS = 20.0

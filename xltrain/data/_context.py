@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from xltrain._console import Console
-from xltrain._peers import Peers, Requests, Watch
+from xltrain._utils.console import Console
+from xltrain._utils.peers import Peers, Requests, Watch
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from xltrain._digests import digest
-from xltrain._settings import Limit
+from xltrain._utils.digests import digest
 from xltrain.data import _layout
 from xltrain.data._context import Context
 from xltrain.data._epochs import listeners
@@ -27,6 +26,7 @@ from xltrain.data._window import Window
 from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.readers._base import Reader
 from xltrain.errors import DataError, Interrupted, PeerError
+from xltrain.settings import Limit
 
 _AUDIT_WINDOWS = 256
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from xltrain._console import counted
+from xltrain._utils.console import counted
 from xltrain.data._makeup import Makeup, fingerprint
 from xltrain.data.readers._base import FOLLOWED, Reader
 from xltrain.errors import DataError

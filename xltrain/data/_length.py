@@ -6,11 +6,11 @@ import math
 import sys
 from dataclasses import dataclass
 
-from xltrain._console import counted
-from xltrain._settings import Limit
+from xltrain._utils.console import counted
 from xltrain.data._context import Context
 from xltrain.data.readers._base import Reader
 from xltrain.errors import ConfigError
+from xltrain.settings import Limit
 
 _ENDLESS_BATCHES = 10_000
 

@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from xltrain._batches import copy_of, copy_of_array, is_dense
-from xltrain._sizes import with_size
+from xltrain._utils.batch_size import with_size
+from xltrain._utils.batches import copy_of, copy_of_array, is_dense
 from xltrain.data import _worker_process
 from xltrain.data._makeup import Makeup
 from xltrain.data._refills import SMALL_BYTES

@@ -31,9 +31,9 @@ from torch import Tensor
 from torch.utils.data import Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from xltrain._batches import ARRAYS, ATOMS
-from xltrain._digests import hashed, some_values
-from xltrain._users_code import GENERATORS, globals_named_by, is_users
+from xltrain._utils.batches import ARRAYS, ATOMS
+from xltrain._utils.digests import hashed, some_values
+from xltrain._utils.user_code import GENERATORS, globals_named_by, is_users
 from xltrain.hooks import Run
 
 _MOST_OBJECTS = 20_000

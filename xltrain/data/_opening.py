@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from xltrain import _randomness
+from xltrain._utils import random_state
 from xltrain.data._context import Context
 from xltrain.data._scope import Scope
 from xltrain.data._share import Share
@@ -72,5 +72,5 @@ def _in_turn(make: Callable[[], Any], context: Context) -> Any:
 def _call(function: Callable[[], Any], context: Context, pass_index: int) -> Any:
     peers, seed = context.peers, context.seed
     # The seed is the same for every loader, so that functions which split one dataset agree.
-    with Scope(_randomness.derive(seed, "build", pass_index), Share(peers.rank, peers.world_size, seed)):
+    with Scope(random_state.derive(seed, "build", pass_index), Share(peers.rank, peers.world_size, seed)):
         return function()

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xltrain._batches import copy_of, copy_of_array, is_dense
-from xltrain._digests import some_values
+from xltrain._utils.batches import copy_of, copy_of_array, is_dense
+from xltrain._utils.digests import some_values
 from xltrain.errors import DataError
 
 SMALL_BYTES = 512 << 10

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from xltrain import _randomness
+from xltrain._utils import random_state
 from xltrain.data._share import Share, set_share
 
 
@@ -17,23 +17,23 @@ class Scope:
     """While it is entered, the global generators and the share are the data's own, and `also` is entered."""
 
     def __init__(self, seed: int, share: Share, also: AbstractContextManager[None] | None = None) -> None:
-        self.state: _randomness.State | None = None
+        self.state: random_state.State | None = None
         self._seed = seed
         self._share = share
         self._also = also or nullcontext()
 
     def __enter__(self) -> None:
-        self._outer = _randomness.capture(), set_share(self._share)
+        self._outer = random_state.capture(), set_share(self._share)
         if self.state is None:
-            _randomness.seed(self._seed)
+            random_state.seed(self._seed)
         else:
-            _randomness.restore(self.state)
+            random_state.restore(self.state)
         self._also.__enter__()
 
     def __exit__(self, *error: object) -> None:
         self._also.__exit__(None, None, None)
-        self.state = _randomness.capture()
-        _randomness.restore(self._outer[0])
+        self.state = random_state.capture()
+        random_state.restore(self._outer[0])
         set_share(self._outer[1])
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from xltrain._settings import one_of, whole
 from xltrain.errors import ConfigError
+from xltrain.settings import one_of, whole
 
 _MOST_READ_AHEAD = 48
 _SEVERAL = "To pair their batches, pass lambda: zip(a, b); to read one after the other, lambda: itertools.chain(a, b)."

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from xltrain._tree import branches
+from xltrain._utils.tree import branches
 from xltrain.data.stages._stream import last_stage
 from xltrain.errors import ConfigError
 

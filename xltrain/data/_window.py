@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from xltrain._batches import Collated
-from xltrain._console import counted
-from xltrain._digests import signature
-from xltrain._sizes import size_of
+from xltrain._utils.batch_size import size_of
+from xltrain._utils.batches import Collated
+from xltrain._utils.console import counted
+from xltrain._utils.digests import signature
 from xltrain.data.readers._base import Reader
 from xltrain.errors import DataError, PeerError
 

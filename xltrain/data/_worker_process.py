@@ -21,7 +21,7 @@ from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
-from xltrain import _stop_signals
+from xltrain._utils import stop_signals
 from xltrain.data._share import is_reading
 
 _WATCHER = "xltrain-parent"
@@ -39,7 +39,7 @@ def starting(loader: Any) -> Iterator[None]:
     if method == "forkserver":
         # A server that started in here would pass the mask on to every later process, the user's too.
         multiprocessing.forkserver.ensure_running()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _stop_signals.ALL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals.ALL)
     try:
         yield
     finally:
@@ -80,9 +80,9 @@ def outlive_signals() -> None:
         os._exit(0)
 
     # Unlike a mask or SIG_IGN, a handler is not passed on to the programs that a dataset runs.
-    for number in _stop_signals.heeded():
+    for number in stop_signals.heeded():
         signal.signal(number, note)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _stop_signals.ALL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals.ALL)
     threading.Thread(target=watch, name=_WATCHER, daemon=True).start()
 
 

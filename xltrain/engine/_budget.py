@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from time import monotonic
 
-from xltrain import _durations
-from xltrain._peers import STOP, TIME_UP, Requests
-from xltrain._settings import Settings
+from xltrain._utils.peers import STOP, TIME_UP, Requests
 from xltrain.epochs._controller import Controller
+from xltrain.settings import Settings, parse_duration
 
 
 class Budget:
@@ -16,7 +15,7 @@ class Budget:
         self.max_seconds = 0.0
         """The time allowed, on rank 0, whose clock alone counts. Otherwise 0."""
         if settings.max_time and rank == 0:
-            self.max_seconds = _durations.parse("max_time", settings.max_time)
+            self.max_seconds = parse_duration("max_time", settings.max_time)
         controller.max_epochs, controller.max_steps = settings.max_epochs, settings.max_steps
         controller.max_tokens = settings.max_tokens
         self._no_batches = settings.limit_train_batches == 0

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xltrain._batches import copy_of
-from xltrain._peers import Peers
-from xltrain._settings import Limit
+from xltrain._utils.batches import copy_of
+from xltrain._utils.peers import Peers
 from xltrain.data._context import Context
 from xltrain.data._feed import Feed, closing
 from xltrain.data._source import Data
@@ -32,6 +31,7 @@ from xltrain.engine.metrics._throughput import Throughput
 from xltrain.errors import ConfigError, DataError, Interrupted
 from xltrain.hooks import Run
 from xltrain.parallel import Batches, Parallel
+from xltrain.settings import Limit
 from xltrain.task import Task
 
 _LOSSES_SEEN = ""

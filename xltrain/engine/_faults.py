@@ -11,9 +11,10 @@ import threading
 from collections.abc import Callable, Iterator
 from time import monotonic
 
-from xltrain import _durations, _stop_signals
-from xltrain._peers import Requests, Watch
+from xltrain._utils import stop_signals
+from xltrain._utils.peers import Requests, Watch
 from xltrain.errors import Interrupted, StallError
+from xltrain.settings import format_duration
 
 # Ignored by default, and claimed by neither Slurm nor test runners, as SIGUSR1, SIGUSR2 and SIGALRM are.
 _NUDGE = signal.SIGURG
@@ -44,24 +45,24 @@ class Guard:
         self._heard: set[int] = set()
 
     @contextlib.contextmanager
-    def guarding(self, stop_signals: bool) -> Iterator[None]:
+    def guarding(self, handles_signals: bool) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
         handlers = {_NUDGE: self._on_nudge}
-        if stop_signals:
-            handlers |= dict.fromkeys(_stop_signals.heeded(), self._on_signal)
+        if handles_signals:
+            handlers |= dict.fromkeys(stop_signals.heeded(), self._on_signal)
         done = threading.Event()
         thread = threading.Thread(target=self._patrol, args=(done,), name="xltrain-watchdog", daemon=True)
         thread.start()
         try:
-            with _stop_signals.handled(handlers):
+            with stop_signals.handled(handlers):
                 yield
         finally:
             done.set()
             thread.join()
             # All is saved, so submitit may requeue the job now.
-            for number in filter(_stop_signals.is_submitits, self._heard):
+            for number in filter(stop_signals.is_submitits, self._heard):
                 signal.raise_signal(number)
 
     def _on_signal(self, number: int, frame: object) -> None:
@@ -87,7 +88,7 @@ class Guard:
             return Interrupted(self._received[0])
         if now - since > self._timeout:
             return StallError(
-                f"Rank {self._rank} waited longer than timeout={_durations.show(self._timeout)} for a batch of the "
+                f"Rank {self._rank} waited longer than timeout={format_duration(self._timeout)} for a batch of the "
                 f"{self._watch.waiting_for} data. Look for a blocked read in the loader, or raise the timeout."
             )
         return None

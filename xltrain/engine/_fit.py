@@ -15,11 +15,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from xltrain import _randomness, run_folder
-from xltrain._console import counted
-from xltrain._patterns import some
-from xltrain._precision import MasterWeights
-from xltrain._weight_names import match_names
+from xltrain import run_folder
+from xltrain._services import EpochProgress
+from xltrain._utils import random_state
+from xltrain._utils.console import counted, some
+from xltrain._utils.parameters import MasterWeights
+from xltrain._utils.weight_names import match_names
 from xltrain.checkpoint._depot import Depot
 from xltrain.checkpoint._disk_space import check_disk_space, checkpoint_size
 from xltrain.checkpoint._formats import AnyFormat
@@ -49,7 +50,6 @@ from xltrain.engine.step._stepper import Stepper
 from xltrain.epochs._controller import Controller
 from xltrain.epochs._policies import Length
 from xltrain.errors import CheckpointError, ConfigError, Interrupted
-from xltrain.hooks import EpochProgress
 from xltrain.parallel import LossScaling, recomputing
 from xltrain.run_folder import CheckpointFolder, Result, RunFolder
 from xltrain.task import Task
@@ -435,7 +435,7 @@ class _Fit:
         state.register_value("callbacks", hooks.state_dict, lambda shared: hooks.load_state_dict(fitted(shared | own)))
         state.register_per_process("callbacks", lambda: hooks.states_unlike_rank_zeros(basics.peers))
         state.register_value("warnings", self._warnings, self._earlier_warnings.update)
-        state.register_per_process("generators", _randomness.capture)
+        state.register_per_process("generators", random_state.capture)
         state.register_per_process("device_generators", basics.generators.device_state)
         if run.resumed_from is not None:
             hooks.call("on_resume")

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from xltrain import _randomness
+from xltrain._utils import random_state
 from xltrain.accel import Accelerator
 
 
@@ -23,25 +23,25 @@ class Generators:
         """Rank 0 starts training where `torch.manual_seed` would."""
         seed = self._seed
         if purpose or self._rank:
-            seed = _randomness.derive(seed, self._rank, *purpose)
-        _randomness.seed(seed)
+            seed = random_state.derive(seed, self._rank, *purpose)
+        random_state.seed(seed)
         self._device.manual_seed(seed)
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        host, device = _randomness.capture(), self._device.get_state()
+        host, device = random_state.capture(), self._device.get_state()
         try:
             yield
         finally:
-            _randomness.restore(host)
+            random_state.restore(host)
             self._device.set_state(device)
 
     @contextlib.contextmanager
     def alike(self, *purpose: object) -> Iterator[None]:
         """For a while, all processes draw the same."""
         with self.kept():
-            seed = _randomness.derive(self._seed, *purpose)
-            _randomness.seed(seed)
+            seed = random_state.derive(self._seed, *purpose)
+            random_state.seed(seed)
             self._device.manual_seed(seed)
             yield
 
@@ -49,7 +49,7 @@ class Generators:
         """By kind, since another device could not use it."""
         return {self._kind: self._device.get_state()}
 
-    def restore(self, host: _randomness.State, devices: dict[str, Any]) -> None:
-        _randomness.restore(host)
+    def restore(self, host: random_state.State, devices: dict[str, Any]) -> None:
+        random_state.restore(host)
         if devices.get(self._kind) is not None:
             self._device.set_state(devices[self._kind])

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from xltrain import _portable
-from xltrain._digests import digest
-from xltrain._nearest import nearest
-from xltrain._peers import Peers
+from xltrain._utils import serialization
+from xltrain._utils.console import nearest
+from xltrain._utils.digests import digest
+from xltrain._utils.peers import Peers
 from xltrain.engine import _misnamed
 from xltrain.engine._class_names import by_class
 from xltrain.errors import CheckpointError, ConfigError
@@ -143,10 +143,10 @@ class Hooks:
         if peers.world_size == 1:
             return {}
         states = self.state_dict()
-        digests = {name: digest(_portable.pack(state, _unless_split)) for name, state in states.items()}
+        digests = {name: digest(serialization.pack(state, _unless_split)) for name, state in states.items()}
         first = peers.broadcast(digests)
         own = {name: state for name, state in states.items() if digests[name] != first.get(name)}
-        _portable.pack(own, _refuse_split)
+        serialization.pack(own, _refuse_split)
         return own
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
@@ -171,7 +171,7 @@ class Hooks:
 
     def check_portable(self) -> None:
         """Find out now, rather than at the first save, whether the state is of a kind that can be saved."""
-        _portable.check({"callbacks": self.first_states()})
+        serialization.check({"callbacks": self.first_states()})
 
     def saves_whole_checkpoints(self) -> bool:
         """Whether the built-in `on_save` is among the hooks. One of the user's own may write less."""

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from xltrain import _portable, _precision, run_folder
-from xltrain._batches import map_tensors
+from xltrain import run_folder
+from xltrain._utils import parameters, serialization
+from xltrain._utils.batches import map_tensors
 from xltrain.checkpoint._loading import loading
 from xltrain.data._feed import Feed, closing
 from xltrain.data._source import Data
@@ -29,8 +30,8 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
     run, weights = basics.run, basics.parallel.weights
     saved = basics.fetch("checkpoint", checkpoint)
     narrow = None
-    if saved and basics.settings.precision != "bf16-true" and _precision.would_round(run.task, saved.state["model"]):
-        narrow = _precision.to_fp32(run.task)
+    if saved and basics.settings.precision != "bf16-true" and parameters.would_round(run.task, saved.state["model"]):
+        narrow = parameters.to_fp32(run.task)
     basics.parallel.place()
     own = None
     if saved is not None:
@@ -43,7 +44,7 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
         yield
     finally:
         if own is not None:
-            weights.load(_portable.unpack(own), "The task's own state")
+            weights.load(serialization.unpack(own), "The task's own state")
         if narrow is not None and not basics.parallel.is_split:
             narrow()
 

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from xltrain._console import counted
-from xltrain._peers import SAVE, STOP, Peers, Requests
-from xltrain._precision import MasterWeights
+from xltrain._utils.console import counted
+from xltrain._utils.parameters import MasterWeights
+from xltrain._utils.peers import SAVE, STOP, Peers, Requests
 from xltrain.data._feed import Feed
 from xltrain.engine._activity import Activity
 from xltrain.engine._budget import Budget

@@ -10,9 +10,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xltrain._console import Console
-from xltrain._nearest import nearest
-from xltrain._users_code import globals_named_by, is_users
+from xltrain._utils.console import Console, nearest
+from xltrain._utils.user_code import globals_named_by, is_users
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback
 from xltrain.task import Task

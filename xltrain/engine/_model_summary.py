@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from xltrain._weight_names import plain
+from xltrain._utils.weight_names import plain
 
 _MOST_ROWS = 200
 

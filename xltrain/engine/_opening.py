@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from torch.nn.parameter import is_lazy
 
 from xltrain import parallel, run_folder
-from xltrain._console import Console, logger
-from xltrain._peers import Peers, Requests, Watch
-from xltrain._settings import Limit, Settings
+from xltrain._utils.console import Console, logger
+from xltrain._utils.peers import Peers, Requests, Watch
 from xltrain.accel import Accelerator, RunOptions
 from xltrain.checkpoint._fetching import Fetcher
 from xltrain.checkpoint._finding import Saved
@@ -40,6 +39,7 @@ from xltrain.engine.metrics._trackers import Trackers
 from xltrain.errors import ConfigError, Interrupted, XltrainError
 from xltrain.hooks import Run
 from xltrain.run_folder import RunFolder
+from xltrain.settings import Limit, Settings
 from xltrain.task import Task
 
 _open_runs: weakref.WeakSet[Run] = weakref.WeakSet()
@@ -152,7 +152,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
         stack.push(lambda kind, *_: peers.close(abruptly=kind not in (None, GeneratorExit)))
         requests, watch = Requests(peers), Watch()
         guard = Guard(requests, watch, launch.rank, launch.timeout, give_up=functools.partial(_say_stuck, launch.rank))
-        stack.enter_context(guard.guarding(stop_signals=writes))
+        stack.enter_context(guard.guarding(handles_signals=writes))
         stack.enter_context(sparing_hidden_workers())
         records = writes and _claim_folder(stack, setup, peers)
         folder = None

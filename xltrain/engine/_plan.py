@@ -10,8 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from xltrain._console import Console, counted
-from xltrain._settings import Settings
+from xltrain._utils.console import Console, counted
 from xltrain.data import _tokens
 from xltrain.data._context import Context
 from xltrain.data._feed import Feed
@@ -19,6 +18,7 @@ from xltrain.data._source import Data
 from xltrain.epochs import _policies
 from xltrain.epochs._policies import Exhaust, Length, Policy, Steps
 from xltrain.errors import ConfigError
+from xltrain.settings import Settings
 
 _ENDLESS_ADVICE = "If it is, this epoch never ends: use epoch=steps epoch.steps=1000, or set max_steps."
 

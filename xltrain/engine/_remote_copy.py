@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from xltrain import run_folder
-from xltrain._console import Console
+from xltrain._utils.console import Console
 from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Tracker
 from xltrain.run_folder import Mirror, Remote, RunFolder, Uploader

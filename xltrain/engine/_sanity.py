@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xltrain._batches import ATOMS, is_referred_to
-from xltrain._contents import Contents, holders_of, read, write
-from xltrain._users_code import globals_named_by, is_users
+from xltrain._utils.batches import ATOMS, is_referred_to
+from xltrain._utils.contents import Contents, holders_of, read, write
+from xltrain._utils.user_code import globals_named_by, is_users
 from xltrain.task import Task
 
 _DEEPEST = 4

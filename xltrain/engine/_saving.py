@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from xltrain._peers import SAVE, Peers, Requests
+from xltrain._utils.peers import SAVE, Peers, Requests
 from xltrain.checkpoint._depot import Depot
 from xltrain.engine._activity import Activity
 from xltrain.engine._hooks import Hooks

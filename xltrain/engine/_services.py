@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from xltrain._console import Console
-from xltrain._peers import SAVE, STOP, Peers, Requests
+from xltrain._services import EpochProgress
+from xltrain._utils.console import Console
+from xltrain._utils.peers import SAVE, STOP, Peers, Requests
 from xltrain.engine._hooks import Hooks
 from xltrain.engine.metrics._record import Record
 from xltrain.engine.metrics._trackers import Trackers
-from xltrain.hooks import EpochProgress
 
 T = TypeVar("T")
 

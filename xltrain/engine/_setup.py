@@ -9,12 +9,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from xltrain._settings import Settings
-from xltrain._sharding import Fsdp
 from xltrain.accel import Accelerator
 from xltrain.epochs._policies import Policy
 from xltrain.hooks import Callback, Run, Tracker
 from xltrain.parallel import Launch
+from xltrain.settings import Fsdp, Settings
 from xltrain.task import Schedule
 
 

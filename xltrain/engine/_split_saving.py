@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from xltrain._peers import Peers
-from xltrain._pieces import Pieces
+from xltrain._utils.peers import Peers
+from xltrain._utils.shards import Pieces
 from xltrain.checkpoint._depot import Depot, ranks_without
 from xltrain.checkpoint._folder_format import FORMAT
 from xltrain.checkpoint._formats import check_links

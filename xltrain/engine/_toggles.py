@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from xltrain._weight_names import plain
+from xltrain._utils.weight_names import plain
 
 
 class Toggles:

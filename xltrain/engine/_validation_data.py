@@ -10,9 +10,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from xltrain._digests import sample_digests
-from xltrain._peers import Peers
-from xltrain._tree import map_leaves
+from xltrain._utils.digests import sample_digests
+from xltrain._utils.peers import Peers
+from xltrain._utils.tree import map_leaves
 from xltrain.data._feed import Feed, closing
 from xltrain.data._window import Window
 from xltrain.errors import DataError

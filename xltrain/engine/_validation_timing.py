@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from time import monotonic
 
-from xltrain import _durations
-from xltrain._console import counted
-from xltrain._peers import VALIDATE, Requests
+from xltrain._utils.console import counted
+from xltrain._utils.peers import VALIDATE, Requests
 from xltrain.epochs._controller import Epoch
 from xltrain.errors import ConfigError
+from xltrain.settings import parse_duration
 
 
 class ValidationTiming:
@@ -26,7 +26,7 @@ class ValidationTiming:
         if isinstance(interval, int):
             self._steps = interval
         elif isinstance(interval, str):
-            self._seconds = _durations.parse("val_check_interval", interval)
+            self._seconds = parse_duration("val_check_interval", interval)
         self._since = monotonic()
 
     def plan(self, total: int | None, epoch_steps: int | None, no_length: str) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from xltrain._console import counted
-from xltrain._settings import whole
+from xltrain._utils.console import counted
 from xltrain.errors import ConfigError
+from xltrain.settings import whole
 
 
 @dataclass(frozen=True)

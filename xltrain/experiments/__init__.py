@@ -1,5 +1,5 @@
 """The bundled experiments' datasets and models, whose source is the top-level `experiments/` folder."""
 
-from xltrain._root import bundled_root
+from xltrain._utils.bundled import bundled_root
 
 __path__ = [str(bundled_root() / "experiments")]

@@ -7,9 +7,7 @@ import sys
 import torch.distributed as dist
 from torch import nn
 
-from xltrain._peers import Peers
-from xltrain._settings import Settings
-from xltrain._sharding import UNITS, Fsdp
+from xltrain._utils.peers import Peers
 from xltrain.accel import Accelerator
 from xltrain.errors import ConfigError
 from xltrain.parallel._alone import Alone
@@ -21,6 +19,7 @@ from xltrain.parallel._recompute import recomputing
 from xltrain.parallel._replicated import Replicated
 from xltrain.parallel._spmd import Spmd
 from xltrain.parallel._spmd_split import SplitSpmd
+from xltrain.settings import UNITS, Fsdp, Settings
 
 __all__ = [
     "Batches",

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from torch import nn
 
-from xltrain import _lazy
-from xltrain._peers import Peers
-from xltrain._sharding import Fsdp
+from xltrain._utils.parameters import refuse_lazy_modules
+from xltrain._utils.peers import Peers
 from xltrain.accel import Accelerator
 from xltrain.parallel._base import Parallel
 from xltrain.parallel._blocks import find_blocks
 from xltrain.parallel._building import back_in_memory
 from xltrain.parallel._split_weights import SplitWeights, describe_split
+from xltrain.settings import Fsdp
 
 
 class Alone(Parallel):
@@ -25,7 +25,7 @@ class Alone(Parallel):
         self._blocks = len(find_blocks(task, fsdp.blocks))
 
     def place(self) -> None:
-        _lazy.refuse(self._task, "parallel=fsdp needs")
+        refuse_lazy_modules(self._task, "parallel=fsdp needs")
         super().place()
         back_in_memory(self._task)
 

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain import _lazy, _portable
-from xltrain._digests import digest
-from xltrain._peers import Peers
+from xltrain._utils import serialization
+from xltrain._utils.digests import digest
+from xltrain._utils.parameters import refuse_lazy_modules
+from xltrain._utils.peers import Peers
 from xltrain.accel import Accelerator, Scalar, Stepper
 from xltrain.parallel._gradients import Batches, Forward, Gradients, LossScaling
 from xltrain.parallel._weights import Weights
@@ -48,10 +49,10 @@ class Parallel:
         """Start all processes from the same weights, however each seeded its model."""
         if self._peers.world_size == 1:
             return
-        _lazy.refuse(self._task, "Several processes need")
+        refuse_lazy_modules(self._task, "Several processes need")
         weights = self.weights.on_host()
         if len(set(self._peers.gather(digest(weights)))) > 1:
-            self.weights.load(_portable.unpack(self._peers.broadcast(weights)), "Rank 0's task")
+            self.weights.load(serialization.unpack(self._peers.broadcast(weights)), "Rank 0's task")
 
     def wrap(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         """The function to call in place of one of the task's steps."""

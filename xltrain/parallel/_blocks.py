@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from xltrain._nearest import nearest
-from xltrain._weight_names import plain
+from xltrain._utils.console import nearest
+from xltrain._utils.weight_names import plain
 from xltrain.errors import ConfigError
 
 

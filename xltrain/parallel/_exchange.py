@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from xltrain._peers import Peers
+from xltrain._utils.peers import Peers
 from xltrain.accel import Scalar
 from xltrain.errors import ConfigError
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xltrain._peers import Peers
+from xltrain._utils.peers import Peers
 from xltrain.accel import Scalar
 from xltrain.accel._shortcuts import private
 

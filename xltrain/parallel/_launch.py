@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from xltrain._peers import Peers
+from xltrain._utils.peers import Peers
 from xltrain.parallel._interface import choose_interface
 from xltrain.parallel._peers import GlooPeers, time_to_meet
 

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from xltrain import _durations
-from xltrain._peers import Peers
+from xltrain._utils.peers import Peers
 from xltrain.errors import PeerError, StallError
 from xltrain.parallel._forking import spare_groups_in_forks
+from xltrain.settings import format_duration
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class GlooPeers(Peers):
                 raise
             if "timed out" in text or "timeout" in text:
                 raise StallError(
-                    f"Rank {self.rank} waited longer than timeout={_durations.show(self._timeout)} for another "
+                    f"Rank {self.rank} waited longer than timeout={format_duration(self._timeout)} for another "
                     f"process while {self._activity()}. Look for a rank that is stuck, or raise the timeout."
                 ) from error
             raise PeerError(

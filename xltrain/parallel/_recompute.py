@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xltrain._sharding import Fsdp
 from xltrain.errors import ConfigError
 from xltrain.parallel._blocks import find_blocks, intercept
 from xltrain.parallel._rewinding import Beginning
+from xltrain.settings import Fsdp
 
 Checkpoint = Callable[..., Any]
 """`Accelerator.recomputed`."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from xltrain import _portable
-from xltrain._peers import Peers
+from xltrain._utils import serialization
+from xltrain._utils.peers import Peers
 from xltrain.accel import Accelerator, Scalar
 from xltrain.errors import ConfigError
 from xltrain.parallel._base import Parallel
@@ -49,7 +49,7 @@ class Replicated(Parallel):
         busiest = counts.index(max(counts))
         if self._peers.rank != busiest:
             return self._peers.broadcast({}, busiest)
-        self._peers.broadcast(_portable.pack(own, self._accel.to_host), busiest)
+        self._peers.broadcast(serialization.pack(own, self._accel.to_host), busiest)
         return {}
 
     def own_buffers(self) -> dict[str, Tensor]:

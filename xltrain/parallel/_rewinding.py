@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from xltrain._batches import ATOMS, is_referred_to
-from xltrain._contents import Contents, holders_of, read, write
+from xltrain._utils.batches import ATOMS, is_referred_to
+from xltrain._utils.contents import Contents, holders_of, read, write
 from xltrain.errors import ConfigError
 
 _DEEPEST = 8

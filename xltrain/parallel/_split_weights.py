@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain._console import counted
-from xltrain._pieces import Pieces, made_whole, map_state
+from xltrain._utils.console import counted
+from xltrain._utils.shards import Pieces, made_whole, map_state
 from xltrain.parallel._weights import Weights
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from xltrain._batches import map_tensors, shapes_of
-from xltrain._peers import Peers
+from xltrain._utils.batches import map_tensors, shapes_of
+from xltrain._utils.peers import Peers
 from xltrain.accel import Accelerator
 from xltrain.parallel._base import Parallel
 from xltrain.parallel._gradients import Batches

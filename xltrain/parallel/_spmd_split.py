@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain._peers import Peers
-from xltrain._pieces import Piece, Pieces
-from xltrain._sharding import Fsdp
+from xltrain._utils.peers import Peers
+from xltrain._utils.shards import Piece, Pieces
 from xltrain.accel import Accelerator, Splitter, Stepper
 from xltrain.parallel._blocks import find_blocks
 from xltrain.parallel._split_weights import SplitWeights, describe_split
 from xltrain.parallel._spmd import Spmd
+from xltrain.settings import Fsdp
 
 
 class _DeviceWeights(SplitWeights):

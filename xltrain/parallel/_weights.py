@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain import _portable
-from xltrain._patterns import some
-from xltrain._weight_names import match_names, plain
+from xltrain._utils import serialization
+from xltrain._utils.console import some
+from xltrain._utils.weight_names import match_names, plain
 from xltrain.accel import Accelerator
 from xltrain.errors import ConfigError
 
@@ -57,7 +57,7 @@ class Weights:
         return self._task.state_dict(keep_vars=True)
 
     def on_host(self) -> dict[str, Any]:
-        return _portable.pack(self.state_dict(), self._accel.to_host)
+        return serialization.pack(self.state_dict(), self._accel.to_host)
 
     def parts(self) -> Iterator[tuple[str, Any]]:
         """The `state_dict`'s items, with each part that this process has in place of a weight that is split."""

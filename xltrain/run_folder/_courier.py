@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 from typing import Any
 
-from xltrain import _stop_signals
+from xltrain._utils import stop_signals
 from xltrain.run_folder._storage import Storage
 from xltrain.run_folder._traffic import Traffic
 
@@ -87,7 +87,7 @@ def _follow(parent: int) -> None:
 
 def _serve(parent: int) -> None:
     # A stop signal may go to all of a job's processes, and the last upload comes after it.
-    for number in _stop_signals.ALL:
+    for number in stop_signals.ALL:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     import fsspec.config

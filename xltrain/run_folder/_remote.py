@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from xltrain._urls import protocols, without_secrets
+from xltrain._utils.urls import protocols, without_secrets
 from xltrain.errors import ConfigError
 from xltrain.run_folder._names import RunFolder
 from xltrain.run_folder._storage import Storage

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xltrain._secrets import redacted
-from xltrain._tree import map_leaves
+from xltrain._utils.redaction import redacted
+from xltrain._utils.tree import map_leaves
 from xltrain.run_folder._names import RunFolder
 from xltrain.run_folder._writing import read_json, write_json
 

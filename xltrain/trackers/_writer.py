@@ -11,7 +11,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from xltrain._secrets import redacted
+from xltrain._utils.redaction import redacted
 from xltrain.hooks import Tracker
 from xltrain.trackers._events import EventFile
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain import _lazy
-from xltrain._batches import map_tensors
-from xltrain._console import counted
+from xltrain._utils.batches import map_tensors
+from xltrain._utils.console import counted
+from xltrain._utils.parameters import refuse_lazy_modules
 from xltrain.accel._base import Accelerator
 from xltrain.accel._recorder import Recorder
 from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Splitter, Stepper
@@ -69,7 +69,7 @@ class Xla(Accelerator):
         return f"xla, {counted(self._runtime.device_count, self._runtime.device_type + ' device')}"
 
     def place(self, task: nn.Module) -> None:
-        _lazy.refuse(task, "XLA needs")
+        refuse_lazy_modules(task, "XLA needs")
         _layers.drop_hub_kernels(task)
         super().place(task)
 

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from xltrain._console import counted
+from xltrain._utils.console import counted
 from xltrain.accel._places import HUGGING_FACE_READS, ReadFinder
 
 _MANY = 10

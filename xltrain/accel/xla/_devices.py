@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 
-from xltrain._settings import whole
 from xltrain.accel._presence import devices_present, has_xla, tpu_chips
 from xltrain.accel._types import ProcessInfo
 from xltrain.accel.xla._accelerator import Xla
 from xltrain.accel.xla._compiler import describe_products
 from xltrain.accel.xla._startup import check_tpu_host, how_to_install
 from xltrain.errors import ConfigError
+from xltrain.settings import whole
 
 
 class XlaCpu(Xla):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import DefaultDeviceType, checkpoint
 
-from xltrain._batches import columns, map_tensors
+from xltrain._utils.batches import columns, map_tensors
 from xltrain.accel.xla._runtime import Runtime
 from xltrain.errors import ConfigError
 

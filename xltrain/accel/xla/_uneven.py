@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from xltrain._console import counted
+from xltrain._utils.console import counted
 
 _TRY_OUT_ROWS = 32
 """A run that has had no more rows than this is too small for its speed to matter."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from xltrain._batches import map_tensors
+from xltrain._utils.batches import map_tensors
 from xltrain.accel.xla._runtime import Runtime
 
 

@@ -13,8 +13,9 @@ from hydra._internal.hydra import Hydra
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
 
-from xltrain import _stop_signals, run_folder
-from xltrain._console import logger
+from xltrain import run_folder
+from xltrain._utils import stop_signals
+from xltrain._utils.console import logger
 from xltrain.app._exit import REFUSED, complain
 from xltrain.app.config import _record, _unused
 from xltrain.app.config._job import Job
@@ -51,7 +52,7 @@ def run(
     finally:
         if status == REFUSED and composed.timestamped:
             _remove_if_unused(job.folder)
-    if status - 128 in _stop_signals.WARNINGS:
+    if status - 128 in stop_signals.WARNINGS:
         _requeue_if_it_carries_on(job)
     return status
 

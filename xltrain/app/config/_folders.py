@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from xltrain._root import bundled_root
+from xltrain._utils.bundled import bundled_root
 
 SUFFIXES = (".yaml", ".yml")
 GROUPS = (

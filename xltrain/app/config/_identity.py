@@ -6,10 +6,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from xltrain._direction import of_name
-from xltrain._settings import Settings
+from xltrain._utils.metric_direction import of_name
 from xltrain.app.config import _schema
 from xltrain.app.config._keys import flatten
+from xltrain.settings import Settings
 
 # These change how a job is shown, watched, stored or sped up, and not what it trains.
 _INCIDENTAL = (

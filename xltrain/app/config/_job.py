@@ -15,9 +15,9 @@ from typing import Any, cast
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from xltrain._secrets import as_interpolations
-from xltrain._tree import branches, map_leaves, with_branches
-from xltrain._urls import checked_url, is_url
+from xltrain._utils.redaction import as_interpolations
+from xltrain._utils.tree import branches, map_leaves, with_branches
+from xltrain._utils.urls import checked_url, is_url
 from xltrain.app._startup import program
 from xltrain.app.config._keys import as_written
 from xltrain.app.config._limits import Size

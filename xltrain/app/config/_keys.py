@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from xltrain._tree import branches
+from xltrain._utils.tree import branches
 
 
 def as_written(cfg: DictConfig) -> dict[str, Any]:

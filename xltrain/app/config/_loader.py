@@ -16,7 +16,7 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from xltrain._root import bundled_root
+from xltrain._utils.bundled import bundled_root
 from xltrain.app.config import _limits, _overrides, _resolvers, _secrets
 from xltrain.app.config._folders import GROUPS
 from xltrain.app.config._includes import CountingRepository

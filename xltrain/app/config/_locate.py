@@ -8,7 +8,7 @@ import pkgutil
 import sys
 from typing import Any
 
-from xltrain._nearest import nearest
+from xltrain._utils.console import nearest
 from xltrain.errors import ConfigError
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from xltrain._root import bundled_root
+from xltrain._utils.bundled import bundled_root
 from xltrain.app.config._keys import flatten, walk
 
 TYPED = "the command line"

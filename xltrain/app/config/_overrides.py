@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from xltrain._nearest import nearest
+from xltrain._utils.console import nearest
 from xltrain.app.config import _limits
 from xltrain.app.config._folders import GROUPS
 from xltrain.app.config._keys import walk

@@ -7,7 +7,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from xltrain._tree import map_leaves
+from xltrain._utils.tree import map_leaves
 
 _KEYWORDS = ("true", "false", "null", "inf", "nan")
 

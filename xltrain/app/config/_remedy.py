@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from xltrain._nearest import nearest
+from xltrain._utils.console import nearest
 
 # What other trainers call these.
 SYNONYMS = {

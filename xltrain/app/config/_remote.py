@@ -10,7 +10,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from xltrain._urls import checked_url, refuse_credentials
+from xltrain._utils.urls import checked_url, refuse_credentials
 from xltrain.app.config import _identity, _record, _yaml
 from xltrain.app.config._job import Job
 from xltrain.app.config._record import Record

@@ -9,9 +9,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from xltrain._nearest import nearest
-from xltrain._secrets import as_folder_name
-from xltrain._urls import checked_url, is_url
+from xltrain._utils.console import nearest
+from xltrain._utils.redaction import as_folder_name
+from xltrain._utils.urls import checked_url, is_url
 from xltrain.app.config import _identity, _record, _remote
 from xltrain.app.config._keys import as_written, flatten
 from xltrain.app.config._loader import ProjectLoader

@@ -15,8 +15,8 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from xltrain import _secrets
-from xltrain._tree import map_leaves
+from xltrain._utils import redaction
+from xltrain._utils.tree import map_leaves
 from xltrain.app._startup import SECRET_PREFIX
 from xltrain.app.config._keys import walk
 from xltrain.app.config._quoting import literal
@@ -43,12 +43,12 @@ def _moved(secret: str, identity: str) -> str:
 
 def moved_out(values: Any) -> Any:
     """A file's plain `values`, with the secrets of their URLs moved to the environment."""
-    return map_leaves(lambda leaf: _secrets.in_urls(leaf, _moved) if isinstance(leaf, str) else leaf, values)
+    return map_leaves(lambda leaf: redaction.in_urls(leaf, _moved) if isinstance(leaf, str) else leaf, values)
 
 
 def moved_out_of_override(line: str) -> str:
     """Hydra would have taken the backslash out of `\\=`."""
-    return _secrets.in_urls(line, lambda secret, identity: _moved(re.sub(r"\\(\W)", r"\1", secret), identity))
+    return redaction.in_urls(line, lambda secret, identity: _moved(re.sub(r"\\(\W)", r"\1", secret), identity))
 
 
 def left_out(values: Any) -> Any:
@@ -57,7 +57,7 @@ def left_out(values: Any) -> Any:
     def change(leaf: Any) -> Any:
         if not isinstance(leaf, str):
             return leaf
-        return _secrets.in_urls(leaf, lambda secret, identity: f"${{oc.env:{_variable(identity)}}}")
+        return redaction.in_urls(leaf, lambda secret, identity: f"${{oc.env:{_variable(identity)}}}")
 
     return map_leaves(change, values)
 
@@ -67,12 +67,12 @@ def note_variables(written: Any) -> None:
     names = {name for _, leaf in walk(written) if isinstance(leaf, str) for name in _VARIABLE.findall(leaf)}
     for name in names & set(os.environ):
         value = os.environ[name]
-        _secrets.keep_out({value: f"${{oc.env:{name}}}"})
-        _secrets.in_urls(value, _noted)
+        redaction.keep_out({value: f"${{oc.env:{name}}}"})
+        redaction.in_urls(value, _noted)
 
 
 def _noted(secret: str, identity: str) -> str:
-    _secrets.keep_out({secret: _secrets.MASK})
+    redaction.keep_out({secret: redaction.MASK})
     return secret
 
 
@@ -86,7 +86,7 @@ def note_results(written: Any, resolved: Any) -> None:
         found = re.fullmatch("(.*?)".join(map(re.escape, parts[::2])), values[key], re.DOTALL)
         for call, result in zip(parts[1::2], found.groups() if found else (), strict=False):
             if _CALL.match(call) and not _OPEN_CALL.match(call):
-                _secrets.keep_out({result: call})
+                redaction.keep_out({result: call})
 
 
 def with_variables_named(text: str) -> str:

@@ -6,9 +6,7 @@ import re
 from dataclasses import fields, replace
 from typing import Any
 
-from xltrain._nearest import nearest
-from xltrain._settings import Settings
-from xltrain._sharding import Fsdp
+from xltrain._utils.console import nearest
 from xltrain.app.config._remedy import SYNONYMS, remedy
 from xltrain.app.config._schema import (
     BUILT_IN_CALLBACKS,
@@ -28,6 +26,7 @@ from xltrain.app.config._schema import (
 )
 from xltrain.app.config._typed import checked, mapping, read, shown, unquoted
 from xltrain.errors import ConfigError
+from xltrain.settings import Fsdp, Settings
 
 _BUDGETS = ("max_epochs", "max_steps", "max_tokens", "max_time")
 _SPLITS_OF_MODES = {

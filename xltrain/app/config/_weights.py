@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from xltrain._nearest import nearest
-from xltrain._urls import is_url
+from xltrain._utils.console import nearest
+from xltrain._utils.urls import is_url
 from xltrain.app.config import _remote
 from xltrain.app.config._job import Job
 from xltrain.app.config._resume import run_folder

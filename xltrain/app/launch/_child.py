@@ -22,13 +22,14 @@ def main(file: Path) -> int:
         from hydra.core.utils import configure_log
         from omegaconf import OmegaConf
 
-        from xltrain import _secrets, run_folder
+        from xltrain import run_folder
+        from xltrain._utils import redaction
         from xltrain.app.config._quoting import escaped
         from xltrain.app.launch import _place, _start
 
     handover: _start.Handover = pickle.loads(file.read_bytes())
     job = handover.job
-    _secrets.keep_out(handover.secrets)
+    redaction.keep_out(handover.secrets)
     threading.Thread(target=_follow, args=(handover.parent, file.parent), name="xltrain-parent", daemon=True).start()
     enter(job.project)
     os.environ.update(job.env)

@@ -8,9 +8,9 @@ import uuid
 from datetime import timedelta
 from typing import Any
 
-from xltrain import _durations
 from xltrain.app._startup import importing
 from xltrain.errors import PeerError
+from xltrain.settings import format_duration
 
 
 class Meeting:
@@ -63,6 +63,6 @@ class Meeting:
 
     def _absent(self, reason: object) -> PeerError:
         return PeerError(
-            f"The run's processes did not meet within {_durations.show(self._seconds)}, or one of them has ended: "
+            f"The run's processes did not meet within {format_duration(self._seconds)}, or one of them has ended: "
             f"{str(reason).splitlines()[0]}\nSee the others' output, and check that all can reach the first host."
         )

@@ -15,7 +15,7 @@ from typing import cast
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
-from xltrain import _stop_signals
+from xltrain._utils import stop_signals
 from xltrain.app._exit import FAILED, INTERRUPTED, REFUSED, complain
 from xltrain.app._startup import threads_each
 from xltrain.app.config._job import Job
@@ -26,7 +26,7 @@ from xltrain.run_folder import read_summary
 # Seconds that the others get to end by themselves after a rank has failed or was interrupted, and after SIGTERM.
 _AFTER_FAILURE, _AFTER_INTERRUPTION, _AFTER_SIGTERM = 3, 60, 10
 # A rank that is still starting has no handlers yet.
-_STOPPED_EARLY = tuple(-number for number in _stop_signals.ALL)
+_STOPPED_EARLY = tuple(-number for number in stop_signals.ALL)
 
 
 def launch(job: Job, command: list[str], processes: int) -> int:
@@ -63,8 +63,8 @@ def _how_it_died(code: int) -> str:
 @contextlib.contextmanager
 def _started(command: list[str], processes: int, port: int) -> Iterator[SubprocessContext]:
     """Each rank leads a process group of its own, so a signal reaches it once, from here, however it was sent."""
-    # Read first: start_processes installs torch's own handlers, which `_stop_signals.handled` would put back.
-    handlers = {number: signal.getsignal(number) for number in (*_stop_signals.heeded(), signal.SIGQUIT)}
+    # Read first: start_processes installs torch's own handlers, which `stop_signals.handled` would put back.
+    handlers = {number: signal.getsignal(number) for number in (*stop_signals.heeded(), signal.SIGQUIT)}
     ranks = cast(
         SubprocessContext,
         start_processes(

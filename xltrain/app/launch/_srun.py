@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from xltrain._console import logger
+from xltrain._utils.console import logger
 from xltrain.app._exit import complain
 from xltrain.app.launch import _place, _slurm
 

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from xltrain import _secrets, _stop_signals, run_folder
+from xltrain import run_folder
+from xltrain._utils import redaction, stop_signals
 from xltrain.app._exit import complain, exit_status
 from xltrain.app._startup import importing
 from xltrain.app.config._job import Job
@@ -43,7 +44,7 @@ def command(job: Job) -> Iterator[list[str]]:
     """The arguments that run `job` in a fresh process, which ends when this one does. Valid inside the `with`."""
     with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
         file = Path(scratch, "handover")
-        file.write_bytes(pickle.dumps(Handover(job, os.getpid(), run_folder.held(job.folder), _secrets.known())))
+        file.write_bytes(pickle.dumps(Handover(job, os.getpid(), run_folder.held(job.folder), redaction.known())))
         yield [sys.executable, "-m", "xltrain.app.launch._child", str(file)]
 
 
@@ -93,4 +94,4 @@ def _ending_on_signals() -> contextlib.AbstractContextManager[None]:
             os._exit(128 + number)  # A forked helper inherits the handler.
         raise Interrupted(number)
 
-    return _stop_signals.handled({number: interrupt for number in _stop_signals.heeded() if number != signal.SIGINT})
+    return stop_signals.handled({number: interrupt for number in stop_signals.heeded() if number != signal.SIGINT})

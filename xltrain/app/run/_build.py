@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 import xltrain as xt
-from xltrain import _randomness
-from xltrain._patterns import as_patterns
+from xltrain._utils import random_state
+from xltrain._utils.weight_names import as_patterns
 from xltrain.accel import Accelerator, choose
 from xltrain.app.config._job import Job
 from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
@@ -96,7 +96,7 @@ def epoch(config: Epoch) -> Any:
 
 def task(config: Config) -> xt.Task:
     seed = int(config.engine.get("seed", 0))
-    _randomness.seed(seed)
+    random_state.seed(seed)
     torch.manual_seed(seed)  # The devices' generators too, for a model that is built on one.
     with parameters_on_disk() if config.parallel.name == "fsdp" else contextlib.nullcontext():
         made = _targets.build(config.model, "model")

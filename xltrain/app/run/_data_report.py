@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
-from xltrain import _durations
-from xltrain._console import counted, logger
-from xltrain._peers import Peers, Requests, Watch
-from xltrain._settings import Settings
+from xltrain._utils.console import counted, logger
+from xltrain._utils.peers import Peers, Requests, Watch
 from xltrain.data import Data
 from xltrain.data._check import Findings, Pass, examine
 from xltrain.engine._faults import Guard
 from xltrain.epochs import Length, Steps
+from xltrain.settings import Settings, parse_duration
 
 _MANY_SHAPES = 8
 
@@ -22,7 +21,7 @@ def check(splits: Mapping[str, Data], engine_settings: Mapping[str, Any]) -> int
     """Print a report on each loader. Returns the exit status: 1 if a run on this data would fail."""
     names = {field.name for field in fields(Settings)}
     settings = Settings(**{key: value for key, value in engine_settings.items() if key in names})
-    watch, timeout = Watch(), _durations.parse("timeout", settings.timeout)
+    watch, timeout = Watch(), parse_duration("timeout", settings.timeout)
     guard = Guard(Requests(Peers()), watch, 0, timeout, give_up=lambda error: logger.error(str(error)))
     faults = warnings = 0
     for name, data in splits.items():
@@ -31,7 +30,7 @@ def check(splits: Mapping[str, Data], engine_settings: Mapping[str, Any]) -> int
             logger.info(f"{name}: turned off by engine.{_limit_key(name)}=0\n")
             continue
         logger.info(f"{name}:")
-        with guard.guarding(stop_signals=False):
+        with guard.guarding(handles_signals=False):
             found = examine(data, name, settings.seed, limit, watch)
         rows = list(report(found, engine_settings.get("epoch")))
         logger.info("".join(f"  {label:<13}{text}\n" for label, text in rows))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import xltrain as xt
-from xltrain._direction import of_name
+from xltrain._utils.metric_direction import of_name
 from xltrain.app.config._job import Job
 
 

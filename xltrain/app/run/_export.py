@@ -12,9 +12,8 @@ import torch
 from torch import nn
 
 import xltrain as xt
-from xltrain._console import logger
-from xltrain._patterns import some
-from xltrain._weight_names import plain
+from xltrain._utils.console import logger, some
+from xltrain._utils.weight_names import plain
 from xltrain.app.config._job import Job
 from xltrain.app.run import _build, _output, _trained
 from xltrain.errors import ConfigError

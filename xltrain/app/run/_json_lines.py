@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from xltrain._sizes import Doubtful, size_of
-from xltrain._tree import branches
+from xltrain._utils.batch_size import Doubtful, size_of
+from xltrain._utils.tree import branches
 from xltrain.errors import ConfigError
 from xltrain.run_folder import replacing, to_json
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import xltrain as xt
-from xltrain._console import counted, logger
+from xltrain._utils.console import counted, logger
 from xltrain.accel import Accelerator
 from xltrain.app._startup import importing
 from xltrain.app.config import _record

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from xltrain import _secrets
-from xltrain._console import CLEAR_LINE, counted, logger, redact_logs
+from xltrain._utils import redaction
+from xltrain._utils.console import CLEAR_LINE, counted, logger, redact_logs
 from xltrain.app._exit import complain
 from xltrain.app.config._job import Job
 from xltrain.app.config._quoting import quoted
@@ -33,7 +33,7 @@ class _Redacting:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        self._stream.write(_secrets.redacted(text))
+        self._stream.write(redaction.redacted(text))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -44,7 +44,7 @@ class _Redacting:
 def _redacting() -> Iterator[None]:
     redact_logs()
     with contextlib.ExitStack() as stack:
-        if _secrets.known():
+        if redaction.known():
             stack.enter_context(contextlib.redirect_stdout(_Redacting(sys.stdout)))  # type: ignore[type-var]
             stack.enter_context(contextlib.redirect_stderr(_Redacting(sys.stderr)))  # type: ignore[type-var]
         yield

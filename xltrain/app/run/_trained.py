@@ -12,10 +12,10 @@ import torch
 from omegaconf import OmegaConf
 
 import xltrain as xt
-from xltrain import _precision, _randomness
-from xltrain._peers import Peers
-from xltrain._tree import map_leaves
-from xltrain._urls import checked_url, is_url
+from xltrain._utils import parameters, random_state
+from xltrain._utils.peers import Peers
+from xltrain._utils.tree import map_leaves
+from xltrain._utils.urls import checked_url, is_url
 from xltrain.accel import choose
 from xltrain.app.config import _record, _remote, _resolvers
 from xltrain.app.config._quoting import literal
@@ -43,8 +43,8 @@ def read(checkpoint: Source, folder: Path | None, remote: str | None = None) -> 
 
 def with_weights(task: xt.Task, saved: Saved) -> xt.Task:
     accel = choose("cpu")
-    if _precision.would_round(task, saved.state["model"]):
-        _precision.to_fp32(task)
+    if parameters.would_round(task, saved.state["model"]):
+        parameters.to_fp32(task)
     weights = Weights(task.cpu(), accel)
     weights.load(loading(saved, weights.state_dict()).weights, saved.origin)
     run = vars(task).get("run")
@@ -110,7 +110,7 @@ def _built(record: _record.Record | None, folder: Path | None, origin: str) -> x
     project = _project.of_run(record, folder)
     places = {"cwd": str(project), "output_dir": str(folder or origin)}
     written = map_leaves(lambda leaf: _with_places(leaf, places), record.values())
-    generators = _randomness.capture()
+    generators = random_state.capture()
     try:
         with _project.entered(project):
             cfg = OmegaConf.create(written)
@@ -121,7 +121,7 @@ def _built(record: _record.Record | None, folder: Path | None, origin: str) -> x
             with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
                 return _build.task(Config(model=model, engine={"seed": seed or 0}))
     finally:
-        _randomness.restore(generators)
+        random_state.restore(generators)
 
 
 def _with_places(leaf: Any, places: dict[str, str]) -> Any:

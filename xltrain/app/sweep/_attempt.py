@@ -9,14 +9,14 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from xltrain import _stop_signals
+from xltrain._utils import stop_signals
 from xltrain.app._exit import INTERRUPTED
 from xltrain.app.config._job import Job
 from xltrain.app.launch import _start
 from xltrain.app.run import _hparams, _summary
 from xltrain.run_folder import RunFolder, lock, read_summary, write_json
 
-_STOPPED = (*INTERRUPTED, *(-number for number in _stop_signals.ALL))
+_STOPPED = (*INTERRUPTED, *(-number for number in stop_signals.ALL))
 
 
 class Attempt:

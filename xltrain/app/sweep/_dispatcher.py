@@ -10,7 +10,7 @@ from hydra.core.utils import JobReturn, JobStatus, filter_overrides
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
-from xltrain._console import counted, logger
+from xltrain._utils.console import counted, logger
 from xltrain.app.config import _identity
 from xltrain.app.config._quoting import quoted
 from xltrain.app.run._summary import mark_failed

@@ -15,8 +15,8 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from xltrain import run_folder
-from xltrain._console import counted, logger, redact_logs
-from xltrain._secrets import as_folder_name
+from xltrain._utils.console import counted, logger, redact_logs
+from xltrain._utils.redaction import as_folder_name
 from xltrain.app._exit import FAILED
 from xltrain.app._startup import program
 from xltrain.app.config import _remote, _unused

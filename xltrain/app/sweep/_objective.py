@@ -8,8 +8,8 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
-from xltrain._console import logger
-from xltrain._direction import of_name
+from xltrain._utils.console import logger
+from xltrain._utils.metric_direction import of_name
 from xltrain.app.config._job import Job
 from xltrain.app.run import _summary
 from xltrain.app.sweep._attempt import Attempt

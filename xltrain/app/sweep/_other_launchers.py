@@ -9,8 +9,8 @@ import sys
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from xltrain import _stop_signals
-from xltrain._console import logger
+from xltrain._utils import stop_signals
+from xltrain._utils.console import logger
 from xltrain.app.config._job import Job
 from xltrain.app.launch import _slurm
 from xltrain.app.sweep._attempt import Attempt
@@ -24,7 +24,7 @@ def run_to_the_end(config: DictConfig) -> None:
     except ConfigError as error:
         logger.error(f"The job cannot start: {error}")
         return
-    submitits = list(filter(_stop_signals.is_submitits, _stop_signals.WARNINGS))
+    submitits = list(filter(stop_signals.is_submitits, stop_signals.WARNINGS))
     received: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
@@ -33,7 +33,7 @@ def run_to_the_end(config: DictConfig) -> None:
             number = signal.SIGTERM
         attempt.send(number)
 
-    with _stop_signals.handled(dict.fromkeys(_stop_signals.heeded(), pass_on)):
+    with stop_signals.handled(dict.fromkeys(stop_signals.heeded(), pass_on)):
         try:
             attempt.wait()
         finally:

@@ -14,7 +14,7 @@ from hydra.core.utils import JobReturn, JobStatus, filter_overrides, run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from xltrain._console import logger
+from xltrain._utils.console import logger
 from xltrain.app.config._job import Job
 from xltrain.app.run import _summary
 from xltrain.app.sweep import _signals, _table

@@ -12,7 +12,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.utils import filter_overrides
 from omegaconf import DictConfig, read_write
 
-from xltrain._secrets import as_folder_name
+from xltrain._utils.redaction import as_folder_name
 from xltrain.app.config import _identity
 from xltrain.app.config._job import Job
 from xltrain.app.config._keys import as_written

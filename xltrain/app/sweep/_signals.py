@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from xltrain import _stop_signals
+from xltrain._utils import stop_signals
 from xltrain.errors import Interrupted
 
 
 def handled(handler: Callable[[int], None]) -> contextlib.AbstractContextManager[None]:
     """Call `handler` with the number of any stop signal."""
-    return _stop_signals.handled(dict.fromkeys(_stop_signals.heeded(), lambda number, _: handler(number)))
+    return stop_signals.handled(dict.fromkeys(stop_signals.heeded(), lambda number, _: handler(number)))
 
 
 def interrupt(number: int) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xltrain._console import logger
+from xltrain._utils.console import logger
 from xltrain.app.config._overrides import parse
 from xltrain.app.run._summary import headline, steps_of
 from xltrain.app.sweep import _text

@@ -7,8 +7,8 @@ from multiprocessing.sharedctypes import RawArray, RawValue
 from numbers import Integral
 from typing import Any
 
-from xltrain._batches import ARRAYS, columns
-from xltrain._digests import digest, some_values
+from xltrain._utils.batches import ARRAYS, columns
+from xltrain._utils.digests import digest, some_values
 from xltrain.data.division._overlap import Sketch
 
 COMPARED_ITEMS = 64

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from xltrain._digests import mostly_distinct
-from xltrain._peers import Peers
+from xltrain._utils.digests import mostly_distinct
+from xltrain._utils.peers import Peers
 from xltrain.data._aside import aside
 from xltrain.data._makeup import Makeup, differing, items_of, length_of
 from xltrain.data._scope import Scope

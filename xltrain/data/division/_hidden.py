@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset
 from torch.utils.data._utils import fetch, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from xltrain._digests import digest
+from xltrain._utils.digests import digest
 from xltrain.data._loaders import StandIn
 from xltrain.data.division._overlap import SKETCH_CELLS, Sketch, show_copies
 from xltrain.hooks import Run

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from xltrain._batches import columns
-from xltrain._digests import digest
+from xltrain._utils.batches import columns
+from xltrain._utils.digests import digest
 from xltrain.data._loaders import act_as_worker, has_own_iteration, without_workers
 from xltrain.data._makeup import Makeup, differing
 from xltrain.data._scope import Scope

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from xltrain._peers import Peers
+from xltrain._utils.peers import Peers
 from xltrain.data._loaders import index_sampler
 from xltrain.data._scope import Scope
 from xltrain.data.division import _samplers

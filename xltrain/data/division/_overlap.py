@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
-from xltrain._peers import Peers
+from xltrain._utils.peers import Peers
 
 _SLOTS = 1024
 SKETCH_CELLS = 2 * _SLOTS

@@ -17,10 +17,10 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from xltrain import _randomness
-from xltrain._batches import ARRAYS, bytes_in, columns
-from xltrain._digests import digest, mostly_distinct, some_values
-from xltrain._sizes import rows_of, size_of
+from xltrain._utils import random_state
+from xltrain._utils.batch_size import rows_of, size_of
+from xltrain._utils.batches import ARRAYS, bytes_in, columns
+from xltrain._utils.digests import digest, mostly_distinct, some_values
 from xltrain.data._aside import aside
 from xltrain.data._buffer import LOOKING_BYTES
 from xltrain.data._loaders import act_as_worker, without_workers
@@ -54,7 +54,7 @@ class Probe:
     def note(self, batch: Any) -> None:
         self.batches.append(digest(batch))
         if len(self.batches) <= 2:
-            self.generators.append(_randomness.fingerprints())
+            self.generators.append(random_state.fingerprints())
         size = size_of(batch)
         for at, column in enumerate(columns(batch)):
             for row in column if size and rows_of(column) == size else [column]:
@@ -99,7 +99,7 @@ class Prober:
             if isinstance(source, DataLoader):
                 act_as_worker(source)
                 source = without_workers(source)
-            probe.generators.append(_randomness.fingerprints())
+            probe.generators.append(random_state.fingerprints())
             if reseed is not None and not at:
                 reseed()
             for number, batch in enumerate(source, 1):

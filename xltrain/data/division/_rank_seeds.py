@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from xltrain import _randomness
-from xltrain._peers import Peers
+from xltrain._utils import random_state
+from xltrain._utils.peers import Peers
 from xltrain.data.division._probes import Probe, Prober, is_augmented, same_samples
 
 _TORCH = 0
@@ -63,7 +63,7 @@ def choose(prober: Prober, base: Probe, drawn: list[int], peers: Peers, may_wait
 
     @cache
     def reseeded(generator: int, at: int) -> Probe | None:
-        return prober.read(partial(_randomness.seed_some, [generator], _randomness.derive("probe")), at)
+        return prober.read(partial(random_state.seed_some, [generator], random_state.derive("probe")), at)
 
     def is_harmless(generator: int, at: int) -> bool:
         return all(peers.gather(same_samples(base, reseeded(generator, at))))

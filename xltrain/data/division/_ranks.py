@@ -13,10 +13,10 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from xltrain import _randomness
-from xltrain._batches import bytes_in
-from xltrain._digests import digest, label_columns, mostly_distinct, sample_digests
-from xltrain._peers import Peers
+from xltrain._utils import random_state
+from xltrain._utils.batches import bytes_in
+from xltrain._utils.digests import digest, label_columns, mostly_distinct, sample_digests
+from xltrain._utils.peers import Peers
 from xltrain.data._buffer import LOOKING_BYTES, Buffer
 from xltrain.data._makeup import Makeup, differing
 from xltrain.data.division._overlap import are_copies
@@ -150,7 +150,7 @@ def _drawn_columns(prober: Prober, batches: int, peers: Peers) -> set[int]:
     if base is not None and all(views):
         inputs = [at for at, rows in base.rows.items() if any(view.get(at) != rows for view in views)]
         for generator in range(3):
-            reseed = partial(_randomness.seed_some, [generator], _randomness.derive("probe"))
+            reseed = partial(random_state.seed_some, [generator], random_state.derive("probe"))
             drawn |= redrawn_columns(base, prober.read(reseed, most=batches), inputs)
     return set().union(*peers.gather(drawn))
 

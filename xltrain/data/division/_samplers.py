@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from xltrain._digests import digest, mostly_distinct
-from xltrain._peers import Peers
+from xltrain._utils.digests import digest, mostly_distinct
+from xltrain._utils.peers import Peers
 from xltrain.data._makeup import fingerprint
 from xltrain.data.division._verdict import DEALT, Verdict, doubtful
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from xltrain import _randomness
-from xltrain._digests import digest
+from xltrain._utils import random_state
+from xltrain._utils.digests import digest
 from xltrain.data._epochs import set_epoch
 from xltrain.data._loaders import StandIn, WorkerView
 from xltrain.data._scope import lazily
@@ -57,7 +57,7 @@ class WatchedStream(StandIn, IterableDataset[Any]):
         super()._enter_worker(info, init)
         info.on_read = self._note_question
         # Whether worker_init_fn made the workers' generators alike or different stays so in every pass.
-        self._salts = list(_randomness.draw())
+        self._salts = list(random_state.draw())
 
     def _note_question(self, name: str) -> None:
         board, worker, question = self._board, self._worker_view.real.id, QUESTIONS.get(name, 0)
@@ -69,14 +69,14 @@ class WatchedStream(StandIn, IterableDataset[Any]):
                 self._stop_borrowing()
 
     def _reseed(self, salts: list[int]) -> None:
-        _randomness.seed(*(_randomness.derive(self._board.orders.seed, salt) for salt in salts))
+        random_state.seed(*(random_state.derive(self._board.orders.seed, salt) for salt in salts))
         if self._by_rank:
             self._seed_by_rank(salts)
 
     def _seed_by_rank(self, salts: list[int]) -> None:
         orders = self._board.orders
         generators = [at for at, chosen in enumerate(orders.by_rank) if chosen]
-        _randomness.seed_some(generators, _randomness.derive(orders.seed, salts, self._rank))
+        random_state.seed_some(generators, random_state.derive(orders.seed, salts, self._rank))
 
     def __iter__(self) -> Iterator[Any]:
         orders, view = self._board.orders, self._worker_view
@@ -103,9 +103,9 @@ class WatchedStream(StandIn, IterableDataset[Any]):
         """A batch's items and one more. The report gets the generators that are drawn from after the first item."""
         for number, item in enumerate(itertools.islice(items, self._batch_size + 1)):
             if number == 0:
-                before = _randomness.capture()
+                before = random_state.capture()
             elif number == self._batch_size:
-                for at in _randomness.drawn_between(before, _randomness.capture()):
+                for at in random_state.drawn_between(before, random_state.capture()):
                     self._board.reports[worker].drawn[at] = True
             yield item
             if number == self._batch_size - 1 and not self._by_rank:
@@ -175,10 +175,10 @@ class WatchedStream(StandIn, IterableDataset[Any]):
 class StatefulWatchedStream(WatchedStream):
     """Gives torchdata's loader the stream's state, together with that of the worker's generators."""
 
-    _generators: _randomness.State | None = None
+    _generators: random_state.State | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stream": self._wrapped.state_dict(), "generators": _randomness.capture()}
+        return {"stream": self._wrapped.state_dict(), "generators": random_state.capture()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._wrapped.load_state_dict(state["stream"])
@@ -187,5 +187,5 @@ class StatefulWatchedStream(WatchedStream):
     def _reseed(self, salts: list[int]) -> None:
         super()._reseed(salts)
         if self._generators is not None:
-            _randomness.restore(self._generators)
+            random_state.restore(self._generators)
             self._generators = None

@@ -17,9 +17,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from xltrain._batches import bytes_in
-from xltrain._console import Console
-from xltrain._digests import mostly_distinct
+from xltrain._utils.batches import bytes_in
+from xltrain._utils.console import Console
+from xltrain._utils.digests import mostly_distinct
 from xltrain.data._buffer import LOOKING_BYTES
 from xltrain.data._loaders import LoaderCopy
 from xltrain.data._share import Share

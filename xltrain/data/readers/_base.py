@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from xltrain import _randomness
-from xltrain._digests import Labels, digest, labels_of, same_labels
-from xltrain._peers import Peers
+from xltrain._utils import random_state
+from xltrain._utils.digests import Labels, digest, labels_of, same_labels
+from xltrain._utils.peers import Peers
 from xltrain.data._context import Context
 from xltrain.data._epochs import listeners, set_epoch
 from xltrain.data._loaders import index_sampler, makes_new_batches
@@ -235,7 +235,7 @@ class Reader:
         )
 
     def _seed(self, purpose: str) -> int:
-        return _randomness.derive(self.seed, self.name, self._index, purpose)
+        return random_state.derive(self.seed, self.name, self._index, purpose)
 
     def _share(self) -> Share:
         peers = self.context.peers if self.shard != "split" else Peers()

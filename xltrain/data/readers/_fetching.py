@@ -14,7 +14,7 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from xltrain import _randomness
+from xltrain._utils import random_state
 from xltrain.data._epochs import set_epoch
 from xltrain.data._loaders import Proxy, StandIn, Uncounted, stray_stop
 
@@ -38,7 +38,7 @@ class SeededDataset(StandIn):
                 if self._pass_in_worker is not None:
                     set_epoch(dataset, indices.pass_index)
                 self._pass_in_worker = indices.pass_index
-            _randomness.seed(indices.seed)
+            random_state.seed(indices.seed)
         return dataset
 
     def __getitem__(self, index: Any) -> Any:

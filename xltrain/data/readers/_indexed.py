@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler
 
-from xltrain import _randomness
-from xltrain._digests import digest, sample_digests
+from xltrain._utils import random_state
+from xltrain._utils.digests import digest, sample_digests
 from xltrain.data._aside import aside
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
@@ -198,7 +198,7 @@ class IndexedReader(BufferedReader):
 
         def seeded(number: int, keys: Any) -> SeededBatch:
             batch = SeededBatch(keys.tolist() if isinstance(keys, torch.Tensor) else keys)
-            batch.pass_index, batch.seed = self._index, _randomness.derive(seed, number)
+            batch.pass_index, batch.seed = self._index, random_state.derive(seed, number)
             return batch
 
         self._supply._coming = map(seeded, itertools.count(first, stride), self._keys(first, stop, stride))
@@ -252,7 +252,7 @@ class IndexedReader(BufferedReader):
         self._settle(verdict)
         if self._division.seeded_by_rank and self.shard == "self":
             # The sampler is to draw differently on each process, as it would under the user's own generator.
-            self._order_seed = _randomness.derive(self._order_seed, self.context.peers.rank)
+            self._order_seed = random_state.derive(self._order_seed, self.context.peers.rank)
         elif draws is not None:
             self._begun_order = self._followed(itertools.chain(draws.batches, rest), verdict, draws.complete)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from xltrain._digests import sample_digests
+from xltrain._utils.digests import sample_digests
 from xltrain.data._makeup import fingerprint
 from xltrain.data.division._overlap import RankOverlap
 from xltrain.data.division._verdict import BUILD_ALIKE, DEALT, PARTS, Verdict, doubtful

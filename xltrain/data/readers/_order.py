@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from xltrain._batches import ARRAYS, copy_of_array
+from xltrain._utils.batches import ARRAYS, copy_of_array
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._loaders import Proxy, index_sampler

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from time import monotonic
 
-from xltrain._console import counted
-from xltrain._peers import Requests
+from xltrain._utils.console import counted
+from xltrain._utils.peers import Requests
 from xltrain.data._buffer import Buffer
 from xltrain.errors import Interrupted
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert, get_worker_info
 
-from xltrain import _randomness
-from xltrain._console import counted
-from xltrain._digests import hashed
+from xltrain._utils import random_state
+from xltrain._utils.console import counted
+from xltrain._utils.digests import hashed
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._epochs import set_epoch
@@ -101,7 +101,7 @@ class _Batches(StandIn, IterableDataset[Any]):
         if info is not None:
             if self._wrapped._pass_index != pass_index:
                 set_epoch(self._wrapped, pass_index)
-            _randomness.seed(_randomness.derive(self._share.seed, self._name, pass_index, start.reader))
+            random_state.seed(random_state.derive(self._share.seed, self._name, pass_index, start.reader))
         cursor = Cursor(last, start, self._share, borrows_generators=False)
         is_mixed = _is_mixed(last)
         for keys, batch in self._collated(last, cursor):
@@ -115,7 +115,7 @@ class _Batches(StandIn, IterableDataset[Any]):
             return
         size, drop_last, collate_fn = self._loader
         may_draw = last.positioned and collate_fn not in _TORCHS_COLLATING
-        seed = _randomness.derive(cursor.lane.common_seed(last), "collate_fn")
+        seed = random_state.derive(cursor.lane.common_seed(last), "collate_fn")
         while group := list(islice(entries, size or 1)):
             if drop_last and len(group) < size:
                 return
@@ -188,7 +188,7 @@ class SeekingReader(BufferedReader):
             # With no generators to swap, a burst would gain nothing, and push its batches out of the processor's cache.
             self._buffer = Buffer(batches, self.context, ShareScope(self._share()), 1, self._refills(), first)
         else:
-            scope = Scope(_randomness.derive(self._seed("stream"), self.context.peers.rank), self._share())
+            scope = Scope(random_state.derive(self._seed("stream"), self.context.peers.rank), self._share())
             self._buffer = Buffer(batches, self.context, scope, self._read_ahead, self._refills(), first)
         self._buffer.stop = sys.maxsize if stop is None else max(stop, first)
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from xltrain import _portable, _randomness
-from xltrain._digests import Labels, digest, labels_of, same_labels, sample_digests
+from xltrain._utils import random_state, serialization
+from xltrain._utils.digests import Labels, digest, labels_of, same_labels, sample_digests
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._epochs import set_epoch
@@ -122,7 +122,7 @@ class StreamReader(Reader):
         mark.update(first=self._first, first_labels=self._first_labels)
         # A state that a checkpoint cannot hold leaves the stream to be replayed.
         for name, snapshot in (("snapshot", self._snapshot), ("carried", self._carried)):
-            mark[name] = snapshot if _portable.is_portable(snapshot) else None
+            mark[name] = snapshot if serialization.is_portable(snapshot) else None
         if self._workers is not None:
             # A replay must look as this pass did, so it gets the role that this pass began with.
             mark["workers"] = self._role
@@ -227,7 +227,7 @@ class StreamReader(Reader):
         by_rank = self._history.first_batch(self._index) - at if self._workers is None else -1
         if by_rank == 0:
             self._seed_by_rank()
-        first_seed = _randomness.derive(self.seed, self.name, "workers")
+        first_seed = random_state.derive(self.seed, self.name, "workers")
         batches = self._passes.open(self._index, self._seed("workers"), first_seed, state)
         head = list(itertools.islice(batches, 1))
         if self._hidden is not None:
@@ -241,8 +241,8 @@ class StreamReader(Reader):
         yield batches
 
     def _seed_by_rank(self) -> None:
-        seed = _randomness.derive(self._seed("draws"), self.context.peers.rank)
-        _randomness.seed_some(self._history.generators or (), seed)
+        seed = random_state.derive(self._seed("draws"), self.context.peers.rank)
+        random_state.seed_some(self._history.generators or (), seed)
 
     def _audit_hidden_workers(self) -> str:
         reason = "" if self._hidden is None else self._hidden.doubt()
@@ -353,7 +353,7 @@ class StreamReader(Reader):
             return self._workers.drawn() if buffer.peek(self.source.num_workers + 1) else []
         before = self._scope.state
         buffer.peek(2)
-        return _randomness.drawn_between(before, self._scope.state) if before and self._scope.state else []
+        return random_state.drawn_between(before, self._scope.state) if before and self._scope.state else []
 
     def _choose_unread(self, prober: Prober) -> Choice:
         """Choose the seeds of a stream that cannot begin again, before it has given anything."""

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from torch.utils.data import IterableDataset
 
-from xltrain._randomness import derive
+from xltrain._utils.random_state import derive
 from xltrain.data.stages import _files
 from xltrain.data.stages._functions import Lookup
 from xltrain.data.stages._mixing import Mix, TokenCounting

@@ -22,7 +22,7 @@ from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
-from xltrain._secrets import MASK, in_urls
+from xltrain._utils.redaction import MASK, in_urls
 from xltrain.data.stages._gcs import avoid_grpc
 from xltrain.errors import ConfigError, DataError
 

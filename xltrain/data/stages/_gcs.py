@@ -11,7 +11,7 @@ import os
 
 import fsspec
 
-from xltrain._urls import protocols
+from xltrain._utils.urls import protocols
 
 _SWITCH = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from xltrain._randomness import derive
+from xltrain._utils.random_state import derive
 from xltrain.data._share import Share
 from xltrain.data.stages import _formats
 from xltrain.data.stages._buffers import Batch

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from xltrain._randomness import derive
+from xltrain._utils.random_state import derive
 from xltrain.data.stages._notes import Notes, State, copied
 from xltrain.data.stages._seeding import uniforms
 from xltrain.data.stages._skipping import Origin

@@ -10,8 +10,8 @@ from itertools import islice
 from time import monotonic
 from typing import Any
 
-from xltrain import _randomness
-from xltrain._digests import digest
+from xltrain._utils import random_state
+from xltrain._utils.digests import digest
 from xltrain.data._aside import aside
 from xltrain.data._share import Share
 from xltrain.data.stages._buffers import Shuffle, Sort
@@ -123,7 +123,7 @@ def _for_a_while(items: Any, seconds: float) -> Iterator[Any]:
 def _outputs(stage: Calling, entry: Entry, seed: int) -> list[int]:
     """A fingerprint of each item that the stage makes of this one."""
     key, item = entry
-    _randomness.seed(_randomness.derive(seed, key))
+    random_state.seed(random_state.derive(seed, key))
     result = stage.function(copy.deepcopy(item))  # It may change its argument.
     if isinstance(stage, FlatMap):
         return [digest(output) for output in islice(result, _OUTPUTS)]

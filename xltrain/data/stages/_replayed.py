@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from xltrain._randomness import derive
+from xltrain._utils.random_state import derive
 from xltrain.data.stages._notes import Notes
 from xltrain.data.stages._origins import Borrowed, Divided, Reading
 from xltrain.data.stages._stage import Entry, Lane, Stage

@@ -7,7 +7,7 @@ from numbers import Number
 from types import SimpleNamespace
 from typing import Any
 
-from xltrain._tree import branches
+from xltrain._utils.tree import branches
 from xltrain.errors import DataError
 
 Field = str | int

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from xltrain._randomness import derive
+from xltrain._utils.random_state import derive
 from xltrain.data.stages import _formats
 from xltrain.data.stages._files import File
 from xltrain.data.stages._notes import Notes, State

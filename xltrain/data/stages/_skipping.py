@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xltrain._console import logger
+from xltrain._utils.console import logger
 from xltrain.data.stages._notes import Notes
 from xltrain.errors import DataError
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from xltrain._randomness import derive
+from xltrain._utils.random_state import derive
 from xltrain.data._share import Share
 from xltrain.data.stages._notes import Notes, State
 from xltrain.data.stages._seeding import Seeder

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from xltrain._console import counted
+from xltrain._utils.console import counted
 
 
 @dataclass

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from xltrain._settings import Settings
 from xltrain.accel._placement import check_ties
 from xltrain.engine._hooks import Hooks
 from xltrain.engine.capture._account import Account
@@ -16,6 +15,7 @@ from xltrain.engine.metrics._names import REPLAYED_SHARE
 from xltrain.engine.metrics._record import Record
 from xltrain.hooks import Run
 from xltrain.parallel import Parallel
+from xltrain.settings import Settings
 
 
 class Captures:

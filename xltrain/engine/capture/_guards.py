@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from xltrain import _randomness
-from xltrain._users_code import GENERATORS
+from xltrain._utils import random_state
+from xltrain._utils.user_code import GENERATORS
 from xltrain.accel._places import users_place
 from xltrain.accel._recorder import settings_of
 from xltrain.engine.capture._python_state import PythonState
@@ -51,7 +51,7 @@ class Guards:
 
     def _generators(self) -> bytes:
         own = [each.get_state() if isinstance(each, torch.Generator) else each for each in self._state.generators]
-        torchs, *others = _randomness.capture()
+        torchs, *others = random_state.capture()
         states = [each.numpy() if isinstance(each, Tensor) else each for each in (torchs, *others, *own)]
         return pickle.dumps([each for each in states if type(each).__name__ != "SystemRandom"])
 

@@ -22,8 +22,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
-from xltrain._batches import ATOMS
-from xltrain._users_code import GENERATORS, is_users
+from xltrain._utils.batches import ATOMS
+from xltrain._utils.user_code import GENERATORS, is_users
 from xltrain.hooks import Run
 from xltrain.task import Task
 

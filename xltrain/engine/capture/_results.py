@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from xltrain._batches import ATOMS
+from xltrain._utils.batches import ATOMS
 from xltrain.engine.metrics._figures import Figures
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from xltrain._batches import ATOMS, is_dense
-from xltrain._tree import branches
+from xltrain._utils.batches import ATOMS, is_dense
+from xltrain._utils.tree import branches
 
 
 class Shapes:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from xltrain import _direction
-from xltrain._peers import Peers
+from xltrain._utils import metric_direction
+from xltrain._utils.peers import Peers
 
 
 class Directions:
@@ -29,4 +29,4 @@ class Directions:
 
     def of(self, name: str) -> str | None:
         # A metric with a value for each class logs `name/0`, `name/1` and so on.
-        return self.declared.get(name) or self.declared.get(name.rpartition("/")[0]) or _direction.of_name(name)
+        return self.declared.get(name) or self.declared.get(name.rpartition("/")[0]) or metric_direction.of_name(name)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from xltrain._sizes import Doubtful
+from xltrain._utils.batch_size import Doubtful
 from xltrain.accel import Scalar
 from xltrain.engine.metrics import _names, _torchmetrics
 from xltrain.errors import ConfigError

@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from xltrain._console import Console
-from xltrain._nearest import nearest
-from xltrain._peers import Peers
+from xltrain._utils.console import Console, nearest
+from xltrain._utils.peers import Peers
 from xltrain.engine.metrics import _matrices, _names
 from xltrain.engine.metrics._directions import Directions
 from xltrain.engine.metrics._figures import Figures

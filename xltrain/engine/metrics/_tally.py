@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xltrain._peers import Peers
+from xltrain._utils.peers import Peers
 from xltrain.accel import Accelerator, Scalar
 from xltrain.engine.metrics import _torchmetrics
 from xltrain.engine.metrics._figures import ROWS, Figures

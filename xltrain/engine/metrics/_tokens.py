@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from xltrain._peers import Peers
+from xltrain._utils.peers import Peers
 from xltrain.data.readers._base import Reader
 
 _COUNT = "train/tokens"

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from xltrain import _portable
-from xltrain._batches import map_tensors
+from xltrain._utils import serialization
+from xltrain._utils.batches import map_tensors
 
 LONGEST_VECTOR = 100
 """Up to this length, a vector such as the accuracy of each class is logged as one scalar for each element."""
@@ -46,7 +46,7 @@ def _load(member: Any, state: Mapping[str, Any]) -> None:
 
 
 def state_of(metric: nn.Module, to_host: Callable[[Sequence[Tensor]], list[Tensor]]) -> list[dict[str, Any]]:
-    return _portable.pack([_state(member) for member in _members(metric)], to_host)
+    return serialization.pack([_state(member) for member in _members(metric)], to_host)
 
 
 def _merged(member: Any, states: list[dict[str, Any]]) -> dict[str, Any]:

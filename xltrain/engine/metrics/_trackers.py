@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from xltrain._secrets import redacted
-from xltrain._tree import map_leaves
+from xltrain._utils.redaction import redacted
+from xltrain._utils.tree import map_leaves
 from xltrain.engine._class_names import by_class
 from xltrain.hooks import Run, Tracker
 from xltrain.run_folder import RunFolder, read_json, write_json

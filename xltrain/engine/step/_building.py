@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from torch.optim import Optimizer
 
-from xltrain._settings import Settings
 from xltrain.accel import Accelerator, Stepper
 from xltrain.engine._label_weights import weighted_by_labels
 from xltrain.engine.metrics._figures import Figures
@@ -14,6 +13,7 @@ from xltrain.engine.step._closure import ClosureUpdate, check_possible
 from xltrain.engine.step._optimizers import needs_closure, params_of
 from xltrain.engine.step._update import Rules, Update
 from xltrain.parallel import LossScaling, Parallel
+from xltrain.settings import Settings
 from xltrain.task import Phase, Task
 
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from xltrain._settings import Settings
 from xltrain.accel import Accelerator, Scalar
 from xltrain.engine.step._finite import must_leave_out
 from xltrain.engine.step._optimizers import params_of
 from xltrain.engine.step._update import Outcome, Update
 from xltrain.errors import ConfigError
 from xltrain.parallel import Batches
+from xltrain.settings import Settings
 
 
 class _Spoiled(Exception):

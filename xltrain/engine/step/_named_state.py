@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain._weight_names import plain
+from xltrain._utils.weight_names import plain
 from xltrain.errors import ConfigError
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from xltrain._patterns import matching
+from xltrain._utils.weight_names import matching
 from xltrain.errors import ConfigError
 
 _AUTO = "auto"

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from xltrain import _portable, schedules
-from xltrain._direction import doubt_about_mode, required
-from xltrain._weight_names import plain
+from xltrain import schedules
+from xltrain._utils import serialization
+from xltrain._utils.metric_direction import doubt_about_mode, required
+from xltrain._utils.weight_names import plain
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
 from xltrain.task import Schedule
@@ -59,7 +60,7 @@ def _without_code(state: dict[str, Any]) -> dict[str, Any]:
     """A scheduler's state, less the functions and other objects in it, which its factory makes again."""
     if "_schedulers" in state:
         state = {**state, "_schedulers": list(map(_without_code, state["_schedulers"]))}
-    return {key: value for key, value in state.items() if _portable.is_portable(value)}
+    return {key: value for key, value in state.items() if serialization.is_portable(value)}
 
 
 def _outline(kind: str, groups: list[dict[str, Any]]) -> str:

@@ -14,9 +14,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from xltrain._batches import columns, map_tensors
-from xltrain._peers import Peers
-from xltrain._sharding import UNITS
+from xltrain._utils.batches import columns, map_tensors
+from xltrain._utils.peers import Peers
 from xltrain.accel import Accelerator
 from xltrain.errors import ConfigError
 from xltrain.parallel._blocks import has_forward, intercept
@@ -24,6 +23,7 @@ from xltrain.parallel.fsdp import _misuse, _splitting
 from xltrain.parallel.fsdp._groups import Groups
 from xltrain.parallel.fsdp._split_tensors import FEWER_BLOCKS, mend_dtensor
 from xltrain.parallel.fsdp._unit import Unit, changed_in_the_step, not_split
+from xltrain.settings import UNITS
 
 _TURNS_COMPARED = 3
 """A change through `.data` leaves no mark, so the weights themselves are compared in a function's first turns."""

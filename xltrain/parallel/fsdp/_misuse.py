@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from xltrain._batches import columns
+from xltrain._utils.batches import columns
 from xltrain.errors import ConfigError
 from xltrain.parallel.fsdp._former import Former
 from xltrain.parallel.fsdp._split_tensors import OUTSIDE

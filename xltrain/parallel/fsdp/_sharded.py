@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
-from xltrain._peers import Peers
-from xltrain._sharding import UNITS, Fsdp
+from xltrain._utils.peers import Peers
 from xltrain.accel import Accelerator, Scalar, Stepper
 from xltrain.accel._adam import is_simple, params_of
 from xltrain.errors import ConfigError, Interrupted, NonFiniteError
@@ -26,6 +25,7 @@ from xltrain.parallel.fsdp._misuse import check_whole
 from xltrain.parallel.fsdp._splitting import check_optimizer
 from xltrain.parallel.fsdp._unit import Unit
 from xltrain.parallel.fsdp._weights import RowWeights, local
+from xltrain.settings import UNITS, Fsdp
 
 
 class Sharded(Replicated):

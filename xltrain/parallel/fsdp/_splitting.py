@@ -7,9 +7,9 @@ from collections import defaultdict
 import torch
 from torch import nn, optim
 
-from xltrain import _lazy
-from xltrain._digests import digest
-from xltrain._peers import Peers
+from xltrain._utils.digests import digest
+from xltrain._utils.parameters import refuse_lazy_modules
+from xltrain._utils.peers import Peers
 from xltrain.accel._placement import sharing_memory
 from xltrain.errors import ConfigError
 from xltrain.parallel.fsdp._former import Slot
@@ -54,7 +54,7 @@ def sort_weights(task: nn.Module, blocks: list[nn.Module]) -> list[dict[str, lis
 
 
 def check_task(task: nn.Module, units: list[dict[str, list[Slot]]], peers: Peers) -> None:
-    _lazy.refuse(task, "parallel=fsdp needs")
+    refuse_lazy_modules(task, "parallel=fsdp needs")
     params = dict(task.named_parameters())
     layout = [[(name, params[name].shape, params[name].dtype) for name in unit] for unit in units]
     if any(other != layout for other in peers.gather(layout)):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from xltrain import _portable
-from xltrain._pieces import Piece, Pieces
+from xltrain._utils import serialization
+from xltrain._utils.shards import Piece, Pieces
 from xltrain.errors import CheckpointError
 from xltrain.parallel._split_weights import SplitWeights
 from xltrain.parallel.fsdp._former import present
@@ -41,7 +41,7 @@ class RowWeights(SplitWeights):
         return ((name, local(value)) for name, value in super().parts())
 
     def on_host(self) -> dict[str, Any]:
-        return _portable.pack(self.state_dict(), lambda tensors: self._copies(tensors, self._accel.to_host))
+        return serialization.pack(self.state_dict(), lambda tensors: self._copies(tensors, self._accel.to_host))
 
     def snapshot(self, tensors: Sequence[Tensor]) -> list[Any]:
         return self._copies(tensors, self._accel.snapshot)

@@ -1,17 +1,40 @@
-"""The engine's plain settings, checked and put in one form. Needs no torch."""
+"""The engine's settings, and the functions that validate such values. Needs no torch."""
 
 from __future__ import annotations
 
 import numbers
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xltrain import _durations
-from xltrain._nearest import nearest
-from xltrain._urls import checked_url
+from xltrain._utils.console import counted, nearest
+from xltrain._utils.urls import checked_url
 from xltrain.errors import ConfigError
+
+_UNITS = {"d": 86400.0, "h": 3600.0, "ms": 0.001, "m": 60.0, "s": 1.0}
+_PART = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(ms|[dhms])\s*")
+
+
+def parse_duration(name: str, text: object) -> float:
+    """The seconds in `text`, which is the value of the setting `name`."""
+    if isinstance(text, str) and not _PART.sub("", text):
+        seconds = sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text))
+        if seconds > 0:
+            return seconds
+    raise ConfigError(
+        f'{name}={text!r} must be a duration above zero, with units. Write it like "90s", "20m" or "1h30m".'
+    )
+
+
+def format_duration(seconds: float) -> str:
+    """`seconds`, rounded, in the form that `parse_duration` reads."""
+    if seconds < 59.5:
+        return f"{seconds:.2g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+
 
 Limit = int | float | None
 """A count of batches for each process, a fraction of the length, or None for all."""
@@ -62,7 +85,7 @@ def _limit(name: str, value: Any) -> Limit:
 
 def _interval(name: str, value: Any) -> int | float | str:
     if isinstance(value, str):
-        _durations.parse(name, value)
+        parse_duration(name, value)
         return value
     amount = _amount(name, value, "steps")
     if amount:
@@ -121,8 +144,8 @@ class Settings:
         if not isinstance(self.fast_dev_run, bool):
             values["fast_dev_run"] = whole("fast_dev_run", self.fast_dev_run, 0)
         if self.max_time is not None:
-            _durations.parse("max_time", self.max_time)
-        _durations.parse("timeout", self.timeout)
+            parse_duration("max_time", self.max_time)
+        parse_duration("timeout", self.timeout)
         if self.remote is not None:
             values["remote"] = checked_url("remote", self.remote)
         one_of("precision", self.precision, ("fp32", "bf16", "fp16", "bf16-true"))
@@ -171,3 +194,73 @@ class Settings:
             val_limit = _unless_off(self.limit_val_batches, self.overfit_batches)
             return replace(self, limit_train_batches=self.overfit_batches, limit_val_batches=val_limit)
         return self
+
+
+@dataclass(frozen=True)
+class Fsdp:
+    """Splits weights, gradients and optimizer state over devices. Pass it as `Engine(parallel=...)`.
+
+    Args:
+        shards: Over how many devices one model is split; by default, all. It must divide their number, and further
+            devices hold copies.
+        blocks: The modules whose weights are gathered one at a time: a class, a class's name, a pattern of module
+            names such as `"model.layers.*"`, or a list of those. `"auto"` is a Hugging Face model's own list, else
+            the items of `ModuleList`s. Weights outside the blocks are gathered for the whole step.
+    """
+
+    shards: int | None = None
+    blocks: str | type | Sequence[str | type] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.shards is not None:
+            vars(self)["shards"] = whole("parallel.shards", self.shards, 1)
+        if self.blocks == "auto":
+            return
+        listed = self.blocks
+        if isinstance(listed, str) or not isinstance(listed, Sequence):
+            listed = [listed]
+        if not all(isinstance(each, (str, type)) for each in listed):
+            raise ConfigError(
+                f"parallel.blocks={self.blocks!r} must be auto, or names of classes or patterns of module names. Try "
+                "parallel.blocks=auto."
+            )
+        vars(self)["blocks"] = tuple(listed)
+
+    def shards_among(self, devices: int) -> int:
+        """Over how many of a run's devices one model is split.
+
+        Args:
+            devices: How many the run has.
+        """
+        shards = self.shards or devices
+        if devices % shards:
+            raise ConfigError(
+                f"parallel.shards={shards} must divide the number of devices, and this run has "
+                f"{counted(devices, 'device')}. Try parallel.shards={devices}."
+            )
+        return shards
+
+    @staticmethod
+    def gather(task: Any) -> None:
+        """Make a task that a run has split whole again, on the CPU of each process. All processes must call it.
+
+        Args:
+            task: The task. If it is not split over processes, nothing happens.
+        """
+        units = vars(task).get(UNITS)
+        if units is not None:
+            units.dissolve()
+
+
+UNITS = "_xltrain_units"
+"""The attribute under which a task that is split over processes keeps its parts, from one run to the next."""
+
+
+def as_fsdp(parallel: object) -> Fsdp | None:
+    """The value of `Engine(parallel=...)`, with None for `replicate`."""
+    if isinstance(parallel, Fsdp):
+        return parallel
+    one_of("parallel", parallel, ("replicate", "fsdp"))
+    if parallel == "fsdp":
+        return Fsdp()
+    return None

@@ -1,4 +1,7 @@
-"""Keeps trained weights in fp32. In bf16 or fp16, most updates are smaller than a weight's rounding, and are lost."""
+"""What a task's parameters must be before the first step: initialized, and in fp32 where they are trained.
+
+In bf16 or fp16, most updates are smaller than a weight's rounding, and are lost.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xltrain._weight_names import match_names
+from xltrain._utils.weight_names import match_names
 from xltrain.errors import ConfigError
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -100,3 +103,13 @@ class MasterWeights:
                 f"The weights were made fp32 for training, and the step then failed: {error}. Give the model fp32 "
                 "inputs, use precision=bf16 for mixed precision, or precision=bf16-true to keep the weights as loaded."
             ) from error
+
+
+def refuse_lazy_modules(task: nn.Module, who_needs: str) -> None:
+    """Raise if a weight of `task` has no shape yet."""
+    for name, value in (*task.named_parameters(), *task.named_buffers()):
+        if nn.parameter.is_lazy(value):
+            raise ConfigError(
+                f"{who_needs} the weights before the first step, but {name} belongs to a lazy module, and has no "
+                "shape yet. Call the model once on an example in __init__, or give the layer its input size."
+            )

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from xltrain._batches import ARRAYS, ATOMS, Collated, attribute_of, columns, is_referred_to, shapes_of
-from xltrain._tree import branches
+from xltrain._utils.batches import ARRAYS, ATOMS, Collated, attribute_of, columns, is_referred_to, shapes_of
+from xltrain._utils.tree import branches
 
 # What PyTorch Geometric, TensorDict and DGL call the size of their batches.
 _SIZE_ATTRIBUTES = ("num_samples", "batch_size", "num_graphs")

@@ -6,8 +6,8 @@ import importlib.util
 import os
 import re
 
-from xltrain._nearest import nearest
-from xltrain._secrets import without_credentials
+from xltrain._utils.console import nearest
+from xltrain._utils.redaction import without_credentials
 from xltrain.errors import ConfigError
 
 # A password may hold slashes, and is told from a port by that. Over HTTP, a token may stand in for the user.

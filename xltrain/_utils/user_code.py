@@ -15,7 +15,7 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.G
 _LIBRARIES = (
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
     str(Path(torch.__file__).parents[1]),
-    str(Path(__file__).parent) + "/",
+    str(Path(__file__).parents[1]) + "/",
     "<frozen",
 )
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xltrain._portable import rebuilt
+from xltrain._utils.serialization import rebuilt
 from xltrain.errors import CheckpointError
 
 

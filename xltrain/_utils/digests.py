@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from xltrain._batches import ATOMS, Collated, columns, is_dense
-from xltrain._sizes import rows_of, size_of
+from xltrain._utils.batch_size import rows_of, size_of
+from xltrain._utils.batches import ATOMS, Collated, columns, is_dense
 
 _DIGEST_ELEMENTS = 16384
 _PAD_VALUES = (0, -1, -100)

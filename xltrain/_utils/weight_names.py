@@ -1,13 +1,33 @@
-"""Chooses weights by patterns, for `no_decay` and `init_skip`."""
+"""Matches weights' names: across `torch.compile`, which adds `_orig_mod` to them, and against users' patterns."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
-from xltrain._nearest import nearest
-from xltrain._weight_names import plain
+from xltrain._utils.console import nearest
 from xltrain.errors import ConfigError
+
+T = TypeVar("T")
+
+_COMPILED = "_orig_mod"
+
+
+def plain(name: str) -> str:
+    """The name that a weight or a module has when nothing is compiled."""
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def match_names(saved: Mapping[str, T], own_names: Iterable[str]) -> dict[str, T]:
+    """`saved`, under the names that its entries have here, whichever modules were or are compiled.
+
+    Args:
+        saved: Values by the names that a task's weights had.
+        own_names: The names that they have now. An entry that matches none keeps its name.
+    """
+    by_plain = {plain(name): name for name in own_names}
+    return {by_plain.get(plain(name), name): value for name, value in saved.items()}
 
 
 def as_patterns(setting: str, given: object) -> list[str]:
@@ -39,10 +59,3 @@ def matching(setting: str, patterns: Iterable[str], names: Collection[str]) -> s
             )
         chosen |= found
     return chosen
-
-
-def some(names: list[str], most: int = 3) -> str:
-    """The first few names, and how many more there are."""
-    if len(names) <= most:
-        return ", ".join(names)
-    return f"{', '.join(names[:most])} and {len(names) - most} more"

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
-from xltrain._tree import attributes, branches, map_leaves, with_branches
+from xltrain._utils.tree import attributes, branches, map_leaves, with_branches
 
 ATOMS = (str, bytes, numbers.Number, np.generic, PurePath, type(None))
 ARRAYS = (Tensor, np.ndarray)

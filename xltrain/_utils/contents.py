@@ -6,7 +6,7 @@ import operator
 from collections import OrderedDict, deque
 from typing import Any
 
-from xltrain._tree import slot_names
+from xltrain._utils.tree import slot_names
 
 _CONTAINERS = (OrderedDict, dict, list, deque, set)
 

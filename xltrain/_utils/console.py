@@ -1,13 +1,15 @@
-"""What a run tells its user: plain lines, and warnings once per cause."""
+"""Console output: the logger, a run's lines and warnings, and helpers for wording messages."""
 
 from __future__ import annotations
 
 import contextlib
+import difflib
 import logging
 import sys
 import warnings
+from collections.abc import Iterable, Mapping
 
-from xltrain._secrets import redacted
+from xltrain._utils.redaction import redacted
 from xltrain.errors import XltrainWarning
 
 CLEAR_LINE = "\r\x1b[K"
@@ -50,7 +52,7 @@ logger.propagate = False
 
 
 class Console:
-    """The voice of one run on one process. Only rank 0 says plain lines."""
+    """Rank-aware logger that warns once for each cause. Only rank 0 prints plain lines."""
 
     def __init__(self, rank: int = 0) -> None:
         self._rank = rank
@@ -76,3 +78,28 @@ def counted(number: int, noun: str) -> str:
     """`1 batch`, `1,200 batches`."""
     plural = "es" if noun.endswith(("ch", "s")) and noun != "epoch" else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def some(names: list[str], most: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    if len(names) <= most:
+        return ", ".join(names)
+    return f"{', '.join(names[:most])} and {len(names) - most} more"
+
+
+def nearest(
+    name: str, names: Iterable[str], cutoff: float = 0.6, synonyms: Mapping[str, str] | None = None
+) -> str | None:
+    """The nearest of `names`, whatever the case, or None if none is as alike as `cutoff`, which is from 0 to 1.
+
+    `synonyms` maps what others call a thing to what it is called here.
+    """
+    by_folded = {each.casefold(): each for each in names}
+    if synonyms and synonyms.get(name) in by_folded:
+        return synonyms[name]
+    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=cutoff)
+    if not matches and len(name) > 1:
+        matches = [each for each in by_folded if name.casefold() in each]
+    if not matches:
+        return None
+    return by_folded[matches[0]]

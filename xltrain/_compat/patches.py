@@ -1,0 +1,40 @@
+"""Every attribute of another library that xltrain replaces, and the one way to do so, which also undoes it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from xltrain._compat.private import required
+
+PATCHES: dict[str, str] = {
+    # Data loading
+    # Devices
+    # Distributed training
+    # Configs
+    # The command line
+    # The engine and trackers
+}
+"""By the patched name: the feature that needs it. The comment above each says why no public API serves."""
+
+
+@contextlib.contextmanager
+def patched(name: str, replace: Callable[[Any], Any]) -> Iterator[None]:
+    """Put `replace(original)` in the place of a name from `PATCHES`, until the block ends."""
+    original = required(name, PATCHES[name])
+    module, _, path = name.partition(":")
+    holder, _, attribute = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{holder}")
+    # A class may inherit the attribute, or hold it as a descriptor.
+    is_own, stored = attribute in vars(owner), inspect.getattr_static(owner, attribute, original)
+    setattr(owner, attribute, replace(original))
+    try:
+        yield
+    finally:
+        if is_own:
+            setattr(owner, attribute, stored)
+        else:
+            delattr(owner, attribute)

@@ -5,7 +5,7 @@ from xltrain.accel._choice import choose
 from xltrain.accel._cpu import Cpu
 from xltrain.accel._cuda import Gpu
 from xltrain.accel._generators import Generator
-from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Splitter, Stepper
+from xltrain.accel._types import OptimizerStep, ProcessInfo, Report, RunOptions, Scalar, Splitter
 from xltrain.accel.xla._devices import Tpu, XlaCpu
 
 __all__ = [
@@ -13,12 +13,12 @@ __all__ = [
     "Cpu",
     "Generator",
     "Gpu",
+    "OptimizerStep",
     "ProcessInfo",
     "Report",
     "RunOptions",
     "Scalar",
     "Splitter",
-    "Stepper",
     "Tpu",
     "XlaCpu",
     "choose",

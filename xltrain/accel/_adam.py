@@ -23,12 +23,12 @@ def is_open_to_choice(optimizer: Optimizer) -> bool:
         return False
     for group in optimizer.param_groups:
         is_chosen = group["fused"] is not None or group["foreach"] is not None or group["differentiable"]
-        if is_chosen or not is_simple(group):
+        if is_chosen or not is_plain_adam_group(group):
             return False
     return all(type(param) is nn.Parameter and param.is_floating_point() for param in params_of(optimizer))
 
 
-def is_simple(group: dict[str, Any]) -> bool:
+def is_plain_adam_group(group: dict[str, Any]) -> bool:
     """Whether a group's settings are plain numbers, without AMSGrad."""
     return not (group["amsgrad"] or isinstance(group["lr"], Tensor) or isinstance(group["betas"][0], Tensor))
 
@@ -63,7 +63,7 @@ def _direct_call(optimizer: Optimizer, params: list[Tensor]) -> Kernel | None:
             work.append((group, trained, [optimizer.state[param] for param in trained]))
         if sum(len(group["params"]) for group, _, _ in work) != len(params):
             return False
-        if not all(group["fused"] and is_simple(group) and all(states) for group, _, states in work):
+        if not all(group["fused"] and is_plain_adam_group(group) and all(states) for group, _, states in work):
             return False
         held = None if hold is None else hold.float()
         increment = one if held is None else one - held

@@ -19,8 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from xltrain._utils.batches import map_tensors
 from xltrain.accel import _adam, _compiling, _layout, _placement, _shortcuts
 from xltrain.accel._generators import Generator, generator_of
-from xltrain.accel._recorder import Recorder
-from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Splitter, Stepper
+from xltrain.accel._recorder import StepRecorder
+from xltrain.accel._types import OptimizerStep, ProcessInfo, Report, RunOptions, Scalar, Splitter
 from xltrain.errors import ConfigError
 
 
@@ -161,7 +161,7 @@ class Accelerator:
         """
         raise ConfigError(f"{self.kind} cannot split a model over its devices. Use parallel=replicate.")
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> OptimizerStep:
         """The function that makes this optimizer's steps, in the fastest way that the device has.
 
         That function takes `hold`: None, or a flag on the device that cancels the step if it is true.
@@ -231,7 +231,7 @@ class Accelerator:
             training: Whether the step trained, rather than evaluated or predicted.
         """
 
-    def recorder(self, compile: bool | str) -> Recorder | None:
+    def recorder(self, compile: bool | str) -> StepRecorder | None:
         """What records a step once and replays it, for `engine.capture`; None if the device gains nothing from that.
 
         Args:

@@ -19,9 +19,9 @@ from xltrain.accel import _adam, _layout, _placement, _shortcuts
 from xltrain.accel._base import Accelerator
 from xltrain.accel._cuda_graphs import CudaRecorder
 from xltrain.accel._presence import devices_present
-from xltrain.accel._recorder import Recorder
+from xltrain.accel._recorder import StepRecorder
 from xltrain.accel._staging import Staging
-from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Stepper
+from xltrain.accel._types import OptimizerStep, ProcessInfo, Report, RunOptions, Scalar
 from xltrain.errors import ConfigError
 from xltrain.settings import whole
 
@@ -126,7 +126,7 @@ class Gpu(Accelerator):
         self._uses_graphs = compile in ("reduce-overhead", "max-autotune")
         return super().prepare(step, precision, compile)
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> OptimizerStep:
         _placement.move_state(optimizer)
         _layout.keep_state_like_params(optimizer)
         kernel = None
@@ -194,7 +194,7 @@ class Gpu(Accelerator):
         if self._held is not None:
             self._staging.reserve(self._held())
 
-    def recorder(self, compile: bool | str) -> Recorder | None:
+    def recorder(self, compile: bool | str) -> StepRecorder | None:
         return CudaRecorder(self.device, compile, send=self.send, send_into=self._send_into, finish=self.finish_step)
 
     def _send_into(self, target: Tensor, tensor: Tensor) -> None:

@@ -86,7 +86,7 @@ def check_ties(task: nn.Module, to_host: Callable[[Sequence[Tensor]], list[Tenso
 def to_channels_last(task: nn.Module) -> None:
     """Lay out the 4-D and 5-D weights anew, in place. Those that share their memory stay, or they would come apart."""
     weights = dict((*task.named_parameters(), *task.named_buffers()))
-    shared = set(itertools.chain.from_iterable(sharing_memory(weights)))
+    shared = set(itertools.chain.from_iterable(overlapping_pairs(weights)))
     for name, weight in weights.items():
         if name not in shared and _layout.has_channels(weight):
             weight.data = _layout.channels_last(weight.data)
@@ -120,7 +120,7 @@ def _ties(task: nn.Module, device: torch.device) -> Iterator[_Tie]:
         for name, tensor in (*task.named_parameters(), *task.named_buffers())
         if tensor.device.type != device.type
     }
-    for first, second in sharing_memory(leaving):
+    for first, second in overlapping_pairs(leaving):
         one, other = leaving[first], leaving[second]
         if one.requires_grad or other.requires_grad or one.dtype != other.dtype:
             raise ConfigError(_apart(first, second))
@@ -140,7 +140,7 @@ def _apart(first: str, second: str) -> str:
     )
 
 
-def sharing_memory(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str]]:
+def overlapping_pairs(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str]]:
     """The pairs that have an element in common. Separate pieces of one flat buffer have none."""
     by_device: dict[torch.device, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():

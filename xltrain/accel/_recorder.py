@@ -57,7 +57,7 @@ class Recording(Protocol):
         """Make the step, and give what `work` would; or None, with nothing changed, if the device fails to."""
 
 
-class Recorder(Protocol):
+class StepRecorder(Protocol):
     """Serves one run. A step that it traces or replays needs no `finish_step`."""
 
     takes_host_batches: bool

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from xltrain.accel._types import Kernel, Stepper
+from xltrain.accel._types import Kernel, OptimizerStep
 
 TESTED_RELEASES = ("2.9", "2.13", "2.14")
 
@@ -37,7 +37,7 @@ norms = norms_at_once or _each_norm
 """The 2-norm of each tensor."""
 
 
-def stepper(optimizer: Optimizer, kernel: Kernel | None, step_unless: Callable[[Tensor], None]) -> Stepper:
+def stepper(optimizer: Optimizer, kernel: Kernel | None, step_unless: Callable[[Tensor], None]) -> OptimizerStep:
     """The quickest way to the optimizer's step: the device's `kernel`, or the method without its two wrappers.
 
     Those cost a small model a tenth of its time. Wherever one has work to do, such as a hook or a profiler, the usual

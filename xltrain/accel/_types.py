@@ -15,11 +15,11 @@ from xltrain.errors import ConfigError
 Scalar = float | Tensor
 """A number if it is on the host already; else a tensor, which is not read before the next log."""
 
-Stepper = Callable[[Tensor | None], None]
+OptimizerStep = Callable[[Tensor | None], None]
 """Makes an optimizer's step, unless it is given a flag that is true."""
 
 Kernel = Callable[[Tensor | None], bool]
-"""A quicker `Stepper`, which may instead return False, and leave the step to the optimizer."""
+"""A quicker `OptimizerStep`, which may instead return False, and leave the step to the optimizer."""
 
 
 class Splitter(Protocol):

@@ -530,9 +530,9 @@ class _Fit:
         if report.compile_report is not None:
             text = json.dumps({"compiles": report.compiles, "compile_report": report.compile_report}, indent=1)
             basics.trackers.log_text("compile_report", f"```\n{text}\n```", run.step)
-        if basics.captures.line():
-            run.say(basics.captures.line())
-            basics.trackers.log_text("capture", f"```\n{basics.captures.line()}\n```", run.step)
+        if basics.captures.describe():
+            run.say(basics.captures.describe())
+            basics.trackers.log_text("capture", f"```\n{basics.captures.describe()}\n```", run.step)
         basics.share_warnings()
 
     def _take_over_earlier_metrics(self) -> None:

@@ -17,7 +17,7 @@ from xltrain.engine._hooks import Hooks
 from xltrain.engine._saving import Saver
 from xltrain.engine._validation_timing import ValidationTiming
 from xltrain.engine._views import Views
-from xltrain.engine.capture._captures import Captures
+from xltrain.engine.capture._captures import CaptureManager
 from xltrain.engine.metrics import _tokens
 from xltrain.engine.metrics._names import EPOCH_SIZES
 from xltrain.engine.metrics._record import Record
@@ -60,7 +60,7 @@ class Loop:
     requests: Requests
     activity: Activity
     token_count: _tokens.TokenCount = field(default_factory=_tokens.TokenCount)
-    captures: Captures
+    captures: CaptureManager
     master_weights: MasterWeights
 
     def train(self) -> None:

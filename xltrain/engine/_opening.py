@@ -33,7 +33,7 @@ from xltrain.engine._label_weights import weighted_by_labels
 from xltrain.engine._remote_copy import RemoteCopy
 from xltrain.engine._services import RunServices
 from xltrain.engine._setup import Setup
-from xltrain.engine.capture._captures import Captures
+from xltrain.engine.capture._captures import CaptureManager
 from xltrain.engine.metrics._record import Record
 from xltrain.engine.metrics._trackers import Trackers
 from xltrain.errors import ConfigError, Interrupted, XltrainError
@@ -89,7 +89,7 @@ class Basics:
     services: RunServices
     remote: RemoteCopy
     fetcher: Fetcher
-    captures: Captures
+    captures: CaptureManager
     folder: RunFolder | None
     """The run folder, if this process is to write the record there."""
 
@@ -174,7 +174,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
         stack.enter_context(_lent(task, run))
         sharing = parallel.choose(task, accel, peers, setup.fsdp, launch.timeout)
         stack.push(lambda kind, error, traceback: sharing.close(error))
-        captures = stack.enter_context(contextlib.closing(Captures(settings, run, sharing, record)))
+        captures = stack.enter_context(contextlib.closing(CaptureManager(settings, run, sharing, record)))
         yield Basics(
             settings=settings,
             run=run,

@@ -12,7 +12,7 @@ from xltrain._utils import serialization
 from xltrain._utils.digests import digest
 from xltrain._utils.parameters import refuse_lazy_modules
 from xltrain._utils.peers import Peers
-from xltrain.accel import Accelerator, Scalar, Stepper
+from xltrain.accel import Accelerator, OptimizerStep, Scalar
 from xltrain.parallel._gradients import Batches, Forward, Gradients, LossScaling
 from xltrain.parallel._weights import Weights
 
@@ -73,7 +73,7 @@ class Parallel:
         """What runs one phase's backward passes. With `only_own`, other parameters than the phase's get nothing."""
         return Gradients(forward, only_own, scaling)
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> OptimizerStep:
         """As `Accelerator.stepper`. It refuses an optimizer that would go wrong on this process's share."""
         return self._accel.stepper(optimizer, must_hold=must_hold, fuse=fuse)
 

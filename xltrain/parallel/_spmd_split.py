@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from xltrain._utils.peers import Peers
 from xltrain._utils.shards import Piece, Pieces
-from xltrain.accel import Accelerator, Splitter, Stepper
+from xltrain.accel import Accelerator, OptimizerStep, Splitter
 from xltrain.parallel._blocks import find_blocks
 from xltrain.parallel._split_weights import SplitWeights, describe_split
 from xltrain.parallel._spmd import Spmd
@@ -76,7 +76,7 @@ class SplitSpmd(Spmd):
         whole = sum(param.numel() * param.element_size() for param in params)
         return describe_split(self._shards, self.devices, None, held, whole)
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> OptimizerStep:
         step, splitter = super().stepper(optimizer, must_hold, fuse), self._splitter
         done: set[tuple[Tensor, str]] = set()
 

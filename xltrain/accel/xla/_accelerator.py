@@ -16,8 +16,8 @@ from xltrain._utils.batches import map_tensors
 from xltrain._utils.console import counted
 from xltrain._utils.parameters import refuse_lazy_modules
 from xltrain.accel._base import Accelerator
-from xltrain.accel._recorder import Recorder
-from xltrain.accel._types import ProcessInfo, Report, RunOptions, Scalar, Splitter, Stepper
+from xltrain.accel._recorder import StepRecorder
+from xltrain.accel._types import OptimizerStep, ProcessInfo, Report, RunOptions, Scalar, Splitter
 from xltrain.accel.xla import _batch_norm, _compiler, _layers, _optimizers
 from xltrain.accel.xla._compiles import CompileWatch
 from xltrain.accel.xla._recomputing import explaining_checkpoints, recomputed, refusing_checkpoints
@@ -84,7 +84,7 @@ class Xla(Accelerator):
     def splitter(self, shards: int) -> Splitter:
         return XlaSplitter(self._runtime, shards)
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> OptimizerStep:
         return _optimizers.stepper(self._runtime, optimizer, must_hold, fuse)
 
     def send(self, batches: list[Any], joined: bool = False) -> list[Any]:
@@ -114,7 +114,7 @@ class Xla(Accelerator):
         self._runtime.sync()
         self._note_step(training)
 
-    def recorder(self, compile: bool | str) -> Recorder | None:
+    def recorder(self, compile: bool | str) -> StepRecorder | None:
         return XlaRecorder(self._runtime, self.flush, self._note_step)
 
     def _note_step(self, training: bool, obstacle: str = "") -> None:

@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from xltrain.accel import _placement, _shortcuts
-from xltrain.accel._adam import is_open_to_choice, is_simple, params_of
+from xltrain.accel._adam import is_open_to_choice, is_plain_adam_group, params_of
 from xltrain.accel._recorder import settings_of
-from xltrain.accel._types import Kernel, Stepper
+from xltrain.accel._types import Kernel, OptimizerStep
 from xltrain.accel.xla._runtime import Runtime
 from xltrain.errors import ConfigError
 
 
-def stepper(runtime: Runtime, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
+def stepper(runtime: Runtime, optimizer: Optimizer, must_hold: bool, fuse: bool) -> OptimizerStep:
     """See `Accelerator.stepper`."""
     _check_on_device(optimizer)
     _placement.move_state(optimizer)
@@ -111,7 +111,7 @@ def _fuse_adam(runtime: Runtime, optimizer: Optimizer) -> Kernel | None:
             state_of(param)
 
     def step(hold: Tensor | None) -> bool:
-        if not all(map(is_simple, optimizer.param_groups)):
+        if not all(map(is_plain_adam_group, optimizer.param_groups)):
             return False
         held = never if hold is None else hold.float()
         for group in optimizer.param_groups:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from xltrain.accel._recorder import GroupSettings, Recorder, Recording, StepInputs, Trace, settings_of
+from xltrain.accel._recorder import GroupSettings, Recording, StepInputs, StepRecorder, Trace, settings_of
 from xltrain.data._window import Window
 from xltrain.engine.capture import _warnings
 from xltrain.engine.capture._account import Account
@@ -77,7 +77,7 @@ class Capture:
 
     def __init__(
         self,
-        recorder: Recorder,
+        recorder: StepRecorder,
         roots: Mapping[str, Any],
         optimizers: Sequence[Optimizer],
         *,

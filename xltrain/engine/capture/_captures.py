@@ -18,7 +18,7 @@ from xltrain.parallel import Parallel
 from xltrain.settings import Settings
 
 
-class Captures:
+class CaptureManager:
     """Makes each stage's `Capture`, and keeps the accounts."""
 
     def __init__(self, settings: Settings, run: Run, parallel: Parallel, record: Record) -> None:
@@ -88,7 +88,7 @@ class Captures:
     def summary(self) -> dict[str, Any]:
         return {stage: account.summary() for stage, account in self._accounts.items() if account.steps}
 
-    def line(self) -> str:
+    def describe(self) -> str:
         lines = [account.line(stage) for stage, account in self._accounts.items() if account.steps]
         return f"capture: {', and '.join(sorted(lines, key=lambda line: 'training' not in line))}" if lines else ""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch.optim import Optimizer
 
-from xltrain.accel import Accelerator, Stepper
+from xltrain.accel import Accelerator, OptimizerStep
 from xltrain.engine._label_weights import weighted_by_labels
 from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.step._closure import ClosureUpdate, check_possible
@@ -38,7 +38,7 @@ def build_updates(
         before_update=before_update,
         untrained=[param for param in task.parameters() if param.requires_grad and id(param) not in trained],
     )
-    steppers: dict[Optimizer, Stepper] = {}
+    steppers: dict[Optimizer, OptimizerStep] = {}
     updates = []
     for phase in phases:
         optimizer, kind = phase.optimizer, Update

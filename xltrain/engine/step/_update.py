@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xltrain.accel import Scalar, Stepper
+from xltrain.accel import OptimizerStep, Scalar
 from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.step._finite import NO_NORM, must_leave_out
 from xltrain.engine.step._optimizers import params_of
@@ -64,7 +64,7 @@ class Update:
         self,
         phase: Phase,
         step: Callable[[Any], Any],
-        optimizer_step: Stepper,
+        optimizer_step: OptimizerStep,
         rules: Rules,
         parallel: Parallel,
         figures: Figures,

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
 from xltrain._utils.peers import Peers
-from xltrain.accel import Accelerator, Scalar, Stepper
-from xltrain.accel._adam import is_simple, params_of
+from xltrain.accel import Accelerator, OptimizerStep, Scalar
+from xltrain.accel._adam import is_plain_adam_group, params_of
 from xltrain.errors import ConfigError, Interrupted, NonFiniteError
 from xltrain.parallel._blocks import find_blocks
 from xltrain.parallel._gradients import Batches, Forward, Gradients, LossScaling
@@ -93,7 +93,7 @@ class Sharded(Replicated):
     def gradients(self, forward: Forward, only_own: bool, scaling: LossScaling | None) -> Gradients:
         return _SharedGradients(forward, only_own, self._units, self.turns_without_a_batch, self._accel, self._peers)
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> OptimizerStep:
         check_optimizer(optimizer)
         _check_split(params_of(optimizer), self._units)
         groups = optimizer.param_groups
@@ -101,7 +101,7 @@ class Sharded(Replicated):
             is_open = all(
                 group["fused"] is group["foreach"] is None and not group["differentiable"] for group in groups
             )
-            if is_open and all(map(is_simple, groups)):
+            if is_open and all(map(is_plain_adam_group, groups)):
                 for group in groups:
                     group["fused"] = True
         return super().stepper(optimizer, must_hold, fuse=False)

@@ -10,7 +10,7 @@ from torch import nn, optim
 from xltrain._utils.digests import digest
 from xltrain._utils.parameters import refuse_lazy_modules
 from xltrain._utils.peers import Peers
-from xltrain.accel._placement import sharing_memory
+from xltrain.accel._placement import overlapping_pairs
 from xltrain.errors import ConfigError
 from xltrain.parallel.fsdp._former import Slot
 from xltrain.parallel.fsdp._misuse import check_no_hooks
@@ -64,7 +64,7 @@ def check_task(task: nn.Module, units: list[dict[str, list[Slot]]], peers: Peers
     for name, param in params.items():
         _check_parameter(name, param)
     check_no_hooks(list(params), list(params.values()))
-    for first, second in sharing_memory(dict(params)):
+    for first, second in overlapping_pairs(dict(params)):
         raise ConfigError(
             f"{first} and {second} are two parameters in the same memory, and parallel=fsdp would untie them. Use one "
             "parameter in both places: b.weight = a.weight."

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 
 import xltrain as xt
 from tests import ranks, s3
+from tests.distributed.models import whole as weights
 from tests.engine.test_resume import Restless, cosine
-from tests.parallel.models import whole as weights
 from tests.support import At, Ids, IdStream, curves, engine, logged
 from xltrain.callbacks import EMA, Checkpoint
 from xltrain.checkpoint._formats import AnyFormat

@@ -16,6 +16,8 @@ from xltrain import callbacks as built_in
 from xltrain._utils.weight_names import as_patterns
 from xltrain.accel import Accelerator, ProcessInfo, choose
 from xltrain.data._source import Data, as_data, by_name
+from xltrain.distributed._launch import Launch
+from xltrain.distributed.setup import check_settings
 from xltrain.engine import _fit, _inference
 from xltrain.engine._remote_copy import check_remote
 from xltrain.engine._setup import Setup
@@ -23,7 +25,6 @@ from xltrain.engine.step._optimizers import as_schedule
 from xltrain.epochs import Exhaust, Length, Steps
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Tracker
-from xltrain.parallel import Launch, check_settings
 from xltrain.run_folder import Result
 from xltrain.settings import Fsdp, Settings, as_fsdp, parse_duration
 from xltrain.task import Schedule, Task

@@ -9,8 +9,8 @@ import xltrain as xt
 from tests.engine.test_processes import POLICIES, UNEQUAL, own_batches, train
 from tests.ranks import Ranks, on_ranks
 from tests.support import SGD, At, Claims, Net, assert_same, batches, engine, place, saved, summary, told
-from xltrain.parallel import Launch
-from xltrain.parallel._spmd import share
+from xltrain.distributed._launch import Launch
+from xltrain.distributed._spmd import share
 
 xla = pytest.mark.xla
 
@@ -144,18 +144,16 @@ def test_two_hosts_run_an_uneven_pass_to_the_end_as_two_processes_do():
 
 def turns_of_a_pass(lengths):
     """What a host with 4 of a slice's devices would run, through the real feed and real gloo."""
-    from xltrain._utils.peers import Requests
     from xltrain.data._context import Context
     from xltrain.data._feed import Feed
+    from xltrain.distributed.comm import SyncedFlags
 
     launch = Launch.detect(60)
     launch.join("gloo")
-    peers = launch.peers(lambda: "testing")
+    comm = launch.new_communicator(lambda: "testing")
     own = [torch.full((length,), place()[0]) for length in lengths[place()[0]]]
-    feed = Feed(
-        xt.Data(own, shard="self"), "train", Context(peers=peers, requests=Requests(peers), compare_shapes=True)
-    )
-    turns = [share(peers, window.batches, window.sizes, window.same_shapes, 4) for window in feed.one_pass()]
+    feed = Feed(xt.Data(own, shard="self"), "train", Context(comm=comm, flags=SyncedFlags(comm), compare_shapes=True))
+    turns = [share(comm, window.batches, window.sizes, window.same_shapes, 4) for window in feed.one_pass()]
     return [(each.joined, [(int(batch[0]), len(batch)) for batch in each.batches], each.sizes) for each in turns]
 
 
@@ -172,11 +170,11 @@ def test_hosts_join_batches_that_fit_and_exchange_the_others():
 
 def test_only_batches_of_tensors_with_the_same_trimmings_are_joined():
     from xltrain._utils.digests import signature
-    from xltrain._utils.peers import Peers
+    from xltrain.distributed.comm import Communicator
 
     first, other_values, other_number = ({"x": torch.full((8,), x), "tokens": n} for x, n in ((0, 3), (1, 3), (0, 4)))
     assert signature(first) == signature(other_values) != signature(other_number)
-    assert [share(Peers(), [batch], [8], True, 4).joined for batch in (first, ["text"] * 8)] == [True, False]
+    assert [share(Communicator(), [batch], [8], True, 4).joined for batch in (first, ["text"] * 8)] == [True, False]
 
 
 def cpu_then_xla():

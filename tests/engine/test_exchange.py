@@ -9,8 +9,8 @@ from torch import nn
 from tests.engine.test_processes import UNEQUAL, Branches, own_batches, train
 from tests.ranks import Ranks, on_ranks
 from tests.support import SGD, Net, assert_same, batches, engine, features, place, plain_loop
+from xltrain.distributed import _exchange
 from xltrain.engine.step import _update
-from xltrain.parallel import _exchange
 
 
 class Mixed(Branches):

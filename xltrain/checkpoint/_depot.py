@@ -18,9 +18,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from xltrain._utils.peers import Peers
 from xltrain._utils.shards import Pieces, map_state
 from xltrain.checkpoint._transfer import send_file
+from xltrain.distributed.comm import Communicator
 from xltrain.errors import XltrainError
 
 Entry = dict[str, Any]
@@ -47,33 +47,33 @@ def _sees(path: Path) -> bool:
     return path.exists()
 
 
-def ranks_without(folder: Path, peers: Peers) -> list[int]:
+def ranks_without(folder: Path, comm: Communicator) -> list[int]:
     """The ranks on whose hosts rank 0's `folder` is not to be seen. All processes must call this."""
-    token = peers.broadcast(folder / f".{uuid.uuid4().hex}.partial")
-    if peers.world_size == 1:
+    token = comm.broadcast(folder / f".{uuid.uuid4().hex}.partial")
+    if comm.world_size == 1:
         return []
     try:
-        if peers.rank == 0:
+        if comm.rank == 0:
             token.touch()
-        peers.gather(None)
-        return [rank for rank, sees in enumerate(peers.gather(_sees(token))) if not sees]
+        comm.all_gather(None)
+        return [rank for rank, sees in enumerate(comm.all_gather(_sees(token))) if not sees]
     finally:
-        if peers.rank == 0:
+        if comm.rank == 0:
             token.unlink(missing_ok=True)
 
 
 class Depot:
-    """Its `peers` are a line of its own, as it works in the background. The pieces of `far` ranks go by rank 0."""
+    """Its `comm` are a line of its own, as it works in the background. The pieces of `far` ranks go by rank 0."""
 
-    def __init__(self, peers: Peers, far: Sequence[int] = ()) -> None:
-        self._peers = peers
+    def __init__(self, comm: Communicator, far: Sequence[int] = ()) -> None:
+        self._comm = comm
         self._far = far
         self._snapshots = 0
         self._stock: dict[Label, Pieces] = {}
         self._unwritten: weakref.WeakValueDictionary[Label, Pieces] = weakref.WeakValueDictionary()
         self._pool = concurrent.futures.ThreadPoolExecutor(1, "xltrain-pieces")
         self._lock = threading.Lock()
-        self._is_served = peers.world_size == 1
+        self._is_served = comm.world_size == 1
 
     def labelled(self, state: dict[str, Any]) -> dict[str, Any]:
         """A new snapshot's `state`, with a label on each of its `Pieces` by which all processes know it."""
@@ -90,7 +90,7 @@ class Depot:
     @contextlib.contextmanager
     def serving(self, state: dict[str, Any], writes: list[concurrent.futures.Future[Any]]) -> Iterator[None]:
         """All processes enter this around their `on_save` hooks, which add their work in the background to `writes`."""
-        if self._peers.rank:
+        if self._comm.rank:
             writes.append(self._pool.submit(self._serve, _by_label(state)))
             yield
             return
@@ -110,7 +110,7 @@ class Depot:
             if not self._is_served:
                 raise OSError("a split model can be saved only from on_save, or by the future that it returns")
             try:
-                self._peers.broadcast(_Order(folder, labels))
+                self._comm.broadcast(_Order(folder, labels))
                 reports = self._write(folder, list(tensors))
             except XltrainError as error:
                 raise OSError(str(error).rstrip(".")) from error
@@ -130,13 +130,13 @@ class Depot:
         concurrent.futures.wait(writes)
         with self._lock:
             self._is_served = False
-            self._peers.broadcast(_Release([snapshot for snapshot, _ in self._unwritten]))
+            self._comm.broadcast(_Release([snapshot for snapshot, _ in self._unwritten]))
 
     def _serve(self, stock: dict[Label, Pieces]) -> None:
         self._stock.update(stock)
         stock.clear()
         while True:
-            message: Any = self._peers.broadcast(None)
+            message: Any = self._comm.broadcast(None)
             if isinstance(message, _Release):
                 self._stock = {label: each for label, each in self._stock.items() if label[0] in message.keep}
                 return
@@ -144,23 +144,23 @@ class Depot:
 
     def _write(self, folder: Path, tensors: list[Pieces | None]) -> list[Any]:
         """Each process's entries by tensor, or its error."""
-        peers, report = self._peers, None
+        comm, report = self._comm, None
         with contextlib.ExitStack() as stack:
             file: Any = None
             try:
-                if peers.rank in self._far:
+                if comm.rank in self._far:
                     file = stack.enter_context(tempfile.TemporaryFile())
                 else:
-                    file = stack.enter_context(open(folder / _file_of(peers.rank), "wb"))
-                report = _write_pieces(file, _file_of(peers.rank), tensors)
+                    file = stack.enter_context(open(folder / _file_of(comm.rank), "wb"))
+                report = _write_pieces(file, _file_of(comm.rank), tensors)
             except OSError as error:
                 report, file = error, None  # type: ignore[assignment]
                 with contextlib.suppress(OSError):  # Closing it tries to write again.
                     stack.close()
             for rank in self._far:
-                target = folder / _file_of(rank) if peers.rank == 0 else None
-                report = send_file(peers, rank, file, target) or report  # type: ignore[assignment]
-        return peers.gather(report)
+                target = folder / _file_of(rank) if comm.rank == 0 else None
+                report = send_file(comm, rank, file, target) or report  # type: ignore[assignment]
+        return comm.all_gather(report)
 
 
 def _file_of(rank: int) -> str:

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from xltrain._utils import serialization
-from xltrain._utils.peers import Peers
 from xltrain._utils.urls import checked_url, is_url
 from xltrain.checkpoint._downloading import catch_up, read_only, scratch_folder
 from xltrain.checkpoint._finding import Found, Saved, find
 from xltrain.checkpoint._formats import AnyFormat, open_lazily
 from xltrain.checkpoint._transfer import within_reach
+from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
 from xltrain.run_folder import NAMES, Mirror, Remote, RunFolder, on_disk, split_checkpoint_url
 
@@ -36,7 +36,7 @@ class Fetcher:
         run_dir: Path | None,
         remote: str | None,
         mirror: Mirror | None,
-        peers: Peers,
+        comm: Communicator,
         warn: Callable[[str, str], None],
         is_split: bool = False,
     ) -> None:
@@ -45,7 +45,7 @@ class Fetcher:
         self._run_dir = run_dir
         self._remote = remote
         self._mirror = mirror
-        self._peers = peers
+        self._comm = comm
         self._warn = warn
         self._downloads = contextlib.ExitStack()
 
@@ -55,7 +55,7 @@ class Fetcher:
             raise ConfigError(
                 f"{name}={value!r} must be the path of a run folder or a checkpoint. Pass a string or a Path."
             )
-        found = self._peers.on_rank_zero(lambda: self._to_send(self._find(name, value, folder)))
+        found = self._comm.on_rank_zero(lambda: self._to_send(self._find(name, value, folder)))
         if found.saved is None:
             return None
         if found.damaged and name != "resume":  # Only a resumed run makes the lost steps again.
@@ -75,7 +75,7 @@ class Fetcher:
         state = found.saved.state
         if not state:
             scratch = self._downloads.enter_context(scratch_folder())
-            state = open_lazily(within_reach(found.saved.path, self._peers, scratch))
+            state = open_lazily(within_reach(found.saved.path, self._comm, scratch))
         return replace(found.saved, state=serialization.unpack(state))
 
     def _to_send(self, found: Found) -> Found:

@@ -20,11 +20,11 @@ import torch
 from torch import Tensor
 
 from xltrain._utils.batches import is_dense
-from xltrain._utils.peers import Peers
 from xltrain._utils.serialization import rebuilt
 from xltrain._utils.shards import Piece, Pieces, map_state
 from xltrain.checkpoint._depot import Depot
 from xltrain.checkpoint._store import Unreadable
+from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
 from xltrain.run_folder import MANIFEST
 
@@ -73,7 +73,7 @@ def write_folder(state: dict[str, Any], folder: Path) -> None:
 
     rest = io.BytesIO()
     torch.save(map_state(take_out, state), rest)
-    depot = next((each.depot for each in tensors if each.depot), None) or Depot(Peers())
+    depot = next((each.depot for each in tensors if each.depot), None) or Depot(Communicator())
     with depot.writing(folder, tensors) as entries:
         listed = [
             {"name": name, "shape": list(tensor.shape), "pieces": pieces}

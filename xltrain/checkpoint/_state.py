@@ -10,9 +10,9 @@ from torch import Tensor
 
 from xltrain import __version__
 from xltrain._utils import serialization
-from xltrain._utils.peers import Peers
 from xltrain.checkpoint._finding import Saved
 from xltrain.checkpoint._single_file import FORMAT
+from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
 
 ToHost = Callable[[Sequence[Tensor]], list[Any]]
@@ -30,10 +30,10 @@ class RunState:
     An entry that the checkpoint lacks, or has as None, is not loaded, which lets a later release add one.
     """
 
-    def __init__(self, peers: Peers, resumed: Saved | None) -> None:
+    def __init__(self, comm: Communicator, resumed: Saved | None) -> None:
         if resumed is not None and "processes" not in resumed.state:
             raise ConfigError(f"{resumed.origin} holds weights, but no run to carry on. Use init in place of resume.")
-        self._peers = peers
+        self._comm = comm
         self._resumed: dict[str, Any] = {}
         if resumed is not None:
             self._resumed = resumed.state
@@ -70,9 +70,9 @@ class RunState:
     def earlier_own(self, key: str) -> Any:
         """This process's entry in that checkpoint; None unless the run has as many processes as it had."""
         processes = self._resumed.get("processes", ())
-        if len(processes) != self._peers.world_size:
+        if len(processes) != self._comm.world_size:
             return None
-        return processes[self._peers.rank].get(key)
+        return processes[self._comm.rank].get(key)
 
     def finish_loading(self) -> None:
         """Let go of the checkpoint that was resumed, which is as large as the model and its optimizers."""
@@ -85,8 +85,8 @@ class RunState:
         """
         shared = {key: save() for key, save in self._shared.items()}
         own = {key: save() for key, save in self._per_process.items()}
-        processes = self._peers.gather(serialization.pack(own, to_host))
-        if self._peers.rank and not everywhere:
+        processes = self._comm.all_gather(serialization.pack(own, to_host))
+        if self._comm.rank and not everywhere:
             return {}
         copies = serialization.pack(shared, shared_to_host or to_host)
         return {"format": FORMAT, "xltrain": __version__, **copies, "processes": processes}

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import IO
 
-from xltrain._utils.peers import Peers
+from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
 from xltrain.run_folder import MANIFEST
 
@@ -16,14 +16,14 @@ _CHUNK_BYTES = 32 << 20
 _TAIL_BYTES = 1 << 20
 
 
-def send_file(peers: Peers, source: int, content: IO[bytes] | None, target: Path | None) -> OSError | None:
+def send_file(comm: Communicator, source: int, content: IO[bytes] | None, target: Path | None) -> OSError | None:
     """Copy rank `source`'s `content` to each `target`. All processes call it. A receiver returns what went wrong."""
-    is_sender, failure = peers.rank == source and content is not None, None
+    is_sender, failure = comm.rank == source and content is not None, None
     if is_sender:
         content.seek(0)  # type: ignore[union-attr]
     mode = "wb"
     while True:
-        chunk = peers.broadcast(content.read(_CHUNK_BYTES) if is_sender else b"", source)  # type: ignore[union-attr]
+        chunk = comm.broadcast(content.read(_CHUNK_BYTES) if is_sender else b"", source)  # type: ignore[union-attr]
         if target is not None and failure is None:
             try:
                 with open(target, mode) as file:
@@ -47,21 +47,21 @@ def _fingerprint(path: Path) -> bytes | None:
     return None
 
 
-def within_reach(path: Path, peers: Peers, scratch: Path) -> Path:
+def within_reach(path: Path, comm: Communicator, scratch: Path) -> Path:
     """Where this process can read rank 0's checkpoint `path`: there, or in `scratch`. All processes must call this."""
-    views = peers.gather(_fingerprint(path))
+    views = comm.all_gather(_fingerprint(path))
     if len(set(views)) == 1:
         return path
-    is_far = views[peers.rank] != views[0]
-    names = peers.broadcast([each.name for each in path.iterdir()] if peers.rank == 0 and path.is_dir() else [""])
+    is_far = views[comm.rank] != views[0]
+    names = comm.broadcast([each.name for each in path.iterdir()] if comm.rank == 0 and path.is_dir() else [""])
     copy, failure = scratch / "checkpoint", None
     if is_far and names != [""]:
         copy.mkdir()
     for name in names:
         with contextlib.ExitStack() as stack:
-            content = None if peers.rank else stack.enter_context(open(path / name, "rb"))
-            failure = send_file(peers, 0, content, copy / name if is_far else None) or failure
-    for rank, error in enumerate(peers.gather(failure)):
+            content = None if comm.rank else stack.enter_context(open(path / name, "rb"))
+            failure = send_file(comm, 0, content, copy / name if is_far else None) or failure
+    for rank, error in enumerate(comm.all_gather(failure)):
         if error is not None:
             raise ConfigError(
                 f"Rank {rank} does not see {path}, and could not take a copy: {error}. Give TMPDIR more room."

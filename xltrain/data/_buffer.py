@@ -99,20 +99,20 @@ class Buffer:
         except (Exception, Interrupted) as error:
             self._error = error
         finally:
-            self._context.watch.since = None
+            self._context.loader_wait.since = None
 
     def _read(self, count: int, burst: int) -> None:
         ready, items, refills = self._ready, self._items, self._refills
-        watch, requests = self._context.watch, self._context.requests
+        loader_wait, flags = self._context.loader_wait, self._context.flags
         measuring, size, read, stop = burst > 1 or refills is not None, 0, self.read, self.stop
         wanted = read + count - len(ready)
         while read < stop:
             # A run that is stopping trains on nothing that a burst would add.
-            if read >= wanted and (read % burst == 0 or size > SMALL_BYTES or requests.received):
+            if read >= wanted and (read % burst == 0 or size > SMALL_BYTES or flags.local_signal):
                 return
-            watch.since = monotonic()
+            loader_wait.since = monotonic()
             item = next(items)
-            watch.since = None
+            loader_wait.since = None
             if measuring:
                 size = bytes_in(item)
             ready.append(item if refills is None else refills.own(item, size))

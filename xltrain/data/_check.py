@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 from xltrain._utils.batches import shapes_of
 from xltrain._utils.console import Console
 from xltrain._utils.digests import digest, sample_digests
-from xltrain._utils.peers import Watch
 from xltrain.data._context import Context
 from xltrain.data._feed import Feed, closing
 from xltrain.data._scope import Scope
@@ -21,6 +20,7 @@ from xltrain.data._source import Data, is_function
 from xltrain.data.stages._position import keeps_state
 from xltrain.data.stages._probe import broken_promise
 from xltrain.data.stages._stream import last_stage
+from xltrain.distributed.comm import LoaderWait
 from xltrain.errors import DataError, StallError
 from xltrain.settings import Limit
 
@@ -97,10 +97,12 @@ class _Notes(Console):
             self._findings.warnings.append(text)
 
 
-def examine(data: Data, name: str, seed: int = 0, limit: Limit = None, watch: Watch | None = None) -> Findings:
+def examine(
+    data: Data, name: str, seed: int = 0, limit: Limit = None, loader_wait: LoaderWait | None = None
+) -> Findings:
     """Read two passes, then the start of the first again. `limit` takes the place of the bounds on a pass."""
     findings = Findings(name, data.shard)
-    context = Context(seed=seed, console=_Notes(findings), watch=watch or Watch())
+    context = Context(seed=seed, console=_Notes(findings), loader_wait=loader_wait or LoaderWait())
     try:
         opening = _read_twice(data, context, limit, findings)
         _read_anew(data, context, opening, findings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from xltrain._utils.console import Console
-from xltrain._utils.peers import Peers, Requests, Watch
+from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
 
 
 @dataclass(frozen=True)
@@ -13,8 +13,8 @@ class Context:
     """The defaults suit a single process."""
 
     seed: int = 0
-    peers: Peers = field(default_factory=Peers)
-    requests: Requests = field(default_factory=lambda: Requests(Peers()))
+    comm: Communicator = field(default_factory=Communicator)
+    flags: SyncedFlags = field(default_factory=lambda: SyncedFlags(Communicator()))
     console: Console = field(default_factory=Console)
-    watch: Watch = field(default_factory=Watch)
+    loader_wait: LoaderWait = field(default_factory=LoaderWait)
     compare_shapes: bool = False

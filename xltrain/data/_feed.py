@@ -74,7 +74,7 @@ class Feed:
         self._repeats: DataError | None = None
         """What an audit has found."""
         self._split: list[int] | None = None
-        self._alone = context.peers.world_size == 1
+        self._alone = context.comm.world_size == 1
         self._window = window
         self._reader: Reader | None = None
         self._built_for = 0
@@ -121,7 +121,7 @@ class Feed:
             return self.extent
         reader.announce(self.pass_index)
         known = self._alone
-        if not known and None not in self._context.peers.gather(reader.length()):
+        if not known and None not in self._context.comm.all_gather(reader.length()):
             known = reader.foresee_division(self._bookmark and self._bookmark["reader"]) or not exactly
             if not known:
                 self._begin()
@@ -149,7 +149,7 @@ class Feed:
         reader, before, windows = self.reader, self._function_state(), self.one_pass()
         first, steps = digest(next(windows).batches), 1 + sum(1 for _ in windows)
         self.rewind(0)
-        self._stale, self.waited = any(self._context.peers.gather(self._stale and reader.is_spent(cut=True))), 0.0
+        self._stale, self.waited = any(self._context.comm.all_gather(self._stale and reader.is_spent(cut=True))), 0.0
         self._counted = (first, before != self._function_state()) if self._stale else None
         return steps
 
@@ -168,7 +168,7 @@ class Feed:
             raise
         if not window.count:
             return window
-        self._context.watch.waiting_for = self.name
+        self._context.loader_wait.loader_name = self.name
         began = monotonic()
         self._fetch()
         self.waited += monotonic() - began
@@ -199,7 +199,7 @@ class Feed:
         """The windows up to the end of the pass."""
         while True:
             window = self.next()
-            window.first_index = self.batches + self._context.peers.rank if self.reader.by_engine else self._own_batches
+            window.first_index = self.batches + self._context.comm.rank if self.reader.by_engine else self._own_batches
             yield window
             if self.settle(window):
                 return
@@ -251,7 +251,9 @@ class Feed:
             self._reused = True
             # Knowing now what the next pass would find lets a run that resumes here build the same source.
             if is_function(self.data.source):
-                self._stale = any(self._context.peers.gather(self._serves_one_pass(cut=self.length.stop is not None)))
+                self._stale = any(
+                    self._context.comm.all_gather(self._serves_one_pass(cut=self.length.stop is not None))
+                )
         self.pass_index, self._as_measured = pass_index, None
         self._forget_pass()
 
@@ -298,9 +300,9 @@ class Feed:
 
     def load_places(self, places: list[dict[str, Any]]) -> None:
         """As `load_state_dict`, given what each process saved. There may be more or fewer of them now."""
-        peers = self._context.peers
-        if len(places) == peers.world_size:
-            self.load_state_dict(places[peers.rank])
+        comm = self._context.comm
+        if len(places) == comm.world_size:
+            self.load_state_dict(places[comm.rank])
         else:
             self.load_state_dict(_layout.place_for_other_processes(places))
 
@@ -323,7 +325,7 @@ class Feed:
         self._counted, before = None, self._function_state()
         window = self._open()
         moved_on = digest(window.batches) != first and (changed or before != self._function_state())
-        if window.error is None and any(self._context.peers.gather(moved_on)):
+        if window.error is None and any(self._context.comm.all_gather(moved_on)):
             window.error = DataError(
                 f"epoch.count=true has used up what the {self.name} data's function gave first. The function keeps "
                 "state, and its second call gives other batches, so a part would never be trained on. Let it return "
@@ -342,7 +344,7 @@ class Feed:
             rebuild = self._begun or (in_function and self._serves_one_pass(cut=True))
         else:
             rebuild = self._begun and not self.is_one_shot()
-        views = self._context.peers.gather((bool(paths), rebuild))
+        views = self._context.comm.all_gather((bool(paths), rebuild))
         if not any(changed for changed, _ in views):
             return
         if any(rebuild for _, rebuild in views):
@@ -366,7 +368,7 @@ class Feed:
 
     def _begin(self) -> None:
         reader = self._build(self.pass_index) if self._stale else self.reader
-        self._context.watch.waiting_for = self.name
+        self._context.loader_wait.loader_name = self.name
         reader.announce(self.pass_index)
         if self._bookmark is not None:
             _layout.refuse_other_split(reader, self._bookmark.get("split"), self._split)
@@ -399,14 +401,14 @@ class Feed:
 
     def _steps_at(self, place: dict[str, Any]) -> int:
         """How many of the pass's stated steps lie before `place`, at the present size of a step."""
-        peers, reader, extent = self._context.peers, self.reader, self.extent
+        comm, reader, extent = self._context.comm, self.reader, self.extent
         if extent is None or place["batches"] > extent.batches:
             return int(place["windows"])
         if reader.by_engine:
-            used, left, step = place["batches"], extent.batches - place["batches"], self._window * peers.world_size
+            used, left, step = place["batches"], extent.batches - place["batches"], self._window * comm.world_size
         else:
             own = min(reader.length() or 0, self.length.stop or math.inf) - place["own_batches"]
-            used, left = map(max, zip(*peers.gather((place["own_batches"], own)), strict=True))
+            used, left = map(max, zip(*comm.all_gather((place["own_batches"], own)), strict=True))
             step = self._window
         if used == place["windows"] * step:
             return int(place["windows"])
@@ -417,7 +419,7 @@ class Feed:
         _layout.allow_restart(
             self.reader, self._bookmark, _layout.OTHER_RECORDS if self.reader.seeks else _layout.DIFFERS
         )
-        if any(self._context.peers.gather(self.is_one_shot())):
+        if any(self._context.comm.all_gather(self.is_one_shot())):
             raise DataError(
                 f"The {self.name} data cannot start its pass again, as the search for its place has used part of its "
                 "generator up. Pass a function that builds it."
@@ -428,7 +430,7 @@ class Feed:
         self.reader.start_over()
         self._bookmark = None
         self._forget_pass()
-        if any(self._context.peers.gather(spent)):
+        if any(self._context.comm.all_gather(spent)):
             self._build(self._built_for)
 
     def _audit(self) -> DataError | None:

@@ -33,7 +33,7 @@ def of(reader: Reader) -> dict[str, Any]:
     """All that decides which samples the n-th batch holds. Checkpoints keep these keys, and errors show them."""
     loader = reader.source if isinstance(reader.source, DataLoader) else None
     return {
-        PROCESSES: reader.context.peers.world_size,
+        PROCESSES: reader.context.comm.world_size,
         "num_workers": None if loader is None else loader.num_workers,
         "batch_size": None if loader is None else loader.batch_size,
         "its length in batches": reader.length(),
@@ -50,7 +50,7 @@ def changes(reader: Reader, saved: dict[str, Any]) -> dict[str, str]:
         key: f"{key} was {before[key]} and is now {now[key]}" for key in now if now[key] != before.get(key, now[key])
     }
     own = reader.changes_since(saved["reader"], own)
-    return {key: text for view in reversed(reader.context.peers.gather(own)) for key, text in view.items()}
+    return {key: text for view in reversed(reader.context.comm.all_gather(own)) for key, text in view.items()}
 
 
 def place_for_other_processes(places: list[dict[str, Any]]) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def usable_mark(reader: Reader, mark: dict[str, Any] | None, changed: dict[str, 
         return None
     if PROCESSES in changed:
         return mark
-    return {**mark, "positions": [each for own in reader.context.peers.gather(mark["positions"]) for each in own]}
+    return {**mark, "positions": [each for own in reader.context.comm.all_gather(mark["positions"]) for each in own]}
 
 
 def split_of(source: Any) -> list[int] | None:
@@ -105,11 +105,11 @@ def _leaks(train: Subset[Any], held_out: Subset[Any]) -> bool:
 
 def refuse_redrawn_split(reader: Reader, held_out: Iterable[Reader]) -> None:
     """For training data that has been built again. All processes must call this together."""
-    peers, subsets = reader.context.peers, _subsets(reader.source)
-    if reader.on_change == "restart" or not any(peers.gather(bool(subsets))):
+    comm, subsets = reader.context.comm, _subsets(reader.source)
+    if reader.on_change == "restart" or not any(comm.all_gather(bool(subsets))):
         return
     for other in held_out:
-        if any(peers.gather(any(_leaks(one, each) for each in _subsets(other.source) for one in subsets))):
+        if any(comm.all_gather(any(_leaks(one, each) for each in _subsets(other.source) for one in subsets))):
             reader.refused = True
             raise DataError(
                 f"The {reader.name} data's function has been called again, and its Subset now holds samples of the "
@@ -122,7 +122,7 @@ def refuse_redrawn_split(reader: Reader, held_out: Iterable[Reader]) -> None:
 def refuse_other_split(reader: Reader, before: list[int] | None, now: list[int] | None) -> None:
     """Another split harms even between two passes. All processes must call this together."""
     redrawn = bool(before and now and before[0] == now[0] and before != now)
-    if reader.on_change != "restart" and any(reader.context.peers.gather(redrawn)):
+    if reader.on_change != "restart" and any(reader.context.comm.all_gather(redrawn)):
         raise DataError(
             f"The {reader.name} data is a Subset with other indices than the saved run had, as after an unseeded "
             "random_split, so samples that were held out may be trained on. Give the split the indices or the seed "
@@ -138,11 +138,11 @@ def obstacles(reader: Reader, saved: dict[str, Any], changed: dict[str, str]) ->
     if reader.by_engine and saved["reader"]["by_engine"]:
         harmless |= {PROCESSES}
     one_worker = bool(saved["reader"].get("one_worker") and getattr(reader.source, "num_workers", 0))
-    if all(reader.context.peers.gather(reader.map_style or one_worker)):
+    if all(reader.context.comm.all_gather(reader.map_style or one_worker)):
         harmless.add("num_workers")
     reasons = [text for key, text in changed.items() if key not in harmless]
     if not reasons and reader.seeks:
-        reasons = [text for text in reader.context.peers.gather(reader.hidden_state()) if text][:1]
+        reasons = [text for text in reader.context.comm.all_gather(reader.hidden_state()) if text][:1]
     if not reasons and reader.by_engine != saved["reader"]["by_engine"]:
         reasons = ["it is divided among the processes in another way"]
     return reasons
@@ -150,7 +150,7 @@ def obstacles(reader: Reader, saved: dict[str, Any], changed: dict[str, str]) ->
 
 def has_changed(reader: Reader, place: dict[str, Any], expected: int | None) -> bool:
     """Whether, on any process, the pass has carried on from `place` with other samples than were due."""
-    changed = any(reader.context.peers.gather(reader.has_changed({"labels": [], **place}, expected)))
+    changed = any(reader.context.comm.all_gather(reader.has_changed({"labels": [], **place}, expected)))
     if changed and "labels" not in place:  # Earlier releases saved nothing that tells this from an augmentation.
         text = f"The {reader.name} data may repeat or miss samples in this pass: {DIFFERS}."
         reader.context.console.warn(f"{reader.name} differs", text)
@@ -176,4 +176,4 @@ def is_same_batch_due(reader: Reader, changed: dict[str, str]) -> bool:
     if reader.seeks:
         return not changed
     # With another number of processes, only rank 0 still reads the batch that it read before.
-    return PROCESSES not in changed or not reader.context.peers.rank
+    return PROCESSES not in changed or not reader.context.comm.rank

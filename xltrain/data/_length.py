@@ -47,13 +47,13 @@ class PassLength:
 
     def measure(self, reader: Reader) -> None:
         """Take the length of the coming pass, on all processes together."""
-        peers, length = self._context.peers, reader.length()
-        takers = peers.world_size if reader.by_engine else 1
+        comm, length = self._context.comm, reader.length()
+        takers = comm.world_size if reader.by_engine else 1
         self.stop = self._cut(reader, length, takers)
-        self.slack = reader.slack * peers.world_size // takers
+        self.slack = reader.slack * comm.world_size // takers
         self._workers_drop = reader.workers_drop
         own = length if length is None or self.stop is None else min(length, self.stop)
-        views = peers.gather((own, length))[: 1 if reader.by_engine else None]
+        views = comm.all_gather((own, length))[: 1 if reader.by_engine else None]
         counts = [count for count, _ in views if count is not None]
         if len(counts) < len(views):
             self.stated = None

@@ -46,7 +46,7 @@ def open_reader(data: Data, name: str, context: Context, pass_index: int, histor
 
 def _refuse_undivided_parts(source: Any, data: Data, name: str, context: Context) -> None:
     """Looking can't find these repeats: the other parts make the readers differ, and `pack` hides equal samples."""
-    last, readers = last_stage(source), context.peers.world_size * max(getattr(source, "num_workers", 0), 1)
+    last, readers = last_stage(source), context.comm.world_size * max(getattr(source, "num_workers", 0), 1)
     if last is None or data.shard != "auto" or readers == 1:
         return
     parts = [part for stage in last.walk() if isinstance(stage, Mix) for part in stage.undivided_parts]
@@ -60,17 +60,17 @@ def _refuse_undivided_parts(source: Any, data: Data, name: str, context: Context
 
 def _in_turn(make: Callable[[], Any], context: Context) -> Any:
     """Datasets write caches, so each host's first process goes ahead of the others."""
-    peers = context.peers
-    if peers.local_rank:
-        peers.gather(None)
+    comm = context.comm
+    if comm.local_rank:
+        comm.all_gather(None)
     source = make()
-    if not peers.local_rank:
-        peers.gather(None)
+    if not comm.local_rank:
+        comm.all_gather(None)
     return source
 
 
 def _call(function: Callable[[], Any], context: Context, pass_index: int) -> Any:
-    peers, seed = context.peers, context.seed
+    comm, seed = context.comm, context.seed
     # The seed is the same for every loader, so that functions which split one dataset agree.
-    with Scope(random_state.derive(seed, "build", pass_index), Share(peers.rank, peers.world_size, seed)):
+    with Scope(random_state.derive(seed, "build", pass_index), Share(comm.rank, comm.world_size, seed)):
         return function()

@@ -37,12 +37,12 @@ class Window:
         context = reader.context
         shapes = hash(tuple(map(signature, self.batches))) if context.compare_shapes else 0
         counts = [self.count, self.samples, self.tokens, self.error is not None, reader.check, shapes]
-        self._collect = context.peers.post(context.requests.outgoing() + counts)
+        self._collect = context.comm.all_gather_async(context.flags.take_pending() + counts)
 
     def agree(self, reader: Reader, batches_before: int) -> None:
         """Take in what the other processes have posted."""
         rows = self._collect()
-        reader.context.requests.incoming(rows)
+        reader.context.flags.merge(rows)
         counts, samples, tokens, failed, checks, shapes = list(zip(*rows, strict=True))[2:]
         self.count, self.samples, self.same_shapes = sum(counts), sum(samples), len(set(shapes)) == 1
         self.tokens = sum(tokens)
@@ -51,7 +51,7 @@ class Window:
         if any(failed):
             self.error = PeerError(
                 f"Rank {failed.index(1)} failed while reading the {reader.name} data, so rank "
-                f"{reader.context.peers.rank} stops too. See that rank's error."
+                f"{reader.context.comm.rank} stops too. See that rank's error."
             )
         elif len(set(checks)) > 1:
             self.error = DataError(

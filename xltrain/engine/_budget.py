@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from time import monotonic
 
-from xltrain._utils.peers import STOP, TIME_UP, Requests
+from xltrain.distributed.comm import STOP, TIME_UP, SyncedFlags
 from xltrain.epochs._controller import Controller
 from xltrain.settings import Settings, parse_duration
 
 
 class Budget:
-    def __init__(self, settings: Settings, controller: Controller, rank: int, requests: Requests) -> None:
+    def __init__(self, settings: Settings, controller: Controller, rank: int, flags: SyncedFlags) -> None:
         self._earlier_seconds = 0.0
         self.max_seconds = 0.0
         """The time allowed, on rank 0, whose clock alone counts. Otherwise 0."""
@@ -20,7 +20,7 @@ class Budget:
         controller.max_tokens = settings.max_tokens
         self._no_batches = settings.limit_train_batches == 0
         self._controller = controller
-        self._requests = requests
+        self._flags = flags
         self._began = monotonic()
 
     def seconds(self) -> float:
@@ -32,14 +32,14 @@ class Budget:
 
     def read_clock(self) -> None:
         if self.max_seconds and self.seconds() >= self.max_seconds:
-            self._requests.ask(TIME_UP)
+            self._flags.request(TIME_UP)
 
     def reason_to_stop(self) -> str | None:
         if self._no_batches:
             return "limit_train_batches"
-        if self._requests.granted & STOP:
+        if self._flags.active & STOP:
             return "requested"
         spent = self._controller.spent_budget()
-        if spent is None and self._requests.granted & TIME_UP:
+        if spent is None and self._flags.active & TIME_UP:
             return "max_time"
         return spent

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from xltrain._utils.batches import copy_of
-from xltrain._utils.peers import Peers
 from xltrain.data._context import Context
 from xltrain.data._feed import Feed, closing
 from xltrain.data._source import Data
 from xltrain.data._window import Window
+from xltrain.distributed._base import Strategy
+from xltrain.distributed._gradients import Batches
+from xltrain.distributed.comm import Communicator
 from xltrain.engine._activity import Activity
 from xltrain.engine._generators import Generators
 from xltrain.engine._sanity import TaskState
@@ -30,7 +32,6 @@ from xltrain.engine.metrics._tally import Tally
 from xltrain.engine.metrics._throughput import Throughput
 from xltrain.errors import ConfigError, DataError, Interrupted
 from xltrain.hooks import Run
-from xltrain.parallel import Batches, Parallel
 from xltrain.settings import Limit
 from xltrain.task import Task
 
@@ -109,8 +110,8 @@ class Evaluator:
         step: Callable[[Any], Any],
         *,
         run: Run,
-        parallel: Parallel,
-        peers: Peers,
+        strategy: Strategy,
+        comm: Communicator,
         record: Record,
         generators: Generators,
         activity: Activity,
@@ -120,7 +121,7 @@ class Evaluator:
     ) -> None:
         self.feeds = feeds = new_feeds()
         self._new_feeds = new_feeds
-        self.data = ValidationData(lambda: {feed.name: feed for feed in new_feeds().values()}, peers, run.say)
+        self.data = ValidationData(lambda: {feed.name: feed for feed in new_feeds().values()}, comm, run.say)
         self.checks_data = False
         """Whether `data` sees the batches, which only a run that is resumed, or can be, has use for."""
         self._stage = stage
@@ -128,7 +129,7 @@ class Evaluator:
         self._step = step
         self._run = run
         self._accel = run.accel
-        self._parallel = parallel
+        self._strategy = strategy
         self._record = record
         self._generators = generators
         self._activity = activity
@@ -199,7 +200,7 @@ class Evaluator:
                 state = TaskState(self._run.task)
                 tally = self._measure(name, map(_copied, head))
                 objects = list(tally.objects.values())
-                if self._finalizes and any(self._parallel.step_peers.gather(state.library_object_has_changed())):
+                if self._finalizes and any(self._strategy.step_comm.all_gather(state.library_object_has_changed())):
                     self._clear_by_finalize(feed.name + "/", tally)
                 state.restore()
                 for metric in objects:
@@ -208,11 +209,11 @@ class Evaluator:
     @torch.no_grad()
     def _clear_by_finalize(self, prefix: str, tally: Tally) -> None:
         """Only `finalize` can empty a library's object that `eval_step` has filled, such as a metric of `evaluate`."""
-        peers = self._parallel.step_peers
+        comm = self._strategy.step_comm
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                metrics = tally.collect_rows(peers) | tally.collect(peers)
+                metrics = tally.collect_rows(comm) | tally.collect(comm)
                 del metrics[_LOSSES_SEEN]
                 self._derived(prefix, metrics)
             except Exception as error:
@@ -247,7 +248,9 @@ class Evaluator:
             if self._signal():
                 raise Interrupted(self._signal())
             if self._capture is None:
-                losses_seen += sum(work(self._parallel.send(window.batches, window.sizes, window.same_shapes)))
+                losses_seen += sum(
+                    work(self._strategy.batches_to_device(window.batches, window.sizes, window.same_shapes))
+                )
                 self._accel.finish_step(False)
             else:
                 losses_seen += sum(self._capture.step(window, name, work, figures))
@@ -262,8 +265,8 @@ class Evaluator:
     @torch.no_grad()
     def _finalized(self, prefix: str, tally: Tally, resets: contextlib.ExitStack) -> dict[str, Any]:
         """The tally's figures over all processes, with those that the task derives from them."""
-        peers = self._parallel.step_peers
-        names, rows, metrics = self._record.names, tally.collect_rows(peers), tally.collect(peers, resets)
+        comm = self._strategy.step_comm
+        names, rows, metrics = self._record.names, tally.collect_rows(comm), tally.collect(comm, resets)
         # Where no step returns a loss, that name is the user's to fill.
         if not metrics.pop(_LOSSES_SEEN):
             names.taken.discard(prefix + "loss")
@@ -274,7 +277,7 @@ class Evaluator:
                 f"Every batch of the {prefix[:-1]} data has weight 0, so there is no {prefix}loss. Check its labels "
                 "and masks: truncation may have cut off all that counts."
             )
-        for key, value in _agreed(peers.gather(self._derived(prefix, metrics | rows)), prefix).items():
+        for key, value in _agreed(comm.all_gather(self._derived(prefix, metrics | rows)), prefix).items():
             name = prefix + key
             if name not in metrics or not _same(metrics[name], value):
                 metrics[names.free(name)] = value
@@ -284,7 +287,7 @@ class Evaluator:
         given = {name.removeprefix(prefix): value for name, value in metrics.items()}
         # Processes that draw, as for a bootstrap or k-means, must come to the same result.
         with contextlib.ExitStack() as stack:
-            if self._parallel.step_peers.world_size > 1:
+            if self._strategy.step_comm.world_size > 1:
                 stack.enter_context(self._generators.alike("finalize"))
             derived = self._run.task.finalize(dict(given)) or {}
         # It may return the dict that it was given, with more in it.

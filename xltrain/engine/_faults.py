@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 
 from xltrain._utils import stop_signals
-from xltrain._utils.peers import Requests, Watch
+from xltrain.distributed.comm import LoaderWait, SyncedFlags
 from xltrain.errors import Interrupted, StallError
 from xltrain.settings import format_duration
 
@@ -29,14 +29,19 @@ class Guard:
     """
 
     def __init__(
-        self, requests: Requests, watch: Watch, rank: int, timeout: float, give_up: Callable[[BaseException], None]
+        self,
+        flags: SyncedFlags,
+        loader_wait: LoaderWait,
+        rank: int,
+        timeout: float,
+        give_up: Callable[[BaseException], None],
     ) -> None:
         self.deferring = False
         """Whether a signal waits for the end of the step. Otherwise there is nothing to save, and it acts at once."""
         self.before_exit: Callable[[BaseException], object] | None = None
         """Called after `give_up`, when a wait cannot be broken off and the process must exit."""
-        self._requests = requests
-        self._watch = watch
+        self._flags = flags
+        self._loader_wait = loader_wait
         self._rank = rank
         self._timeout = timeout
         self._give_up = give_up
@@ -78,10 +83,10 @@ class Guard:
             self._received = number, monotonic()
             raise Interrupted(number)
         self._received = self._received or (number, monotonic())
-        self._requests.receive_signal(self._received[0])
+        self._flags.receive_signal(self._received[0])
 
     def _overdue(self) -> BaseException | None:
-        since, now = self._watch.since, monotonic()
+        since, now = self._loader_wait.since, monotonic()
         if since is None:
             return None
         if self._received is not None and now - max(since, self._received[1]) > _LOADER_GRACE_SECONDS:
@@ -89,7 +94,7 @@ class Guard:
         if now - since > self._timeout:
             return StallError(
                 f"Rank {self._rank} waited longer than timeout={format_duration(self._timeout)} for a batch of the "
-                f"{self._watch.waiting_for} data. Look for a blocked read in the loader, or raise the timeout."
+                f"{self._loader_wait.loader_name} data. Look for a blocked read in the loader, or raise the timeout."
             )
         return None
 
@@ -101,7 +106,7 @@ class Guard:
     def _patrol(self, done: threading.Event) -> None:
         nudged: tuple[float | None, float] = None, 0.0
         while not done.wait(min(self._timeout / 4, 0.25)):
-            since = self._watch.since
+            since = self._loader_wait.since
             error = self._overdue()
             if error is None:
                 continue

@@ -29,6 +29,8 @@ from xltrain.checkpoint._loading import loading
 from xltrain.checkpoint._state import RunState
 from xltrain.data._feed import closing
 from xltrain.data._source import Data
+from xltrain.distributed._gradients import LossScaler
+from xltrain.distributed._recompute import activation_checkpointing
 from xltrain.engine import _misnamed, _plan
 from xltrain.engine._budget import Budget
 from xltrain.engine._loop import Loop
@@ -50,7 +52,6 @@ from xltrain.engine.step._stepper import Stepper
 from xltrain.epochs._controller import Controller
 from xltrain.epochs._policies import Length
 from xltrain.errors import CheckpointError, ConfigError, Interrupted
-from xltrain.parallel import LossScaling, recomputing
 from xltrain.run_folder import CheckpointFolder, Result, RunFolder
 from xltrain.task import Task
 
@@ -93,10 +94,10 @@ class _Fit:
         self._evaluator = basics.evaluator("val", val, settings.limit_val_batches)
         self._feed.held_out = self._evaluator.feeds.values()
         self._controller = Controller(self._feed)
-        self._budget = Budget(settings, self._controller, run.rank, basics.requests)
+        self._budget = Budget(settings, self._controller, run.rank, basics.flags)
         run.validates = bool(self._evaluator.feeds)
         run.default_monitor = self._evaluator.first_loss(())
-        self._timing = ValidationTiming(settings.val_check_interval, run.validates, run.rank, basics.requests)
+        self._timing = ValidationTiming(settings.val_check_interval, run.validates, run.rank, basics.flags)
         skipping, scaled = settings.nonfinite == "skip", settings.precision == "fp16"
         self._finite = FiniteGuard(skipping, scaled, basics.accel, basics.console.warn)
         self._started = False
@@ -123,7 +124,7 @@ class _Fit:
             basics.services.data_version = basics.services.revalidated = no_version
         result = self._sum_up(None)
         if self._settings.remote is not None:
-            basics.peers.on_rank_zero(lambda: self._upload_completed(result))
+            basics.comm.on_rank_zero(lambda: self._upload_completed(result))
         return result
 
     def _train(self, resume: Source, init: Source, held: contextlib.ExitStack) -> None:
@@ -133,7 +134,7 @@ class _Fit:
         _misnamed.check(run.task, self._setup.callbacks, basics.console)
         # All that can refuse the run comes first, and leaves its folder as it is.
         toggles = Toggles(run.task)
-        basics.peers.on_rank_zero(basics.remote.check)
+        basics.comm.on_rank_zero(basics.remote.check)
         self._master_weights = MasterWeights(run.task, self._settings.precision, run.say)
         state = self._place_weights(resume, init)
         self._master_weights.note_frozen()
@@ -157,37 +158,37 @@ class _Fit:
             self._finish(loop.first_step)
 
     def _place_weights(self, resume: Source, init: Source) -> RunState:
-        parallel, resumed = self._basics.parallel, self._basics.fetch("resume", resume)
-        state = RunState(self._basics.peers, resumed)
-        parallel.place()
+        strategy, resumed = self._basics.strategy, self._basics.fetch("resume", resume)
+        state = RunState(self._basics.comm, resumed)
+        strategy.to_device()
         source = resumed or self._basics.fetch("init", init)
         skip = [] if resumed else self._init_skip
         if source is None or skip:
-            parallel.take_rank_zeros_weights()
+            strategy.broadcast_weights()
         if source is not None:
-            chosen = loading(source, parallel.weights.state_dict(), skip)
-            parallel.weights.load(chosen.weights, source.origin)
+            chosen = loading(source, strategy.weights.state_dict(), skip)
+            strategy.weights.load(chosen.weights, source.origin)
             self._run.loaded_weights = chosen.replaced
             if skip:
                 self._run.say(f"init: {source.origin}, but for {some(chosen.skipped, 20) or 'weights it alone has'}")
         if resumed is not None:
             self._run.resumed_from, self._origin = resumed.path, resumed.origin
-            parallel.weights.assign(state.earlier("trained_weights") or {})
-            parallel.weights.assign(state.earlier_own("buffers") or {})
-            parallel.batches_trained = state.earlier_own("batches_trained") or 0
-        state.register_per_process("buffers", parallel.own_buffers)
-        state.register_per_process("batches_trained", lambda: parallel.batches_trained)
+            strategy.weights.assign(state.earlier("trained_weights") or {})
+            strategy.weights.assign(state.earlier_own("buffers") or {})
+            strategy.batches_trained = state.earlier_own("batches_trained") or 0
+        state.register_per_process("buffers", strategy.local_buffers)
+        state.register_per_process("batches_trained", lambda: strategy.batches_trained)
         return state
 
     def _save_memory(self, held: contextlib.ExitStack) -> None:
         """Set up what `parallel=fsdp` and `recompute` need for as long as the fit lasts."""
         basics, run, fsdp = self._basics, self._run, self._setup.fsdp
         if fsdp is not None:
-            run.say(basics.parallel.describe())
-            new_line = functools.partial(self._setup.launch.peers, lambda: "saving a checkpoint")
-            self._depot = held.enter_context(depot_for(run.run_dir, self._settings.remote, basics.peers, new_line))
+            run.say(basics.strategy.describe())
+            new_line = functools.partial(self._setup.launch.new_communicator, lambda: "saving a checkpoint")
+            self._depot = held.enter_context(depot_for(run.run_dir, self._settings.remote, basics.comm, new_line))
         if self._settings.recompute:
-            blocks = held.enter_context(recomputing(run.task, fsdp, basics.accel.recomputed))
+            blocks = held.enter_context(activation_checkpointing(run.task, fsdp, basics.accel.recomputed))
             run.say(f"recompute: {counted(blocks, 'block')}")
 
     def _find_position(self, state: RunState) -> None:
@@ -202,11 +203,13 @@ class _Fit:
         state.register("validation", self._evaluator)
         state.register("validation_data", self._evaluator.data)
         if self._run.resumed_from is not None:
-            self._evaluator.data.load_state_dict(self._basics.peers.on_rank_zero(self._validation_data_of_best))
+            self._evaluator.data.load_state_dict(self._basics.comm.on_rank_zero(self._validation_data_of_best))
             self._evaluator.data.expect(latest)
             self._evaluator.data.revalidate = self._revalidate
         state.register_attribute("directions", self._basics.record.directions, "declared")
-        self._evaluator.checks_data = any(self._basics.peers.gather(bool(self._run.run_dir or self._run.resumed_from)))
+        self._evaluator.checks_data = any(
+            self._basics.comm.all_gather(bool(self._run.run_dir or self._run.resumed_from))
+        )
         self._run.default_monitor = self._evaluator.first_loss(latest)
         if self._run.step and state.earlier("tokens") is None:
             self._go_on_without_earlier_tokens()
@@ -221,9 +224,9 @@ class _Fit:
 
     def _revalidate(self, loader: str) -> tuple[MetricsByStep, MetricsByStep]:
         """The best checkpoints' metrics as they were saved, and as one loader gives them now."""
-        basics, weights = self._basics, self._basics.parallel.weights
+        basics, weights = self._basics, self._basics.strategy.weights
         saved, now = {}, {}
-        for step, path in basics.peers.on_rank_zero(self._best_checkpoints).items():
+        for step, path in basics.comm.on_rank_zero(self._best_checkpoints).items():
             checkpoint = basics.fetch("checkpoint", path)
             assert checkpoint is not None
             own = weights.state_dict()
@@ -272,7 +275,7 @@ class _Fit:
     def _build_loop(self, state: RunState, toggles: Toggles) -> Loop:
         basics, run = self._basics, self._run
         stepper, schedules, modes = self._build_step(state, toggles)
-        views = Views(basics.parallel, modes, basics.hooks.evaluation_weights)
+        views = Views(basics.strategy, modes, basics.hooks.evaluation_weights)
         state.register_value("model", views.model)
         state.register_value("trained_weights", views.trained_weights)
         state.register_value("evaluation_weights", views.evaluation_weights)
@@ -283,8 +286,8 @@ class _Fit:
             basics.trackers.flush,
             run=run,
             hooks=basics.hooks,
-            peers=basics.peers,
-            requests=basics.requests,
+            comm=basics.comm,
+            flags=basics.flags,
             activity=basics.activity,
             depot=self._depot,
         )
@@ -308,30 +311,30 @@ class _Fit:
             captures=basics.captures,
             master_weights=self._master_weights,
             throughput=Throughput(self._feed, basics.console.warn),
-            peers=basics.peers,
-            requests=basics.requests,
+            comm=basics.comm,
+            flags=basics.flags,
             activity=basics.activity,
         )
 
     def _build_step(self, state: RunState, toggles: Toggles) -> tuple[Stepper, Schedules, Modes]:
-        basics, run, parallel = self._basics, self._run, self._basics.parallel
+        basics, run, strategy = self._basics, self._run, self._basics.strategy
         phases = phases_of(run.task, self._setup.optimizer)
         run.optimizers.extend(dict.fromkeys(phase.optimizer for phase in phases))
         figures, scaling = basics.record.new_figures(), None
         if self._settings.precision == "fp16":
-            scaling = LossScaling(run.device, basics.peers)
+            scaling = LossScaler(run.device, basics.comm)
             state.register("scaling", scaling)
         updates = build_updates(
             run.task,
             phases,
             settings=self._settings,
             accel=basics.accel,
-            parallel=parallel,
+            strategy=strategy,
             figures=figures,
             scaling=scaling,
             before_update=basics.hooks.caller("on_before_update"),
         )
-        schedules = Schedules(phases, self._setup.schedule, run, parallel)
+        schedules = Schedules(phases, self._setup.schedule, run, strategy)
         modes = Modes(run.optimizers, basics.accel.flush)
         modes.train()  # Before their state is loaded, so that the switch moves no weight.
         stepper = Stepper(
@@ -342,7 +345,7 @@ class _Fit:
             modes=modes,
             finite=self._finite,
             after_update=basics.hooks.caller("on_update"),
-            parallel=parallel,
+            strategy=strategy,
             accel=basics.accel,
             capture=basics.captures.for_training([phase.step for phase in phases], basics.hooks),
         )
@@ -354,9 +357,9 @@ class _Fit:
         distinct = slice(1) if state.earlier("one_program") else slice(None)
         tally, notes = stepper.tally, basics.record.notes
         state.register_per_process(
-            "tally", tally.state_dict, lambda states: tally.load_share(states[distinct], parallel.step_peers)
+            "tally", tally.state_dict, lambda states: tally.load_share(states[distinct], strategy.step_comm)
         )
-        state.register_per_process("notes", notes.state_dict, lambda states: notes.load_share(states, basics.peers))
+        state.register_per_process("notes", notes.state_dict, lambda states: notes.load_share(states, basics.comm))
         return stepper, schedules, modes
 
     def _compared_settings(self) -> dict[str, Any]:
@@ -373,7 +376,7 @@ class _Fit:
 
     def _look_over(self, loop: Loop) -> None:
         run = self._run
-        for name, part in self._basics.parallel.weights.parts():
+        for name, part in self._basics.strategy.weights.parts():
             self._finite.exempt({name: part})
         trained = {id(param) for each in run.optimizers for param in params_of(each) if param.requires_grad}
         names = _in_eval_mode(run.task, type(run.task).__name__, trained)
@@ -431,9 +434,9 @@ class _Fit:
         hooks.call("on_start")
         note_fit(run.task)
         own = state.earlier_own("callbacks") or {}
-        fitted = functools.partial(basics.parallel.weights.fitted, own=hooks.state_dict)
+        fitted = functools.partial(basics.strategy.weights.fitted, own=hooks.state_dict)
         state.register_value("callbacks", hooks.state_dict, lambda shared: hooks.load_state_dict(fitted(shared | own)))
-        state.register_per_process("callbacks", lambda: hooks.states_unlike_rank_zeros(basics.peers))
+        state.register_per_process("callbacks", lambda: hooks.states_unlike_rank_zeros(basics.comm))
         state.register_value("warnings", self._warnings, self._earlier_warnings.update)
         state.register_per_process("generators", random_state.capture)
         state.register_per_process("device_generators", basics.generators.device_state)
@@ -462,7 +465,7 @@ class _Fit:
             if run_dir is not None and size and not self._budget.reason_to_stop():
                 check_disk_space(run_dir, size, files)
 
-        basics.peers.on_rank_zero(check)
+        basics.comm.on_rank_zero(check)
 
     def _begin_uploads(self, quietly: bool) -> None:
         """The folder is in order by now, as the callbacks have taken over what the run resumes from."""
@@ -470,7 +473,7 @@ class _Fit:
         if basics.folder and run.resumed_from and basics.folder.checkpoints.holds(run.resumed_from):
             resumed_at = run.step
         basics.fetcher.discard_downloads()
-        basics.peers.on_rank_zero(lambda: basics.remote.begin(resumed_at, quietly))
+        basics.comm.on_rank_zero(lambda: basics.remote.begin(resumed_at, quietly))
 
     def _restore_generators(self, state: RunState) -> None:
         """Nothing may draw from them between this and the step."""
@@ -485,7 +488,7 @@ class _Fit:
         basics, batches = self._basics, self._settings.num_sanity_val_steps
         if basics.hooks.named("on_save"):
             basics.hooks.check_portable()
-        basics.requests.agree()
+        basics.flags.sync()
         if batches and self._run.validates and not self._budget.reason_to_stop():
             with self._feed.unwatched(), self._evaluator.evaluating():
                 self._evaluator.try_out(batches)
@@ -496,13 +499,13 @@ class _Fit:
         self._finite.check()
         if self._depot is not None:
             pieces = state.collect(
-                accel.to_host, everywhere=True, shared_to_host=self._basics.parallel.weights.snapshot
+                accel.to_host, everywhere=True, shared_to_host=self._basics.strategy.weights.snapshot
             )
             check = functools.partial(self._finite.check_weights, self._run.step)
-            return in_pieces(pieces, self._depot, self._basics.peers, check)
+            return in_pieces(pieces, self._depot, self._basics.comm, check)
         # All of XLA's hosts take part in fetching a tensor.
         copy = state.collect(accel.snapshot, everywhere=accel.one_program)
-        self._basics.peers.on_rank_zero(lambda: self._finite.check_weights(self._run.step, copy["model"]))
+        self._basics.comm.on_rank_zero(lambda: self._finite.check_weights(self._run.step, copy["model"]))
         return copy
 
     def _epoch_progress(self) -> EpochProgress:
@@ -519,7 +522,7 @@ class _Fit:
             feed.length.warn_if_longer(feed.batches)
         self._reason = self._budget.reason_to_stop() or ""
         if self._reason == "requested":
-            self._reason = next(filter(None, basics.peers.gather(basics.services.stop_reason)), self._reason)
+            self._reason = next(filter(None, basics.comm.all_gather(basics.services.stop_reason)), self._reason)
         if run.resumed_from is not None and run.step == first_step:
             run.say(f"resume: the run had ended ({self._reason}) after {counted(run.step, 'step')}")
             if self._earlier_summary.get("steps") == run.step:
@@ -559,7 +562,7 @@ class _Fit:
             metrics=dict(basics.record.latest),
             metric_steps=self._steps_of_metrics(),
             best=self._run.best,
-            accel={"kind": basics.accel.kind, "processes": self._run.world_size, "devices": basics.parallel.devices},
+            accel={"kind": basics.accel.kind, "processes": self._run.world_size, "devices": basics.strategy.devices},
             compiles=report.compiles or 0,
             warnings=list(self._warnings().values()),
             skipped_steps=self._finite.skipped,

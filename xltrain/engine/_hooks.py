@@ -12,7 +12,7 @@ from torch import Tensor
 from xltrain._utils import serialization
 from xltrain._utils.console import nearest
 from xltrain._utils.digests import digest
-from xltrain._utils.peers import Peers
+from xltrain.distributed.comm import Communicator
 from xltrain.engine import _misnamed
 from xltrain.engine._class_names import by_class
 from xltrain.errors import CheckpointError, ConfigError
@@ -138,13 +138,13 @@ class Hooks:
         states = {name: callback.state_dict() for name, callback in by_class(self._callbacks).items()}
         return {name: state for name, state in states.items() if state}
 
-    def states_unlike_rank_zeros(self, peers: Peers) -> dict[str, Any]:
+    def states_unlike_rank_zeros(self, comm: Communicator) -> dict[str, Any]:
         """What this process must save for itself. All processes must call this."""
-        if peers.world_size == 1:
+        if comm.world_size == 1:
             return {}
         states = self.state_dict()
         digests = {name: digest(serialization.pack(state, _unless_split)) for name, state in states.items()}
-        first = peers.broadcast(digests)
+        first = comm.broadcast(digests)
         own = {name: state for name, state in states.items() if digests[name] != first.get(name)}
         serialization.pack(own, _refuse_split)
         return own

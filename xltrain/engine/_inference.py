@@ -27,12 +27,12 @@ Checkpoint = str | os.PathLike[str] | None
 @contextlib.contextmanager
 def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
     """Put the task on the device and lend it the checkpoint's weights."""
-    run, weights = basics.run, basics.parallel.weights
+    run, weights = basics.run, basics.strategy.weights
     saved = basics.fetch("checkpoint", checkpoint)
     narrow = None
     if saved and basics.settings.precision != "bf16-true" and parameters.would_round(run.task, saved.state["model"]):
         narrow = parameters.to_fp32(run.task)
-    basics.parallel.place()
+    basics.strategy.to_device()
     own = None
     if saved is not None:
         run.step, run.epoch = saved.state.get("step", 0), saved.state.get("epoch", 0)
@@ -45,7 +45,7 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
     finally:
         if own is not None:
             weights.load(serialization.unpack(own), "The task's own state")
-        if narrow is not None and not basics.parallel.is_split:
+        if narrow is not None and not basics.strategy.is_sharded:
             narrow()
 
 
@@ -70,7 +70,7 @@ def evaluate(
             # The figures go at the end of the run's curves, whichever weights they are from.
             run.step = summary.get("steps", run.step)
             run.epoch = sum(epoch.get("ended_by") != "stopped" for epoch in summary.get("epochs", ()))
-        run.step, run.epoch = basics.peers.broadcast((run.step, run.epoch))
+        run.step, run.epoch = basics.comm.broadcast((run.step, run.epoch))
         basics.trackers.start_all(earlier=folder, folder=folder)
         basics.hooks.call("on_start")
         if not evaluator.feeds:
@@ -104,8 +104,8 @@ def predict(
         _with_weights(basics, checkpoint),
         eval_mode(task),
     ):
-        accel, parallel = basics.accel, basics.parallel
-        step = parallel.wrap(task.predict_step, setup.settings.compute_precision, setup.settings.compile)
+        accel, strategy = basics.accel, basics.strategy
+        step = strategy.prepare_step(task.predict_step, setup.settings.compute_precision, setup.settings.compile)
         feed = Feed(data, "predict", basics.context)
         basics.hooks.call("on_start")
         basics.activity.doing = "predicting"
@@ -114,11 +114,13 @@ def predict(
                 # The caller's own code runs between the outputs, and must find gradients as it left them.
                 with torch.no_grad():
                     # Joined with other hosts' batches, a batch would have no output of its own.
-                    outputs = [step(batch) for batch, _ in parallel.send(window.batches, window.sizes, False)]
+                    outputs = [
+                        step(batch) for batch, _ in strategy.batches_to_device(window.batches, window.sizes, False)
+                    ]
                 accel.finish_step(False)
                 # All of XLA's hosts take part in fetching an output, whoever it belongs to.
                 outputs = map_tensors(lambda tensor: accel.to_host([tensor])[0], outputs, torch.device("cpu"))
-                for output in parallel.own_outputs(outputs):
+                for output in strategy.local_outputs(outputs):
                     yield window.first_index, output, next(iter(window.sizes), None)
         finally:
             feed.close()

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from xltrain._utils.console import counted
 from xltrain._utils.parameters import MasterWeights
-from xltrain._utils.peers import SAVE, STOP, Peers, Requests
 from xltrain.data._feed import Feed
+from xltrain.distributed.comm import SAVE, STOP, Communicator, SyncedFlags
 from xltrain.engine._activity import Activity
 from xltrain.engine._budget import Budget
 from xltrain.engine._evaluate import Evaluator
@@ -56,15 +56,15 @@ class Loop:
     record: Record
     tracker: Tracker
     throughput: Throughput
-    peers: Peers
-    requests: Requests
+    comm: Communicator
+    flags: SyncedFlags
     activity: Activity
     token_count: _tokens.TokenCount = field(default_factory=_tokens.TokenCount)
     captures: CaptureManager
     master_weights: MasterWeights
 
     def train(self) -> None:
-        run, controller, requests = self.run, self.controller, self.requests
+        run, controller, flags = self.run, self.controller, self.flags
         on_step_end = self.hooks.named("on_step_end")
         frozen_half = self.master_weights.frozen_half
         self.saver.begin()
@@ -85,14 +85,14 @@ class Loop:
                         self.log()
                     if self.timing.is_due(run.step, epoch):
                         self._validate()
-                    if (requests.granted or requests.signal or self.budget.max_seconds) and self._must_stop(epoch):
+                    if (flags.active or flags.signal or self.budget.max_seconds) and self._must_stop(epoch):
                         break
                 self._end(epoch)
         self._close()
 
     def log(self) -> None:
         self.record.log(self.token_count.added_to(self.stepper.collect(), self.controller.tokens))
-        self._track(_tokens.take_shares(self.feed.reader, self.peers))
+        self._track(_tokens.take_shares(self.feed.reader, self.comm))
         if self.throughput.timings_are_due():
             self._track_timings()
         self.throughput.warn_if_starved(self.run.step - self.first_step)
@@ -133,7 +133,7 @@ class Loop:
         epoch = self.controller.current
         if epoch is not None and epoch.steps and self.timing.is_due(self.run.step, epoch):
             self._validate()
-            self.requests.grant(SAVE)
+            self.flags.set(SAVE)
             self._must_stop(epoch)
 
     def _next_epoch(self) -> Epoch | None:
@@ -153,17 +153,17 @@ class Loop:
     def _agree(self) -> None:
         """Share requests at once, where a round trip costs nothing; and act on a signal."""
         self.budget.read_clock()
-        self.requests.agree()
-        if self.requests.signal:
+        self.flags.sync()
+        if self.flags.signal:
             if self.saver.is_behind():
                 self.saver.save()
-            raise Interrupted(self.requests.signal)
+            raise Interrupted(self.flags.signal)
 
     def _must_stop(self, epoch: Epoch) -> bool:
         """Serve the requests that have been granted. An epoch's end saves anyway."""
         self.budget.read_clock()
-        stopping = self.requests.signal or self.budget.reason_to_stop()
-        if not (stopping or epoch.ended_by) and self.requests.granted & SAVE:
+        stopping = self.flags.signal or self.budget.reason_to_stop()
+        if not (stopping or epoch.ended_by) and self.flags.active & SAVE:
             self.saver.save()
         return bool(stopping)
 
@@ -184,14 +184,14 @@ class Loop:
         sizes = epoch.steps, epoch.samples, self.run.epoch
         self.tracker.log_scalars(dict(zip(EPOCH_SIZES, sizes, strict=True)), self.run.step)
         self.record.log()
-        self.requests.agree()
+        self.flags.sync()
         self.saver.save()
 
     def _end_early(self) -> None:
         """Save first: what follows would not have happened in an unbroken run, so a resumed one must not see it."""
         self.saver.save()
-        if self.requests.signal:
-            raise Interrupted(self.requests.signal)
+        if self.flags.signal:
+            raise Interrupted(self.flags.signal)
         self.log()
         self._require_training()
         self._validate_if_owed()
@@ -213,10 +213,10 @@ class Loop:
     def _validate_if_owed(self) -> bool:
         if not self.timing.is_owed(self.run.step):
             return False
-        was_stopped = self.requests.granted & STOP
+        was_stopped = self.flags.active & STOP
         self._validate()
         if not was_stopped:  # The budget has ended the run, whatever early stopping makes of this validation.
-            self.requests.take(STOP)
+            self.flags.consume(STOP)
         return True
 
     def _validate(self) -> None:
@@ -235,7 +235,7 @@ class Loop:
         self.feed.reclaim(self.evaluator.feeds.values())
         self.schedules.advance("eval")
         self.record.log()
-        self.requests.agree()
+        self.flags.sync()
         self.throughput.start()
 
     @contextlib.contextmanager
@@ -245,11 +245,11 @@ class Loop:
             yield
         except BaseException:
             # Saving takes every process, so all must know of the failure.
-            known = self.run.world_size == 1 or self.requests.signal or self.evaluator.failed_together()
+            known = self.run.world_size == 1 or self.flags.signal or self.evaluator.failed_together()
             if known and self.timing.done_at != self.run.step:
                 self.saver.rescue(before)
-                if self.requests.signal:
-                    raise Interrupted(self.requests.signal) from None
+                if self.flags.signal:
+                    raise Interrupted(self.flags.signal) from None
             raise
 
     @contextlib.contextmanager
@@ -260,6 +260,6 @@ class Loop:
             if self.feed.failed_together:
                 self.activity.doing = "reading the train data"
                 self.saver.rescue()
-                if self.requests.signal:  # The signal broke off a wait for data, or killed the loader's helpers.
-                    raise Interrupted(self.requests.signal) from error
+                if self.flags.signal:  # The signal broke off a wait for data, or killed the loader's helpers.
+                    raise Interrupted(self.flags.signal) from error
             raise

@@ -15,15 +15,17 @@ from dataclasses import dataclass
 
 from torch.nn.parameter import is_lazy
 
-from xltrain import parallel, run_folder
+from xltrain import run_folder
 from xltrain._utils.console import Console, logger
-from xltrain._utils.peers import Peers, Requests, Watch
 from xltrain.accel import Accelerator, RunOptions
 from xltrain.checkpoint._fetching import Fetcher
 from xltrain.checkpoint._finding import Saved
 from xltrain.data._context import Context
 from xltrain.data._source import Data
 from xltrain.data._worker_process import sparing_hidden_workers
+from xltrain.distributed._base import Strategy
+from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
+from xltrain.distributed.setup import create_strategy
 from xltrain.engine._activity import Activity
 from xltrain.engine._evaluate import Evaluator, open_feeds
 from xltrain.engine._faults import Guard
@@ -75,9 +77,9 @@ class Basics:
     settings: Settings
     run: Run
     accel: Accelerator
-    parallel: parallel.Parallel
-    peers: Peers
-    requests: Requests
+    strategy: Strategy
+    comm: Communicator
+    flags: SyncedFlags
     console: Console
     activity: Activity
     context: Context
@@ -99,26 +101,26 @@ class Basics:
         return self.fetcher.fetch(argument, value, self.folder)
 
     def evaluator(self, stage: str, loaders: dict[str | None, Data], limit: Limit) -> Evaluator:
-        requests, settings, task = self.requests, self.settings, self.run.task
-        step = self.parallel.wrap(task.eval_step, settings.compute_precision, settings.compile)
+        flags, settings, task = self.flags, self.settings, self.run.task
+        step = self.strategy.prepare_step(task.eval_step, settings.compute_precision, settings.compile)
         return Evaluator(
             stage,
             functools.partial(open_feeds, stage, loaders, limit, self.context),
             weighted_by_labels(step, task, self.console.say),
             run=self.run,
-            parallel=self.parallel,
-            peers=self.peers,
+            strategy=self.strategy,
+            comm=self.comm,
             record=self.record,
             generators=self.generators,
             activity=self.activity,
-            signal=lambda: requests.signal,
+            signal=lambda: flags.signal,
             warn=self.console.warn,
             capture=self.captures.make("evaluation", {"eval_step": self.run.task.eval_step}),
         )
 
     def share_warnings(self) -> None:
         """Give every process the warnings of all, for the summary."""
-        for view in self.peers.gather(self.console.warnings):
+        for view in self.comm.all_gather(self.console.warnings):
             for cause, text in list(view.items()):
                 self.console.warn(cause, text)
 
@@ -148,45 +150,47 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
         run = Run(task, accel, launch.rank, launch.world_size)
         run.run_dir, run.config, run.stage, run.max_epochs = setup.run_dir, setup.config, stage, settings.max_epochs
         activity = Activity(run)
-        peers = launch.peers(activity.describe)
-        stack.push(lambda kind, *_: peers.close(abruptly=kind not in (None, GeneratorExit)))
-        requests, watch = Requests(peers), Watch()
-        guard = Guard(requests, watch, launch.rank, launch.timeout, give_up=functools.partial(_say_stuck, launch.rank))
+        comm = launch.new_communicator(activity.describe)
+        stack.push(lambda kind, *_: comm.close(abruptly=kind not in (None, GeneratorExit)))
+        flags, loader_wait = SyncedFlags(comm), LoaderWait()
+        guard = Guard(
+            flags, loader_wait, launch.rank, launch.timeout, give_up=functools.partial(_say_stuck, launch.rank)
+        )
         stack.enter_context(guard.guarding(handles_signals=writes))
         stack.enter_context(sparing_hidden_workers())
-        records = writes and _claim_folder(stack, setup, peers)
+        records = writes and _claim_folder(stack, setup, comm)
         folder = None
         if records and setup.run_dir is not None:
             folder = RunFolder(setup.run_dir)
         hooks = Hooks(setup.callbacks, run)
         remote = RemoteCopy(folder, settings.remote, setup.keep, launch.timeout, console)
         stack.callback(remote.close)
-        fetcher = Fetcher(setup.run_dir, settings.remote, remote.mirror, peers, console.warn, setup.fsdp is not None)
+        fetcher = Fetcher(setup.run_dir, settings.remote, remote.mirror, comm, console.warn, setup.fsdp is not None)
         stack.callback(fetcher.discard_downloads)
         tracking = list(setup.trackers) if records else []
         if remote.mirror is not None:
             tracking.append(remote)
         trackers = Trackers(run, tracking, setup.open_writer, setup.writers_tracker)
         stack.push(lambda kind, error, traceback: trackers.finish(status_after(error)))
-        record = Record(run, folder, trackers, hooks.call, peers, console)
+        record = Record(run, folder, trackers, hooks.call, comm, console)
         stack.callback(record.close)
-        run._services = services = RunServices(record, trackers, hooks, peers, requests, console)
+        run._services = services = RunServices(record, trackers, hooks, comm, flags, console)
         stack.enter_context(_lent(task, run))
-        sharing = parallel.choose(task, accel, peers, setup.fsdp, launch.timeout)
-        stack.push(lambda kind, error, traceback: sharing.close(error))
-        captures = stack.enter_context(contextlib.closing(CaptureManager(settings, run, sharing, record)))
+        strategy = create_strategy(task, accel, comm, setup.fsdp, launch.timeout)
+        stack.push(lambda kind, error, traceback: strategy.close(error))
+        captures = stack.enter_context(contextlib.closing(CaptureManager(settings, run, strategy, record)))
         yield Basics(
             settings=settings,
             run=run,
             accel=accel,
-            parallel=sharing,
-            peers=peers,
-            requests=requests,
+            strategy=strategy,
+            comm=comm,
+            flags=flags,
             console=console,
             activity=activity,
-            context=Context(settings.seed, peers, requests, console, watch, accel.one_program),
+            context=Context(settings.seed, comm, flags, console, loader_wait, accel.one_program),
             guard=guard,
-            generators=Generators(settings.seed, sharing.step_peers.rank, accel),
+            generators=Generators(settings.seed, strategy.step_comm.rank, accel),
             hooks=hooks,
             record=record,
             trackers=trackers,
@@ -202,12 +206,12 @@ def _say_stuck(rank: int, error: BaseException) -> None:
     logger.error(f"{error} It cannot be interrupted, so rank {rank} exits.")
 
 
-def _claim_folder(stack: contextlib.ExitStack, setup: Setup, peers: Peers) -> bool:
+def _claim_folder(stack: contextlib.ExitStack, setup: Setup, comm: Communicator) -> bool:
     """Lock the run folder, if there is one, and tell whether this process keeps the run's record."""
     path = setup.run_dir
     if path is not None:
-        peers.on_rank_zero(lambda: stack.enter_context(run_folder.occupy(path)))
-    if peers.rank:
+        comm.on_rank_zero(lambda: stack.enter_context(run_folder.occupy(path)))
+    if comm.rank:
         return False
     # A quick try-out must leave the record of a real run as it is.
     return not (path is not None and setup.settings.fast_dev_run and RunFolder(path).checkpoints.path.exists())

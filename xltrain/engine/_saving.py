@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from xltrain._utils.peers import SAVE, Peers, Requests
 from xltrain.checkpoint._depot import Depot
+from xltrain.distributed.comm import SAVE, Communicator, SyncedFlags
 from xltrain.engine._activity import Activity
 from xltrain.engine._hooks import Hooks
 from xltrain.errors import ConfigError, XltrainError
@@ -27,8 +27,8 @@ class Saver:
         *,
         run: Run,
         hooks: Hooks,
-        peers: Peers,
-        requests: Requests,
+        comm: Communicator,
+        flags: SyncedFlags,
         activity: Activity,
         depot: Depot | None,
     ) -> None:
@@ -36,8 +36,8 @@ class Saver:
         self._flush = flush
         self._run = run
         self._hooks = hooks
-        self._peers = peers
-        self._requests = requests
+        self._comm = comm
+        self._flags = flags
         self._activity = activity
         self._depot = depot
         self._wanted = self._evaluation_alters = False
@@ -49,7 +49,9 @@ class Saver:
         self._saved_at = self._run.step
         savers = self._hooks.named("on_save")
         has_folder = self._run.run_dir is not None
-        views = self._peers.gather((has_folder, has_folder and bool(savers), bool(self._hooks.named("on_eval_start"))))
+        views = self._comm.all_gather(
+            (has_folder, has_folder and bool(savers), bool(self._hooks.named("on_eval_start")))
+        )
         has_folder, self._wanted, self._evaluation_alters = map(any, zip(*views, strict=True))
         if savers and not has_folder:
             name = type(savers[0].__self__).__name__  # type: ignore[attr-defined]
@@ -59,7 +61,7 @@ class Saver:
         return self._saved_at != self._run.step
 
     def save(self, state: State | None = None, resumable: bool = True) -> None:
-        self._requests.take(SAVE)
+        self._flags.consume(SAVE)
         self._saved_at = self._run.step
         if not self._wanted:
             return
@@ -78,7 +80,7 @@ class Saver:
 
     def save_best(self) -> None:
         """Keep the weights if the run's closing validation found them the best, but not as a place to resume from."""
-        if self._requests.take(SAVE):
+        if self._flags.consume(SAVE):
             self.save(resumable=False)
 
     def before_validation(self) -> State | None:

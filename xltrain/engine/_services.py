@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from xltrain._services import EpochProgress
 from xltrain._utils.console import Console
-from xltrain._utils.peers import SAVE, STOP, Peers, Requests
+from xltrain.distributed.comm import SAVE, STOP, Communicator, SyncedFlags
 from xltrain.engine._hooks import Hooks
 from xltrain.engine.metrics._record import Record
 from xltrain.engine.metrics._trackers import Trackers
@@ -23,7 +23,7 @@ class RunServices:
     """The `Services` of one run."""
 
     def __init__(
-        self, record: Record, trackers: Trackers, hooks: Hooks, peers: Peers, requests: Requests, console: Console
+        self, record: Record, trackers: Trackers, hooks: Hooks, comm: Communicator, flags: SyncedFlags, console: Console
     ) -> None:
         self.stop_reason = ""
         self.epoch_progress: Callable[[], EpochProgress] = EpochProgress
@@ -36,18 +36,18 @@ class RunServices:
         self.after_hooks = hooks.after_hooks
         self.say = console.say
         self.warn = console.warn
-        self._peers = peers
-        self._requests = requests
+        self._comm = comm
+        self._flags = flags
 
     def request_stop(self, reason: str) -> None:
         self.stop_reason = self.stop_reason or reason
-        self._requests.ask(STOP)
+        self._flags.request(STOP)
 
     def request_checkpoint(self, agreed: bool) -> None:
         if agreed:
-            self._requests.grant(SAVE)
+            self._flags.set(SAVE)
         else:
-            self._requests.ask(SAVE)
+            self._flags.request(SAVE)
 
     def broadcast(self, item: T) -> T:
-        return self._peers.broadcast(item)
+        return self._comm.broadcast(item)

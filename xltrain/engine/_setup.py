@@ -10,9 +10,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from xltrain.accel import Accelerator
+from xltrain.distributed._launch import Launch
 from xltrain.epochs._policies import Policy
 from xltrain.hooks import Callback, Run, Tracker
-from xltrain.parallel import Launch
 from xltrain.settings import Fsdp, Settings
 from xltrain.task import Schedule
 

@@ -7,21 +7,23 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from xltrain._utils.peers import Peers
 from xltrain._utils.shards import Pieces
 from xltrain.checkpoint._depot import Depot, ranks_without
 from xltrain.checkpoint._folder_format import FORMAT
 from xltrain.checkpoint._formats import check_links
+from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError, NonFiniteError
 
 
 @contextlib.contextmanager
-def depot_for(run_dir: Path | None, remote: str | None, peers: Peers, new_line: Callable[[], Peers]) -> Iterator[Depot]:
+def depot_for(
+    run_dir: Path | None, remote: str | None, comm: Communicator, new_line: Callable[[], Communicator]
+) -> Iterator[Depot]:
     """A fit's depot. It is left once the last checkpoint is written."""
     far = []
     if run_dir is not None:
-        peers.on_rank_zero(lambda: check_links(run_dir))
-        far = ranks_without(run_dir, peers)
+        comm.on_rank_zero(lambda: check_links(run_dir))
+        far = ranks_without(run_dir, comm)
     if far and remote is None:
         raise ConfigError(
             f"Rank {far[0]} does not see rank 0's folder {run_dir}, and under parallel=fsdp each process saves its own "
@@ -34,7 +36,7 @@ def depot_for(run_dir: Path | None, remote: str | None, peers: Peers, new_line: 
 
 
 def in_pieces(
-    state: dict[str, Any], depot: Depot, peers: Peers, check_weights: Callable[[Mapping[str, Any]], None]
+    state: dict[str, Any], depot: Depot, comm: Communicator, check_weights: Callable[[Mapping[str, Any]], None]
 ) -> dict[str, Any]:
     """A collected `state` as one of format 2. `check_weights` sees every piece, and stops all processes or none."""
     failure = None
@@ -44,6 +46,6 @@ def in_pieces(
                 check_weights({name: part})
     except NonFiniteError as error:
         failure = error
-    for found in filter(None, peers.gather(failure)):
+    for found in filter(None, comm.all_gather(failure)):
         raise found
     return depot.labelled({**state, "format": FORMAT})

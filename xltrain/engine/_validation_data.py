@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from xltrain._utils.digests import sample_digests
-from xltrain._utils.peers import Peers
 from xltrain._utils.tree import map_leaves
 from xltrain.data._feed import Feed, closing
 from xltrain.data._window import Window
+from xltrain.distributed.comm import Communicator
 from xltrain.errors import DataError
 
 _MODULUS = 1 << 62
@@ -30,9 +30,9 @@ class ValidationData:
     `reopen` gives new feeds of the same loaders, by name.
     """
 
-    def __init__(self, reopen: Callable[[], dict[str, Feed]], peers: Peers, say: Callable[[str], None]) -> None:
+    def __init__(self, reopen: Callable[[], dict[str, Feed]], comm: Communicator, say: Callable[[str], None]) -> None:
         self._reopen = reopen
-        self._peers = peers
+        self._comm = comm
         self._say = say
         self._known: dict[str, dict[str, Any]] = {}
         """For each loader: a `fingerprint`, the `passes` state that led to it, the `version` of its samples, and
@@ -120,7 +120,7 @@ class ValidationData:
         feed, own = self._reopen()[name], [0, 0, 0]
         feed.load_state_dict(passes)
         with closing(feed):
-            if any(self._peers.gather(feed.is_one_shot())):
+            if any(self._comm.all_gather(feed.is_one_shot())):
                 return None
             try:
                 for window in feed.one_pass():
@@ -130,7 +130,7 @@ class ValidationData:
         return self._combined(own)
 
     def _combined(self, own: Fingerprint) -> Fingerprint:
-        return [sum(column) % _MODULUS for column in zip(*self._peers.gather(own), strict=True)]
+        return [sum(column) % _MODULUS for column in zip(*self._comm.all_gather(own), strict=True)]
 
     def state_dict(self) -> dict[str, Any]:
         return {name: {**known, "unproven": name in self._unproven} for name, known in self._known.items()}

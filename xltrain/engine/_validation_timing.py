@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import monotonic
 
 from xltrain._utils.console import counted
-from xltrain._utils.peers import VALIDATE, Requests
+from xltrain.distributed.comm import VALIDATE, SyncedFlags
 from xltrain.epochs._controller import Epoch
 from xltrain.errors import ConfigError
 from xltrain.settings import parse_duration
@@ -14,13 +14,13 @@ from xltrain.settings import parse_duration
 class ValidationTiming:
     """What `val_check_interval` makes of each step. A duration goes by rank 0's clock."""
 
-    def __init__(self, interval: int | float | str, enabled: bool, rank: int, requests: Requests) -> None:
+    def __init__(self, interval: int | float | str, enabled: bool, rank: int, flags: SyncedFlags) -> None:
         self.enabled = enabled
         self.done_at: int | None = None
         """The step of the latest validation."""
         self._interval = interval
         self._rank = rank
-        self._requests = requests
+        self._flags = flags
         self._steps = self._epoch_steps = 0
         self._seconds = 0.0
         if isinstance(interval, int):
@@ -63,8 +63,8 @@ class ValidationTiming:
             return epoch.ended_by is not None
         if self._rank == 0 and monotonic() - self._since >= self._seconds:
             self._since = monotonic()
-            self._requests.ask(VALIDATE)
-        return self._requests.take(VALIDATE)
+            self._flags.request(VALIDATE)
+        return self._flags.consume(VALIDATE)
 
     def is_owed(self, step: int) -> bool:
         """Whether a run that ends at `step` has yet to validate its final weights."""

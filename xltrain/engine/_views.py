@@ -12,14 +12,14 @@ from typing import Any
 
 from torch import Tensor
 
+from xltrain.distributed._base import Strategy
 from xltrain.engine.step._optimizers import Modes
-from xltrain.parallel import Parallel
 
 
 class Views:
-    def __init__(self, parallel: Parallel, modes: Modes, stand_ins: Callable[[], dict[str, Tensor]]) -> None:
-        self._parallel = parallel
-        self._weights = parallel.weights
+    def __init__(self, strategy: Strategy, modes: Modes, stand_ins: Callable[[], dict[str, Tensor]]) -> None:
+        self._strategy = strategy
+        self._weights = strategy.weights
         self._modes = modes
         self._stand_ins = stand_ins
 
@@ -27,7 +27,7 @@ class Views:
     def validating(self) -> Iterator[None]:
         """Lend the task the weights that are validated."""
         stand_ins = self._stand_ins()
-        weights = stand_ins | self._parallel.agreed_buffers(stand_ins)
+        weights = stand_ins | self._strategy.synced_buffers(stand_ins)
         with self._modes.evaluating(), self._weights.swapped(weights):
             yield
 
@@ -37,7 +37,7 @@ class Views:
         if self._modes.switched:
             with self._modes.evaluating():
                 model.update({name: value.detach().clone() for name, value in self._modes.among(model).items()})
-        model.update(self._parallel.agreed_buffers())
+        model.update(self._strategy.synced_buffers())
         return model
 
     def trained_weights(self) -> dict[str, Tensor]:
@@ -49,10 +49,10 @@ class Views:
     def evaluation_weights(self) -> dict[str, Tensor]:
         """What validation puts in the place of some of `model`."""
         stand_ins = self._stand_ins()
-        agreed = self._parallel.agreed_buffers(stand_ins)
+        agreed = self._strategy.synced_buffers(stand_ins)
         return {name: agreed.get(name, value) for name, value in stand_ins.items()}
 
     def settle(self) -> None:
         """Leave the task with `model`, on every process."""
         self._modes.eval()
-        self._weights.assign(self._parallel.agreed_buffers())
+        self._weights.assign(self._strategy.synced_buffers())

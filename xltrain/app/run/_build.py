@@ -16,9 +16,9 @@ from xltrain.app.config._job import Job
 from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
 from xltrain.app.config._unused import no_effect
 from xltrain.app.run import _targets
+from xltrain.distributed._building import parameters_on_disk
 from xltrain.engine.step._no_decay import NoDecay
 from xltrain.errors import ConfigError
-from xltrain.parallel import parameters_on_disk
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from dataclasses import fields
 from typing import Any
 
 from xltrain._utils.console import counted, logger
-from xltrain._utils.peers import Peers, Requests, Watch
 from xltrain.data import Data
 from xltrain.data._check import Findings, Pass, examine
+from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
 from xltrain.engine._faults import Guard
 from xltrain.epochs import Length, Steps
 from xltrain.settings import Settings, parse_duration
@@ -21,8 +21,8 @@ def check(splits: Mapping[str, Data], engine_settings: Mapping[str, Any]) -> int
     """Print a report on each loader. Returns the exit status: 1 if a run on this data would fail."""
     names = {field.name for field in fields(Settings)}
     settings = Settings(**{key: value for key, value in engine_settings.items() if key in names})
-    watch, timeout = Watch(), parse_duration("timeout", settings.timeout)
-    guard = Guard(Requests(Peers()), watch, 0, timeout, give_up=lambda error: logger.error(str(error)))
+    loader_wait, timeout = LoaderWait(), parse_duration("timeout", settings.timeout)
+    guard = Guard(SyncedFlags(Communicator()), loader_wait, 0, timeout, give_up=lambda error: logger.error(str(error)))
     faults = warnings = 0
     for name, data in splits.items():
         limit = getattr(settings, _limit_key(name), None)
@@ -31,7 +31,7 @@ def check(splits: Mapping[str, Data], engine_settings: Mapping[str, Any]) -> int
             continue
         logger.info(f"{name}:")
         with guard.guarding(handles_signals=False):
-            found = examine(data, name, settings.seed, limit, watch)
+            found = examine(data, name, settings.seed, limit, loader_wait)
         rows = list(report(found, engine_settings.get("epoch")))
         logger.info("".join(f"  {label:<13}{text}\n" for label, text in rows))
         faults += sum(label == "FAULT" for label, _ in rows)

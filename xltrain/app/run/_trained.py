@@ -13,7 +13,6 @@ from omegaconf import OmegaConf
 
 import xltrain as xt
 from xltrain._utils import parameters, random_state
-from xltrain._utils.peers import Peers
 from xltrain._utils.tree import map_leaves
 from xltrain._utils.urls import checked_url, is_url
 from xltrain.accel import choose
@@ -26,8 +25,9 @@ from xltrain.app.run._idle_run import idle_run, is_idle
 from xltrain.checkpoint._fetching import Fetcher
 from xltrain.checkpoint._finding import Saved
 from xltrain.checkpoint._loading import loading
+from xltrain.distributed._weights import Weights
+from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
-from xltrain.parallel._weights import Weights
 from xltrain.run_folder import RunFolder, is_checkpoint_folder, likeliest_run, on_disk
 
 Source = str | os.PathLike[str]
@@ -35,7 +35,9 @@ Source = str | os.PathLike[str]
 
 def read(checkpoint: Source, folder: Path | None, remote: str | None = None) -> Saved:
     """The checkpoint that `checkpoint` means for the run in `folder`."""
-    fetcher = Fetcher(folder, remote, None, Peers(), lambda cause, text: warnings.warn(text, xt.XltrainWarning, 2))
+    fetcher = Fetcher(
+        folder, remote, None, Communicator(), lambda cause, text: warnings.warn(text, xt.XltrainWarning, 2)
+    )
     saved = fetcher.fetch("checkpoint", checkpoint, None)
     assert saved is not None
     return saved

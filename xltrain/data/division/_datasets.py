@@ -13,13 +13,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain._utils.digests import mostly_distinct
-from xltrain._utils.peers import Peers
 from xltrain.data._aside import aside
 from xltrain.data._makeup import Makeup, differing, items_of, length_of
 from xltrain.data._scope import Scope
 from xltrain.data.division._loaded import LOADED_SAMPLES, Loaded, load
 from xltrain.data.division._overlap import are_copies
 from xltrain.data.division._verdict import BUILD_ALIKE, DEALT, LIKELY_PARTS, PARTS, Verdict, doubtful
+from xltrain.distributed.comm import Communicator
 
 _COMPARED_LISTS = 16
 _WAYS_TO_THE_RANK = {"get_rank", "RANK", "LOCAL_RANK", "SLURM_PROCID"}
@@ -51,9 +51,9 @@ def size_of_dataset(dataset: Any) -> int | None:
 class DatasetComparison:
     """Compares one loader's dataset before each pass. All processes must call `judge` together."""
 
-    def __init__(self, loader: DataLoader[Any], peers: Peers) -> None:
+    def __init__(self, loader: DataLoader[Any], comm: Communicator) -> None:
         self._loader = loader
-        self._peers = peers
+        self._comm = comm
         self._scratch: set[str] = set()
         self._verdict = DEALT
         self._judged: object = None
@@ -62,27 +62,27 @@ class DatasetComparison:
     def judge(self, keys: list[Any] | None, scope: Callable[[], Scope]) -> Verdict:
         """`keys` are some that the sampler gives on every process, if the dataset is not indexed by position."""
         makeup, size = Makeup(self._loader.dataset), size_of_dataset(self._loader.dataset)
-        sizes, views = zip(*self._peers.gather((size, makeup.fingerprints())), strict=True)
+        sizes, views = zip(*self._comm.all_gather((size, makeup.fingerprints())), strict=True)
         if self._differences(sizes, views) == self._judged:
             return self._verdict
         paths = differing(list(views))
         keys = _spread_over(size or 0) if keys is None else keys
         inner = [each for at, each in makeup.datasets.items() if at and any(path.startswith(at) for path in paths)]
-        found = self._peers.gather(aside(lambda: load(self._loader, keys, inner, scope)))
+        found = self._comm.all_gather(aside(lambda: load(self._loader, keys, inner, scope)))
         loaded = [each for each in found if each is not None]
         self._scratch.update(*(each.scratch for each in loaded))
         paths -= self._scratch
         samples = _Samples(loaded if len(loaded) == len(found) else [])
         self._judged = self._differences(sizes, views)
         self._verdict = _verdict(len(set(sizes)) == 1, bool(paths), self._compare_lists(makeup, paths, size), samples)
-        if self._verdict is DEALT and None in found and any(self._peers.gather(makeup.names() & _WAYS_TO_THE_RANK)):
+        if self._verdict is DEALT and None in found and any(self._comm.all_gather(makeup.names() & _WAYS_TO_THE_RANK)):
             self._verdict = doubtful("its dataset may ask for its rank as it loads, and no samples could be compared")
         return self._verdict
 
     def judge_lists(self) -> Verdict:
         """For a dataset that is said to be the same on all: whether its lists belie that."""
         makeup = Makeup(self._loader.dataset)
-        paths = differing(self._peers.gather(makeup.fingerprints()))
+        paths = differing(self._comm.all_gather(makeup.fingerprints()))
         lists = self._compare_lists(makeup, paths, size_of_dataset(self._loader.dataset))
         return _OVERLAPPING if lists.overlapping and not lists.nearly_equal else DEALT
 
@@ -101,7 +101,7 @@ class DatasetComparison:
             for path in longest
             if lengths[path]
         }
-        views = self._peers.gather(own)
+        views = self._comm.all_gather(own)
         disjoint = overlapping = nearly_equal = touching = False
         for path in set(views[0]).intersection(*views):
             lists = [view[path][0] for view in views]

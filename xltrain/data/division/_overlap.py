@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
-from xltrain._utils.peers import Peers
+from xltrain.distributed.comm import Communicator
 
 _SLOTS = 1024
 SKETCH_CELLS = 2 * _SLOTS
@@ -80,8 +80,8 @@ def are_copies(parts: list[list[int]]) -> bool:
 class RankOverlap:
     """A sketch of this process's samples, and all of its first ones, which show an unseeded shuffle much sooner."""
 
-    def __init__(self, peers: Peers, fingerprints_of: Callable[[Any], list[int]]) -> None:
-        self._peers = peers
+    def __init__(self, comm: Communicator, fingerprints_of: Callable[[Any], list[int]]) -> None:
+        self._comm = comm
         self._fingerprints_of = fingerprints_of
         self._sketch = Sketch()
         self._first: list[int] = []
@@ -95,6 +95,6 @@ class RankOverlap:
 
     def shows_copies(self) -> bool:
         """All processes must ask together, and get the same answer."""
-        firsts, sketches = zip(*self._peers.gather((self._first, self._sketch.slots())), strict=True)
+        firsts, sketches = zip(*self._comm.all_gather((self._first, self._sketch.slots())), strict=True)
         self._first, self._room = [], 0
         return are_copies(list(firsts)) or show_copies(list(sketches))

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from xltrain._utils import random_state
-from xltrain._utils.peers import Peers
 from xltrain.data.division._probes import Probe, Prober, is_augmented, same_samples
+from xltrain.distributed.comm import Communicator
 
 _TORCH = 0
 """The generator from which a DataLoader seeds all those of its workers."""
@@ -55,7 +55,7 @@ class Choice:
         )
 
 
-def choose(prober: Prober, base: Probe, drawn: list[int], peers: Peers, may_wait: bool) -> Choice:
+def choose(prober: Prober, base: Probe, drawn: list[int], comm: Communicator, may_wait: bool) -> Choice:
     """Which generators can be seeded by rank, and from which batch. All ranks call it together.
 
     `drawn` are those that the stream goes on drawing from. Workers that it starts draw by way of torch's.
@@ -66,18 +66,18 @@ def choose(prober: Prober, base: Probe, drawn: list[int], peers: Peers, may_wait
         return prober.read(partial(random_state.seed_some, [generator], random_state.derive("probe")), at)
 
     def is_harmless(generator: int, at: int) -> bool:
-        return all(peers.gather(same_samples(base, reseeded(generator, at))))
+        return all(comm.all_gather(same_samples(base, reseeded(generator, at))))
 
     def differs(generator: int, batches: int) -> bool:
-        return len({*peers.gather(base.generators[: batches + 1][-1][generator])}) == peers.world_size
+        return len({*comm.all_gather(base.generators[: batches + 1][-1][generator])}) == comm.world_size
 
     def seeds_itself(generator: int) -> bool:
         other = reseeded(generator, 0)
         states = [each.generators[:2][-1][generator] for each in (base, other) if each is not None]
-        return any(peers.gather(len(states) == 2 and states[0] == states[1]))
+        return any(comm.all_gather(len(states) == 2 and states[0] == states[1]))
 
     chosen, rest = [], []
-    for generator in sorted({*drawn, _TORCH} if any(peers.gather(base.has_workers)) else drawn):
+    for generator in sorted({*drawn, _TORCH} if any(comm.all_gather(base.has_workers)) else drawn):
         overruled = seeds_itself(generator)
         if not overruled and is_harmless(generator, 0):
             chosen.append(generator)
@@ -86,18 +86,18 @@ def choose(prober: Prober, base: Probe, drawn: list[int], peers: Peers, may_wait
     if not rest:
         return Choice(chosen)
     again = prober.read()
-    if all(peers.gather(again is not None and again.batches != base.batches and not same_samples(base, again))):
+    if all(comm.all_gather(again is not None and again.batches != base.batches and not same_samples(base, again))):
         # Its order comes from an unseeded generator, which ranks cannot be sharing.
         return Choice(drawn, 1) if may_wait else Choice(chosen)
     # It shuffles as it begins. It may do so again for each file or round, unless the whole pass shows otherwise.
-    may_wait = may_wait and all(peers.gather(base.ended and not base.has_workers))
+    may_wait = may_wait and all(comm.all_gather(base.ended and not base.has_workers))
     later = [generator for generator in rest if may_wait and is_harmless(generator, 1)]
     # What changes from one reading to the next, with no other seed, says nothing of these generators.
-    suspects = [] if any(peers.gather(is_augmented(base, again))) else [each for each in rest if each not in later]
+    suspects = [] if any(comm.all_gather(is_augmented(base, again))) else [each for each in rest if each not in later]
     by_ids = set(suspects).issuperset(drawn)  # A sample that is moved meets other draws of any other generator.
     shared = [
         generator
         for generator in suspects
-        if any(peers.gather(any(is_augmented(base, reseeded(generator, at), by_ids) for at in (0, 1))))
+        if any(comm.all_gather(any(is_augmented(base, reseeded(generator, at), by_ids) for at in (0, 1))))
     ]
     return Choice(chosen + later, int(bool(later)), shared)

@@ -16,12 +16,12 @@ from torch.utils.data import DistributedSampler
 from xltrain._utils import random_state
 from xltrain._utils.batches import bytes_in
 from xltrain._utils.digests import digest, label_columns, mostly_distinct, sample_digests
-from xltrain._utils.peers import Peers
 from xltrain.data._buffer import LOOKING_BYTES, Buffer
 from xltrain.data._makeup import Makeup, differing
 from xltrain.data.division._overlap import are_copies
 from xltrain.data.division._probes import Prober, is_reordered, redrawn_columns
 from xltrain.data.division._verdict import Verdict, doubtful
+from xltrain.distributed.comm import Communicator
 
 COMPARED_SAMPLES = 64
 _VARIED_LABELS = 5
@@ -80,19 +80,19 @@ class Holdings:
     generators: bool
 
     @classmethod
-    def of(cls, source: Any, peers: Peers) -> Holdings:
+    def of(cls, source: Any, comm: Communicator) -> Holdings:
         makeup = Makeup(source)
-        ranks = {path for path, part in makeup.parts.items() if type(part) is int and part == peers.rank}
+        ranks = {path for path, part in makeup.parts.items() if type(part) is int and part == comm.rank}
         views, own_ranks, states = zip(
-            *peers.gather((makeup.fingerprints(), ranks, makeup.generator_states())), strict=True
+            *comm.all_gather((makeup.fingerprints(), ranks, makeup.generator_states())), strict=True
         )
         return cls(bool(differing(list(views))), bool(set.intersection(*own_ranks)), len(set(states)) > 1)
 
 
-def hides_padding(source: Any, peers: Peers) -> bool:
+def hides_padding(source: Any, comm: Communicator) -> bool:
     """Whether a stream reads through a `DistributedSampler` that repeats samples. Ask once it has begun."""
     samplers = [each for each in Makeup(source).samplers if type(each) is DistributedSampler]
-    return any(peers.gather(any(each.total_size > len(each.dataset) for each in samplers)))  # type: ignore[arg-type]
+    return any(comm.all_gather(any(each.total_size > len(each.dataset) for each in samplers)))  # type: ignore[arg-type]
 
 
 def are_identical(beginnings: list[Beginning]) -> bool:
@@ -107,12 +107,12 @@ def fingerprint_of(batch: Any, compared: Sequence[int]) -> int:
     return hash(tuple(row for at in compared for row in labels.get(at, ())))
 
 
-def judge(beginnings: list[Beginning], holdings: Holdings, prober: Prober, peers: Peers) -> Verdict:
+def judge(beginnings: list[Beginning], holdings: Holdings, prober: Prober, comm: Communicator) -> Verdict:
     """All processes must call this together."""
     if are_identical(beginnings):
         if beginnings[0].distinct:
             return Verdict(True, _SAME)
-        if holdings.rank or any(each and each.asked_rank for each in peers.gather(prober.glance())):
+        if holdings.rank or any(each and each.asked_rank for each in comm.all_gather(prober.glance())):
             return DIVIDES
         if holdings.values:
             return doubtful("it holds other values on each, but its first items are too much alike to tell")
@@ -121,19 +121,19 @@ def judge(beginnings: list[Beginning], holdings: Holdings, prober: Prober, peers
         return doubtful("it begins with the same samples on several of them, in another order or among others")
     labels = {at: rows for at, rows in beginnings[0].labels.items() if _are_shared(at, rows, beginnings)}
     if labels:
-        drawn = _drawn_columns(prober, len(beginnings[0].batches), peers)
+        drawn = _drawn_columns(prober, len(beginnings[0].batches), comm)
         labels = {at: rows for at, rows in labels.items() if at not in drawn}
     if holdings.values and not labels:
         return DIVIDES
-    glances = peers.gather(prober.glance())
+    glances = comm.all_gather(prober.glance())
     knows_rank = holdings.values or any(each and each.asked_rank for each in glances)
     if knows_rank and not labels:
         return DIVIDES
-    pairs = zip(glances, peers.gather(prober.glance()), strict=True)
+    pairs = zip(glances, comm.all_gather(prober.glance()), strict=True)
     repeats = {one.batches == other.batches if one and other else None for one, other in pairs}
     unseeded = holdings.generators or False in repeats
     if unseeded and not knows_rank:
-        if labels and not any(peers.gather(_is_shuffled_anew(prober))):
+        if labels and not any(comm.all_gather(_is_shuffled_anew(prober))):
             return Verdict(True, f"but for a random transform, it {_SAME}", compared=tuple(labels))
         return doubtful("it differs between them, but seems to do so only through a generator that is not seeded alike")
     # The parts of a stream that is sorted by class, or cycles through the classes, have the same labels too.
@@ -143,16 +143,16 @@ def judge(beginnings: list[Beginning], holdings: Holdings, prober: Prober, peers
     return DIVIDES
 
 
-def _drawn_columns(prober: Prober, batches: int, peers: Peers) -> set[int]:
+def _drawn_columns(prober: Prober, batches: int, comm: Communicator) -> set[int]:
     """Random masks, time steps and the like. They are alike on all processes whatever their samples are."""
     base, drawn = prober.read(most=batches), set()
-    views = peers.gather({} if base is None else base.rows)
+    views = comm.all_gather({} if base is None else base.rows)
     if base is not None and all(views):
         inputs = [at for at, rows in base.rows.items() if any(view.get(at) != rows for view in views)]
         for generator in range(3):
             reseed = partial(random_state.seed_some, [generator], random_state.derive("probe"))
             drawn |= redrawn_columns(base, prober.read(reseed, most=batches), inputs)
-    return set().union(*peers.gather(drawn))
+    return set().union(*comm.all_gather(drawn))
 
 
 def _is_shuffled_anew(prober: Prober) -> bool:

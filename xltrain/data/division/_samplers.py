@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from xltrain._utils.digests import digest, mostly_distinct
-from xltrain._utils.peers import Peers
 from xltrain.data._makeup import fingerprint
 from xltrain.data.division._verdict import DEALT, Verdict, doubtful
+from xltrain.distributed.comm import Communicator
 
 _WHOLE_INDICES = 65_536
 """A sampler of this many indices is compared in full. Of a longer one, only the beginning is."""
@@ -54,9 +54,9 @@ def distributed_sampler(loader: DataLoader[Any]) -> DistributedSampler[Any] | No
     return None
 
 
-def is_seeded_by_rank(sampler: Any, peers: Peers) -> bool:
+def is_seeded_by_rank(sampler: Any, comm: Communicator) -> bool:
     generator = own_generator(sampler)
-    return len(set(peers.gather(generator and digest(generator.get_state())))) > 1
+    return len(set(comm.all_gather(generator and digest(generator.get_state())))) > 1
 
 
 def keys_of(batch: list[Any]) -> list[int]:
@@ -123,13 +123,13 @@ class _Order:
         return cls(keys, draws.complete, about_all and len(set(keys)) == len(keys), total <= _MOST_LISTED)
 
 
-def judge(draws: Draws, peers: Peers, dataset_size: int | None, split: bool, seeded_by_rank: bool) -> Verdict:
+def judge(draws: Draws, comm: Communicator, dataset_size: int | None, split: bool, seeded_by_rank: bool) -> Verdict:
     """What the samplers alone suggest. All processes must call this together."""
-    beginnings = peers.gather((hash(tuple(map(fingerprint, draws.batches))), draws.complete))
+    beginnings = comm.all_gather((hash(tuple(map(fingerprint, draws.batches))), draws.complete))
     same_order = len(set(beginnings)) == 1
     if same_order and (split or (draws.are_plain and not seeded_by_rank)):
         return DEALT
-    orders: list[_Order] = peers.gather(_Order.of(draws, dataset_size))
+    orders: list[_Order] = comm.all_gather(_Order.of(draws, dataset_size))
     meant_for_all = split or all(order.shuffles_all for order in orders)
     if same_order:
         if not draws.are_plain and not mostly_distinct(orders[0].keys):
@@ -150,8 +150,8 @@ def judge(draws: Draws, peers: Peers, dataset_size: int | None, split: bool, see
 class RunningCheck:
     """Compares the rest of a sampler that began alike on all processes, as the pass draws it."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
         self._marks: dict[int, int] = {}
 
     def noting(self, batches: Iterator[list[Any]]) -> Iterator[list[Any]]:
@@ -165,7 +165,7 @@ class RunningCheck:
 
     def shows_difference(self) -> bool:
         """All processes must ask together, and get the same answer."""
-        views = self._peers.gather(self._marks)
+        views = self._comm.all_gather(self._marks)
         reached_by_all = set(views[0]).intersection(*views)
         found = any(len({view[number] for view in views}) > 1 for number in reached_by_all)
         self._marks = {number: mark for number, mark in self._marks.items() if number not in reached_by_all}

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 
 from xltrain._utils import random_state
 from xltrain._utils.digests import Labels, digest, labels_of, same_labels
-from xltrain._utils.peers import Peers
 from xltrain.data._context import Context
 from xltrain.data._epochs import listeners, set_epoch
 from xltrain.data._loaders import index_sampler, makes_new_batches
@@ -21,6 +20,7 @@ from xltrain.data._source import Data
 from xltrain.data.division._overlap import RankOverlap
 from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.division._verdict import Verdict, doubtful
+from xltrain.distributed.comm import Communicator
 from xltrain.errors import DataError
 
 STAGES = "its stages and files"
@@ -207,8 +207,8 @@ class Reader:
 
     def _place_in_turns(self, skip: int) -> tuple[int, int]:
         """This process's first batch after `skip`, and the stride to its next."""
-        peers = self.context.peers
-        return (skip + peers.rank, peers.world_size) if self.by_engine else (skip, 1)
+        comm = self.context.comm
+        return (skip + comm.rank, comm.world_size) if self.by_engine else (skip, 1)
 
     def _refills(self) -> Refills | None:
         if makes_new_batches(self.source):
@@ -226,7 +226,7 @@ class Reader:
     def _watch(self, fingerprints_of: Callable[[Any], list[int]]) -> None:
         """Watch this pass for samples that reach several processes, unless an earlier one has been in full."""
         if self._watched_pass in (None, self._index) or not self._history.watched:
-            self._watched_pass, self._overlap = self._index, RankOverlap(self.context.peers, fingerprints_of)
+            self._watched_pass, self._overlap = self._index, RankOverlap(self.context.comm, fingerprints_of)
 
     def _refusal(self, verdict: Verdict) -> str:
         return (
@@ -238,8 +238,8 @@ class Reader:
         return random_state.derive(self.seed, self.name, self._index, purpose)
 
     def _share(self) -> Share:
-        peers = self.context.peers if self.shard != "split" else Peers()
-        return Share(peers.rank, peers.world_size, self.context.seed)
+        comm = self.context.comm if self.shard != "split" else Communicator()
+        return Share(comm.rank, comm.world_size, self.context.seed)
 
     def _say(self, text: str) -> None:
         self.context.console.say(f"data: {self.name}: {text}")

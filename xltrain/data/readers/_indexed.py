@@ -40,7 +40,7 @@ class IndexedReader(BufferedReader):
 
     def __init__(self, source: Any, name: str, data: Data, context: Context, history: RankHistory) -> None:
         super().__init__(source, name, data, context, history)
-        self._division = MapStyleDivision(source, self.shard, context.peers)
+        self._division = MapStyleDivision(source, self.shard, context.comm)
         self._begun_order: Iterator[list[Any]] | None = None
         """The pass's keys, if comparing the processes has drawn some of them."""
         self._running_check: RunningCheck | None = None
@@ -84,14 +84,14 @@ class IndexedReader(BufferedReader):
         if usable and batches is not None and count is not None:
             samples = now["its length in samples"]
             usable = before["its length in batches"] in (samples // old_size, -(-samples // old_size))
-        if not all(self.context.peers.gather(usable)) or batches is None:
+        if not all(self.context.comm.all_gather(usable)) or batches is None:
             return saved
         used = saved["batches" if mark["by_engine"] else "own_batches"] * old_size + mark.get("offset", 0)
         first = used // batches.batch_size
         if count is not None:  # The pass is to end at its stated length.
             used = min(used, count)
             first = len(batches) - len(BatchSampler(range(count - used), batches.batch_size, batches.drop_last))
-        total = first if mark["by_engine"] else sum(self.context.peers.gather(first))
+        total = first if mark["by_engine"] else sum(self.context.comm.all_gather(first))
         layout = {**before, **{key: now[key] for key in ("batch_size", "its length in batches")}}
         mark = {**mark, "offset": used - first * batches.batch_size}
         return {**saved, "batches": total, "own_batches": first, "next": None, "layout": layout, "reader": mark}
@@ -124,7 +124,7 @@ class IndexedReader(BufferedReader):
         if self.shard != "self" and not _order.has_default_samplers(self.source):
             self._order_seed = self._seed("order")
             draws = aside(lambda: Draws.of(self._sampled(), self.length()))
-            if any(self.context.peers.gather(draws is None)):
+            if any(self.context.comm.all_gather(draws is None)):
                 return False
         self.by_engine = self._judge(draws).by_engine
         return True
@@ -134,7 +134,7 @@ class IndexedReader(BufferedReader):
         self._order_seed, self._begun_order, self._running_check = self._seed("order"), None, None
         self._watches_samples, self._offset = False, (mark or {}).get("offset", 0)
         self._saved_keys = (mark or {}).get("order", [0])[0]
-        if self.context.peers.world_size > 1:
+        if self.context.comm.world_size > 1:
             self._divide()
 
     def start(self, skip: int, stop: int | None, expected: int | None) -> None:
@@ -171,7 +171,7 @@ class IndexedReader(BufferedReader):
         return super().audit()
 
     def _sampler(self) -> Any:
-        return _order.unpadded(self.source) if self.context.peers.world_size > 1 else index_sampler(self.source)
+        return _order.unpadded(self.source) if self.context.comm.world_size > 1 else index_sampler(self.source)
 
     def _plain_batches(self, sampler: Any) -> Any:
         """`sampler` if it is a plain `BatchSampler`, and else None."""
@@ -194,7 +194,7 @@ class IndexedReader(BufferedReader):
             self._copy = LoaderCopy(
                 loader, self._share(), dataset=SeededDataset(loader.dataset), **{role: self._supply}
             )
-        seed = self._seed("samples") + (0 if self.by_engine else self.context.peers.rank << 32)
+        seed = self._seed("samples") + (0 if self.by_engine else self.context.comm.rank << 32)
 
         def seeded(number: int, keys: Any) -> SeededBatch:
             batch = SeededBatch(keys.tolist() if isinstance(keys, torch.Tensor) else keys)
@@ -252,7 +252,7 @@ class IndexedReader(BufferedReader):
         self._settle(verdict)
         if self._division.seeded_by_rank and self.shard == "self":
             # The sampler is to draw differently on each process, as it would under the user's own generator.
-            self._order_seed = random_state.derive(self._order_seed, self.context.peers.rank)
+            self._order_seed = random_state.derive(self._order_seed, self.context.comm.rank)
         elif draws is not None:
             self._begun_order = self._followed(itertools.chain(draws.batches, rest), verdict, draws.complete)
 
@@ -269,11 +269,11 @@ class IndexedReader(BufferedReader):
 
     def _followed(self, order: Iterator[list[Any]], verdict: Verdict, compared_in_full: bool) -> Iterator[list[Any]]:
         """The keys that this process goes by, under whatever watch the verdict still needs."""
-        peers = self.context.peers
+        comm = self.context.comm
         if verdict is DEALT_FROM_RANK_0:
-            return iter(peers.broadcast([] if peers.rank else list(order)))
+            return iter(comm.broadcast([] if comm.rank else list(order)))
         if verdict.by_engine and not compared_in_full:
-            self._running_check = RunningCheck(peers)
+            self._running_check = RunningCheck(comm)
             return self._running_check.noting(order)
         if self._overlap is not None and not self._watches_samples:
             return _noting(order, self._overlap)

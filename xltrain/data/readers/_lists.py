@@ -38,18 +38,18 @@ class ListReader(Reader):
         return batches  # type: ignore[no-any-return]
 
     def _divide(self) -> Verdict:
-        peers = self.context.peers
-        if peers.world_size == 1 or self.shard != "auto":
-            return Verdict(by_engine=peers.world_size == 1 or self.shard == "split")
+        comm = self.context.comm
+        if comm.world_size == 1 or self.shard != "auto":
+            return Verdict(by_engine=comm.world_size == 1 or self.shard == "split")
         identities = list(map(id, self.source))
-        if any(peers.gather(identities != self._compared)):
-            contents = peers.gather(hash(tuple(map(fingerprint, self.source))))
+        if any(comm.all_gather(identities != self._compared)):
+            contents = comm.all_gather(hash(tuple(map(fingerprint, self.source))))
             self._verdict = DEALT if len(set(contents)) == 1 else self._compare_samples()
             self._compared = identities
         return self._verdict
 
     def _compare_samples(self) -> Verdict:
-        overlap = RankOverlap(self.context.peers, sample_digests)
+        overlap = RankOverlap(self.context.comm, sample_digests)
         overlap.note(self.source)
         if overlap.shows_copies():
             return doubtful(

@@ -169,7 +169,7 @@ class SeekingReader(BufferedReader):
     def begin(self, index: int, mark: dict[str, Any] | None) -> None:
         super().begin(index, mark)
         self._saved = mark or {}
-        if self.context.peers.world_size > 1:
+        if self.context.comm.world_size > 1:
             self._compare_ranks()
             self._say("divides itself among the processes")
 
@@ -188,7 +188,7 @@ class SeekingReader(BufferedReader):
             # With no generators to swap, a burst would gain nothing, and push its batches out of the processor's cache.
             self._buffer = Buffer(batches, self.context, ShareScope(self._share()), 1, self._refills(), first)
         else:
-            scope = Scope(random_state.derive(self._seed("stream"), self.context.peers.rank), self._share())
+            scope = Scope(random_state.derive(self._seed("stream"), self.context.comm.rank), self._share())
             self._buffer = Buffer(batches, self.context, scope, self._read_ahead, self._refills(), first)
         self._buffer.stop = sys.maxsize if stop is None else max(stop, first)
 
@@ -197,7 +197,7 @@ class SeekingReader(BufferedReader):
         self.upcoming = []
         if self._to_replay:
             skip, self._to_replay = self._to_replay, 0
-            for _ in replay(self._buffer, skip, self._replay_remedy(), self._say, self.context.requests):
+            for _ in replay(self._buffer, skip, self._replay_remedy(), self._say, self.context.flags):
                 self._advance(self._progress.popleft())
         for _ in range(self._taken):
             progress = self._progress.popleft()
@@ -270,7 +270,7 @@ class SeekingReader(BufferedReader):
         return hashed(repr(self._progress[0].keys).encode()) if self._taken else None
 
     def _compare_ranks(self) -> None:
-        views = self.context.peers.gather((signature(self._last), self._workers))
+        views = self.context.comm.all_gather((signature(self._last), self._workers))
         for rank, (chain, workers) in enumerate(views):
             if (chain, workers) != views[0]:
                 raise DataError(
@@ -287,10 +287,10 @@ class SeekingReader(BufferedReader):
 
     def _restore(self) -> None:
         """Take this process's readers from the saved ones or, after a change, deal what they had left."""
-        peers, saved = self.context.peers, self._saved["positions"]
-        readers = self._workers * peers.world_size
+        comm, saved = self.context.comm, self._saved["positions"]
+        readers = self._workers * comm.world_size
         by_reader = {position["reader"]: position for position in saved}
-        own = range(peers.rank, readers, peers.world_size)
+        own = range(comm.rank, readers, comm.world_size)
         before, migration = saved[0]["readers"], self._migration_from(self._saved)
         if migration is not None:
             self._reading = migration.last

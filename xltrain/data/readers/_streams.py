@@ -55,7 +55,7 @@ class StreamReader(Reader):
         super().__init__(source, name, data, context, history)
         stream = source.dataset if isinstance(source, DataLoader) else source
         self._own_stages = self.shard != "split" and getattr(stream, "_divides_itself", False)
-        self._dealing = self.shard == "split" and context.peers.world_size > 1
+        self._dealing = self.shard == "split" and context.comm.world_size > 1
         self._remake = remake
         self._adopt_source(source)
         self._hidden = None if self._workers or self.shard == "self" else hidden
@@ -89,7 +89,7 @@ class StreamReader(Reader):
         self._saved = mark or {}
         self.check, self._first, self._snapshot, self._next_snapshot = 0, None, None, 0.0
         self._state_as_given = self._passes.stream_state() if self._saved else None
-        world_size, history = self.context.peers.world_size, self._history
+        world_size, history = self.context.comm.world_size, self._history
         if world_size > 1 and self._own_stages and history.generators is None:
             history.generators = [0, 1, 2]  # Our own stages shuffle with generators of their own.
         if self._workers is not None:
@@ -106,7 +106,7 @@ class StreamReader(Reader):
     def start(self, skip: int, stop: int | None, expected: int | None) -> None:
         self._stop = sys.maxsize if stop is None else stop
         self._seek: tuple[int, int | None] | None = skip, expected
-        self._picking = self.by_engine and self.context.peers.world_size > 1
+        self._picking = self.by_engine and self.context.comm.world_size > 1
 
     def take(self, count: int) -> list[Any]:
         self.upcoming = []
@@ -170,7 +170,7 @@ class StreamReader(Reader):
 
     def audit(self) -> str:
         own = self._audit_hidden_workers() if self._workers is None else self._workers.audit()
-        return next(filter(None, self.context.peers.gather(own)), "") or super().audit()
+        return next(filter(None, self.context.comm.all_gather(own)), "") or super().audit()
 
     def end(self) -> None:
         self._overlap = None
@@ -241,7 +241,7 @@ class StreamReader(Reader):
         yield batches
 
     def _seed_by_rank(self) -> None:
-        seed = random_state.derive(self._seed("draws"), self.context.peers.rank)
+        seed = random_state.derive(self._seed("draws"), self.context.comm.rank)
         random_state.seed_some(self._history.generators or (), seed)
 
     def _audit_hidden_workers(self) -> str:
@@ -264,7 +264,7 @@ class StreamReader(Reader):
 
     def _pick(self, count: int) -> list[Any]:
         """Read the batches of all processes one by one, and keep this one's."""
-        rank, world = self.context.peers.rank, self.context.peers.world_size
+        rank, world = self.context.comm.rank, self.context.comm.world_size
         buffer, own = self._ready_buffer(), []
         due: list[Any] = []
         for at in range(count * world):
@@ -277,17 +277,17 @@ class StreamReader(Reader):
         return own
 
     def _deal(self, count: int) -> list[Any]:
-        peers = self.context.peers
-        if peers.rank:
-            return peers.deal(None)  # type: ignore[no-any-return]
+        comm = self.context.comm
+        if comm.rank:
+            return comm.scatter(None)  # type: ignore[no-any-return]
         batches: list[Any] = []
         try:
-            batches = self._ready_buffer().take(count * peers.world_size)
+            batches = self._ready_buffer().take(count * comm.world_size)
         finally:
             # Even if reading failed, the others are waiting for their hands.
-            peers.deal([[], *(batches[rank :: peers.world_size] for rank in range(1, peers.world_size))])
+            comm.scatter([[], *(batches[rank :: comm.world_size] for rank in range(1, comm.world_size))])
         self.upcoming = batches[:1]
-        return batches[:: peers.world_size]
+        return batches[:: comm.world_size]
 
     def _divide(self) -> None:
         if self._own_stages or self._dealing:
@@ -297,23 +297,23 @@ class StreamReader(Reader):
             return
         assert self._buffer is not None
         self.by_engine = False
-        peers, looks = self.context.peers, self.shard == "auto"
-        holdings = _ranks.Holdings.of(self.source, peers) if looks else None
+        comm, looks = self.context.comm, self.shard == "auto"
+        holdings = _ranks.Holdings.of(self.source, comm) if looks else None
         prober = Prober(self._anew, lambda: Scope(self._seed("stream"), self._share()))
         choice = Choice()
-        if self._history.generators is None and any(peers.gather(self._is_one_shot() and self._remake is None)):
+        if self._history.generators is None and any(comm.all_gather(self._is_one_shot() and self._remake is None)):
             choice = self._choose_unread(prober)
         children = set(multiprocessing.active_children())
         self._buffer.peek(1)
         hides_workers = self._workers is None and not children.issuperset(multiprocessing.active_children())
-        padded = looks and _ranks.hides_padding(self.source, peers)
+        padded = looks and _ranks.hides_padding(self.source, comm)
         drawn = self._drawn_generators(self._buffer) if self._history.generators is None else []
-        beginnings = peers.gather(_ranks.Beginning.of(self._buffer, _ranks.COMPARED_SAMPLES if looks else 0))
+        beginnings = comm.all_gather(_ranks.Beginning.of(self._buffer, _ranks.COMPARED_SAMPLES if looks else 0))
         if any(each.failed for each in beginnings):
             self._buffer.fail_now()  # A beginning that was cut short proves nothing, so no step may go by it.
             return
         if holdings is not None:
-            verdict = _ranks.judge(beginnings, holdings, prober, peers)
+            verdict = _ranks.judge(beginnings, holdings, prober, comm)
             if verdict is _ranks.DIVIDES and padded:
                 verdict = _ranks.PADDED
             self._adopt(verdict)
@@ -326,12 +326,12 @@ class StreamReader(Reader):
             )
         self._decided = True
         if not self.by_engine and self._history.generators is None:
-            self._history.generators, drawn = [], sorted(set().union(*peers.gather(drawn)))
-            if drawn or any(peers.gather(hides_workers)):
+            self._history.generators, drawn = [], sorted(set().union(*comm.all_gather(drawn)))
+            if drawn or any(comm.all_gather(hides_workers)):
                 base = prober.read()
                 choice = self._choose(prober, drawn, base)
                 if base is not None and choice.generators:
-                    self._apply_rank_seeds(base.batches[:1] == beginnings[peers.rank].batches[:1])
+                    self._apply_rank_seeds(base.batches[:1] == beginnings[comm.rank].batches[:1])
         if choice.shared and not self.by_engine and self.name == "train":
             self.refused, self._history.generators, self._decided = True, None, False
             raise DataError(choice.refusal(self.name))
@@ -357,27 +357,27 @@ class StreamReader(Reader):
 
     def _choose_unread(self, prober: Prober) -> Choice:
         """Choose the seeds of a stream that cannot begin again, before it has given anything."""
-        peers, self._history.generators = self.context.peers, []
-        glances = [each for each in peers.gather(prober.read(most=2)) if each is not None]
-        if len(glances) < peers.world_size:
+        comm, self._history.generators = self.context.comm, []
+        glances = [each for each in comm.all_gather(prober.read(most=2)) if each is not None]
+        if len(glances) < comm.world_size:
             return Choice()
         drawn = sorted({at for each in glances for at in each.drawn})
         base = prober.read() if drawn or any(each.has_workers for each in glances) else None
-        views = peers.gather(base and base.batches)
+        views = comm.all_gather(base and base.batches)
         return Choice() if views.count(views[0]) == len(views) else self._choose(prober, drawn, base)
 
     def _choose(self, prober: Prober, drawn: list[int], base: Probe | None) -> Choice:
-        peers = self.context.peers
-        if not all(peers.gather(base is not None)) or base is None:
+        comm = self.context.comm
+        if not all(comm.all_gather(base is not None)) or base is None:
             return Choice()
-        choice = _rank_seeds.choose(prober, base, drawn, peers, self._workers is None or not self._passes.is_stateful)
+        choice = _rank_seeds.choose(prober, base, drawn, comm, self._workers is None or not self._passes.is_stateful)
         self._history.generators, self._history.from_batch = choice.generators, choice.from_batch
         return choice
 
     def _apply_rank_seeds(self, begins_alike: bool) -> None:
         """From the start of this pass, if a second reading `begins_alike`. Otherwise that might lose samples."""
         assert self._buffer is not None
-        if self._workers is None and not all(self.context.peers.gather(begins_alike)):
+        if self._workers is None and not all(self.context.comm.all_gather(begins_alike)):
             self._history.late = [self._index, self._buffer.read]
             with self._scope:
                 self._seed_by_rank()
@@ -448,5 +448,5 @@ class StreamReader(Reader):
             del first
         if not skip:
             return
-        for _ in replay(buffer, skip, REMEDY, self._say, self.context.requests):
+        for _ in replay(buffer, skip, REMEDY, self._say, self.context.flags):
             pass

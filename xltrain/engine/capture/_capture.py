@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 
 from xltrain.accel._recorder import GroupSettings, Recording, StepInputs, StepRecorder, Trace, settings_of
 from xltrain.data._window import Window
+from xltrain.distributed._base import Strategy
+from xltrain.distributed._gradients import Batches
 from xltrain.engine.capture import _warnings
 from xltrain.engine.capture._account import Account
 from xltrain.engine.capture._guards import Guards
@@ -24,7 +26,6 @@ from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.metrics._record import Record
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
-from xltrain.parallel import Batches, Parallel
 
 CHECK_EVERY = 200
 MOST_RECORDINGS = 32
@@ -82,7 +83,7 @@ class Capture:
         optimizers: Sequence[Optimizer],
         *,
         run: Run,
-        parallel: Parallel,
+        strategy: Strategy,
         record: Record,
         account: Account,
     ) -> None:
@@ -90,7 +91,7 @@ class Capture:
         self._roots = {**roots, **{f"optimizer {at}": each for at, each in enumerate(optimizers)}}
         self._optimizers = optimizers
         self._run = run
-        self._parallel = parallel
+        self._strategy = strategy
         self._record = record
         self._account = account
         self._training = bool(optimizers)
@@ -157,7 +158,7 @@ class Capture:
         return extras
 
     def _send(self, window: Window) -> Batches:
-        return self._parallel.send(window.batches, window.sizes, window.same_shapes)
+        return self._strategy.batches_to_device(window.batches, window.sizes, window.same_shapes)
 
     def _unrecorded(self, batches: Batches, work: Work, reason: str) -> list[Any]:
         extras = work(batches)

@@ -8,32 +8,32 @@ from typing import Any
 from torch.optim import Optimizer
 
 from xltrain.accel._placement import check_ties
+from xltrain.distributed._base import Strategy
 from xltrain.engine._hooks import Hooks
 from xltrain.engine.capture._account import Account
 from xltrain.engine.capture._capture import Capture
 from xltrain.engine.metrics._names import REPLAYED_SHARE
 from xltrain.engine.metrics._record import Record
 from xltrain.hooks import Run
-from xltrain.parallel import Parallel
 from xltrain.settings import Settings
 
 
 class CaptureManager:
     """Makes each stage's `Capture`, and keeps the accounts."""
 
-    def __init__(self, settings: Settings, run: Run, parallel: Parallel, record: Record) -> None:
+    def __init__(self, settings: Settings, run: Run, strategy: Strategy, record: Record) -> None:
         self._recorder = run.accel.recorder(settings.compile) if settings.capture in (True, run.accel.kind) else None
         self._run = run
-        self._parallel = parallel
+        self._strategy = strategy
         self._record = record
         self._accounts: dict[str, Account] = {}
         self._made: list[Capture] = []
         self._refusal = "" if self._recorder is None else self._recorder.refusal
         if settings.precision == "fp16":
             self._refusal = "fp16's loss scaler reads on the host; bf16 needs none"
-        elif parallel.step_peers.world_size > 1:
+        elif strategy.step_comm.world_size > 1:
             self._refusal = "several processes exchange their gradients"
-        elif parallel.is_split and not run.accel.one_program:
+        elif strategy.is_sharded and not run.accel.one_program:
             self._refusal = "parallel=fsdp gathers weights from the host"
         elif settings.recompute:
             self._refusal = "recompute sets the random generators from the host"
@@ -49,7 +49,7 @@ class CaptureManager:
             roots,
             optimizers,
             run=self._run,
-            parallel=self._parallel,
+            strategy=self._strategy,
             record=self._record,
             account=account,
         )

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from xltrain._utils import metric_direction
-from xltrain._utils.peers import Peers
+from xltrain.distributed.comm import Communicator
 
 
 class Directions:
     """torchmetrics' `higher_is_better` decides for the metrics that an `eval_step` has returned; else the name does."""
 
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, comm: Communicator) -> None:
         self.declared: dict[str, str] = {}
-        self._peers = peers
+        self._comm = comm
 
     def learn(self, objects: Mapping[str, Any]) -> None:
         """Note what torchmetrics' metrics and collections declare. All processes must call this."""
@@ -24,7 +24,7 @@ class Directions:
                 metrics |= {f"{name}/{key}": member for key, member in metric.items()}
         flags = {name: getattr(metric, "higher_is_better", None) for name, metric in metrics.items()}
         # A process that had no batch has met none of them.
-        for view in self._peers.gather(flags):
+        for view in self._comm.all_gather(flags):
             self.declared |= {name: "max" if higher else "min" for name, higher in view.items() if higher is not None}
 
     def of(self, name: str) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from xltrain._utils.console import Console, nearest
-from xltrain._utils.peers import Peers
+from xltrain.distributed.comm import Communicator
 from xltrain.engine.metrics import _matrices, _names
 from xltrain.engine.metrics._directions import Directions
 from xltrain.engine.metrics._figures import Figures
@@ -41,12 +41,12 @@ class Record:
         folder: RunFolder | None,
         tracker: Tracker,
         call_hooks: Callable[[str, dict[str, float]], None],
-        peers: Peers,
+        comm: Communicator,
         console: Console,
     ) -> None:
         self.latest: dict[str, float] = {}
         self.names = _names.Names(console.warn)
-        self.directions = Directions(peers)
+        self.directions = Directions(comm)
         self._matrices: dict[str, Tensor] = {}
         self._folder = folder
         self.notes = Tally(run.accel)
@@ -60,7 +60,7 @@ class Record:
             self._file = MetricsFile(folder.metrics)
         self._tracker = tracker
         self._call_hooks = call_hooks
-        self._peers = peers
+        self._comm = comm
         self._warn = console.warn
         self.held_notes = self.new_figures()
         self._holding = False
@@ -101,7 +101,7 @@ class Record:
 
     def collect_notes(self) -> dict[str, Any]:
         """All processes must call this, and each method below."""
-        return {self.names.free(name): value for name, value in self.notes.collect(self._peers).items()}
+        return {self.names.free(name): value for name, value in self.notes.collect(self._comm).items()}
 
     def log(self, metrics: dict[str, Any] | None = None) -> None:
         """Log `metrics`, together with what `run.log` has been given."""

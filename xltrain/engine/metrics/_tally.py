@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xltrain._utils.peers import Peers
 from xltrain.accel import Accelerator, Scalar
+from xltrain.distributed.comm import Communicator
 from xltrain.engine.metrics import _torchmetrics
 from xltrain.engine.metrics._figures import ROWS, Figures
 from xltrain.errors import ConfigError
@@ -88,14 +88,14 @@ class Tally:
         elif weight:
             _add(self._sums, name, value * weight, weight + 0)  # A plain number, whatever class a size has.
 
-    def collect(self, peers: Peers, resets: contextlib.ExitStack | None = None) -> dict[str, Any]:
-        """The figures over all of `peers`: numbers, and tensors for matrices. The tally starts again.
+    def collect(self, comm: Communicator, resets: contextlib.ExitStack | None = None) -> dict[str, Any]:
+        """The figures over all of `comm`: numbers, and tensors for matrices. The tally starts again.
 
         torchmetrics' metrics are reset at once, or else when `resets` closes.
         """
         own, objects = self.state_dict(), self.objects
         self._sums, self.objects, self._saved_objects = {}, {}, {}
-        sums, states = _combine(peers.gather(own))
+        sums, states = _combine(comm.all_gather(own))
         figures: dict[str, Any] = {name: _figure(total, weight) for name, (total, weight) in sums.items()}
         if states:
             # A process that had no batch has not met the metrics, so those that have compute them.
@@ -103,14 +103,14 @@ class Tally:
                 enter = (resets or now).enter_context
                 met = [name for name in states if name in objects]
                 computed = {name: enter(_torchmetrics.computed(name, objects[name], states[name])) for name in met}
-            for view in reversed(peers.gather(computed)):
+            for view in reversed(comm.all_gather(computed)):
                 for values in view.values():
                     figures.update(values)
         return figures
 
-    def collect_rows(self, peers: Peers) -> dict[str, Tensor]:
-        """The rows of each `Cat` over all of `peers`, whose batches take turns as they do in the loader."""
-        views, self._rows = peers.gather(self._rows), {}
+    def collect_rows(self, comm: Communicator) -> dict[str, Tensor]:
+        """The rows of each `Cat` over all of `comm`, whose batches take turns as they do in the loader."""
+        views, self._rows = comm.all_gather(self._rows), {}
         joined = {}
         for name in dict.fromkeys(itertools.chain(*views)):
             turns = itertools.zip_longest(*(view.get(name, ()) for view in views))
@@ -136,9 +136,9 @@ class Tally:
             objects.setdefault(name, []).append(_torchmetrics.state_of(metric, self._accel.to_host))
         return {"sums": self._sums, "objects": objects}
 
-    def load_share(self, states: list[dict[str, Any]], peers: Peers) -> None:
+    def load_share(self, states: list[dict[str, Any]], comm: Communicator) -> None:
         """Take over this process's share of the figures of any number of saved processes."""
-        self._sums, self._saved_objects = _combine(states[peers.rank :: peers.world_size])
+        self._sums, self._saved_objects = _combine(states[comm.rank :: comm.world_size])
 
     def _fetch(self) -> None:
         pending, self._pending = self._pending, []

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from xltrain._utils.peers import Peers
 from xltrain.data.readers._base import Reader
+from xltrain.distributed.comm import Communicator
 
 _COUNT = "train/tokens"
 
@@ -23,12 +23,12 @@ class TokenCount:
         return {**metrics, _COUNT: float(tokens)}
 
 
-def take_shares(reader: Reader, peers: Peers) -> dict[str, float]:
+def take_shares(reader: Reader, comm: Communicator) -> dict[str, float]:
     """Each corpus's share of what has been trained on since the last call. All processes must call this."""
     if not reader.is_mixed:
         return {}
     totals: Counter[str] = Counter()
-    for own in peers.gather(dict(reader.corpora)):
+    for own in comm.all_gather(dict(reader.corpora)):
         totals.update(own)
     # A corpus that has ended stays, at 0, so that its curve shows that.
     reader.corpora.subtract(dict(reader.corpora))

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 
 from xltrain.accel import Accelerator, OptimizerStep
+from xltrain.distributed._base import Strategy
+from xltrain.distributed._gradients import LossScaler
 from xltrain.engine._label_weights import weighted_by_labels
 from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.step._closure import ClosureUpdate, check_possible
 from xltrain.engine.step._optimizers import needs_closure, params_of
 from xltrain.engine.step._update import Rules, Update
-from xltrain.parallel import LossScaling, Parallel
 from xltrain.settings import Settings
 from xltrain.task import Phase, Task
 
@@ -23,9 +24,9 @@ def build_updates(
     *,
     settings: Settings,
     accel: Accelerator,
-    parallel: Parallel,
+    strategy: Strategy,
     figures: Figures,
-    scaling: LossScaling | None,
+    scaling: LossScaler | None,
     before_update: Callable[[], None] | None,
 ) -> list[Update]:
     """One for each phase. The device may change an optimizer's settings here, so its state is loaded afterwards."""
@@ -46,9 +47,9 @@ def build_updates(
             check_possible(optimizer, settings, accel)
             kind = ClosureUpdate
         if optimizer not in steppers:
-            steppers[optimizer] = parallel.stepper(optimizer, must_hold=rules.skipping, fuse=not rules.sparse)
-        step = parallel.wrap(phase.step, settings.compute_precision, settings.compile)
+            steppers[optimizer] = strategy.stepper(optimizer, must_hold=rules.skipping, fuse=not rules.sparse)
+        step = strategy.prepare_step(phase.step, settings.compute_precision, settings.compile)
         step = weighted_by_labels(step, task, task.run.say)
-        updates.append(kind(phase, step, steppers[optimizer], rules, parallel, figures))
+        updates.append(kind(phase, step, steppers[optimizer], rules, strategy, figures))
     task.zero_grad()
     return updates

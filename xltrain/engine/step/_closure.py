@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from xltrain.accel import Accelerator, Scalar
+from xltrain.distributed._gradients import Batches
 from xltrain.engine.step._finite import must_leave_out
 from xltrain.engine.step._optimizers import params_of
 from xltrain.engine.step._update import Outcome, Update
 from xltrain.errors import ConfigError
-from xltrain.parallel import Batches
 from xltrain.settings import Settings
 
 
@@ -74,5 +74,5 @@ class ClosureUpdate(Update):
         return loss, value, weight
 
     def _mean_loss(self) -> Tensor:
-        losses, weights = zip(*self._parallel.step_peers.gather((self._loss_sum, self._weight_sum)), strict=True)
+        losses, weights = zip(*self._strategy.step_comm.all_gather((self._loss_sum, self._weight_sum)), strict=True)
         return torch.tensor(sum(losses) / (sum(weights) or 1), dtype=torch.float64)

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from xltrain.distributed._base import Strategy
 from xltrain.engine.step._named_state import by_name, by_place
 from xltrain.engine.step._no_decay import NoDecay
 from xltrain.engine.step._schedules import Scheduled
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
-from xltrain.parallel import Parallel
 from xltrain.task import Phase, Schedule, Task
 
 
@@ -71,9 +71,9 @@ def phases_of(task: Task, factory: Callable[..., Optimizer]) -> list[Phase]:
 class Schedules:
     """Each optimizer once, with its schedule."""
 
-    def __init__(self, phases: list[Phase], default: Schedule | None, run: Run, parallel: Parallel) -> None:
+    def __init__(self, phases: list[Phase], default: Schedule | None, run: Run, strategy: Strategy) -> None:
         self._task = run.task
-        self._parallel = parallel
+        self._strategy = strategy
         self._pairs: dict[Optimizer, Scheduled] = {}
         for phase in phases:
             if phase.optimizer not in self._pairs:
@@ -92,7 +92,7 @@ class Schedules:
 
     def state_dict(self) -> list[dict[str, Any]]:
         states = [each.state_dict() for each in self._pairs.values()]
-        if self._parallel.is_split:
+        if self._strategy.is_sharded:
             for optimizer, state in zip(self._pairs, states, strict=True):
                 state["optimizer"] = by_name(state["optimizer"], optimizer, self._task)
         return states
@@ -105,7 +105,7 @@ class Schedules:
             )
         for (optimizer, scheduled), state in zip(self._pairs.items(), states, strict=True):
             scheduled.load_state_dict({**state, "optimizer": by_place(state["optimizer"], optimizer, self._task)})
-            self._parallel.weights.read_state(optimizer)
+            self._strategy.weights.read_state(optimizer)
 
 
 class Modes:

@@ -7,6 +7,8 @@ from typing import Any
 
 from xltrain.accel import Accelerator
 from xltrain.data._window import Window
+from xltrain.distributed._base import Strategy
+from xltrain.distributed._gradients import Batches
 from xltrain.engine.capture._capture import Capture
 from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.metrics._names import Names
@@ -14,7 +16,6 @@ from xltrain.engine.metrics._tally import Tally
 from xltrain.engine.step._finite import FiniteGuard
 from xltrain.engine.step._optimizers import Modes, Schedules
 from xltrain.engine.step._update import Outcome, Update
-from xltrain.parallel import Batches, Parallel
 
 
 def _rate_names(update: Update) -> list[str]:
@@ -35,7 +36,7 @@ class Stepper:
         modes: Modes,
         finite: FiniteGuard,
         after_update: Callable[[], None] | None,
-        parallel: Parallel,
+        strategy: Strategy,
         accel: Accelerator,
         capture: Capture | None,
     ) -> None:
@@ -50,7 +51,7 @@ class Stepper:
         self._modes = modes
         self._finite = finite
         self._after_update = after_update
-        self._parallel = parallel
+        self._strategy = strategy
         self._accel = accel
         self._capture = capture
         self._rates: dict[Update, list[Any]] = {}
@@ -61,13 +62,13 @@ class Stepper:
 
     def step(self, window: Window, number: int) -> None:
         """Make the run's step `number`, counted from 1."""
-        self._parallel.batches_trained += len(window.batches)
+        self._strategy.batches_trained += len(window.batches)
         if self._modes.switched:
             self._modes.train()
         if self._capture is not None:
             self._step_through(self._capture, window, number)
             return
-        batches = self._parallel.send(window.batches, window.sizes, window.same_shapes)
+        batches = self._strategy.batches_to_device(window.batches, window.sizes, window.same_shapes)
         for update in self._updates:
             if number % update.phase.every == 0:
                 self._note(update, update.apply(batches), number)
@@ -109,13 +110,13 @@ class Stepper:
         """Bring `has_trained` up to date, on all processes together. False if a phase has run, and to no effect."""
         if not self.has_trained:
             self._finite.check()
-            self.has_trained = any(self._parallel.step_peers.gather(self.tally.has_weight(self.loss_names)))
+            self.has_trained = any(self._strategy.step_comm.all_gather(self.tally.has_weight(self.loss_names)))
         return self.has_trained or steps < min(update.phase.every for update in self._updates)
 
     def collect(self) -> dict[str, Any]:
         """The training metrics since they were last collected, over all processes."""
         self._finite.check()
-        metrics = self.tally.collect(self._parallel.step_peers)
+        metrics = self.tally.collect(self._strategy.step_comm)
         self.has_trained = self.has_trained or any(name in metrics for name in self.loss_names)
         for update in self._updates:
             for name, rate in zip(_rate_names(update), self._rates.pop(update, ()), strict=False):

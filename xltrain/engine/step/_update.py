@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from xltrain.accel import OptimizerStep, Scalar
+from xltrain.distributed._base import Strategy
+from xltrain.distributed._gradients import Batches, LossScaler
 from xltrain.engine.metrics._figures import Figures
 from xltrain.engine.step._finite import NO_NORM, must_leave_out
 from xltrain.engine.step._optimizers import params_of
 from xltrain.errors import ConfigError
-from xltrain.parallel import Batches, LossScaling, Parallel
 from xltrain.task import Phase
 
 Outcome = tuple[Scalar, Scalar]
@@ -51,7 +52,7 @@ class Rules:
     clip: float | None
     skipping: bool
     sparse: bool
-    scaling: LossScaling | None
+    scaling: LossScaler | None
     before_update: Callable[[], None] | None
     untrained: list[Tensor]
     """Parameters that get gradients, but belong to no optimizer."""
@@ -66,7 +67,7 @@ class Update:
         step: Callable[[Any], Any],
         optimizer_step: OptimizerStep,
         rules: Rules,
-        parallel: Parallel,
+        strategy: Strategy,
         figures: Figures,
     ) -> None:
         self.phase = phase
@@ -74,18 +75,18 @@ class Update:
         self._step = step
         self._optimizer_step = optimizer_step
         self._rules = rules
-        self._parallel = parallel
+        self._strategy = strategy
         self._figures = figures
         self._has_weight = False
         """Whether the host knows of a batch of this step with a weight above 0."""
-        self._gradients = parallel.gradients(self._forward, bool(phase.name), rules.scaling)
+        self._gradients = strategy.gradient_accumulator(self._forward, bool(phase.name), rules.scaling)
 
     def apply(self, batches: Batches) -> Outcome | None:
         """Update the weights from `batches`. None says that the host knows that there was nothing to learn from."""
         rules, params = self._rules, params_of(self.phase.optimizer)
         buffers = []
         if rules.skipping:  # A skipped step's forward pass has spoiled BatchNorm's statistics too.
-            buffers = [(each.detach(), each.detach().clone()) for each in self._parallel.weights.buffers().values()]
+            buffers = [(each.detach(), each.detach().clone()) for each in self._strategy.weights.buffers().values()]
         outcome, empty, bad = self._final_gradients(batches, params)
         if outcome is not None:
             self._step_optimizer(empty, bad, outcome[1])
@@ -122,14 +123,14 @@ class Update:
         """
         rules, self._has_weight = self._rules, False
         total, losses = self._gradients.compute(batches, params)
-        grads = self._parallel.shares(_dense_gradients(params, rules.sparse))
+        grads = self._strategy.local_grads(_dense_gradients(params, rules.sparse))
         if not grads or not (isinstance(total, Tensor) or total):
             return None, None, False
         # A flag makes the host wait if the optimizer is not fused. Under fp16, all processes must take the same way.
         may_be_empty = not self._has_weight or rules.scaling is not None
         empty = total == 0 if may_be_empty and isinstance(total, Tensor) else None
         self._average(grads, total, empty, losses)
-        norm = self._parallel.norm(grads)
+        norm = self._strategy.grad_norm(grads)
         bad = must_leave_out(losses, norm, rules.skipping, rules.scaling is not None)
         if empty is not None and isinstance(bad, Tensor):
             bad = bad & ~empty

@@ -19,7 +19,7 @@ from torch import nn
 
 import xltrain as xt
 from benchmarks.loops import Classifier
-from xltrain.run_folder import Mirror
+from xltrain.storage.mirror import Mirror
 
 _CHECKPOINTS = 5
 _WIDTH = 1024

@@ -22,7 +22,7 @@ from tests.distributed.models import whole as weights
 from tests.engine.test_resume import Restless, cosine
 from tests.support import At, Ids, IdStream, curves, engine, logged
 from xltrain.callbacks import EMA, Checkpoint
-from xltrain.checkpoint._formats import AnyFormat
+from xltrain.checkpoint.formats import peek_checkpoint, read_checkpoint
 
 EPOCH_STEPS = 37
 REMOTE_MOMENTS = ("at the start", "in mid-upload", "in an outage", "in training", "in mid-upload", "in an outage")
@@ -95,7 +95,7 @@ def await_remote_moment(chance, marker, server, kill):
 
 
 def saved(folder, name):
-    return AnyFormat().read(folder / "checkpoints" / f"{name}.pt")
+    return read_checkpoint(folder / "checkpoints" / f"{name}.pt")
 
 
 def losses(folder):
@@ -125,7 +125,7 @@ def soak(options, scratch, server):
         run.outcomes()
         if -signal.SIGKILL not in run.exit_codes or not run.left_nothing():
             sys.exit(f"Kill {kill} found the run over, or left a process behind.")
-        newest = AnyFormat().peek(broken / "checkpoints" / "last.pt", "step") or 0
+        newest = peek_checkpoint(broken / "checkpoints" / "last.pt", "step") or 0
         print(f"kill {kill}, {moment}: the newest checkpoint on disk is at step {newest}", flush=True)
         if server:
             shutil.rmtree(broken, ignore_errors=True)

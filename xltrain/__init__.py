@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from xltrain.metrics import Cat as Cat
     from xltrain.metrics import Mean as Mean
     from xltrain.metrics import Sum as Sum
-    from xltrain.run_folder import Result as Result
     from xltrain.settings import Fsdp as Fsdp
+    from xltrain.storage.records import Result as Result
     from xltrain.task import Out as Out
     from xltrain.task import Phase as Phase
     from xltrain.task import Schedule as Schedule
@@ -50,7 +50,7 @@ _NAMES = {
     "XltrainError XltrainWarning",
     "hooks": "Callback EpochProgress Run Snapshot Tracker",
     "metrics": "Cat Mean Sum",
-    "run_folder": "Result",
+    "storage.records": "Result",
     "settings": "Fsdp",
     "task": "Out Phase Schedule Task",
 }

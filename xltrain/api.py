@@ -25,8 +25,8 @@ from xltrain.engine.step._optimizers import as_schedule
 from xltrain.epochs import Exhaust, Length, Steps
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Tracker
-from xltrain.run_folder import Result
 from xltrain.settings import Fsdp, Settings, as_fsdp, parse_duration
+from xltrain.storage.records import Result
 from xltrain.task import Schedule, Task
 from xltrain.trackers import TensorBoard
 

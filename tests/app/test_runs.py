@@ -221,7 +221,9 @@ def test_init_takes_the_weights_alone(toy_project):
 
 
 def test_a_folder_in_use_is_refused_before_anything_is_written(toy_project):
-    hold = "import pathlib, xltrain.run_folder as f\nwith f.lock(pathlib.Path('run')): print(flush=True); input()"
+    hold = (
+        "import pathlib, xltrain.storage.run_folder as f\nwith f.lock(pathlib.Path('run')): print(flush=True); input()"
+    )
     with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         assert f"in use by process {holder.pid}" in toy_project.refusal(RUN)

@@ -15,10 +15,10 @@ import xltrain as xt
 from tests.distributed.models import ADAMW, UNEQUAL, Deep, Tied, fit, own, place
 from tests.ranks import on_ranks
 from tests.support import At, assert_same, engine, summary
-from xltrain._utils.shards import Pieces
+from xltrain._utils.shards import ShardedTensor
 from xltrain.callbacks import EMA, Checkpoint
-from xltrain.checkpoint import _depot, _folder_format, _retention, _transfer
-from xltrain.checkpoint._formats import AnyFormat
+from xltrain.checkpoint import _transfer, retention, shard_writer, sharded
+from xltrain.checkpoint.formats import read_checkpoint
 
 slow = pytest.mark.slow
 STORED = Path(__file__).parent / "format-2-run"
@@ -78,7 +78,7 @@ def test_the_stored_run_names_its_state_and_serves_init_and_checkpoint(stored):
 
 
 def test_a_split_run_loads_one_tensor_at_a_time(stored, monkeypatch):
-    read, pieces, held = _folder_format._read_piece, [], []
+    read, pieces, held = sharded._read_piece, [], []
 
     def reading(files, entry):
         held.append(sum(piece() is not None for piece in pieces))
@@ -86,7 +86,7 @@ def test_a_split_run_loads_one_tensor_at_a_time(stored, monkeypatch):
         pieces.append(weakref.ref(values))
         return values
 
-    made, whole = [], Pieces.whole
+    made, whole = [], ShardedTensor.whole
 
     def making_whole(self):
         held.append(sum(tensor() is not None for tensor in made))
@@ -94,8 +94,8 @@ def test_a_split_run_loads_one_tensor_at_a_time(stored, monkeypatch):
         made.append(weakref.ref(tensor))
         return tensor
 
-    monkeypatch.setattr(_folder_format, "_read_piece", reading)
-    monkeypatch.setattr(Pieces, "whole", making_whole)
+    monkeypatch.setattr(sharded, "_read_piece", reading)
+    monkeypatch.setattr(ShardedTensor, "whole", making_whole)
     fit(Tied(8), init=stored, max_steps=0, parallel="fsdp")
     assert len(made) > 10 and max(held) <= 2
 
@@ -133,7 +133,7 @@ def terminate(run):
 
 
 def broken_and_not(folder, shards):
-    _retention._BACKGROUND_BYTES = 0
+    retention._BACKGROUND_BYTES = 0
 
     def run(name, *callbacks):
         settings = {"parallel": xt.Fsdp(shards), "run_dir": folder / name, "max_epochs": 2, "recompute": True}
@@ -152,7 +152,7 @@ def broken_and_not(folder, shards):
 @pytest.mark.parametrize(("world", "shards"), [(2, None), (4, 2)])
 def test_a_signal_and_a_resume_on_the_same_layout_change_no_bit(tmp_path, world, shards):
     on_ranks(world, broken_and_not, tmp_path, shards)
-    found, expected = (AnyFormat().read(tmp_path / name / "checkpoints/best") for name in ("broken", "whole"))
+    found, expected = (read_checkpoint(tmp_path / name / "checkpoints/best") for name in ("broken", "whole"))
     assert_same(found["model"], expected["model"])
     assert names(tmp_path / "broken") == names(tmp_path / "whole")
 
@@ -204,7 +204,7 @@ def test_the_best_few_their_average_and_a_lean_start_are_as_on_one_process(tmp_p
 
 
 def with_a_full_disk(folder):
-    write, state = _depot._write_pieces, {"full": False}
+    write, state = shard_writer._write_pieces, {"full": False}
 
     def failing(*args):
         if state["full"] and place()[0] == 1:
@@ -215,7 +215,7 @@ def with_a_full_disk(folder):
         def on_step_end(self, run):
             state["full"] = run.step == 2
 
-    _depot._write_pieces = failing
+    shard_writer._write_pieces = failing
     settings = {"accumulate_grad_batches": 3, "max_epochs": 3, "parallel": "fsdp", "run_dir": folder}
     task = Tied(8)
     task.finalize = lambda metrics: {"odd": float(task.run.step != 2)}
@@ -230,12 +230,12 @@ def test_a_process_that_cannot_write_costs_one_checkpoint_and_not_the_best(tmp_p
     assert "No space left" in warnings and "saves its frozen weights too" in warnings
     assert names(tmp_path).keys() == {"last", "best", "step-000000001", "step-000000003", "best-at-000000002"}
     expected = fit(Tied(8), SIX, None, optimizer=ADAMW, accumulate_grad_batches=6)[0]
-    assert_same(AnyFormat().read(tmp_path / "checkpoints/best")["model"], expected, 1e-5)
+    assert_same(read_checkpoint(tmp_path / "checkpoints/best")["model"], expected, 1e-5)
 
 
 def on_hosts_of_their_own(folder):
     if place()[0]:
-        _depot._sees = lambda path: False
+        shard_writer._sees = lambda path: False
         _transfer._fingerprint = lambda path: None
     with pytest.raises(xt.ConfigError, match=r"Rank 1 does not see .* engine\.remote"):
         job(folder / "refused", "fsdp")

@@ -15,7 +15,7 @@ from tests.examples.test_finetune_lm import EXAMPLE, save_tiny_model
 from tests.ranks import on_ranks
 from tests.support import assert_same, summary
 from xltrain.app import main
-from xltrain.checkpoint._formats import AnyFormat
+from xltrain.checkpoint.formats import read_checkpoint
 from xltrain.distributed import _building
 from xltrain.distributed._building import parameters_on_disk
 
@@ -38,7 +38,7 @@ def commands(folder, *lines):
 
 
 def weights(run):
-    return AnyFormat().read(Path(run, "checkpoints", "last.pt"))["model"]
+    return read_checkpoint(Path(run, "checkpoints", "last.pt"))["model"]
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from tests.engine.test_faults import limit_files
 from tests.ranks import Ranks
 from tests.support import At, Net, Records, batches, engine, quietly, saved, summary
 from xltrain.callbacks import EMA, Checkpoint
-from xltrain.checkpoint import _retention
+from xltrain.checkpoint import retention
 
 DATA = batches(range(4), 2)
 OPTIMIZERS = [
@@ -171,13 +171,13 @@ def failing_saves(monkeypatch):
 def test_a_run_stops_once_its_saves_have_failed_for_an_hour(background, tmp_path, monkeypatch, failing_saves):
     class TenMinutesAStep(Checkpoint):
         def on_save(self, run, snapshot):
-            monkeypatch.setattr(_retention, "monotonic", lambda step=run.step: 600 * step)
+            monkeypatch.setattr(retention, "monotonic", lambda step=run.step: 600 * step)
             failing_saves[:] = [True] * (2 <= run.step <= 6 or run.step >= 8)
             writing = super().on_save(run, snapshot)
             return writing and writing.result()
 
     if background:
-        monkeypatch.setattr(_retention, "_BACKGROUND_BYTES", 0)
+        monkeypatch.setattr(retention, "_BACKGROUND_BYTES", 0)
     with quietly(), pytest.raises(xt.CheckpointError, match="No space left .* for over an hour"):
         engine(run_dir=tmp_path, max_epochs=99, callbacks=[TenMinutesAStep()]).fit(Net(), DATA[:1])
     assert (saved(tmp_path)["step"], summary(tmp_path)["steps"], summary(tmp_path)["status"]) == (7, 14, "failed")

@@ -29,7 +29,9 @@ from xltrain.callbacks import Checkpoint
 from xltrain.data import records
 from xltrain.data.stages import _gcs
 from xltrain.data.stages._gcs import avoid_grpc
-from xltrain.run_folder import Remote, _remote, _traffic
+from xltrain.storage import _traffic
+from xltrain.storage import remote as _remote
+from xltrain.storage.remote import Remote
 
 
 class Flaky(LocalFileSystem):
@@ -425,14 +427,14 @@ def test_s3_gives_up_a_stalled_upload_and_the_next_one_works(tmp_path, server, m
     file, name = tmp_path / "file", Path("checkpoints/last.pt")
     file.write_bytes(bytes(1 << 20))
     with contextlib.closing(Remote(f"s3://{s3.BUCKET}/stalled")) as remote:
-        remote.try_out()
+        remote.check_access()
         with monkeypatch.context() as patch, pytest.raises(_remote.RemoteError, match="stalled"):
             patch.setattr(server, "cuts_checkpoints", True)
             patch.setattr(_remote, "_STALLED_SECONDS", 1)
             remote.put(file, name)
         server.restore()
         remote.put(file, name)
-        assert remote.sizes() == {name: 1 << 20}
+        assert remote.list_files() == {name: 1 << 20}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a connection's bytes")

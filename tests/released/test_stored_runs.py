@@ -9,7 +9,7 @@ import pytest
 
 from tests.released import programs
 from tests.support import assert_same, curves, logged, saved, summary
-from xltrain.checkpoint._formats import AnyFormat
+from xltrain.checkpoint.formats import read_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*waiting for the loader")
 ROUNDING = 1e-5
@@ -26,7 +26,7 @@ def seen(folder):
 
 
 def weights_in(folder, checkpoint="last"):
-    return AnyFormat().read(folder / "checkpoints" / f"{checkpoint}.pt")["model"]
+    return read_checkpoint(folder / "checkpoints" / f"{checkpoint}.pt")["model"]
 
 
 def assert_like_unbroken(folder, unbroken):

@@ -16,7 +16,7 @@ from xltrain.errors import CheckpointError
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """A box of a tensor's elements, which begins at the index `offset`. `read` gives them, on the CPU."""
 
     offset: tuple[int, ...]
@@ -24,31 +24,31 @@ class Piece:
     read: Callable[[], Tensor]
 
     @classmethod
-    def of(cls, offset: Sequence[int], values: Tensor) -> Piece:
+    def of(cls, offset: Sequence[int], values: Tensor) -> TensorShard:
         return cls(tuple(offset), tuple(values.shape), lambda: values)
 
 
 @dataclass(frozen=True, eq=False)
-class Pieces:
+class ShardedTensor:
     """Stands for a split tensor in a snapshot, and in a checkpoint that a split model is loading."""
 
     shape: torch.Size
     dtype: torch.dtype
-    pieces: Sequence[Piece]
-    is_copy: bool = False
+    shards: Sequence[TensorShard]
+    is_replica: bool = False
     """Whether another process has the same pieces, and saves them."""
     label: Any = None
     """The same on all processes, for one tensor of one snapshot."""
-    depot: Any = None
+    shard_writer: Any = None
     """What can have the other processes write their pieces."""
-    was_split: bool = False
+    was_sharded: bool = False
     """In a checkpoint that is being loaded, whether the run that saved it had this tensor split."""
 
     @classmethod
-    def of(cls, values: Tensor | Pieces) -> Pieces:
-        if isinstance(values, Pieces):
+    def of(cls, values: Tensor | ShardedTensor) -> ShardedTensor:
+        if isinstance(values, ShardedTensor):
             return values
-        return cls(values.shape, values.dtype, [Piece.of((0,) * values.dim(), values.detach())])
+        return cls(values.shape, values.dtype, [TensorShard.of((0,) * values.dim(), values.detach())])
 
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -56,14 +56,14 @@ class Pieces:
     def element_size(self) -> int:
         return self.dtype.itemsize
 
-    def to(self, dtype: torch.dtype) -> Pieces:
+    def to(self, dtype: torch.dtype) -> ShardedTensor:
         """The same pieces, to be read as another type."""
         return replace(self, dtype=dtype)
 
-    def box(self, offset: Sequence[int], shape: Sequence[int]) -> Tensor:
+    def read_region(self, offset: Sequence[int], shape: Sequence[int]) -> Tensor:
         """A new tensor with the elements of that `shape` from `offset` on."""
         box, filled = torch.empty(tuple(shape), dtype=self.dtype, device="cpu"), 0
-        for piece in self.pieces:
+        for piece in self.shards:
             starts = list(map(max, offset, piece.offset))
             stops = list(map(min, _ends(offset, shape), _ends(piece.offset, piece.shape)))
             if all(start < stop for start, stop in zip(starts, stops, strict=True)):
@@ -76,8 +76,8 @@ class Pieces:
             )
         return box
 
-    def whole(self) -> Tensor:
-        return self.box((0,) * len(self.shape), self.shape)
+    def read_full(self) -> Tensor:
+        return self.read_region((0,) * len(self.shape), self.shape)
 
 
 def _ends(offset: Sequence[int], shape: Sequence[int]) -> list[int]:
@@ -89,8 +89,8 @@ def _slices(starts: Sequence[int], stops: Sequence[int], origin: Sequence[int]) 
 
 
 def map_state(change: Callable[[Any, tuple[Any, ...]], Any], state: Any, path: tuple[Any, ...] = ()) -> Any:
-    """A copy of a checkpoint's `state`, with each tensor and `Pieces` changed, given the keys that lead to it."""
-    if isinstance(state, (Tensor, Pieces)):
+    """A copy of a checkpoint's `state`, with `change(tensor, keys)` in the place of each tensor, sharded or not."""
+    if isinstance(state, (Tensor, ShardedTensor)):
         return change(state, path)
     if isinstance(state, dict):
         items = {key: map_state(change, value, (*path, key)) for key, value in state.items()}
@@ -104,15 +104,15 @@ def map_state(change: Callable[[Any, tuple[Any, ...]], Any], state: Any, path: t
     return state
 
 
-def made_whole(state: Any) -> Any:
-    """`state`, with a tensor for each `Pieces`. One that appears twice is read once."""
+def to_full_tensors(state: Any) -> Any:
+    """`state`, with a tensor for each `ShardedTensor`. One that appears twice is read once."""
     tensors: dict[int, Tensor] = {}
 
-    def whole(value: Tensor | Pieces, path: object) -> Tensor:
+    def whole(value: Tensor | ShardedTensor, path: object) -> Tensor:
         if isinstance(value, Tensor):
             return value
         if id(value) not in tensors:
-            tensors[id(value)] = value.whole()
+            tensors[id(value)] = value.read_full()
         return tensors[id(value)]
 
     return map_state(whole, state)

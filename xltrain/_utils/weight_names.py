@@ -14,7 +14,7 @@ T = TypeVar("T")
 _COMPILED = "_orig_mod"
 
 
-def plain(name: str) -> str:
+def uncompiled_name(name: str) -> str:
     """The name that a weight or a module has when nothing is compiled."""
     return ".".join(part for part in name.split(".") if part != _COMPILED)
 
@@ -26,8 +26,8 @@ def match_names(saved: Mapping[str, T], own_names: Iterable[str]) -> dict[str, T
         saved: Values by the names that a task's weights had.
         own_names: The names that they have now. An entry that matches none keeps its name.
     """
-    by_plain = {plain(name): name for name in own_names}
-    return {by_plain.get(plain(name), name): value for name, value in saved.items()}
+    by_plain = {uncompiled_name(name): name for name in own_names}
+    return {by_plain.get(uncompiled_name(name), name): value for name, value in saved.items()}
 
 
 def as_patterns(setting: str, given: object) -> list[str]:
@@ -43,16 +43,16 @@ def as_patterns(setting: str, given: object) -> list[str]:
 
 def _matches(pattern: str, name: str) -> bool:
     """Whether it fits some whole parts of the name: `head` fits `net.head.bias`, and not `net.header.bias`."""
-    return fnmatchcase(f".{plain(name)}.", f"*.{plain(pattern)}.*")
+    return fnmatchcase(f".{uncompiled_name(name)}.", f"*.{uncompiled_name(pattern)}.*")
 
 
-def matching(setting: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:
+def names_matching(setting: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:
     """The names that one of the patterns fits. A pattern that fits none is refused."""
     chosen: set[str] = set()
     for pattern in patterns:
         found = {name for name in names if _matches(pattern, name)}
         if not found:
-            parts = [part for name in names for part in (plain(name), *plain(name).split("."))]
+            parts = [part for name in names for part in (uncompiled_name(name), *uncompiled_name(name).split("."))]
             raise ConfigError(
                 f"{setting} has the pattern {pattern!r}, which matches no weight. A pattern is some whole parts of a "
                 f"dotted name, with * for anything. The nearest is {nearest(pattern, parts, 0)!r}."

@@ -8,8 +8,8 @@ import torch
 
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Run
-from xltrain.run_folder import RunFolder
 from xltrain.settings import whole
+from xltrain.storage.run_folder import RunFolder
 
 
 class Profiler(Callback):

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from xltrain.checkpoint._averaging import averaged
-from xltrain.checkpoint._formats import AnyFormat
 from xltrain.checkpoint._store import Store, Unreadable
+from xltrain.checkpoint.formats import AnyFormat
 from xltrain.errors import ConfigError
-from xltrain.run_folder import CheckpointFolder, RunFolder, is_checkpoint_folder, on_disk
+from xltrain.storage.run_folder import CheckpointFolder, RunFolder, is_checkpoint_folder, stored_path
 
 
 @dataclass(frozen=True)
-class Saved:
+class LoadedCheckpoint:
     """A checkpoint that was read."""
 
     path: Path
@@ -25,14 +25,14 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     """The outcome of a search."""
 
-    saved: Saved | None
+    saved: LoadedCheckpoint | None
     damaged: list[str]
     """The newer files that could not be read, each with the reason."""
 
-    def or_refuse(self, setting: str, absence: str | None) -> Found:
+    def or_refuse(self, setting: str, absence: str | None) -> SearchResult:
         """`absence` says what is wrong if there is no checkpoint at all, or is None if that is fine."""
         if self.saved is None and self.damaged:
             files = "; ".join(self.damaged)
@@ -44,7 +44,7 @@ class Found:
 
 def _candidates(path: Path) -> list[Path]:
     """The files that may serve for `path`, newest first."""
-    path = on_disk(path)
+    path = stored_path(path)
     if path.name == "last" and (path.is_symlink() or is_checkpoint_folder(path)) and RunFolder.around(path):
         return CheckpointFolder(path.parent).newest_first()
     if not path.exists():
@@ -60,7 +60,7 @@ def _candidates(path: Path) -> list[Path]:
     return [path]
 
 
-def _average(folder: CheckpointFolder, path: Path) -> Found:
+def _average(folder: CheckpointFolder, path: Path) -> SearchResult:
     def read_top() -> Iterator[dict[str, Any]]:
         for file in folder.top():
             saved = find(file, AnyFormat()).or_refuse("checkpoint=average", f"{file} is gone").saved
@@ -71,17 +71,17 @@ def _average(folder: CheckpointFolder, path: Path) -> Found:
     if best.saved is None:
         return best
     state = averaged(best.saved.state, read_top())
-    return Found(Saved(path, state, f"the average of {len(state['averaged'])} in {folder.path}"), [])
+    return SearchResult(LoadedCheckpoint(path, state, f"the average of {len(state['averaged'])} in {folder.path}"), [])
 
 
-def find(path: Path, store: Store) -> Found:
+def find(path: Path, store: Store) -> SearchResult:
     """A folder's `average` is no file: it is worked out from its best checkpoints."""
     if path == CheckpointFolder(path.parent).named("average") and not path.exists():
         return _average(CheckpointFolder(path.parent), path)
     damaged: list[str] = []
     for file in _candidates(path):
         try:
-            return Found(Saved(file, store.read(file), str(file)), damaged)
+            return SearchResult(LoadedCheckpoint(file, store.read(file), str(file)), damaged)
         except Unreadable as reason:
             damaged.append(f"{file} ({reason})")
-    return Found(None, damaged)
+    return SearchResult(None, damaged)

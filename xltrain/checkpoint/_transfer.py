@@ -10,7 +10,7 @@ from typing import IO
 
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
-from xltrain.run_folder import MANIFEST
+from xltrain.storage.run_folder import MANIFEST
 
 _CHUNK_BYTES = 32 << 20
 _TAIL_BYTES = 1 << 20

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from xltrain._utils.console import nearest
-from xltrain._utils.weight_names import plain
+from xltrain._utils.weight_names import uncompiled_name
 from xltrain.errors import ConfigError
 
 
@@ -20,7 +20,7 @@ def has_forward(module: nn.Module) -> bool:
 
 def find_blocks(task: nn.Module, wanted: Any) -> dict[str, nn.Module]:
     """The blocks by name, none inside another. `wanted` is `Fsdp.blocks`."""
-    modules = {plain(name): module for name, module in task.named_modules() if name and has_forward(module)}
+    modules = {uncompiled_name(name): module for name, module in task.named_modules() if name and has_forward(module)}
     if wanted == "auto":
         # A hook before `forward`, as weight_norm has, would find the block's weights not yet gathered.
         chosen = {id(module) for module in _automatic(task) if not module._forward_pre_hooks}

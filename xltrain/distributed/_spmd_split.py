@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain._utils.shards import Piece, Pieces
+from xltrain._utils.shards import ShardedTensor, TensorShard
 from xltrain.accel import Accelerator, OptimizerStep, Splitter
 from xltrain.distributed._blocks import find_blocks
 from xltrain.distributed._split_weights import SplitWeights, describe_split
@@ -27,8 +27,8 @@ class _DeviceWeights(SplitWeights):
     def is_split(self, tensor: object) -> bool:
         return isinstance(tensor, Tensor) and self._splitter.is_split(tensor)
 
-    def share(self, saved: Pieces, like: Tensor) -> Tensor:
-        return self._splitter.send(saved.whole())
+    def share(self, saved: ShardedTensor, like: Tensor) -> Tensor:
+        return self._splitter.send(saved.read_full())
 
     def parts(self) -> Iterator[tuple[str, Any]]:
         self._accel.flush()
@@ -44,9 +44,9 @@ class _DeviceWeights(SplitWeights):
         others = iter(super().snapshot([each for each, is_split in zip(tensors, split, strict=True) if not is_split]))
         return [self._pieces(each) if is_split else next(others) for each, is_split in zip(tensors, split, strict=True)]
 
-    def _pieces(self, tensor: Tensor) -> Pieces:
-        parts = [Piece.of(offset, values) for offset, values in self._splitter.own_parts(tensor)]
-        return Pieces(tensor.shape, tensor.dtype, parts)
+    def _pieces(self, tensor: Tensor) -> ShardedTensor:
+        parts = [TensorShard.of(offset, values) for offset, values in self._splitter.own_parts(tensor)]
+        return ShardedTensor(tensor.shape, tensor.dtype, parts)
 
     def _put(self, weight: Tensor, value: Any) -> None:
         is_split = self.is_split(weight)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from xltrain._utils import serialization
 from xltrain._utils.console import some
-from xltrain._utils.weight_names import match_names, plain
+from xltrain._utils.weight_names import match_names, uncompiled_name
 from xltrain.accel import Accelerator
 from xltrain.errors import ConfigError
 
@@ -39,9 +39,9 @@ def _renamed(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, A
         return saved
     renamed = OrderedDict(match_names(saved, own))
     # torch keeps each module's version in this private attribute. A compiled module's own comes after its wrapper's.
-    versions = {plain(module): version for module, version in getattr(saved, "_metadata", {}).items()}
-    modules = [module for module in getattr(own, "_metadata", {}) if plain(module) in versions]
-    vars(renamed)["_metadata"] = {module: versions[plain(module)] for module in modules}
+    versions = {uncompiled_name(module): version for module, version in getattr(saved, "_metadata", {}).items()}
+    modules = [module for module in getattr(own, "_metadata", {}) if uncompiled_name(module) in versions]
+    vars(renamed)["_metadata"] = {module: versions[uncompiled_name(module)] for module in modules}
     return renamed
 
 

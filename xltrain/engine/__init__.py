@@ -1,5 +1,5 @@
 """The training loop and its parts. Users reach them through `xltrain.Engine`."""
 
-from xltrain.run_folder import Result
+from xltrain.storage.records import Result
 
 __all__ = ["Result"]

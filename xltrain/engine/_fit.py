@@ -15,18 +15,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from xltrain import run_folder
 from xltrain._services import EpochProgress
 from xltrain._utils import random_state
 from xltrain._utils.console import counted, some
 from xltrain._utils.parameters import MasterWeights
 from xltrain._utils.weight_names import match_names
-from xltrain.checkpoint._depot import Depot
-from xltrain.checkpoint._disk_space import check_disk_space, checkpoint_size
-from xltrain.checkpoint._formats import AnyFormat
-from xltrain.checkpoint._frozen import note_fit
-from xltrain.checkpoint._loading import loading
-from xltrain.checkpoint._state import RunState
+from xltrain.checkpoint.disk_space import check_disk_space, checkpoint_size
+from xltrain.checkpoint.formats import peek_checkpoint
+from xltrain.checkpoint.shard_writer import ShardWriter
+from xltrain.checkpoint.state import RunState
+from xltrain.checkpoint.weights import mark_as_fitted, weights_to_load
 from xltrain.data._feed import closing
 from xltrain.data._source import Data
 from xltrain.distributed._gradients import LossScaler
@@ -52,7 +50,8 @@ from xltrain.engine.step._stepper import Stepper
 from xltrain.epochs._controller import Controller
 from xltrain.epochs._policies import Length
 from xltrain.errors import CheckpointError, ConfigError, Interrupted
-from xltrain.run_folder import CheckpointFolder, Result, RunFolder
+from xltrain.storage.records import Result, read_summary, write_summary
+from xltrain.storage.run_folder import CheckpointFolder, RunFolder, stored_path
 from xltrain.task import Task
 
 Source = str | os.PathLike[str] | None
@@ -101,7 +100,7 @@ class _Fit:
         skipping, scaled = settings.nonfinite == "skip", settings.precision == "fp16"
         self._finite = FiniteGuard(skipping, scaled, basics.accel, basics.console.warn)
         self._started = False
-        self._depot: Depot | None = None
+        self._shard_writer: ShardWriter | None = None
         self._reason = self._origin = ""
         self._earlier_summary: dict[str, Any] = {}
         self._earlier_warnings: dict[str, str] = {}
@@ -166,16 +165,16 @@ class _Fit:
         if source is None or skip:
             strategy.broadcast_weights()
         if source is not None:
-            chosen = loading(source, strategy.weights.state_dict(), skip)
+            chosen = weights_to_load(source, strategy.weights.state_dict(), skip)
             strategy.weights.load(chosen.weights, source.origin)
             self._run.loaded_weights = chosen.replaced
             if skip:
                 self._run.say(f"init: {source.origin}, but for {some(chosen.skipped, 20) or 'weights it alone has'}")
         if resumed is not None:
             self._run.resumed_from, self._origin = resumed.path, resumed.origin
-            strategy.weights.assign(state.earlier("trained_weights") or {})
-            strategy.weights.assign(state.earlier_own("buffers") or {})
-            strategy.batches_trained = state.earlier_own("batches_trained") or 0
+            strategy.weights.assign(state.resumed_value("trained_weights") or {})
+            strategy.weights.assign(state.resumed_rank_value("buffers") or {})
+            strategy.batches_trained = state.resumed_rank_value("batches_trained") or 0
         state.register_per_process("buffers", strategy.local_buffers)
         state.register_per_process("batches_trained", lambda: strategy.batches_trained)
         return state
@@ -186,7 +185,9 @@ class _Fit:
         if fsdp is not None:
             run.say(basics.strategy.describe())
             new_line = functools.partial(self._setup.launch.new_communicator, lambda: "saving a checkpoint")
-            self._depot = held.enter_context(depot_for(run.run_dir, self._settings.remote, basics.comm, new_line))
+            self._shard_writer = held.enter_context(
+                depot_for(run.run_dir, self._settings.remote, basics.comm, new_line)
+            )
         if self._settings.recompute:
             blocks = held.enter_context(activation_checkpointing(run.task, fsdp, basics.accel.recomputed))
             run.say(f"recompute: {counted(blocks, 'block')}")
@@ -211,16 +212,16 @@ class _Fit:
             self._basics.comm.all_gather(bool(self._run.run_dir or self._run.resumed_from))
         )
         self._run.default_monitor = self._evaluator.first_loss(latest)
-        if self._run.step and state.earlier("tokens") is None:
+        if self._run.step and state.resumed_value("tokens") is None:
             self._go_on_without_earlier_tokens()
         state.register_value("tokens", self._tokens, functools.partial(setattr, self._controller, "tokens"))
 
     def _validation_data_of_best(self) -> dict[str, Any]:
         """The best checkpoint may be from a validation that came after the one that the run resumes from was saved."""
         assert self._run.resumed_from is not None
-        best, store = CheckpointFolder(self._run.resumed_from.parent).best, AnyFormat()
-        is_later = (store.peek(best, "step") or 0) >= self._run.step
-        return (is_later and store.peek(best, "validation_data")) or {}
+        best = CheckpointFolder(self._run.resumed_from.parent).best
+        is_later = (peek_checkpoint(best, "step") or 0) >= self._run.step
+        return (is_later and peek_checkpoint(best, "validation_data")) or {}
 
     def _revalidate(self, loader: str) -> tuple[MetricsByStep, MetricsByStep]:
         """The best checkpoints' metrics as they were saved, and as one loader gives them now."""
@@ -230,20 +231,24 @@ class _Fit:
             checkpoint = basics.fetch("checkpoint", path)
             assert checkpoint is not None
             own = weights.state_dict()
-            theirs = match_names(loading(checkpoint, own).weights, own)
+            theirs = match_names(weights_to_load(checkpoint, own).weights, own)
             swapped = {name: theirs[name] for name in own if isinstance(own[name], Tensor)}
             with self._evaluator.evaluating(), weights.swapped(swapped):
                 saved[step], now[step] = checkpoint.state["metrics"], self._evaluator.run_aside(loader)
-        basics.fetcher.discard_downloads()
+        basics.resolver.discard_downloads()
         basics.captures.expect_changes()
         return saved, now
 
     def _best_checkpoints(self) -> dict[int, Path]:
         assert self._run.resumed_from is not None
-        folder, store = CheckpointFolder(self._run.resumed_from.parent), AnyFormat()
+        folder = CheckpointFolder(self._run.resumed_from.parent)
         if self._run.run_dir is not None:
             folder = RunFolder(self._run.run_dir).checkpoints
-        return {store.peek(path, "step"): path for path in [*folder.top(), folder.best] if store.peek(path, "best")}
+        return {
+            peek_checkpoint(path, "step"): path
+            for path in [*folder.top(), folder.best]
+            if peek_checkpoint(path, "best")
+        }
 
     def _go_on_without_earlier_tokens(self) -> None:
         if self._settings.max_tokens is None:
@@ -260,7 +265,7 @@ class _Fit:
             run.total_steps = 0
             state.register_value("plan", lambda: None)
             return
-        console, earlier = self._basics.console, state.earlier("plan")
+        console, earlier = self._basics.console, state.resumed_value("plan")
         plan = _plan.make(self._feed, self._setup.policy, settings, run.world_size, console, earlier)
         controller.policy = plan.policy
         step_tokens = _plan.step_tokens(self._feed, settings, run.world_size)
@@ -289,7 +294,7 @@ class _Fit:
             comm=basics.comm,
             flags=basics.flags,
             activity=basics.activity,
-            depot=self._depot,
+            shard_writer=self._shard_writer,
         )
         return Loop(
             run=run,
@@ -354,7 +359,7 @@ class _Fit:
         state.register_attribute("skipped_steps", self._finite, "skipped")
         state.register_value("one_program", lambda: basics.accel.one_program)
         # Under one program, every process holds the figures of all.
-        distinct = slice(1) if state.earlier("one_program") else slice(None)
+        distinct = slice(1) if state.resumed_value("one_program") else slice(None)
         tally, notes = stepper.tally, basics.record.notes
         state.register_per_process(
             "tally", tally.state_dict, lambda states: tally.load_share(states[distinct], strategy.step_comm)
@@ -404,7 +409,7 @@ class _Fit:
                 earlier = folder
         if folder is not None:
             if earlier is folder:
-                self._earlier_summary = run_folder.read_summary(folder.path) or {}
+                self._earlier_summary = read_summary(folder.path) or {}
                 basics.record.rewind(run.step)
             else:
                 self._archive(folder, quietly=expected_to_resume and run.resumed_from is None)
@@ -432,8 +437,8 @@ class _Fit:
         basics, run, hooks = self._basics, self._run, self._basics.hooks
         basics.generators.seed()
         hooks.call("on_start")
-        note_fit(run.task)
-        own = state.earlier_own("callbacks") or {}
+        mark_as_fitted(run.task)
+        own = state.resumed_rank_value("callbacks") or {}
         fitted = functools.partial(basics.strategy.weights.fitted, own=hooks.state_dict)
         state.register_value("callbacks", hooks.state_dict, lambda shared: hooks.load_state_dict(fitted(shared | own)))
         state.register_per_process("callbacks", lambda: hooks.states_unlike_rank_zeros(basics.comm))
@@ -445,7 +450,7 @@ class _Fit:
             self._restore_generators(state)
         state.finish_loading()
         basics.accel.flush(adopt=self._held_tensors())
-        if run.rank == 0 and run.run_dir is not None and hooks.named("on_save") and self._depot is None:
+        if run.rank == 0 and run.run_dir is not None and hooks.named("on_save") and self._shard_writer is None:
             basics.accel.expect_snapshots(self._held_tensors)
 
     def _held_tensors(self) -> list[Tensor]:
@@ -459,7 +464,7 @@ class _Fit:
         size = 0
         if run_dir is not None and basics.hooks.saves_whole_checkpoints():
             size = checkpoint_size(run.task, run.optimizers, basics.hooks.first_states())
-        files = 1 if self._depot is None else run.world_size + 1
+        files = 1 if self._shard_writer is None else run.world_size + 1
 
         def check() -> None:
             if run_dir is not None and size and not self._budget.reason_to_stop():
@@ -472,17 +477,17 @@ class _Fit:
         basics, run, resumed_at = self._basics, self._run, None
         if basics.folder and run.resumed_from and basics.folder.checkpoints.holds(run.resumed_from):
             resumed_at = run.step
-        basics.fetcher.discard_downloads()
+        basics.resolver.discard_downloads()
         basics.comm.on_rank_zero(lambda: basics.remote.begin(resumed_at, quietly))
 
     def _restore_generators(self, state: RunState) -> None:
         """Nothing may draw from them between this and the step."""
-        generators, host = self._basics.generators, state.earlier_own("generators")
+        generators, host = self._basics.generators, state.resumed_rank_value("generators")
         generators.seed("resumed", self._run.step)
         # XLA's hosts must draw alike, and other processes must not.
-        same_kind = state.earlier("one_program") == self._basics.accel.one_program
+        same_kind = state.resumed_value("one_program") == self._basics.accel.one_program
         if host is not None and (self._run.world_size == 1 or same_kind):
-            generators.restore(host, state.earlier_own("device_generators"))
+            generators.restore(host, state.resumed_rank_value("device_generators"))
 
     def _check_before_training(self) -> None:
         basics, batches = self._basics, self._settings.num_sanity_val_steps
@@ -497,12 +502,12 @@ class _Fit:
         accel = self._basics.accel
         self._basics.captures.check()
         self._finite.check()
-        if self._depot is not None:
+        if self._shard_writer is not None:
             pieces = state.collect(
                 accel.to_host, everywhere=True, shared_to_host=self._basics.strategy.weights.snapshot
             )
             check = functools.partial(self._finite.check_weights, self._run.step)
-            return in_pieces(pieces, self._depot, self._basics.comm, check)
+            return in_pieces(pieces, self._shard_writer, self._basics.comm, check)
         # All of XLA's hosts take part in fetching a tensor.
         copy = state.collect(accel.snapshot, everywhere=accel.one_program)
         self._basics.comm.on_rank_zero(lambda: self._finite.check_weights(self._run.step, copy["model"]))
@@ -573,8 +578,8 @@ class _Fit:
         # A request that was refused must not replace the summary of the run that it was about.
         if folder is not None and (self._started or not folder.summary.exists()):
             with basics.record.surviving():
-                run_folder.write_summary(folder.path, result)
-        if status == "interrupted" and folder is not None and run_folder.on_disk(folder.checkpoints.last).exists():
+                write_summary(folder.path, result)
+        if status == "interrupted" and folder is not None and stored_path(folder.checkpoints.last).exists():
             self._run.say(
                 f"{result.reason} stopped the run at step {result.steps:,}; resume={str(folder.path)!r} carries it on"
             )
@@ -582,7 +587,7 @@ class _Fit:
         if folder is not None and error is not None and not basics.remote.upload_last():
             result = dataclasses.replace(result, warnings=list(self._warnings().values()))
             with basics.record.surviving():
-                run_folder.write_summary(folder.path, result)
+                write_summary(folder.path, result)
         return result
 
     def _upload_completed(self, result: Result) -> None:
@@ -594,7 +599,7 @@ class _Fit:
             assert basics.folder is not None
             failed = dataclasses.replace(result, status="failed", reason=type(error).__name__, error=str(error))
             with basics.record.surviving():
-                run_folder.write_summary(basics.folder.path, failed)
+                write_summary(basics.folder.path, failed)
             raise
 
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from xltrain import run_folder
 from xltrain._utils import parameters, serialization
 from xltrain._utils.batches import map_tensors
-from xltrain.checkpoint._loading import loading
+from xltrain.checkpoint.weights import weights_to_load
 from xltrain.data._feed import Feed, closing
 from xltrain.data._source import Data
 from xltrain.engine import _misnamed
 from xltrain.engine._evaluate import eval_mode
 from xltrain.engine._opening import Basics, is_running, opened
 from xltrain.engine._setup import Setup
+from xltrain.storage.records import read_summary, update_summary
 from xltrain.task import Task
 
 Checkpoint = str | os.PathLike[str] | None
@@ -38,7 +38,7 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
         run.step, run.epoch = saved.state.get("step", 0), saved.state.get("epoch", 0)
         if not any(map(torch.nn.parameter.is_lazy, run.task.parameters())):
             own = weights.on_host()
-        weights.load(loading(saved, weights.state_dict()).weights, saved.origin)
+        weights.load(weights_to_load(saved, weights.state_dict()).weights, saved.origin)
         del saved
     try:
         yield
@@ -62,7 +62,7 @@ def evaluate(
         run, folder = basics.run, basics.folder
         limit = {"val": setup.settings.limit_val_batches, "test": setup.settings.limit_test_batches}[stage]
         evaluator = basics.evaluator(stage, loaders, limit)
-        summary = folder and run_folder.read_summary(folder.path)
+        summary = folder and read_summary(folder.path)
         weights_step = run.step
         if summary:
             if checkpoint is None:
@@ -83,7 +83,7 @@ def evaluate(
         basics.share_warnings()
         if folder and summary:
             with basics.record.surviving():
-                run_folder.update_summary(
+                update_summary(
                     folder.path,
                     metrics=summary.get("metrics", {}) | basics.record.latest,
                     metric_steps=summary.get("metric_steps", {}) | {stage: weights_step},

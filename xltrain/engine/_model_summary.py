@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from xltrain._utils.weight_names import plain
+from xltrain._utils.weight_names import uncompiled_name
 
 _MOST_ROWS = 200
 
@@ -39,7 +39,7 @@ class ModelSummary:
 
     def _modules(self) -> list[tuple[str, nn.Module]]:
         """As many levels as fit."""
-        modules = list({plain(name): module for name, module in self._task.named_modules()}.items())
+        modules = list({uncompiled_name(name): module for name, module in self._task.named_modules()}.items())
         depths = sorted(name.count(".") for name, _ in modules)
         if len(modules) <= _MOST_ROWS:
             return modules

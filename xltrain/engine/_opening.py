@@ -15,11 +15,10 @@ from dataclasses import dataclass
 
 from torch.nn.parameter import is_lazy
 
-from xltrain import run_folder
 from xltrain._utils.console import Console, logger
 from xltrain.accel import Accelerator, RunOptions
-from xltrain.checkpoint._fetching import Fetcher
-from xltrain.checkpoint._finding import Saved
+from xltrain.checkpoint._finding import LoadedCheckpoint
+from xltrain.checkpoint.resolve import CheckpointResolver
 from xltrain.data._context import Context
 from xltrain.data._source import Data
 from xltrain.data._worker_process import sparing_hidden_workers
@@ -40,8 +39,8 @@ from xltrain.engine.metrics._record import Record
 from xltrain.engine.metrics._trackers import Trackers
 from xltrain.errors import ConfigError, Interrupted, XltrainError
 from xltrain.hooks import Run
-from xltrain.run_folder import RunFolder
 from xltrain.settings import Limit, Settings
+from xltrain.storage.run_folder import RunFolder, lock_for_run
 from xltrain.task import Task
 
 _open_runs: weakref.WeakSet[Run] = weakref.WeakSet()
@@ -90,15 +89,15 @@ class Basics:
     trackers: Trackers
     services: RunServices
     remote: RemoteCopy
-    fetcher: Fetcher
+    resolver: CheckpointResolver
     captures: CaptureManager
     folder: RunFolder | None
     """The run folder, if this process is to write the record there."""
 
-    def fetch(self, argument: str, value: str | os.PathLike[str] | None) -> Saved | None:
+    def fetch(self, argument: str, value: str | os.PathLike[str] | None) -> LoadedCheckpoint | None:
         if value is None:
             return None
-        return self.fetcher.fetch(argument, value, self.folder)
+        return self.resolver.resolve(argument, value, self.folder)
 
     def evaluator(self, stage: str, loaders: dict[str | None, Data], limit: Limit) -> Evaluator:
         flags, settings, task = self.flags, self.settings, self.run.task
@@ -165,8 +164,10 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
         hooks = Hooks(setup.callbacks, run)
         remote = RemoteCopy(folder, settings.remote, setup.keep, launch.timeout, console)
         stack.callback(remote.close)
-        fetcher = Fetcher(setup.run_dir, settings.remote, remote.mirror, comm, console.warn, setup.fsdp is not None)
-        stack.callback(fetcher.discard_downloads)
+        resolver = CheckpointResolver(
+            setup.run_dir, settings.remote, remote.mirror, comm, console.warn, setup.fsdp is not None
+        )
+        stack.callback(resolver.discard_downloads)
         tracking = list(setup.trackers) if records else []
         if remote.mirror is not None:
             tracking.append(remote)
@@ -196,7 +197,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
             trackers=trackers,
             services=services,
             remote=remote,
-            fetcher=fetcher,
+            resolver=resolver,
             captures=captures,
             folder=folder,
         )
@@ -210,7 +211,7 @@ def _claim_folder(stack: contextlib.ExitStack, setup: Setup, comm: Communicator)
     """Lock the run folder, if there is one, and tell whether this process keeps the run's record."""
     path = setup.run_dir
     if path is not None:
-        comm.on_rank_zero(lambda: stack.enter_context(run_folder.occupy(path)))
+        comm.on_rank_zero(lambda: stack.enter_context(lock_for_run(path)))
     if comm.rank:
         return False
     # A quick try-out must leave the record of a real run as it is.

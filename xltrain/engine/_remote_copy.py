@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from xltrain import run_folder
 from xltrain._utils.console import Console
 from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Tracker
-from xltrain.run_folder import Mirror, Remote, RunFolder, Uploader
+from xltrain.storage.mirror import Mirror
+from xltrain.storage.remote import Remote
+from xltrain.storage.run_folder import RunFolder
+from xltrain.storage.uploader import Uploader, upload_records
 
 
 def check_remote(url: str | None, run_dir: Path | None) -> None:
@@ -42,15 +44,15 @@ class RemoteCopy(Tracker):
     def check(self) -> None:
         """Refuse a URL that cannot keep a copy."""
         if self.mirror is not None:
-            with self.mirror.remote.refusing("remote"):
-                self.mirror.remote.try_out()
+            with self.mirror.remote.as_config_error("remote"):
+                self.mirror.remote.check_access()
 
     def begin(self, resumed_at: int | None, quietly: bool) -> None:
         """Start uploading. `resumed_at` is the step of a run that carries its folder on, and None for a new one."""
         mirror = self.mirror
         if mirror is None:
             return
-        with mirror.remote.refusing("remote"):
+        with mirror.remote.as_config_error("remote"):
             if resumed_at is not None and mirror.is_same_run():
                 archive = mirror.carry_on(resumed_at)
                 if archive is not None:
@@ -109,7 +111,7 @@ class RemoteCopy(Tracker):
     def upload_records(self) -> None:
         """After a test. Its figures are worth more than their copy, so nothing is refused."""
         if self.mirror is not None:
-            warning = run_folder.upload_records(self.mirror.folder.path, self.mirror.remote.url, self._longest)
+            warning = upload_records(self.mirror.folder.path, self.mirror.remote.url, self._longest)
             if warning is not None:
                 self._console.warn("last upload", warning)
 

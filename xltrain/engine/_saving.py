@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from xltrain.checkpoint._depot import Depot
+from xltrain.checkpoint.shard_writer import ShardWriter
 from xltrain.distributed.comm import SAVE, Communicator, SyncedFlags
 from xltrain.engine._activity import Activity
 from xltrain.engine._hooks import Hooks
@@ -30,7 +30,7 @@ class Saver:
         comm: Communicator,
         flags: SyncedFlags,
         activity: Activity,
-        depot: Depot | None,
+        shard_writer: ShardWriter | None,
     ) -> None:
         self._collect = collect
         self._flush = flush
@@ -39,7 +39,7 @@ class Saver:
         self._comm = comm
         self._flags = flags
         self._activity = activity
-        self._depot = depot
+        self._shard_writer = shard_writer
         self._wanted = self._evaluation_alters = False
         self._saved_at: int | None = None
         self._writes: list[concurrent.futures.Future[Any]] = []
@@ -70,8 +70,8 @@ class Saver:
             state = self._copy_state()
         self._flush()
         with contextlib.ExitStack() as stack:
-            if self._depot is not None:
-                stack.enter_context(self._depot.serving(state, self._writes))
+            if self._shard_writer is not None:
+                stack.enter_context(self._shard_writer.saving(state, self._writes))
             for hook in self._hooks.named("on_save"):
                 write = hook(self._run, Snapshot(state, resumable))
                 if isinstance(write, concurrent.futures.Future):

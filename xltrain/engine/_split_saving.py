@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from xltrain._utils.shards import Pieces
-from xltrain.checkpoint._depot import Depot, ranks_without
-from xltrain.checkpoint._folder_format import FORMAT
-from xltrain.checkpoint._formats import check_links
+from xltrain._utils.shards import ShardedTensor
+from xltrain.checkpoint.formats import check_links
+from xltrain.checkpoint.shard_writer import ShardWriter, ranks_without_access
+from xltrain.checkpoint.sharded import FORMAT
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError, NonFiniteError
 
@@ -18,12 +18,12 @@ from xltrain.errors import ConfigError, NonFiniteError
 @contextlib.contextmanager
 def depot_for(
     run_dir: Path | None, remote: str | None, comm: Communicator, new_line: Callable[[], Communicator]
-) -> Iterator[Depot]:
+) -> Iterator[ShardWriter]:
     """A fit's depot. It is left once the last checkpoint is written."""
     far = []
     if run_dir is not None:
         comm.on_rank_zero(lambda: check_links(run_dir))
-        far = ranks_without(run_dir, comm)
+        far = ranks_without_access(run_dir, comm)
     if far and remote is None:
         raise ConfigError(
             f"Rank {far[0]} does not see rank 0's folder {run_dir}, and under parallel=fsdp each process saves its own "
@@ -32,20 +32,23 @@ def depot_for(
     line = new_line()
     with contextlib.ExitStack() as stack:
         stack.push(lambda kind, *_: line.close(abruptly=kind is not None))
-        yield stack.enter_context(contextlib.closing(Depot(line, far)))
+        yield stack.enter_context(contextlib.closing(ShardWriter(line, far)))
 
 
 def in_pieces(
-    state: dict[str, Any], depot: Depot, comm: Communicator, check_weights: Callable[[Mapping[str, Any]], None]
+    state: dict[str, Any],
+    shard_writer: ShardWriter,
+    comm: Communicator,
+    check_weights: Callable[[Mapping[str, Any]], None],
 ) -> dict[str, Any]:
     """A collected `state` as one of format 2. `check_weights` sees every piece, and stops all processes or none."""
     failure = None
     try:
         for name, value in state["model"].items():
-            for part in [piece.read() for piece in value.pieces] if isinstance(value, Pieces) else [value]:
+            for part in [piece.read() for piece in value.shards] if isinstance(value, ShardedTensor) else [value]:
                 check_weights({name: part})
     except NonFiniteError as error:
         failure = error
     for found in filter(None, comm.all_gather(failure)):
         raise found
-    return depot.labelled({**state, "format": FORMAT})
+    return shard_writer.register({**state, "format": FORMAT})

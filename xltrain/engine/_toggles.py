@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from xltrain._utils.weight_names import plain
+from xltrain._utils.weight_names import uncompiled_name
 
 
 class Toggles:
@@ -31,7 +31,7 @@ class Toggles:
 
     def load_state_dict(self, state: dict[str, dict[str, bool]]) -> None:
         for flag, owners in self._owners().items():
-            saved = {plain(name): value for name, value in state[flag].items()}
+            saved = {uncompiled_name(name): value for name, value in state[flag].items()}
             for name, owner in owners.items():
-                if plain(name) in saved:
-                    setattr(owner, flag, saved[plain(name)])
+                if uncompiled_name(name) in saved:
+                    setattr(owner, flag, saved[uncompiled_name(name)])

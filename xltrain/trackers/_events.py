@@ -11,7 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from xltrain.run_folder import GrowingFile
+from xltrain.storage.files import AppendOnlyFile
 
 
 class EventFile:
@@ -20,7 +20,7 @@ class EventFile:
     def __init__(self, folder: Path | None, on_failure: Callable[[OSError], None]) -> None:
         self.folder = folder
         self._on_failure = on_failure
-        self._file: GrowingFile | None = None
+        self._file: AppendOnlyFile | None = None
         self._heading: list[Event] = []
         """The events that must precede all others in the file, until they are written."""
         self.restart(None)
@@ -49,7 +49,7 @@ class EventFile:
             # TensorBoard reads a folder's files in the order of their names.
             seconds, nanoseconds = divmod(time.time_ns(), 10**9)
             name = f"events.out.tfevents.{seconds:010}.{nanoseconds:09}.{socket.gethostname()}"
-            self._file = GrowingFile(self.folder / name)
+            self._file = AppendOnlyFile(self.folder / name)
         records = RecordWriter(self._file)
         try:
             while self._heading:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
-from xltrain.run_folder import SWEEP_JOBS, read_summary
+from xltrain.storage.records import read_summary
+from xltrain.storage.run_folder import SWEEP_JOBS
 
 
 def require(module: str) -> None:

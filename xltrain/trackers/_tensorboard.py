@@ -7,7 +7,8 @@ import io
 from typing import TYPE_CHECKING, Any
 
 from xltrain.hooks import Run, Tracker
-from xltrain.run_folder import RunFolder, disk_warning
+from xltrain.storage.files import disk_warning
+from xltrain.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from xltrain.trackers._events import EventFile

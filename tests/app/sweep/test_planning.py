@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from tests.app.sweep.project import Project
-from xltrain import run_folder
 from xltrain.app import main
 from xltrain.app.launch import _start
 from xltrain.app.sweep import _devices
+from xltrain.storage.records import read_summary
 
 TELL = 'printf %s "$2" > "$1/summary.json"'
 # Goes on only once $3 jobs have come this far.
@@ -208,7 +208,7 @@ def test_a_folder_name_is_not_interpreted(project):
     (folder / "conf").symlink_to(project.folder / "conf")
     os.chdir(folder)
     assert project.run("optim.lr=0.1") == 0
-    assert run_folder.read_summary(folder / "my sweep/0")["status"] == "completed"
+    assert read_summary(folder / "my sweep/0")["status"] == "completed"
 
 
 def test_a_damaged_list_of_jobs_is_refused(project, capsys):

@@ -17,7 +17,8 @@ from xltrain.app.run import _summary
 from xltrain.app.sweep import _text
 from xltrain.app.sweep._ledger import Entry, Ledger
 from xltrain.errors import ConfigError
-from xltrain.run_folder import SWEEP_JOBS, Result, RunFolder
+from xltrain.storage.records import Result
+from xltrain.storage.run_folder import SWEEP_JOBS, RunFolder
 
 _USAGE = "Usage: xltrain compare PATH... Each is a run folder, a sweep's, or a folder that holds such."
 

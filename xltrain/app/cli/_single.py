@@ -13,7 +13,6 @@ from hydra._internal.hydra import Hydra
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
 
-from xltrain import run_folder
 from xltrain._utils import stop_signals
 from xltrain._utils.console import logger
 from xltrain.app._exit import REFUSED, complain
@@ -23,6 +22,7 @@ from xltrain.app.config._quoting import literal
 from xltrain.app.config._resume import Composed
 from xltrain.app.config._weights import require_checkpoint, with_checkpoint_chosen
 from xltrain.app.launch import _slurm, _start
+from xltrain.storage.run_folder import RunFolder, lock, make_unique_folder
 
 
 def run(
@@ -40,12 +40,12 @@ def run(
         return _start.run(job)
 
     if composed.timestamped:
-        folder = run_folder.make_unused(composed.folder)
+        folder = make_unique_folder(composed.folder)
         if folder != job.folder:
             job = Job.from_config(composed.cfg, folder)
     status = REFUSED
     try:
-        with run_folder.lock(job.folder):
+        with lock(job.folder):
             job = with_checkpoint_chosen(job)
             announce(job)
             status = _as_hydra_job(hydra, composed, job)
@@ -63,7 +63,7 @@ def _repeated_keys(job: Job, overrides: list[str]) -> list[str]:
     if config.mode == "fit" or config.resume not in (None, "auto"):
         return []
     weights = [Path(each) for each in (config.checkpoint, config.init) if each]
-    runs = [run_folder.RunFolder.around(path) or run_folder.RunFolder(path) for path in weights]
+    runs = [RunFolder.around(path) or RunFolder(path) for path in weights]
     record = _record.read(next((run.path for run in runs if os.path.isfile(run.record)), job.folder))
     return [line.lstrip("+").partition("=")[0] for line in overrides if record and line in record.overrides]
 
@@ -90,7 +90,7 @@ def _as_hydra_job(hydra: Hydra, composed: Composed, job: Job) -> int:
 
 def _remove_if_unused(folder: Path) -> None:
     """A command that was refused before it trained leaves no run behind."""
-    files = run_folder.RunFolder(folder)
+    files = RunFolder(folder)
     if set(folder.iterdir()) <= {files.hydra, files.lock_file, files.log, files.summary, files.tensorboard}:
         shutil.rmtree(folder, ignore_errors=True)
         with contextlib.suppress(OSError):

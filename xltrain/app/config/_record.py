@@ -18,7 +18,8 @@ import xltrain
 from xltrain.app.config import _code, _overrides, _secrets, _stored, _yaml
 from xltrain.app.config._job import Job
 from xltrain.errors import ConfigError
-from xltrain.run_folder import RunFolder, replacing
+from xltrain.storage.files import atomic_write
+from xltrain.storage.run_folder import RunFolder
 
 FORMAT = 1
 REQUEST_KEYS = ("mode", "resume", "init", "checkpoint")
@@ -77,7 +78,7 @@ def write(job: Job, continues: bool) -> None:
     elif earlier:
         record.starts.extend(_secrets.left_out(earlier.starts))
     record.starts.append(_this_start(job))
-    with replacing(RunFolder(job.folder).record) as file:
+    with atomic_write(RunFolder(job.folder).record) as file:
         file.write(json.dumps({"format": FORMAT, **asdict(record)}, indent=1).encode() + b"\n")
 
 

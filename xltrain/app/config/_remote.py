@@ -15,7 +15,9 @@ from xltrain.app.config import _identity, _record, _yaml
 from xltrain.app.config._job import Job
 from xltrain.app.config._record import Record
 from xltrain.errors import ConfigError
-from xltrain.run_folder import NAMES, Mirror, Remote, RunFolder, split_checkpoint_url
+from xltrain.storage.mirror import Mirror
+from xltrain.storage.remote import LAYOUT, Remote, split_checkpoint_url
+from xltrain.storage.run_folder import RunFolder
 
 _URL_KEYS = ("engine", "engine.remote", "resume", "init", "checkpoint")
 
@@ -30,15 +32,15 @@ def refuse_typed_credentials(overrides: list[str]) -> None:
 
 @contextlib.contextmanager
 def _opened(key: str, url: str) -> Iterator[Remote]:
-    with contextlib.closing(Remote(checked_url(key, url))) as remote, remote.refusing(key):
+    with contextlib.closing(Remote(checked_url(key, url))) as remote, remote.as_config_error(key):
         yield remote
 
 
 def _record_among(remote: Remote, sizes: dict[Path, int]) -> Record | None:
-    if NAMES.record not in sizes:
+    if LAYOUT.record not in sizes:
         return None
     with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
-        remote.get(NAMES.record, RunFolder(Path(scratch)).record, sizes[NAMES.record])
+        remote.get(LAYOUT.record, RunFolder(Path(scratch)).record, sizes[LAYOUT.record])
         try:
             return _record.read(Path(scratch))
         except ConfigError as error:
@@ -51,7 +53,7 @@ def record_under(url: str) -> Record | None:
     with _opened("resume", run_url) as remote:
         if remote.is_file():
             return None
-        sizes = remote.sizes()
+        sizes = remote.list_files()
         if not sizes:
             raise ConfigError(f"resume={url} does not exist. Give the URL of a run's copy, or of a checkpoint.")
         return _record_among(remote, sizes)
@@ -61,11 +63,11 @@ def record_if_ahead(url: str, folder: Path) -> Record | None:
     """The record in a run's copy, if the copy has the checkpoint that `resume=auto` will take."""
     files = RunFolder(folder)
     with _opened("engine.remote", url) as remote:
-        sizes = remote.sizes()
-        if not NAMES.checkpoints.newest_among(sizes):
+        sizes = remote.list_files()
+        if not LAYOUT.checkpoints.newest_among(sizes):
             return None
         if files.has_checkpoint():
-            step_there = max(NAMES.checkpoints.numbered_among(sizes), default=0)
+            step_there = max(LAYOUT.checkpoints.numbered_among(sizes), default=0)
             if step_there <= max(files.checkpoints.numbered(), default=0) or not Mirror(files, remote).is_same_run():
                 return None
         return _record_among(remote, sizes)
@@ -73,7 +75,7 @@ def record_if_ahead(url: str, folder: Path) -> Record | None:
 
 def require_checkpoint(url: str) -> None:
     with _opened("checkpoint", url) as remote:
-        if not (remote.is_file() or remote.sizes()):
+        if not (remote.is_file() or remote.list_files()):
             raise ConfigError(f"checkpoint={url} does not exist. Give best, last or a checkpoint file.")
 
 
@@ -88,14 +90,14 @@ def checkpoint_under(url: str, which: str | None) -> str:
         raise ConfigError(f"checkpoint={which} needs a run folder, but {url} is a file on its own. Leave it out.")
     if is_file:
         return url
-    return f"{run_url}/{NAMES.checkpoints.named(which or 'best')}"
+    return f"{run_url}/{LAYOUT.checkpoints.named(which or 'best')}"
 
 
 def try_out(jobs: list[Job]) -> None:
     """Refuse a sweep whose jobs would each be refused for their remote."""
     for url in {job.remote for job in jobs if job.remote and job.config.mode == "fit"}:
         with _opened("engine.remote", url) as remote:
-            remote.try_out()
+            remote.check_access()
 
 
 def fresh_unless_its_copy(job: Job) -> Job:

@@ -21,7 +21,8 @@ from xltrain.app.config._quoting import literal
 from xltrain.app.config._record import Record
 from xltrain.app.config._refusals import resolving
 from xltrain.errors import ConfigError
-from xltrain.run_folder import RunFolder, is_checkpoint_folder, likeliest_run, split_checkpoint_url
+from xltrain.storage.remote import split_checkpoint_url
+from xltrain.storage.run_folder import RunFolder, is_checkpoint_folder, likeliest_run
 
 
 @dataclass(frozen=True)

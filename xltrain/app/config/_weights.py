@@ -11,7 +11,7 @@ from xltrain.app.config import _remote
 from xltrain.app.config._job import Job
 from xltrain.app.config._resume import run_folder
 from xltrain.errors import ConfigError
-from xltrain.run_folder import RunFolder, is_checkpoint_folder, on_disk
+from xltrain.storage.run_folder import RunFolder, is_checkpoint_folder, stored_path
 
 _NAMED = ("best", "last", "average")
 _MODES = ("validate", "test", "predict", "export")
@@ -31,7 +31,7 @@ def require_checkpoint(job: Job) -> None:
         _remote.require_checkpoint(config.checkpoint)
         return
     path = Path(config.checkpoint)
-    if on_disk(path).exists() or path.is_relative_to(job.folder):
+    if stored_path(path).exists() or path.is_relative_to(job.folder):
         return
     advice = "Give best, last, average or a checkpoint file."
     match = nearest(path.name, _NAMED)
@@ -67,6 +67,6 @@ def _checkpoint(job: Job) -> str | None:
     if folder == job.folder:
         return which
     checkpoints = RunFolder(folder).checkpoints
-    if which == "average" or on_disk(checkpoints.named(which)).exists():
-        return str(on_disk(checkpoints.named(which)))
-    return str(on_disk(checkpoints.last))
+    if which == "average" or stored_path(checkpoints.named(which)).exists():
+        return str(stored_path(checkpoints.named(which)))
+    return str(stored_path(checkpoints.last))

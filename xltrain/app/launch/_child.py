@@ -22,10 +22,10 @@ def main(file: Path) -> int:
         from hydra.core.utils import configure_log
         from omegaconf import OmegaConf
 
-        from xltrain import run_folder
         from xltrain._utils import redaction
         from xltrain.app.config._quoting import escaped
         from xltrain.app.launch import _place, _start
+        from xltrain.storage.run_folder import inherit_lock, lock
 
     handover: _start.Handover = pickle.loads(file.read_bytes())
     job = handover.job
@@ -36,8 +36,8 @@ def main(file: Path) -> int:
     with contextlib.ExitStack() as stack:
         if _place.rank() == 0:
             if handover.parent_holds_lock:
-                run_folder.adopt(job.folder)
-            stack.enter_context(run_folder.lock(job.folder))
+                inherit_lock(job.folder)
+            stack.enter_context(lock(job.folder))
             configure_log(OmegaConf.create(escaped(job.logging)))
         return _start.run(job, lambda text: _tell_once(text, file.parent))
 

@@ -21,7 +21,7 @@ from xltrain.app._startup import threads_each
 from xltrain.app.config._job import Job
 from xltrain.app.launch import _place
 from xltrain.app.run._summary import mark_failed
-from xltrain.run_folder import read_summary
+from xltrain.storage.records import read_summary
 
 # Seconds that the others get to end by themselves after a rank has failed or was interrupted, and after SIGTERM.
 _AFTER_FAILURE, _AFTER_INTERRUPTION, _AFTER_SIGTERM = 3, 60, 10

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from xltrain import run_folder
 from xltrain._utils import redaction, stop_signals
 from xltrain.app._exit import complain, exit_status
 from xltrain.app._startup import importing
@@ -22,6 +21,8 @@ from xltrain.app.config._weights import with_checkpoint_chosen
 from xltrain.app.launch import _place, _srun
 from xltrain.app.run._summary import mark_failed
 from xltrain.errors import Interrupted
+from xltrain.storage.records import read_summary
+from xltrain.storage.run_folder import holds_lock, lock
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def command(job: Job) -> Iterator[list[str]]:
     """The arguments that run `job` in a fresh process, which ends when this one does. Valid inside the `with`."""
     with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
         file = Path(scratch, "handover")
-        file.write_bytes(pickle.dumps(Handover(job, os.getpid(), run_folder.held(job.folder), redaction.known())))
+        file.write_bytes(pickle.dumps(Handover(job, os.getpid(), holds_lock(job.folder), redaction.known())))
         yield [sys.executable, "-m", "xltrain.app.launch._child", str(file)]
 
 
@@ -52,7 +53,7 @@ def _run(job: Job) -> int:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_ending_on_signals())
         if _place.rank() == 0 and job.config.mode != "check":
-            stack.enter_context(run_folder.lock(job.folder))
+            stack.enter_context(lock(job.folder))
             stack.enter_context(_leaving_a_summary(job.folder))
             job = fresh_unless_its_copy(with_checkpoint_chosen(job))
         with importing():
@@ -80,7 +81,7 @@ def _leaving_a_summary(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if run_folder.read_summary(folder) is None:
+        if read_summary(folder) is None:
             mark_failed(folder, f"{type(error).__name__}: {error}")
         raise
 

@@ -13,11 +13,11 @@ from torch import nn
 
 import xltrain as xt
 from xltrain._utils.console import logger, some
-from xltrain._utils.weight_names import plain
+from xltrain._utils.weight_names import uncompiled_name
 from xltrain.app.config._job import Job
 from xltrain.app.run import _build, _output, _trained
 from xltrain.errors import ConfigError
-from xltrain.run_folder import RunFolder
+from xltrain.storage.run_folder import RunFolder
 
 
 def export(job: Job) -> None:
@@ -84,7 +84,7 @@ def _save(task: xt.Task, file: Path) -> None:
         if storage.data_ptr() in storages or storage.nbytes() != value.nbytes:
             value = value.clone()
         storages.add(storage.data_ptr())
-        tensors[plain(name)] = value.contiguous()
+        tensors[uncompiled_name(name)] = value.contiguous()
     if others:
         raise ConfigError(
             f"safetensors holds dense tensors alone, but the task's state also has {some(others)}. "

@@ -18,7 +18,9 @@ from typing import Any
 from xltrain.app.config._job import Job
 from xltrain.app.config._keys import flatten
 from xltrain.app.run import _summary
-from xltrain.run_folder import Result, RunFolder, replacing
+from xltrain.storage.files import atomic_write
+from xltrain.storage.records import Result
+from xltrain.storage.run_folder import RunFolder
 
 # The tab opens on the first metrics by name, and a capital sorts before the curves.
 _FINAL = "Final"
@@ -42,7 +44,7 @@ def write(job: Job) -> None:
     with contextlib.suppress(OSError):
         folder.mkdir(exist_ok=True)
         withdraw(job.folder)
-        with replacing(folder / f"events.out.tfevents.{int(now):010}.{RunFolder.HPARAMS_SUFFIX}") as file:
+        with atomic_write(folder / f"events.out.tfevents.{int(now):010}.{RunFolder.HPARAMS_SUFFIX}") as file:
             writer = RecordWriter(file)
             for event in events:
                 writer.write(event.SerializeToString())

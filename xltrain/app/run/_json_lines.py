@@ -14,7 +14,7 @@ import torch.distributed as dist
 from xltrain._utils.batch_size import Doubtful, size_of
 from xltrain._utils.tree import branches
 from xltrain.errors import ConfigError
-from xltrain.run_folder import replacing, to_json
+from xltrain.storage.files import atomic_write, to_json
 
 Batch = tuple[int, Any, int | None]
 """Its place in the pass, its output, and its number of samples if that is known."""
@@ -32,7 +32,7 @@ def write(file: Path, batches: list[Batch], rank: int, world_size: int) -> int:
     ordered = sorted((batch for view in views for batch in view), key=lambda batch: batch[0])
     outputs = [output for _, output, _ in ordered]
     samples = _samples(outputs, [_size(output, size) for _, output, size in ordered], "predict_step's output")
-    with replacing(file) as stream:
+    with atomic_write(file) as stream:
         for sample in samples:
             stream.write(to_json(json.loads(json.dumps(sample, default=_plain))).encode() + b"\n")
     return len(samples)

@@ -25,8 +25,10 @@ from xltrain.app.config._secrets import without_secrets
 from xltrain.app.run import _build, _data, _export, _hparams, _json_lines, _optimizer_keys, _output, _summary
 from xltrain.app.run._direction import Direction
 from xltrain.app.run._recorder import Recorder
-from xltrain.checkpoint._frozen import FrozenWeightsChanged
-from xltrain.run_folder import RunFolder, replacing, upload_records
+from xltrain.checkpoint.weights import FrozenWeightsChanged
+from xltrain.storage.files import atomic_write
+from xltrain.storage.run_folder import RunFolder
+from xltrain.storage.uploader import upload_records
 
 
 def execute(job: Job, accel: Accelerator, rank: int) -> None:
@@ -160,7 +162,7 @@ def _predict(job: Job, engine: xt.Engine) -> None:
         batches = list(engine._predict(task, each, job.config.checkpoint))
         file = RunFolder(job.folder).prediction_file(_output.file_name(name), engine.rank)
         file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(file) as stream:
+        with atomic_write(file) as stream:
             torch.save({"indices": [each[0] for each in batches], "outputs": [each[1] for each in batches]}, stream)
         if engine.rank == 0:
             _remove_other_ranks(RunFolder(job.folder), _output.file_name(name), first=engine.world_size)

@@ -19,7 +19,7 @@ from xltrain.app._exit import complain
 from xltrain.app.config._job import Job
 from xltrain.app.config._quoting import quoted
 from xltrain.errors import XltrainWarning
-from xltrain.run_folder import RunFolder
+from xltrain.storage.run_folder import RunFolder
 
 # Hydra has every logger print at the level INFO, at which these log each request.
 _TALKATIVE = ("aiobotocore", "alembic", "botocore", "httpcore", "httpcore2", "httpx", "httpx2", "urllib3")

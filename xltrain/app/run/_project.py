@@ -15,7 +15,7 @@ import yaml
 from xltrain.app.config._code import digest, has_module, modules_of_model, source_of
 from xltrain.app.config._record import Record
 from xltrain.errors import ConfigError, XltrainWarning
-from xltrain.run_folder import RunFolder
+from xltrain.storage.run_folder import RunFolder
 
 _NEVER_A_PROJECTS = {"__main__", "xltrain", *sys.stdlib_module_names}
 

@@ -7,7 +7,7 @@ import textwrap
 import xltrain as xt
 from xltrain.app.config import _record
 from xltrain.app.config._job import Job
-from xltrain.run_folder import RunFolder
+from xltrain.storage.run_folder import RunFolder
 
 
 class Recorder(xt.Callback):

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from xltrain.run_folder import Result, RunFolder, read_json, update_summary
-from xltrain.run_folder._metrics import last_step_with
+from xltrain.storage.files import read_json
+from xltrain.storage.records import Result, last_step_with, update_summary
+from xltrain.storage.run_folder import RunFolder
 
 
 def mark_failed(folder: Path, error: str) -> None:

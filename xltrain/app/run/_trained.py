@@ -22,33 +22,33 @@ from xltrain.app.config._refusals import resolving
 from xltrain.app.config._schema import Config
 from xltrain.app.run import _build, _project
 from xltrain.app.run._idle_run import idle_run, is_idle
-from xltrain.checkpoint._fetching import Fetcher
-from xltrain.checkpoint._finding import Saved
-from xltrain.checkpoint._loading import loading
+from xltrain.checkpoint._finding import LoadedCheckpoint
+from xltrain.checkpoint.resolve import CheckpointResolver
+from xltrain.checkpoint.weights import weights_to_load
 from xltrain.distributed._weights import Weights
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
-from xltrain.run_folder import RunFolder, is_checkpoint_folder, likeliest_run, on_disk
+from xltrain.storage.run_folder import RunFolder, is_checkpoint_folder, likeliest_run, stored_path
 
 Source = str | os.PathLike[str]
 
 
-def read(checkpoint: Source, folder: Path | None, remote: str | None = None) -> Saved:
+def read(checkpoint: Source, folder: Path | None, remote: str | None = None) -> LoadedCheckpoint:
     """The checkpoint that `checkpoint` means for the run in `folder`."""
-    fetcher = Fetcher(
+    resolver = CheckpointResolver(
         folder, remote, None, Communicator(), lambda cause, text: warnings.warn(text, xt.XltrainWarning, 2)
     )
-    saved = fetcher.fetch("checkpoint", checkpoint, None)
+    saved = resolver.resolve("checkpoint", checkpoint, None)
     assert saved is not None
     return saved
 
 
-def with_weights(task: xt.Task, saved: Saved) -> xt.Task:
+def with_weights(task: xt.Task, saved: LoadedCheckpoint) -> xt.Task:
     accel = choose("cpu")
     if parameters.would_round(task, saved.state["model"]):
         parameters.to_fp32(task)
     weights = Weights(task.cpu(), accel)
-    weights.load(loading(saved, weights.state_dict()).weights, saved.origin)
+    weights.load(weights_to_load(saved, weights.state_dict()).weights, saved.origin)
     run = vars(task).get("run")
     if run is None or is_idle(run):  # One that an engine gave it may be in progress.
         task.run = idle_run(task, accel, saved.state)
@@ -62,7 +62,7 @@ def load(run: Source, checkpoint: Source, task: xt.Task | None) -> xt.Task:
         raise ConfigError(f"task is a {type(task).__name__}, but it must be an xltrain.Task, or None.")
     if is_url(run):
         return _load_under(checked_url("run", run), checkpoint, task)
-    path = on_disk(Path(os.path.abspath(os.path.expanduser(run))))
+    path = stored_path(Path(os.path.abspath(os.path.expanduser(run))))
     folder: Path | None = None
     if path.is_file() or is_checkpoint_folder(path):
         around = RunFolder.around(path)

@@ -14,7 +14,9 @@ from xltrain.app._exit import INTERRUPTED
 from xltrain.app.config._job import Job
 from xltrain.app.launch import _start
 from xltrain.app.run import _hparams, _summary
-from xltrain.run_folder import RunFolder, lock, read_summary, write_json
+from xltrain.storage.files import write_json
+from xltrain.storage.records import read_summary
+from xltrain.storage.run_folder import RunFolder, lock
 
 _STOPPED = (*INTERRUPTED, *(-number for number in stop_signals.ALL))
 

@@ -15,7 +15,9 @@ from typing import Any
 from xltrain.app.config import _identity, _overrides, _secrets, _stored
 from xltrain.app.run import _summary
 from xltrain.errors import ConfigError
-from xltrain.run_folder import SWEEP_JOBS, Result, RunFolder, replacing
+from xltrain.storage.files import atomic_write
+from xltrain.storage.records import Result
+from xltrain.storage.run_folder import SWEEP_JOBS, RunFolder
 
 _FORMAT = 1
 _SEEDS = range(2**31)
@@ -110,7 +112,7 @@ class Ledger:
     def save(self) -> None:
         jobs = [_StoredJob(each.number, self.subdir(each), each.overrides, each.settings) for each in self.entries]
         stored = _StoredSweep(self.seed, jobs, self.default_objective)
-        with replacing(self._path) as file:
+        with atomic_write(self._path) as file:
             file.write(json.dumps({"format": _FORMAT, **asdict(stored)}, indent=1).encode())
 
     def subdir(self, entry: Entry) -> str:

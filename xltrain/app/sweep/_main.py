@@ -14,7 +14,6 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from xltrain import run_folder
 from xltrain._utils.console import counted, logger, redact_logs
 from xltrain._utils.redaction import as_folder_name
 from xltrain.app._exit import FAILED
@@ -32,6 +31,7 @@ from xltrain.app.sweep._other_launchers import is_from_submitit, run_to_the_end
 from xltrain.app.sweep._pool import side_by_side
 from xltrain.app.sweep._proposal import Composer
 from xltrain.errors import ConfigError, Interrupted, XltrainError
+from xltrain.storage.run_folder import lock, make_unique_folder
 
 _RANK_AGAIN = "To rank the jobs without training again, repeat the command with one of those and hydra.sweep.dir={}."
 
@@ -65,7 +65,7 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
     objective = Objective.of(config, composer.compose(probes[0]), may_run=_is_local(config))
 
     folder = _claim_folder(config)
-    with run_folder.lock(folder):
+    with lock(folder):
         ledger = Ledger(folder)
         if is_default:
             objective = objective.named(ledger.default_objective, jobs[0])
@@ -96,7 +96,7 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
 def _claim_folder(config: DictConfig) -> Path:
     folder = Path(os.path.abspath(os.path.expanduser(as_folder_name(config.hydra.sweep.dir))))
     if "${now:" in dict(config.hydra.sweep.items_ex(resolve=False))["dir"]:
-        folder = run_folder.make_unused(folder)
+        folder = make_unique_folder(folder)
     config.hydra.sweep.dir = literal(str(folder))
     return folder
 

@@ -22,7 +22,7 @@ from xltrain.app.sweep._attempt import Attempt
 from xltrain.app.sweep._devices import Devices, Grant
 from xltrain.app.sweep._proposal import numbered
 from xltrain.errors import ConfigError, Interrupted, XltrainError
-from xltrain.run_folder import RunFolder, lock
+from xltrain.storage.run_folder import RunFolder, lock
 
 _POLL_SECONDS = 0.05
 

@@ -17,7 +17,9 @@ from xltrain.app.run._summary import headline, steps_of
 from xltrain.app.sweep import _text
 from xltrain.app.sweep._ledger import Entry, Ledger
 from xltrain.app.sweep._objective import Objective
-from xltrain.run_folder import SWEEP_TABLE, Result, replacing
+from xltrain.storage.files import atomic_write
+from xltrain.storage.records import Result
+from xltrain.storage.run_folder import SWEEP_TABLE
 
 _MOST_METRICS_SHOWN = 5
 # Spreadsheets skip blanks and control characters, and some take the full-width signs too.
@@ -107,7 +109,7 @@ def write_csv(ledger: Ledger, objective: Objective) -> None:
             shlex.join(row.entry.overrides),
         ]
         writer.writerow(map(_inert, cells))
-    with replacing(ledger.folder / SWEEP_TABLE) as file:
+    with atomic_write(ledger.folder / SWEEP_TABLE) as file:
         file.write(text.getvalue().encode(errors="backslashreplace"))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from xltrain._utils import serialization
-from xltrain._utils.shards import Piece, Pieces
+from xltrain._utils.shards import ShardedTensor, TensorShard
 from xltrain.distributed._split_weights import SplitWeights
 from xltrain.distributed.fsdp._former import present
 from xltrain.distributed.fsdp._split_tensors import is_in_rows, own_rows
@@ -46,14 +46,16 @@ class RowWeights(SplitWeights):
     def snapshot(self, tensors: Sequence[Tensor]) -> list[Any]:
         return self._copies(tensors, self._accel.snapshot)
 
-    def share(self, saved: Pieces, like: Any) -> Tensor:
+    def share(self, saved: ShardedTensor, like: Any) -> Tensor:
         rows, (_, *others) = own_rows(saved.shape[0], like.device_mesh), saved.shape
-        own = saved.box([rows.start] + [0] * len(others), [rows.stop - rows.start, *others]).to(self._accel.device)
+        own = saved.read_region([rows.start] + [0] * len(others), [rows.stop - rows.start, *others]).to(
+            self._accel.device
+        )
         stride = torch.empty(saved.shape, device="meta").stride()
         return DTensor.from_local(own, like.device_mesh, like.placements, shape=saved.shape, stride=stride)
 
-    def as_it_was(self, saved: Tensor | Pieces) -> Tensor:
-        if isinstance(saved, Pieces) and saved.was_split:
+    def as_it_was(self, saved: Tensor | ShardedTensor) -> Tensor:
+        if isinstance(saved, ShardedTensor) and saved.was_sharded:
             return self.share(saved, next(self._task.parameters()))
         return super().as_it_was(saved)
 
@@ -62,6 +64,8 @@ class RowWeights(SplitWeights):
         copies = to_host([local(tensor) for tensor in tensors])
         for at, tensor in enumerate(tensors):
             if isinstance(tensor, DTensor):
-                is_copy = any((tensor.device_mesh.get_coordinate() or ())[:-1])
-                copies[at] = Pieces(tensor.shape, tensor.dtype, [Piece.of(_offset(tensor), copies[at])], is_copy)
+                is_replica = any((tensor.device_mesh.get_coordinate() or ())[:-1])
+                copies[at] = ShardedTensor(
+                    tensor.shape, tensor.dtype, [TensorShard.of(_offset(tensor), copies[at])], is_replica
+                )
         return copies

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from xltrain.run_folder._writing import replacing
+from xltrain.storage.files import atomic_write
 
 _SIDE = 512
 """A small matrix is enlarged to about this many pixels."""
@@ -25,7 +25,7 @@ def _array(matrix: Tensor) -> np.ndarray:
 def save(path: Path, matrices: Mapping[str, Tensor]) -> None:
     """Write them by name, for `numpy.load`."""
     path.parent.mkdir(exist_ok=True)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         np.savez_compressed(file, **{name: _array(each) for name, each in matrices.items()})  # type: ignore[arg-type]
 
 

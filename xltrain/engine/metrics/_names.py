@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from xltrain.errors import ConfigError
-from xltrain.run_folder import MetricsFile
+from xltrain.storage.records import MetricsFile
 
 TIMINGS = ("perf/samples_per_second", "perf/data_wait_share", "perf/peak_memory_mb", "perf/compiles")
 REPLAYED_SHARE = "perf/replayed_share"

@@ -18,7 +18,9 @@ from xltrain.engine.metrics._tally import Tally
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run, Tracker
 from xltrain.metrics import Mean, Sum
-from xltrain.run_folder import MetricsFile, RunFolder, disk_warning
+from xltrain.storage.files import disk_warning
+from xltrain.storage.records import MetricsFile
+from xltrain.storage.run_folder import RunFolder
 
 
 def _whole(value: Any) -> Any:

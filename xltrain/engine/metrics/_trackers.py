@@ -10,7 +10,8 @@ from xltrain._utils.redaction import redacted
 from xltrain._utils.tree import map_leaves
 from xltrain.engine._class_names import by_class
 from xltrain.hooks import Run, Tracker
-from xltrain.run_folder import RunFolder, read_json, write_json
+from xltrain.storage.files import read_json, write_json
+from xltrain.storage.run_folder import RunFolder
 
 
 class _NoWriter:

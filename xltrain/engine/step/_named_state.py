@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain._utils.weight_names import plain
+from xltrain._utils.weight_names import uncompiled_name
 from xltrain.errors import ConfigError
 
 
 def _names(optimizer: Optimizer, task: nn.Module) -> list[list[str]]:
     """For each group. A parameter that is not the task's goes by its place."""
-    names: dict[Tensor, str] = {param: plain(name) for name, param in task.named_parameters()}
+    names: dict[Tensor, str] = {param: uncompiled_name(name) for name, param in task.named_parameters()}
     return [
         [names.get(param, f"#{number}.{at}") for at, param in enumerate(group["params"])]
         for number, group in enumerate(optimizer.param_groups)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from xltrain._utils.weight_names import matching
+from xltrain._utils.weight_names import names_matching
 from xltrain.errors import ConfigError
 
 _AUTO = "auto"
@@ -35,7 +35,7 @@ class NoDecay:
 
     def _spared(self, task: nn.Module) -> set[int]:
         named = dict(task.named_parameters(remove_duplicate=False))
-        names = matching("optim.no_decay", [each for each in self.patterns if each != _AUTO], named)
+        names = names_matching("optim.no_decay", [each for each in self.patterns if each != _AUTO], named)
         if _AUTO in self.patterns:
             names |= {name for name in named if _is_bias_or_norm(task, name)}
         return {id(named[name]) for name in names}

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from xltrain import schedules
 from xltrain._utils import serialization
 from xltrain._utils.metric_direction import doubt_about_mode, required
-from xltrain._utils.weight_names import plain
+from xltrain._utils.weight_names import uncompiled_name
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
 from xltrain.task import Schedule
@@ -202,9 +202,9 @@ class Scheduled:
 
     def _add_groups(self, added: list[list[str | None]]) -> None:
         """Add the groups that the earlier run added in mid-run."""
-        params = {plain(name): param for name, param in self._run.task.named_parameters()}
+        params = {uncompiled_name(name): param for name, param in self._run.task.named_parameters()}
         for names in added:
-            known = [plain(name) for name in names if name and plain(name) in params]
+            known = [uncompiled_name(name) for name in names if name and uncompiled_name(name) in params]
             self.optimizer.add_param_group({"params": [params[name] for name in known]})
 
     def _unchanged(self, state: dict[str, Any], group: int) -> list[str]:

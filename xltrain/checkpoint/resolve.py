@@ -11,17 +11,19 @@ from pathlib import Path
 from xltrain._utils import serialization
 from xltrain._utils.urls import checked_url, is_url
 from xltrain.checkpoint._downloading import catch_up, read_only, scratch_folder
-from xltrain.checkpoint._finding import Found, Saved, find
-from xltrain.checkpoint._formats import AnyFormat, open_lazily
+from xltrain.checkpoint._finding import LoadedCheckpoint, SearchResult, find
 from xltrain.checkpoint._transfer import within_reach
+from xltrain.checkpoint.formats import AnyFormat, open_lazily
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
-from xltrain.run_folder import NAMES, Mirror, Remote, RunFolder, on_disk, split_checkpoint_url
+from xltrain.storage.mirror import Mirror
+from xltrain.storage.remote import LAYOUT, Remote, split_checkpoint_url
+from xltrain.storage.run_folder import RunFolder, stored_path
 
 _KEYWORDS = {"resume": ("auto",), "checkpoint": ("best", "last", "average")}
 
 
-class Fetcher:
+class CheckpointResolver:
     """Rank 0 reads for all, so the others need neither its disk nor a right to the storage.
 
     Args:
@@ -49,7 +51,7 @@ class Fetcher:
         self._warn = warn
         self._downloads = contextlib.ExitStack()
 
-    def fetch(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> Saved | None:
+    def resolve(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> LoadedCheckpoint | None:
         """The checkpoint that the argument `name` asks for. `folder` is the run's, if this process may write there."""
         if not isinstance(value, (str, os.PathLike)):
             raise ConfigError(
@@ -78,7 +80,7 @@ class Fetcher:
             state = open_lazily(within_reach(found.saved.path, self._comm, scratch))
         return replace(found.saved, state=serialization.unpack(state))
 
-    def _to_send(self, found: Found) -> Found:
+    def _to_send(self, found: SearchResult) -> SearchResult:
         if found.saved is None or not self._is_split or "averaged" in found.saved.state:  # An average is in no file.
             return found
         return replace(found, saved=replace(found.saved, state={}))
@@ -86,7 +88,7 @@ class Fetcher:
     def discard_downloads(self) -> None:
         self._downloads.close()
 
-    def _find(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> Found:
+    def _find(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> SearchResult:
         setting = f"{name}={os.fspath(value)}"
         if is_url(value):
             url = checked_url(name, value)
@@ -103,22 +105,22 @@ class Fetcher:
             return self._in_own_run(self._run_dir).or_refuse(setting, None)
         else:
             path = RunFolder(self._run_dir).checkpoints.named(str(value))
-            if self._remote is not None and not on_disk(path).exists() and value != "average":
-                return self._find(name, f"{self._remote}/{NAMES.checkpoints.named(str(value))}", folder)
+            if self._remote is not None and not stored_path(path).exists() and value != "average":
+                return self._find(name, f"{self._remote}/{LAYOUT.checkpoints.named(str(value))}", folder)
         if name == "resume" and self._mirror is not None and path.resolve() == self._mirror.folder.path.resolve():
             return self._in_own_run(path).or_refuse(setting, f"{path} holds no checkpoint")
         if path.is_dir():
             return find(path, self._store).or_refuse(setting, f"{path} holds no checkpoint")
         return find(path, self._store).or_refuse(setting, f"{path} does not exist")
 
-    def _in_own_run(self, path: Path) -> Found:
+    def _in_own_run(self, path: Path) -> SearchResult:
         """The newer of what the run's folder and its copy hold."""
         own, mirror = find(path, self._store), self._mirror
         if mirror is None:
             return own
-        with mirror.remote.refusing("remote"):
+        with mirror.remote.as_config_error("remote"):
             sizes = mirror.look()
-            if not NAMES.checkpoints.newest_among(sizes):
+            if not LAYOUT.checkpoints.newest_among(sizes):
                 return own
             if not mirror.is_same_run():
                 if mirror.folder.has_checkpoint():
@@ -130,35 +132,35 @@ class Fetcher:
                 mirror.folder.archive_results()
             return catch_up(mirror, sizes, own, self._store)
 
-    def _weights_under(self, name: str, url: str) -> Found:
+    def _weights_under(self, name: str, url: str) -> SearchResult:
         run_url, file = split_checkpoint_url(url)
-        if file == NAMES.checkpoints.last:
+        if file == LAYOUT.checkpoints.last:
             url = run_url
-        with contextlib.closing(Remote(url)) as remote, remote.refusing(name), contextlib.ExitStack() as stack:
+        with contextlib.closing(Remote(url)) as remote, remote.as_config_error(name), contextlib.ExitStack() as stack:
             scratch = (self._downloads if self._is_split else stack).enter_context(scratch_folder())
             return read_only(remote, scratch / "checkpoint", self._store)
 
-    def _run_under(self, url: str, folder: RunFolder | None) -> Found:
+    def _run_under(self, url: str, folder: RunFolder | None) -> SearchResult:
         run_url, file = split_checkpoint_url(url)
         is_own = self._mirror is not None and run_url == self._remote
-        if file not in (None, NAMES.checkpoints.last):
+        if file not in (None, LAYOUT.checkpoints.last):
             return self._one_checkpoint(url, is_own)
         if is_own and folder is not None:
             return self._in_own_run(folder.path)
         # An unused run folder takes the other run's record too. A used one is left alone until the run is accepted.
         if folder is None or folder.has_results():
             folder = RunFolder(self._downloads.enter_context(scratch_folder()))
-        with contextlib.closing(Remote(run_url)) as remote, remote.refusing("resume"):
+        with contextlib.closing(Remote(run_url)) as remote, remote.as_config_error("resume"):
             mirror = Mirror(folder, remote)
             sizes = mirror.look()
-            if not NAMES.checkpoints.newest_among(sizes):
+            if not LAYOUT.checkpoints.newest_among(sizes):
                 return read_only(remote, self._downloads.enter_context(scratch_folder()) / "checkpoint", self._store)
-            found = catch_up(mirror, sizes, Found(None, []), self._store)
+            found = catch_up(mirror, sizes, SearchResult(None, []), self._store)
             if found.saved is not None:
                 mirror.take_new_id()  # From here on, the two go their own ways.
             return found
 
-    def _one_checkpoint(self, url: str, is_own: bool) -> Found:
+    def _one_checkpoint(self, url: str, is_own: bool) -> SearchResult:
         """As on disk: a run that goes back to a checkpoint of its own keeps its record, and another gets the best."""
         run_url, name = split_checkpoint_url(url)
         assert name is not None
@@ -166,15 +168,15 @@ class Fetcher:
         if is_own and self._run_dir is not None:
             self._in_own_run(self._run_dir)
             folder = RunFolder(self._run_dir)
-        with contextlib.closing(Remote(run_url)) as remote, remote.refusing("resume"):
+        with contextlib.closing(Remote(run_url)) as remote, remote.as_config_error("resume"):
             mirror = Mirror(folder, remote)
             sizes = mirror.look()
-            for each in {name, NAMES.checkpoints.best} & set(sizes):
-                if not on_disk(folder.path / each).exists():
+            for each in {name, LAYOUT.checkpoints.best} & set(sizes):
+                if not stored_path(folder.path / each).exists():
                     with mirror.scratch() as scratch:
                         remote.get(each, scratch / "file", sizes[each])
                         mirror.install(scratch / "file", each)
         found = find(folder.path / name, self._store)
         if found.saved is None:
             return found
-        return Found(replace(found.saved, origin=url), found.damaged)
+        return SearchResult(replace(found.saved, origin=url), found.damaged)

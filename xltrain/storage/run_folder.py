@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import csv
+import errno
+import fcntl
 import itertools
+import os
 import re
-from collections.abc import Collection, Iterable
+import tarfile
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from xltrain.run_folder._spellings import on_disk
+from xltrain.errors import ConfigError
 
 SWEEP_JOBS = "jobs.json"
 """What makes a folder a sweep's."""
@@ -58,7 +63,7 @@ class CheckpointFolder:
         names = self.numbered_among(
             path.with_name(f"{path.name.removesuffix('.pt')}.pt") for path in self.path.glob("step-*")
         )
-        return {step: on_disk(name) for step, name in names.items()}
+        return {step: stored_path(name) for step, name in names.items()}
 
     def numbered_among(self, paths: Iterable[Path]) -> dict[int, Path]:
         """As `numbered`, for a listing."""
@@ -67,7 +72,7 @@ class CheckpointFolder:
 
     def newest_first(self) -> list[Path]:
         """The checkpoints that exist, in the order in which a resume tries them."""
-        paths = (on_disk(self.last), *self.numbered().values(), on_disk(self.best))
+        paths = (stored_path(self.last), *self.numbered().values(), stored_path(self.best))
         by_target = {path.resolve(): path for path in reversed(paths)}
         return [path for path in paths if path.exists() and by_target[path.resolve()] == path]
 
@@ -153,3 +158,137 @@ class RunFolder:
             with contextlib.suppress(FileNotFoundError):
                 path.rename(archive / path.name)
         return archive
+
+
+MANIFEST = "manifest.json"
+
+
+def stored_path(name: Path) -> Path:
+    """The spelling that exists. If a kill has left both, the newer."""
+    folder = name.with_suffix("")
+    if name.suffix != ".pt" or not folder.is_dir():
+        return name
+    with contextlib.suppress(OSError):
+        if name.stat().st_mtime_ns > folder.lstat().st_mtime_ns:
+            return name
+    return folder
+
+
+def is_checkpoint_folder(path: Path) -> bool:
+    """Whether `path` is one checkpoint of format 2, whole or not."""
+    return (path / MANIFEST).is_file() or (path / "pieces-0.bin").is_file()
+
+
+def pack_folder(folder: Path, file: Path) -> None:
+    """Write a tar of a checkpoint, with the manifest last. It is of one checkpoint, even if another takes its name."""
+    with contextlib.ExitStack() as stack:
+        directory = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, directory)
+        names = sorted({*os.listdir(directory), MANIFEST}, key=lambda name: (name == MANIFEST, name))
+        members = {
+            name: stack.enter_context(open(os.open(name, os.O_RDONLY, dir_fd=directory), "rb")) for name in names
+        }
+        archive = stack.enter_context(tarfile.open(file, "w"))
+        for name, member in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = os.fstat(member.fileno()).st_size
+            archive.addfile(entry, member)
+
+
+def likeliest_run(folder: Path) -> Path | None:
+    """A sweep's winner; in any other folder, the last run by name, which is often its time."""
+    inner = [*_ranked_jobs(folder), *sorted(folder.glob("*"), reverse=True)]
+    return next((path for path in inner if RunFolder(path).has_checkpoint() or RunFolder(path).record.is_file()), None)
+
+
+def _ranked_jobs(sweep: Path) -> list[Path]:
+    try:
+        with open(sweep / SWEEP_TABLE, newline="", encoding="utf-8") as file:
+            # A quote mark leads a name that a spreadsheet would take for a formula.
+            return [sweep / row["folder"].removeprefix("'") for row in csv.DictReader(file) if row.get("folder")]
+    except (OSError, ValueError, csv.Error):
+        return []
+
+
+# A POSIX lock belongs to the process, so forked workers never keep it alive, but it takes
+# these two sets to know what this process holds.
+_locked: set[Path] = set()
+_running: set[Path] = set()
+os.register_at_fork(after_in_child=_locked.clear)
+os.register_at_fork(after_in_child=_running.clear)
+
+
+def _in_use(folder: Path, holder: str) -> ConfigError:
+    return ConfigError(
+        f"The run folder {folder} is in use by process {holder}, and a folder holds one run at a time. "
+        "Wait for that run, stop it, or choose another folder."
+    )
+
+
+@contextlib.contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Make `folder` and keep other processes out of it. This process may nest the call."""
+    folder = folder.resolve()
+    if folder in _locked:
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(open(RunFolder(folder).lock_file, "ab+", buffering=0))
+        except OSError as error:
+            raise ConfigError(
+                f"The run folder {folder} must be writable, but: {error.strerror}. Choose another folder."
+            ) from None
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Any other error comes from a file system without locks, which must still be usable.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                file.seek(0)
+                raise _in_use(folder, file.read().decode() or "?") from None
+        with contextlib.suppress(OSError):
+            file.truncate(0)
+            file.write(str(os.getpid()).encode())
+        _locked.add(folder)
+        stack.callback(_locked.discard, folder)
+        yield
+
+
+def make_unique_folder(folder: Path) -> Path:
+    """Make a folder of this name, or of the next free one: runs may start within the same second."""
+    numbered = (folder.with_name(f"{folder.name}_{number}") for number in itertools.count(2))
+    for candidate in itertools.chain([folder], numbered):
+        try:
+            candidate.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not candidate.exists():
+                raise ConfigError(
+                    f"The run folder {candidate} cannot be made: {error.strerror}. Choose another with hydra.run.dir."
+                ) from None
+    return candidate
+
+
+def holds_lock(folder: Path) -> bool:
+    """Whether this process holds the lock of `folder`."""
+    return folder.resolve() in _locked
+
+
+def inherit_lock(folder: Path) -> None:
+    """Treat `folder` as locked by this process, because the launcher that started it holds the lock."""
+    _locked.add(folder.resolve())
+
+
+@contextlib.contextmanager
+def lock_for_run(folder: Path) -> Iterator[None]:
+    """As `lock`, and refuse a second run from this process too."""
+    folder = folder.resolve()
+    if folder in _running:
+        raise _in_use(folder, str(os.getpid()))
+    with lock(folder):
+        _running.add(folder)
+        try:
+            yield
+        finally:
+            _running.discard(folder)

@@ -18,7 +18,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from xltrain._utils.shards import Pieces, map_state
+from xltrain._utils.shards import ShardedTensor, map_state
 from xltrain.checkpoint._transfer import send_file
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import XltrainError
@@ -47,7 +47,7 @@ def _sees(path: Path) -> bool:
     return path.exists()
 
 
-def ranks_without(folder: Path, comm: Communicator) -> list[int]:
+def ranks_without_access(folder: Path, comm: Communicator) -> list[int]:
     """The ranks on whose hosts rank 0's `folder` is not to be seen. All processes must call this."""
     token = comm.broadcast(folder / f".{uuid.uuid4().hex}.partial")
     if comm.world_size == 1:
@@ -62,33 +62,33 @@ def ranks_without(folder: Path, comm: Communicator) -> list[int]:
             token.unlink(missing_ok=True)
 
 
-class Depot:
+class ShardWriter:
     """Its `comm` are a line of its own, as it works in the background. The pieces of `far` ranks go by rank 0."""
 
     def __init__(self, comm: Communicator, far: Sequence[int] = ()) -> None:
         self._comm = comm
         self._far = far
         self._snapshots = 0
-        self._stock: dict[Label, Pieces] = {}
-        self._unwritten: weakref.WeakValueDictionary[Label, Pieces] = weakref.WeakValueDictionary()
+        self._stock: dict[Label, ShardedTensor] = {}
+        self._unwritten: weakref.WeakValueDictionary[Label, ShardedTensor] = weakref.WeakValueDictionary()
         self._pool = concurrent.futures.ThreadPoolExecutor(1, "xltrain-pieces")
         self._lock = threading.Lock()
         self._is_served = comm.world_size == 1
 
-    def labelled(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A new snapshot's `state`, with a label on each of its `Pieces` by which all processes know it."""
+    def register(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A new snapshot's `state`, with a label on each of its `ShardedTensor` by which all processes know it."""
         self._snapshots += 1
-        done: dict[int, Pieces] = {}
+        done: dict[int, ShardedTensor] = {}
 
-        def label(value: Tensor | Pieces, path: tuple[Any, ...]) -> Tensor | Pieces:
+        def label(value: Tensor | ShardedTensor, path: tuple[Any, ...]) -> Tensor | ShardedTensor:
             if isinstance(value, Tensor):
                 return value
-            return done.setdefault(id(value), replace(value, label=(self._snapshots, path), depot=self))
+            return done.setdefault(id(value), replace(value, label=(self._snapshots, path), shard_writer=self))
 
         return map_state(label, state)
 
     @contextlib.contextmanager
-    def serving(self, state: dict[str, Any], writes: list[concurrent.futures.Future[Any]]) -> Iterator[None]:
+    def saving(self, state: dict[str, Any], writes: list[concurrent.futures.Future[Any]]) -> Iterator[None]:
         """All processes enter this around their `on_save` hooks, which add their work in the background to `writes`."""
         if self._comm.rank:
             writes.append(self._pool.submit(self._serve, _by_label(state)))
@@ -102,7 +102,7 @@ class Depot:
             writes.append(self._pool.submit(self._release, list(writes)))
 
     @contextlib.contextmanager
-    def writing(self, folder: Path, tensors: list[Pieces]) -> Iterator[list[list[Entry]]]:
+    def writing(self, folder: Path, tensors: list[ShardedTensor]) -> Iterator[list[list[Entry]]]:
         """On rank 0: write all processes' pieces, and yield each tensor's entries. After a failure, they are kept."""
         labels = [each.label for each in tensors]
         self._unwritten.update({each.label: each for each in tensors if each.label})
@@ -132,7 +132,7 @@ class Depot:
             self._is_served = False
             self._comm.broadcast(_Release([snapshot for snapshot, _ in self._unwritten]))
 
-    def _serve(self, stock: dict[Label, Pieces]) -> None:
+    def _serve(self, stock: dict[Label, ShardedTensor]) -> None:
         self._stock.update(stock)
         stock.clear()
         while True:
@@ -142,7 +142,7 @@ class Depot:
                 return
             self._write(message.folder, [self._stock.get(label) for label in message.labels])
 
-    def _write(self, folder: Path, tensors: list[Pieces | None]) -> list[Any]:
+    def _write(self, folder: Path, tensors: list[ShardedTensor | None]) -> list[Any]:
         """Each process's entries by tensor, or its error."""
         comm, report = self._comm, None
         with contextlib.ExitStack() as stack:
@@ -167,19 +167,19 @@ def _file_of(rank: int) -> str:
     return f"pieces-{rank}.bin"
 
 
-def _by_label(state: dict[str, Any]) -> dict[Label, Pieces]:
+def _by_label(state: dict[str, Any]) -> dict[Label, ShardedTensor]:
     found: list[Any] = []
     map_state(lambda value, path: found.append(value), state)
-    return {each.label: each for each in found if isinstance(each, Pieces) and each.label}
+    return {each.label: each for each in found if isinstance(each, ShardedTensor) and each.label}
 
 
-def _write_pieces(file: IO[bytes], name: str, tensors: list[Pieces | None]) -> list[list[Entry]]:
+def _write_pieces(file: IO[bytes], name: str, tensors: list[ShardedTensor | None]) -> list[list[Entry]]:
     report: list[list[Entry]] = []
     for tensor in tensors:
         report.append([])
-        if tensor is None or tensor.is_copy:
+        if tensor is None or tensor.is_replica:
             continue
-        for piece in tensor.pieces:
+        for piece in tensor.shards:
             values = piece.read().resolve_conj().contiguous().view(-1)
             if values.numel():
                 content = values.view(torch.uint8).numpy().data

@@ -9,9 +9,9 @@ from pathlib import Path
 from time import monotonic
 
 from xltrain.errors import CheckpointError
-from xltrain.run_folder._mirror import Mirror, Version
-from xltrain.run_folder._names import RunFolder
-from xltrain.run_folder._remote import Remote, RemoteError
+from xltrain.storage.mirror import Mirror, Version
+from xltrain.storage.remote import Remote, RemoteError
+from xltrain.storage.run_folder import RunFolder
 
 _LOOK_SECONDS = 0.2
 _RECORD_SECONDS = 60.0

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from xltrain import __version__
 from xltrain._utils import serialization
-from xltrain.checkpoint._finding import Saved
-from xltrain.checkpoint._single_file import FORMAT
+from xltrain.checkpoint._finding import LoadedCheckpoint
+from xltrain.checkpoint.single_file import FORMAT
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
 
@@ -30,7 +30,7 @@ class RunState:
     An entry that the checkpoint lacks, or has as None, is not loaded, which lets a later release add one.
     """
 
-    def __init__(self, comm: Communicator, resumed: Saved | None) -> None:
+    def __init__(self, comm: Communicator, resumed: LoadedCheckpoint | None) -> None:
         if resumed is not None and "processes" not in resumed.state:
             raise ConfigError(f"{resumed.origin} holds weights, but no run to carry on. Use init in place of resume.")
         self._comm = comm
@@ -63,11 +63,11 @@ class RunState:
         if load is not None and processes and key in processes[0]:
             load([process[key] for process in processes])
 
-    def earlier(self, key: str) -> Any:
+    def resumed_value(self, key: str) -> Any:
         """An entry of the checkpoint that is being resumed, or None."""
         return self._resumed.get(key)
 
-    def earlier_own(self, key: str) -> Any:
+    def resumed_rank_value(self, key: str) -> Any:
         """This process's entry in that checkpoint; None unless the run has as many processes as it had."""
         processes = self._resumed.get("processes", ())
         if len(processes) != self._comm.world_size:

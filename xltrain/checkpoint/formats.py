@@ -13,12 +13,13 @@ from typing import Any
 
 from torch import Tensor
 
-from xltrain._utils.shards import Pieces, made_whole, map_state
-from xltrain.checkpoint._folder_format import FORMAT, is_packed, may_be_split, read_folder, step_of, write_folder
-from xltrain.checkpoint._single_file import SingleFile
+from xltrain._utils.shards import ShardedTensor, map_state, to_full_tensors
 from xltrain.checkpoint._store import Unreadable
+from xltrain.checkpoint.sharded import FORMAT, is_packed, may_be_split, read_folder, step_of, write_folder
+from xltrain.checkpoint.single_file import SingleFile
 from xltrain.errors import ConfigError
-from xltrain.run_folder import MANIFEST, CheckpointFolder, on_disk, sync_folder
+from xltrain.storage.files import sync_folder
+from xltrain.storage.run_folder import MANIFEST, CheckpointFolder, stored_path
 
 _UNFINISHED = ".unfinished-"
 
@@ -28,17 +29,25 @@ def _is_in_pieces(path: Path) -> bool:
 
 
 def open_lazily(path: Path, verify: bool = False) -> dict[str, Any]:
-    """A state with `Pieces`, not yet read, for all that a split model may want only a share of."""
+    """A state with `ShardedTensor`, not yet read, for all that a split model may want only a share of."""
     read = read_folder if _is_in_pieces(path) else SingleFile().mapped
     state = read(path, verify)
-    stand_ins: dict[int, Pieces] = {}
+    stand_ins: dict[int, ShardedTensor] = {}
 
-    def lazily(value: Tensor | Pieces, keys: tuple[Any, ...]) -> Tensor | Pieces:
+    def lazily(value: Tensor | ShardedTensor, keys: tuple[Any, ...]) -> Tensor | ShardedTensor:
         if may_be_split(value, keys):
-            return stand_ins.setdefault(id(value), Pieces.of(value))
-        return made_whole(value).clone()  # Or it would keep the whole file mapped.
+            return stand_ins.setdefault(id(value), ShardedTensor.of(value))
+        return to_full_tensors(value).clone()  # Or it would keep the whole file mapped.
 
     return map_state(lazily, state)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    return AnyFormat().read(path)
+
+
+def peek_checkpoint(path: Path, key: str) -> Any:
+    return AnyFormat().peek(path, key)
 
 
 class AnyFormat:
@@ -56,26 +65,26 @@ class AnyFormat:
             _remove_folder(path)
 
     def read(self, path: Path) -> dict[str, Any]:
-        path = on_disk(path)
+        path = stored_path(path)
         if self._lazily:
             return open_lazily(path, verify=True)
         if _is_in_pieces(path):
-            return made_whole(read_folder(path, verify=False))  # Each piece is checked as it is read.
+            return to_full_tensors(read_folder(path, verify=False))  # Each piece is checked as it is read.
         return self._files.read(path)
 
     def peek(self, path: Path, key: str) -> Any:
-        path = on_disk(path)
+        path = stored_path(path)
         if not _is_in_pieces(path):
             return self._files.peek(path, key)
         with contextlib.suppress(Unreadable):
-            return made_whole(read_folder(path, verify=False).get(key))
+            return to_full_tensors(read_folder(path, verify=False).get(key))
         return None
 
     def link(self, source: Path, target: Path) -> None:
-        self._duplicate(on_disk(source), target, self._files.link)
+        self._duplicate(stored_path(source), target, self._files.link)
 
     def copy(self, source: Path, target: Path) -> None:
-        self._duplicate(on_disk(source), target, self._files.copy)
+        self._duplicate(stored_path(source), target, self._files.copy)
 
     def remove(self, path: Path) -> None:
         name = path.with_suffix(".pt")

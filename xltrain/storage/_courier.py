@@ -1,4 +1,4 @@
-"""Runs a `Storage` in a process of its own: `python -m xltrain.run_folder._courier PARENT`.
+"""Runs a `Storage` in a process of its own: `python -m xltrain.storage._courier PARENT`.
 
 In the training process, a cloud library would draw its retries' jitter from Python's global generator, so that an
 outage changed what is trained. It would also hold the GIL, and leave its locks and threads to forked workers.
@@ -19,8 +19,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from xltrain._utils import stop_signals
-from xltrain.run_folder._storage import Storage
-from xltrain.run_folder._traffic import Traffic
+from xltrain.storage._storage import Storage
+from xltrain.storage._traffic import Traffic
 
 
 def _describe(error: Exception) -> str:

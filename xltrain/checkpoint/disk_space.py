@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn, optim
 
 from xltrain._utils.shards import map_state
-from xltrain.checkpoint._frozen import as_built
+from xltrain.checkpoint.weights import as_built
 from xltrain.errors import ConfigError
-from xltrain.run_folder import RunFolder
+from xltrain.storage.run_folder import RunFolder
 
 _BOOKKEEPING_BYTES = 15_000
 """What even a checkpoint of one weight takes, mostly for RNG state."""

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` only once it is whole and on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -37,7 +37,7 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-class GrowingFile:
+class AppendOnlyFile:
     """A file of records. A write that fails leaves nothing behind, so the next can follow the last good one."""
 
     def __init__(self, path: Path) -> None:
@@ -92,7 +92,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write((to_json(content, indent=1) + "\n").encode())
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from xltrain._utils.shards import Pieces
-from xltrain.checkpoint._formats import AnyFormat
+from xltrain._utils.shards import ShardedTensor
 from xltrain.checkpoint._store import Store
+from xltrain.checkpoint.formats import AnyFormat
 from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Run
-from xltrain.run_folder import CheckpointFolder, RunFolder, on_disk, sync_folder
+from xltrain.storage.files import sync_folder
+from xltrain.storage.run_folder import CheckpointFolder, RunFolder, stored_path
 
 State = dict[str, Any]
 
@@ -24,7 +25,7 @@ _LONGEST_FAILURE_SECONDS = 3600.0
 
 
 def _model_bytes(state: State) -> int:
-    tensors = [value for value in state["model"].values() if isinstance(value, (torch.Tensor, Pieces))]
+    tensors = [value for value in state["model"].values() if isinstance(value, (torch.Tensor, ShardedTensor))]
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
@@ -135,7 +136,7 @@ class Retention:
             self._folder.path.mkdir(parents=True, exist_ok=True)
             self._store.copy(resumed_from, self._folder.last)
             best = CheckpointFolder(resumed_from.parent).best
-            if on_disk(best).exists():
+            if stored_path(best).exists():
                 self._store.copy(best, self._folder.best)
             for path in CheckpointFolder(resumed_from.parent).top():
                 self._store.copy(path, self._folder.path / path.name)

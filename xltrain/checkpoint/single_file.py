@@ -12,7 +12,7 @@ import torch
 
 from xltrain.checkpoint._store import Unreadable
 from xltrain.errors import ConfigError
-from xltrain.run_folder import replacing
+from xltrain.storage.files import atomic_write
 
 FORMAT = 1
 
@@ -52,7 +52,7 @@ class SingleFile:
     """The `Store` of runs in which each process has the whole model."""
 
     def write(self, state: dict[str, Any], path: Path) -> None:
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             torch.save(state, file)
 
     def read(self, path: Path) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class SingleFile:
             os.replace(partial, target)
 
     def copy(self, source: Path, target: Path) -> None:
-        with replacing(target) as file, open(source, "rb") as original:
+        with atomic_write(target) as file, open(source, "rb") as original:
             shutil.copyfileobj(original, file)
 
     def remove(self, path: Path) -> None:

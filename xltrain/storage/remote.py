@@ -13,10 +13,10 @@ from typing import Any
 
 from xltrain._utils.urls import protocols, without_secrets
 from xltrain.errors import ConfigError
-from xltrain.run_folder._names import RunFolder
-from xltrain.run_folder._storage import Storage
+from xltrain.storage._storage import Storage
+from xltrain.storage.run_folder import RunFolder
 
-NAMES = RunFolder(Path())
+LAYOUT = RunFolder(Path())
 """The names of a run's files under its URL, which are those on disk."""
 
 _ANSWER_SECONDS = 120.0
@@ -35,10 +35,10 @@ class RemoteError(Exception):
 
 def split_checkpoint_url(url: str) -> tuple[str, Path | None]:
     """The URL of a run and the name of the checkpoint in it; or `url` and None, if it names no run's checkpoint."""
-    run_url, _, file = url.rpartition(f"/{NAMES.checkpoints.path}/")
-    if "/" in file or not file.endswith(NAMES.checkpoints.last.suffix) or run_url.endswith(":/"):
+    run_url, _, file = url.rpartition(f"/{LAYOUT.checkpoints.path}/")
+    if "/" in file or not file.endswith(LAYOUT.checkpoints.last.suffix) or run_url.endswith(":/"):
         return url, None
-    return run_url, NAMES.checkpoints.path / file
+    return run_url, LAYOUT.checkpoints.path / file
 
 
 def _needs_courier(url: str) -> bool:
@@ -53,7 +53,7 @@ class Remote:
     """A name is a path below `url`. Every method raises `RemoteError`, also once the object is closed."""
 
     def __init__(self, url: str) -> None:
-        from xltrain.run_folder._courier import Courier  # It also runs as a program, so the package must not load it.
+        from xltrain.storage._courier import Courier  # It also runs as a program, so the package must not load it.
 
         self.url = url
         self._courier = None
@@ -64,9 +64,9 @@ class Remote:
     def is_file(self) -> bool:
         return bool(self._call("is_file"))
 
-    def sizes(self) -> dict[Path, int]:
+    def list_files(self) -> dict[Path, int]:
         """The files, but for those that earlier runs left in the archive."""
-        return {Path(name): size for name, size in self._call("sizes", [str(NAMES.archives)]).items()}
+        return {Path(name): size for name, size in self._call("sizes", [str(LAYOUT.archives)]).items()}
 
     def read(self, name: Path, limit: int) -> bytes | None:
         """A small file's first `limit` bytes, or None if there is no such file."""
@@ -81,7 +81,7 @@ class Remote:
                 # A file may also have been replaced by a shorter one since it was listed.
                 if pause is None or file.stat().st_size >= (size or 0):
                     return
-                size = self.sizes().get(name) if name else None
+                size = self.list_files().get(name) if name else None
                 if file.stat().st_size == size:
                     return
             except RemoteError as error:
@@ -98,13 +98,13 @@ class Remote:
 
     def archive(self, sizes: dict[Path, int]) -> str:
         """Move these files, in their order, to a new folder of the archive. Returns its URL."""
-        numbers = [int(entry) for entry in self._call("entries", str(NAMES.archives)) if entry.isdecimal()]
-        folder = NAMES.archives / str(max(numbers, default=0) + 1)
+        numbers = [int(entry) for entry in self._call("entries", str(LAYOUT.archives)) if entry.isdecimal()]
+        folder = LAYOUT.archives / str(max(numbers, default=0) + 1)
         for name, size in sizes.items():
             self._call("move", str(name), str(folder / name), size=size, copies=True)
         return f"{self.url}/{folder}"
 
-    def try_out(self) -> None:
+    def check_access(self) -> None:
         """Use each right that keeping a copy takes: to write, list, read and delete."""
         name = Path(f".{uuid.uuid4().hex}.partial")
         with tempfile.NamedTemporaryFile() as file:
@@ -118,7 +118,7 @@ class Remote:
             self.remove(name)
 
     @contextlib.contextmanager
-    def refusing(self, setting: str) -> Iterator[None]:
+    def as_config_error(self, setting: str) -> Iterator[None]:
         """Before training, a failure is a refusal."""
         try:
             yield

@@ -1,20 +1,48 @@
-"""Leaves weights that never trained out of a checkpoint, and knows them again by their digests."""
+"""Which of a task's weights a checkpoint replaces, and which stay as they are."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from xltrain._utils.console import some
-from xltrain._utils.shards import Pieces
-from xltrain._utils.weight_names import match_names
+from xltrain._utils.shards import ShardedTensor
+from xltrain._utils.weight_names import match_names, names_matching, uncompiled_name
+from xltrain.checkpoint._finding import LoadedCheckpoint
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
+
+
+@dataclass(frozen=True)
+class WeightsToLoad:
+    weights: Mapping[str, Any]
+    """A whole `state_dict`, with the task's own where those stay."""
+    replaced: frozenset[str]
+    skipped: list[str]
+
+
+def weights_to_load(saved: LoadedCheckpoint, own: Mapping[str, Any], skip: Sequence[str] = ()) -> WeightsToLoad:
+    """`own` is the task's `state_dict`, of the weights themselves, and `skip` has the patterns of `init_skip`."""
+    model = copy.copy(saved.state["model"])
+    frozen = saved.state.get("frozen") or {}
+    chosen = names_matching("init_skip", skip, [*own, *model])
+    # Loading a weight under another of its names would overwrite it all the same.
+    tied = {id(own[name]) for name in own if name in chosen and isinstance(own[name], Tensor)}
+    skipped = [name for name in own if name in chosen or id(own[name]) in tied]
+    dropped = set(map(uncompiled_name, [*chosen, *skipped]))
+    for name in [name for name in model if uncompiled_name(name) in dropped]:
+        del model[name]
+    needed = {name: digest for name, digest in frozen.items() if uncompiled_name(name) not in dropped}
+    staying = [*skipped, *require_same(needed, own, saved.origin)]
+    model.update({name: own[name] for name in staying})
+    return WeightsToLoad(model, frozenset(own).difference(staying), skipped)
+
 
 _AS_BUILT = "_xltrain_as_built"
 """The attribute of a module that has been in a fit: the digests, by name, of parameters that were frozen before it.
@@ -43,7 +71,7 @@ def _owners(task: nn.Module) -> Iterator[nn.Module]:
     return (module for module in task.modules() if next(module.parameters(recurse=False), None) is not None)
 
 
-def note_fit(task: nn.Module) -> None:
+def mark_as_fitted(task: nn.Module) -> None:
     """A fit may change any weight, so from here on only a digest taken before it shows that one is as built."""
     for module in _owners(task):
         vars(module).setdefault(_AS_BUILT, {})
@@ -98,7 +126,7 @@ class FrozenWeights:
         Args:
             state: A `Snapshot`'s state, which is left as it is.
         """
-        if any(isinstance(value, Pieces) for value in state["model"].values()):
+        if any(isinstance(value, ShardedTensor) for value in state["model"].values()):
             self._warn("A model that is split over devices saves its frozen weights too.", "save_frozen")
             return state
         model = copy.copy(state["model"])

@@ -21,12 +21,12 @@ from torch import Tensor
 
 from xltrain._utils.batches import is_dense
 from xltrain._utils.serialization import rebuilt
-from xltrain._utils.shards import Piece, Pieces, map_state
-from xltrain.checkpoint._depot import Depot
+from xltrain._utils.shards import ShardedTensor, TensorShard, map_state
 from xltrain.checkpoint._store import Unreadable
+from xltrain.checkpoint.shard_writer import ShardWriter
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
-from xltrain.run_folder import MANIFEST
+from xltrain.storage.run_folder import MANIFEST
 
 FORMAT = 2
 _STATE = "state.pt"
@@ -34,7 +34,7 @@ _MARK = "__xltrain_pieces__"
 _CHUNK_BYTES = 8 << 20
 
 
-def may_be_split(value: Tensor | Pieces, path: tuple[Any, ...]) -> bool:
+def may_be_split(value: Tensor | ShardedTensor, path: tuple[Any, ...]) -> bool:
     """Whether this entry of a state is as large as a weight, so that a split model reads only its own share of it."""
     if isinstance(value, Tensor) and (not is_dense(value) or value.is_quantized):
         return False
@@ -57,24 +57,26 @@ def _write_file(path: Path, content: bytes) -> None:
 
 def write_folder(state: dict[str, Any], folder: Path) -> None:
     """Fill an empty `folder`."""
-    tensors: list[Pieces] = []
+    tensors: list[ShardedTensor] = []
     names: list[str] = []
     numbers: dict[object, int] = {}
 
-    def take_out(value: Tensor | Pieces, path: tuple[Any, ...]) -> Any:
+    def take_out(value: Tensor | ShardedTensor, path: tuple[Any, ...]) -> Any:
         if isinstance(value, Tensor) and not may_be_split(value, path):
             return value
-        pieces = Pieces.of(value)
+        pieces = ShardedTensor.of(value)
         number = numbers.setdefault(pieces.label or id(value), len(tensors))
         if number == len(tensors):
             tensors.append(pieces)
             names.append("/".join(map(str, path)))
-        return {_MARK: number, "type": pieces.dtype, "split": isinstance(value, Pieces)}
+        return {_MARK: number, "type": pieces.dtype, "split": isinstance(value, ShardedTensor)}
 
     rest = io.BytesIO()
     torch.save(map_state(take_out, state), rest)
-    depot = next((each.depot for each in tensors if each.depot), None) or Depot(Communicator())
-    with depot.writing(folder, tensors) as entries:
+    shard_writer = next((each.shard_writer for each in tensors if each.shard_writer), None) or ShardWriter(
+        Communicator()
+    )
+    with shard_writer.writing(folder, tensors) as entries:
         listed = [
             {"name": name, "shape": list(tensor.shape), "pieces": pieces}
             for name, tensor, pieces in zip(names, tensors, entries, strict=True)
@@ -172,7 +174,7 @@ def step_of(folder: Path) -> int:
 
 
 def read_folder(path: Path, verify: bool) -> dict[str, Any]:
-    """The state, with `Pieces` that are read when they are asked for. To `verify` is to try them all first."""
+    """The state, with `ShardedTensor` that are read when they are asked for. To `verify` is to try them all first."""
     try:
         files = _Files(path)
         manifest = _manifest(files, path)
@@ -190,15 +192,15 @@ def read_folder(path: Path, verify: bool) -> dict[str, Any]:
         raise Unreadable(f"its {_STATE} holds pickled code, or is no checkpoint") from error
 
     @functools.cache
-    def pieces(number: int, dtype: torch.dtype, was_split: bool | None) -> Pieces:
+    def pieces(number: int, dtype: torch.dtype, was_sharded: bool | None) -> ShardedTensor:
         tensor = manifest["tensors"][number]
         parts = [
-            Piece(tuple(entry["offset"]), tuple(entry["shape"]), functools.partial(_read_piece, files, entry))
+            TensorShard(tuple(entry["offset"]), tuple(entry["shape"]), functools.partial(_read_piece, files, entry))
             for entry in tensor["pieces"]
         ]
-        if was_split is None:  # Not every checkpoint says.
-            was_split = len(parts) > 1
-        return Pieces(torch.Size(tensor["shape"]), dtype, parts, was_split=was_split)
+        if was_sharded is None:  # Not every checkpoint says.
+            was_sharded = len(parts) > 1
+        return ShardedTensor(torch.Size(tensor["shape"]), dtype, parts, was_sharded=was_sharded)
 
     return _put_back(rest, pieces)
 

@@ -15,17 +15,16 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from xltrain.run_folder._names import RunFolder
-from xltrain.run_folder._remote import NAMES, Remote, RemoteError
-from xltrain.run_folder._spellings import MANIFEST, is_checkpoint_folder, on_disk, pack_folder
-from xltrain.run_folder._writing import replacing
+from xltrain.storage.files import atomic_write
+from xltrain.storage.remote import LAYOUT, Remote, RemoteError
+from xltrain.storage.run_folder import MANIFEST, RunFolder, is_checkpoint_folder, pack_folder, stored_path
 
 Version = tuple[int, int, int]
 """Tells a file's content from what it was before. Hard links have the same."""
 
 _TRANSFER = ".transfer-"
 _ID_BYTES = 100
-_LOGS = (NAMES.log, NAMES.job_output)
+_LOGS = (LAYOUT.log, LAYOUT.job_output)
 
 
 def _version(status: os.stat_result) -> Version:
@@ -40,20 +39,20 @@ def _version_at(path: Path) -> Version:
 
 def _is_copied(name: Path) -> bool:
     """Hidden files stay behind: half-written ones, and the lock, which even reading it would release."""
-    hidden = any(part.startswith(".") and part != NAMES.hydra.name for part in name.parts)
-    return not hidden and not name.is_relative_to(NAMES.archives) and name != NAMES.job_result
+    hidden = any(part.startswith(".") and part != LAYOUT.hydra.name for part in name.parts)
+    return not hidden and not name.is_relative_to(LAYOUT.archives) and name != LAYOUT.job_result
 
 
 def _is_checkpoint(name: Path) -> bool:
-    return name.is_relative_to(NAMES.checkpoints.path)
+    return name.is_relative_to(LAYOUT.checkpoints.path)
 
 
 def _is_hparams(name: Path) -> bool:
-    return name.parent == NAMES.tensorboard and name.name.endswith(RunFolder.HPARAMS_SUFFIX)
+    return name.parent == LAYOUT.tensorboard and name.name.endswith(RunFolder.HPARAMS_SUFFIX)
 
 
 def _is_result(name: Path) -> bool:
-    return any(map(name.is_relative_to, [*NAMES.results(), *_LOGS, NAMES.hydra]))
+    return any(map(name.is_relative_to, [*LAYOUT.results(), *_LOGS, LAYOUT.hydra]))
 
 
 def _pin(file: Path, pinned: Path) -> Version:
@@ -62,7 +61,7 @@ def _pin(file: Path, pinned: Path) -> Version:
         version = _version_at(file)
         pack_folder(file, pinned)
         return version
-    if file.parent.name == NAMES.checkpoints.path.name:
+    if file.parent.name == LAYOUT.checkpoints.path.name:
         with contextlib.suppress(OSError):
             os.link(file, pinned)
             return _version(pinned.stat())
@@ -83,13 +82,13 @@ class Mirror:
 
     def look(self) -> dict[Path, int]:
         """The files that are there now, and their sizes."""
-        self._there = self.remote.sizes()
+        self._there = self.remote.list_files()
         self._sent = {name: version for name, version in self._sent.items() if name in self._there}
         return self._there
 
     def is_same_run(self) -> bool:
         """Whether the folder and the copy have one id. Folders that were never uploaded have none."""
-        return self.remote.read(NAMES.run_id, _ID_BYTES) == self._own_id()
+        return self.remote.read(LAYOUT.run_id, _ID_BYTES) == self._own_id()
 
     def checkpoint_versions(self) -> dict[Path, Version]:
         return self._versions(self.folder.checkpoints.path)
@@ -108,8 +107,8 @@ class Mirror:
         """Bring all that `look` has found, but the checkpoints."""
         names = [name for name in self._there if _is_copied(name) and not _is_checkpoint(name)]
         with self.scratch() as scratch:
-            for name in sorted(names, key=lambda name: name != NAMES.run_id):
-                if name.is_relative_to(NAMES.hydra) and self.folder.hydra.exists():
+            for name in sorted(names, key=lambda name: name != LAYOUT.run_id):
+                if name.is_relative_to(LAYOUT.hydra) and self.folder.hydra.exists():
                     continue
                 self.remote.get(name, scratch / "file", self._there[name])
                 if name in _LOGS:
@@ -125,17 +124,17 @@ class Mirror:
         self._sent[name] = _version(file.stat())
 
     def take_new_id(self) -> None:
-        with replacing(self.folder.run_id) as file:
+        with atomic_write(self.folder.run_id) as file:
             file.write(f"{uuid.uuid4().hex}\n".encode())
 
     def begin_anew(self) -> str | None:
         """Make the copy that of a new run. An earlier run's files move to the archive, whose URL is returned."""
         earlier = {name: size for name, size in self.look().items() if _is_result(name)}
         archive = None
-        if NAMES.metrics in earlier or any(map(_is_checkpoint, earlier)):
+        if LAYOUT.metrics in earlier or any(map(_is_checkpoint, earlier)):
             # If this is broken off, what remains is the newest checkpoint and its records.
-            oldest_first = NAMES.checkpoints.newest_among(earlier)[::-1]
-            order = sorted(earlier, key=lambda name: name == NAMES.run_id)
+            oldest_first = LAYOUT.checkpoints.newest_among(earlier)[::-1]
+            order = sorted(earlier, key=lambda name: name == LAYOUT.run_id)
             archive = self.remote.archive({name: earlier[name] for name in [*oldest_first, *order]})
         self.take_new_id()
         self._sent.clear()
@@ -144,12 +143,12 @@ class Mirror:
 
     def carry_on(self, step: int) -> str | None:
         """Make the copy that of a run which goes on from `step`. Later checkpoints move to the archive, as above."""
-        there, checkpoints = self.look(), NAMES.checkpoints
+        there, checkpoints = self.look(), LAYOUT.checkpoints
         later = [name for at, name in checkpoints.numbered_among(there).items() if at > step]
         if later and checkpoints.last in there and checkpoints.last not in self._sent:
             later.append(checkpoints.last)
         # Another machine's curves, which led to no checkpoint here, would hide a part of this one's.
-        curves = [name for name in there if name.is_relative_to(NAMES.tensorboard) and _is_copied(name)]
+        curves = [name for name in there if name.is_relative_to(LAYOUT.tensorboard) and _is_copied(name)]
         astray = [name for name in curves if not (_is_hparams(name) or (self.folder.path / name).exists())]
         archive = None
         if later or astray:
@@ -164,16 +163,16 @@ class Mirror:
 
     def upload(self, keep: int) -> None:
         """Bring the copy up to the folder's newest checkpoint. It keeps the `keep` most recent."""
-        checkpoints = NAMES.checkpoints
+        checkpoints = LAYOUT.checkpoints
         self._require_own_copy()
         with self.scratch() as scratch:
             here = self.checkpoint_versions()
             numbered = list(checkpoints.numbered_among(here).values())
             others = [name for name in here if name not in (*numbered, checkpoints.last, checkpoints.best)]
             # The summary is pinned first and sent last, and so on inwards: each speaks of what is pinned after it.
-            names = [NAMES.summary, checkpoints.last, *numbered[:1], checkpoints.best]
+            names = [LAYOUT.summary, checkpoints.last, *numbered[:1], checkpoints.best]
             pinned = self._pin_changed(names, scratch)
-            self._upload_records(but=[NAMES.summary])
+            self._upload_records(but=[LAYOUT.summary])
             for name in reversed(pinned):
                 self._send(name, *pinned[name])
         self._upload_each(others)
@@ -181,7 +180,7 @@ class Mirror:
 
     def upload_older(self, keep: int, is_urgent: Callable[[], bool]) -> None:
         """Send the checkpoints that a slow line or an outage has left out, until something else `is_urgent`."""
-        for name in list(NAMES.checkpoints.numbered_among(self.checkpoint_versions()).values())[1:keep]:
+        for name in list(LAYOUT.checkpoints.numbered_among(self.checkpoint_versions()).values())[1:keep]:
             if is_urgent():
                 return
             self._upload_each([name])
@@ -190,7 +189,9 @@ class Mirror:
     def upload_records(self) -> bool:
         """Send what was added to a run after its training. False if the copy is not at the folder's checkpoint."""
         there = self.look()
-        steps = [max(NAMES.checkpoints.numbered_among(each), default=0) for each in (there, self.checkpoint_versions())]
+        steps = [
+            max(LAYOUT.checkpoints.numbered_among(each), default=0) for each in (there, self.checkpoint_versions())
+        ]
         if steps[0] != steps[1] or (there and not self.is_same_run()):
             return False
         self._trust_sizes()
@@ -205,20 +206,20 @@ class Mirror:
     def _begin(self) -> None:
         for leftover in self.folder.path.glob(f"{_TRANSFER}*"):
             shutil.rmtree(leftover, ignore_errors=True)
-        self._upload_each([NAMES.run_id])
+        self._upload_each([LAYOUT.run_id])
         # If this run is killed, an earlier summary must not speak for it.
-        if NAMES.summary in self._there:
-            self._remove(NAMES.summary)
+        if LAYOUT.summary in self._there:
+            self._remove(LAYOUT.summary)
 
     def _require_own_copy(self) -> None:
-        if NAMES.run_id in self.look() and not self.is_same_run():
+        if LAYOUT.run_id in self.look() and not self.is_same_run():
             raise RemoteError("another run has begun to write there")
 
     def _trust_sizes(self) -> None:
         """Curves only grow, and older checkpoints never change, so one that has its size there has gone up."""
-        older = list(NAMES.checkpoints.numbered_among(self.checkpoint_versions()).values())[1:]
+        older = list(LAYOUT.checkpoints.numbered_among(self.checkpoint_versions()).values())[1:]
         for name, version in self._versions(self.folder.path).items():
-            if (name in older or name.is_relative_to(NAMES.tensorboard)) and self._there.get(name) == version[0]:
+            if (name in older or name.is_relative_to(LAYOUT.tensorboard)) and self._there.get(name) == version[0]:
                 self._sent[name] = version
 
     def _versions(self, below: Path) -> dict[Path, Version]:
@@ -227,17 +228,17 @@ class Mirror:
             parent = Path(path).relative_to(self.folder.path)
             packed = [each for each in folders if _is_checkpoint(parent) and is_checkpoint_folder(Path(path, each))]
             folders[:] = [each for each in folders if _is_copied(parent / each) and each not in packed]
-            files += [f"{each}.pt" for each in packed if not NAMES.checkpoints.is_behind_best(each)]
+            files += [f"{each}.pt" for each in packed if not LAYOUT.checkpoints.is_behind_best(each)]
             for name in filter(_is_copied, (parent / each for each in files)):
                 with contextlib.suppress(FileNotFoundError):
                     if (self.folder.path / name).is_file() or name.stem in packed:
-                        versions[name] = _version_at(on_disk(self.folder.path / name))
+                        versions[name] = _version_at(stored_path(self.folder.path / name))
         return versions
 
     def _upload_records(self, but: list[Path]) -> None:
         here = self.record_versions()
         names = [name for name in here if name not in but]
-        self._upload_each(sorted(names, key=lambda name: name != NAMES.run_id))
+        self._upload_each(sorted(names, key=lambda name: name != LAYOUT.run_id))
         # TensorBoard would show a withdrawn row in place of the new one.
         for name in [name for name in self._there if _is_hparams(name) and name not in here]:
             self._remove(name)
@@ -252,7 +253,7 @@ class Mirror:
     def _pin_changed(self, names: list[Path], scratch: Path) -> dict[Path, tuple[Path, Version]]:
         pinned: dict[Path, tuple[Path, Version]] = {}
         for name in names:
-            file = on_disk(self.folder.path / name)
+            file = stored_path(self.folder.path / name)
             with contextlib.suppress(FileNotFoundError):
                 version = _version_at(file)
                 if self._sent.get(name) != version:
@@ -269,9 +270,11 @@ class Mirror:
     def _prune(self, keep: int) -> None:
         halves = [name for name in self._there if _is_checkpoint(name) and name.suffix == ".partial"]
         outranked = [
-            name for name in NAMES.checkpoints.top_among(self._there) if not on_disk(self.folder.path / name).exists()
+            name
+            for name in LAYOUT.checkpoints.top_among(self._there)
+            if not stored_path(self.folder.path / name).exists()
         ]
-        for name in [*list(NAMES.checkpoints.numbered_among(self._there).values())[keep:], *halves, *outranked]:
+        for name in [*list(LAYOUT.checkpoints.numbered_among(self._there).values())[keep:], *halves, *outranked]:
             self._remove(name)
 
     def _remove(self, name: Path) -> None:

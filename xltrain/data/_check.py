@@ -17,8 +17,8 @@ from xltrain.data._feed import Feed, closing
 from xltrain.data._scope import Scope
 from xltrain.data._share import Share
 from xltrain.data._source import Data, is_function
-from xltrain.data.stages._position import keeps_state
-from xltrain.data.stages._probe import broken_promise
+from xltrain.data.stages._position import is_stateful
+from xltrain.data.stages._probe import find_impure_function
 from xltrain.data.stages._stream import last_stage
 from xltrain.distributed.comm import LoaderWait
 from xltrain.errors import DataError, StallError
@@ -114,10 +114,10 @@ def examine(
 def _test_stages(feed: Feed, context: Context, findings: Findings) -> bool:
     """Whether a stage has shown that it breaks its promise, and so may have been changed by the test."""
     last = last_stage(feed.reader.source)
-    if last is None or not last.positioned or keeps_state(last) or findings.name != "train":
+    if last is None or not last.seekable or is_stateful(last) or findings.name != "train":
         return False
     with Scope(context.seed, Share(seed=context.seed)):
-        finding = broken_promise(last)
+        finding = find_impure_function(last)
     if finding is not None:
         findings.warnings.append(finding)
     return finding is not None
@@ -149,7 +149,7 @@ def _describe(feed: Feed, findings: Findings) -> None:
     findings.workers = reader.source.num_workers if isinstance(reader.source, DataLoader) else 0
     findings.divides_itself = bool(getattr(dataset, "_divides_itself", False))
     findings.length, findings.no_length = reader.length(), reader.no_length
-    findings.packed = getattr(last_stage(reader.source), "tokens", None) is not None
+    findings.packed = getattr(last_stage(reader.source), "tokens_per_item", None) is not None
     findings.resume = reader.way_to_resume()
 
 

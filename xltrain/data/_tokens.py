@@ -46,9 +46,9 @@ def count(batches: list[Any]) -> int:
 def in_a_full_batch(source: Any) -> int | None:
     """What each batch has room for, if `source` is a chain that packs or a DataLoader over one."""
     last = last_stage(source)
-    if last is None or last.tokens is None:
+    if last is None or last.tokens_per_item is None:
         return None
-    return last.tokens * (getattr(source, "batch_size", None) or 1)
+    return last.tokens_per_item * (getattr(source, "batch_size", None) or 1)
 
 
 def _stated(batch: Any) -> Any:

@@ -25,7 +25,7 @@ from xltrain.data._aside import aside
 from xltrain.data._buffer import LOOKING_BYTES
 from xltrain.data._loaders import act_as_worker, without_workers
 from xltrain.data._scope import Scope
-from xltrain.data.stages._origins import this_reader
+from xltrain.data.stages._origins import current_reader
 
 _MOST_SAMPLES = 4096
 _VALUES_A_ROW = 32
@@ -122,7 +122,7 @@ def _asks_rank(frame: FrameType) -> bool:
         # Every DataLoader asks, for its own ends.
         return frame.f_back is None or frame.f_back.f_globals.get("__name__") != DataLoader.__module__
     ours = str(frame.f_globals.get("__name__")).startswith(("torch.", "torchdata.", "xltrain."))
-    return code is this_reader.__code__ or (not ours and not _RANK_ATTRIBUTES.isdisjoint(code.co_names))
+    return code is current_reader.__code__ or (not ours and not _RANK_ATTRIBUTES.isdisjoint(code.co_names))
 
 
 def same_samples(one: Probe, other: Probe | None) -> bool:

@@ -33,12 +33,12 @@ from xltrain.data.readers._replay import REMEDY, replay
 from xltrain.data.stages._buffers import Batch, Sort
 from xltrain.data.stages._functions import Filter, FlatMap
 from xltrain.data.stages._manifest import NO_MANIFEST, encoded_manifest
-from xltrain.data.stages._migration import Migration, Mismatch
+from xltrain.data.stages._migration import Migration, MigrationError
 from xltrain.data.stages._mixing import Mix
-from xltrain.data.stages._notes import copied
+from xltrain.data.stages._notes import copy_state
 from xltrain.data.stages._packing import Pack
-from xltrain.data.stages._position import Cursor, Move, Position, deal, keeps_state, signature
-from xltrain.data.stages._probe import hidden_state
+from xltrain.data.stages._position import Cursor, Position, PositionDelta, is_stateful, reshard, signature
+from xltrain.data.stages._probe import find_hidden_state
 from xltrain.data.stages._replayed import Replayed
 from xltrain.data.stages._stage import Stage
 from xltrain.data.stages._stream import Stream, last_stage
@@ -61,7 +61,7 @@ class _Progress:
     """What travels with each batch. It is no tuple, which a DataLoader's `pin_memory` would take apart."""
 
     worker: int
-    move: Move
+    move: PositionDelta
     corpora: dict[str, int] | None
     keys: list[Any]
 
@@ -102,11 +102,11 @@ class _Batches(StandIn, IterableDataset[Any]):
             if self._wrapped._pass_index != pass_index:
                 set_epoch(self._wrapped, pass_index)
             random_state.seed(random_state.derive(self._share.seed, self._name, pass_index, start.reader))
-        cursor = Cursor(last, start, self._share, borrows_generators=False)
+        cursor = Cursor(last, start, self._share, restore_rng=False)
         is_mixed = _is_mixed(last)
         for keys, batch in self._collated(last, cursor):
             corpora = _corpora_of(last, keys) if is_mixed else None
-            yield batch, _Progress(worker, cursor.take_move(), corpora, keys)
+            yield batch, _Progress(worker, cursor.take_delta(), corpora, keys)
 
     def _collated(self, last: Stage, cursor: Cursor) -> Iterator[tuple[list[Any], Any]]:
         entries = cursor.entries()
@@ -114,14 +114,14 @@ class _Batches(StandIn, IterableDataset[Any]):
             yield from (([key], item) for key, item in entries)
             return
         size, drop_last, collate_fn = self._loader
-        may_draw = last.positioned and collate_fn not in _TORCHS_COLLATING
-        seed = random_state.derive(cursor.lane.common_seed(last), "collate_fn")
+        may_draw = last.seekable and collate_fn not in _TORCHS_COLLATING
+        seed = random_state.derive(cursor.context.shared_seed(last), "collate_fn")
         while group := list(islice(entries, size or 1)):
             if drop_last and len(group) < size:
                 return
             keys, samples = [key for key, _ in group], [sample for _, sample in group]
             if may_draw:
-                cursor.lane.seeder.seed(seed, last.identify(keys[0]))
+                cursor.context.seeder.seed(seed, last.seed_key(keys[0]))
             yield keys, collate(collate_fn, samples if size else samples[0], counts=bool(size))
 
 
@@ -134,8 +134,8 @@ class SeekingReader(BufferedReader):
         self._loader = source if isinstance(source, DataLoader) else None
         self._chain: Stream = source if self._loader is None else source.dataset
         self._last: Stage = self._chain._last
-        self.seeks = self._last.positioned and not keeps_state(self._last)
-        self._hidden_state = functools.cache(functools.partial(hidden_state, self._last))
+        self.seeks = self._last.seekable and not is_stateful(self._last)
+        self._hidden_state = functools.cache(functools.partial(find_hidden_state, self._last))
         self.is_mixed = _is_mixed(self._last)
         self._reading = self._last
         """The chain of this pass, which after a resume may have the seeds of the chain that began it."""
@@ -154,7 +154,7 @@ class SeekingReader(BufferedReader):
     def changes_since(self, mark: dict[str, Any] | None, changes: dict[str, str]) -> dict[str, str]:
         try:
             migration = self._migration_from(mark or {})
-        except Mismatch as error:
+        except MigrationError as error:
             return {**changes, STAGES: f"{STAGES} have changed: {error}"}
         if migration is None:
             if STAGES in changes and self.seeks and "manifest" not in (mark or {}):
@@ -211,7 +211,7 @@ class SeekingReader(BufferedReader):
 
     def mark(self) -> dict[str, Any]:
         mark = super().mark()
-        if self._last.positioned and self._positions:
+        if self._last.seekable and self._positions:
             mark.update(positions=[position.to_dict() for position in self._positions], next_worker=self._next_worker)
             if self.seeks:
                 mark.update(manifest=self._manifest(self._reading), order=self._order(), due_keys=self._due_keys())
@@ -303,7 +303,7 @@ class SeekingReader(BufferedReader):
             self._next_worker = self._saved["next_worker"] % self._workers
             self._say("resumed by position")
         else:
-            dealt = deal(self._reading, [Position.from_dict(by_reader[reader]) for reader in range(before)], readers)
+            dealt = reshard(self._reading, [Position.from_dict(by_reader[reader]) for reader in range(before)], readers)
             self._positions = [dealt[reader] for reader in own]
             self._say(f"resumed by position; what {counted(before, 'reader')} had left is dealt to {readers}")
 
@@ -314,7 +314,7 @@ class SeekingReader(BufferedReader):
             self._batches = _Batches(self._chain, self._loader, self._share(), self.name)
             if self._loader is not None:
                 self._copy = LoaderCopy(_unbatched(self._loader), self._share(), dataset=self._batches)
-        starts = [replace(each, stages=copied(each.stages)) for each in self._positions] if resumes else None
+        starts = [replace(each, stages=copy_state(each.stages)) for each in self._positions] if resumes else None
         self._batches.prepare(self._index, starts, self._next_worker, self._reading)
         if self._copy is None:
             return iter(self._batches)
@@ -339,7 +339,7 @@ class SeekingReader(BufferedReader):
         return super()._refills()
 
     def _replay_remedy(self) -> str:
-        if self._last.positioned:
+        if self._last.seekable:
             return "one of its stages has stateful=True, without which it would resume at once"
         return REMEDY
 
@@ -358,7 +358,7 @@ def _is_mixed(last: Stage) -> bool:
 def _only_regroups(last: Stage) -> bool:
     """Whether its functions may decide which samples share a batch, but can't drop or cut any."""
     stages = list(last.walk())
-    measures = any(isinstance(stage, Sort) or (isinstance(stage, Batch) and stage.goes_by_length) for stage in stages)
+    measures = any(isinstance(stage, Sort) or (isinstance(stage, Batch) and stage.uses_lengths) for stage in stages)
     return measures and not any(isinstance(stage, (Filter, FlatMap, Pack)) for stage in stages)
 
 

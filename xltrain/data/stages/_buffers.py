@@ -66,7 +66,7 @@ class Sort(Holder):
         super().__init__(before)
         self.capacity = window
         self._length = length
-        self.random = random and before.positioned
+        self.random = random and before.seekable
 
     def order_settings(self) -> object:
         return self.capacity
@@ -88,7 +88,7 @@ class Sort(Holder):
     def _next_window(self, lane: Lane, entries: Iterator[Entry]) -> list[Entry]:
         window = list(islice(entries, self.capacity))
         if window and self.random:
-            lane.seeder.seed(lane.common_seed(self), self.input.identify(window[0][0]))
+            lane.seeder.seed(lane.shared_seed(self), self.input.seed_key(window[0][0]))
         return sorted(window, key=lambda entry: self._length(entry[1]))
 
 
@@ -100,9 +100,9 @@ class Batch(Holder):
     def __init__(self, before: Stage, grouping: Grouping) -> None:
         super().__init__(before)
         self._grouping = grouping
-        self.goes_by_length = not grouping.only_counts
-        if before.tokens is not None:
-            self.tokens = before.tokens * grouping.rows_of(before.tokens)
+        self.uses_lengths = not grouping.only_counts
+        if before.tokens_per_item is not None:
+            self.tokens_per_item = before.tokens_per_item * grouping.rows_of(before.tokens_per_item)
 
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
         waiting: dict[int, tuple[Key, int]] = {}
@@ -122,8 +122,8 @@ class Batch(Holder):
         samples = iter(self.input.rebuild(lane, [key for members, _ in keys for key in members]))
         return [self._batch(list(islice(samples, len(members))), shape) for members, shape in keys]
 
-    def identify(self, key: Key) -> object:
-        return self.input.identify(key[0][0])
+    def seed_key(self, key: Key) -> object:
+        return self.input.seed_key(key[0][0])
 
     def origin(self, key: Key) -> Origin | None:
         return None

@@ -24,7 +24,7 @@ class Calling(Link):
         super().__init__(before)
         self.function = function
         # Items without keys have nothing to be seeded by, and are replayed anyway.
-        self.random = random and before.positioned
+        self.random = random and before.seekable
         self.stateful = stateful
 
     @property
@@ -55,7 +55,7 @@ class Calling(Link):
         # A list would give the very item again, which the function may have changed.
         is_fresh = not any(isinstance(stage, Lookup) for stage in self.input.walk())
         return lane.seeder.seeded(
-            self.function, lane.common_seed(self), self.input.identify, remake if is_fresh else None
+            self.function, lane.shared_seed(self), self.input.seed_key, remake if is_fresh else None
         )
 
     def _failed(self, lane: Lane, key: Key, error: Exception, may_skip: bool = True) -> None:
@@ -112,10 +112,10 @@ class FlatMap(Calling, Holder):
 
     def __init__(self, before: Stage, function: Callable[[Any], Any], random: bool, stateful: bool) -> None:
         super().__init__(before, function, random, stateful)
-        self.tokens = None
+        self.tokens_per_item = None
 
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
-        written, begun, seed = notes.written, self._begun(notes), lane.common_seed(self)
+        written, begun, seed = notes.written, self._begun(notes), lane.shared_seed(self)
         for key, item in self._take_in(lane, notes):
             given = begun.pop(key, 0)
             outputs = self.outputs(lane, seed, key, item)
@@ -130,7 +130,7 @@ class FlatMap(Calling, Holder):
         wanted: dict[Key, set[int]] = {}
         for key, number in keys:
             wanted.setdefault(key, set()).add(number)
-        found, seed = {}, lane.common_seed(self)
+        found, seed = {}, lane.shared_seed(self)
         for key, item in rebuilt_once(self.input, lane, list(wanted)).items():
             outputs = islice(self.outputs(lane, seed, key, item, may_skip=False), max(wanted[key]) + 1)
             found.update({(key, number): output for number, output in enumerate(outputs) if number in wanted[key]})
@@ -138,8 +138,8 @@ class FlatMap(Calling, Holder):
             raise changed_item(self.method)
         return [found[key] for key in keys]
 
-    def identify(self, key: Key) -> object:
-        return self.input.identify(key[0]), key[1]
+    def seed_key(self, key: Key) -> object:
+        return self.input.seed_key(key[0]), key[1]
 
     def count_corpora(self, key: Key, corpus: str, amount: int, counts: Counter[str]) -> None:
         self.input.count_corpora(key[0], corpus, amount, counts)
@@ -155,7 +155,7 @@ class FlatMap(Calling, Holder):
             self._failed(lane, key, error, may_skip)
 
     def _seeded(self, lane: Lane, seed: int, key: Key, item: Any) -> Iterator[Any]:
-        identity = self.input.identify(key)
+        identity = self.input.seed_key(key)
         lane.seeder.seed(seed, identity)
         outputs = iter(self._called(item))
         # Other stages use the generators between two outputs, so each output is seeded anew.

@@ -31,7 +31,7 @@ from xltrain.data.stages._manifest import (
 from xltrain.data.stages._mixing import Mix, Repeat
 from xltrain.data.stages._notes import State
 from xltrain.data.stages._packing import Pack
-from xltrain.data.stages._position import Position, deal, keeps_state, signature
+from xltrain.data.stages._position import Position, is_stateful, reshard, signature
 from xltrain.data.stages._seeding import Seeder
 from xltrain.data.stages._seekable import Records
 from xltrain.data.stages._shards import own_pieces
@@ -41,7 +41,7 @@ from xltrain.errors import ConfigError
 _MOST_NAMES = 20
 
 
-class Mismatch(Exception):
+class MigrationError(Exception):
     """A change that a position cannot be carried over."""
 
 
@@ -59,7 +59,7 @@ class Migration:
 
     def positions(self, saved: Sequence[Position], readers: int, own: Iterable[int], share: Share) -> list[Position]:
         """The positions of the `own` ones among that many readers. `saved` has all the old ones, by reader."""
-        dealt, seeder, positions = deal(self._root.before, saved, readers), Seeder(borrows=True), []
+        dealt, seeder, positions = reshard(self._root.before, saved, readers), Seeder(borrows=True), []
         try:
             for position in (dealt[reader] for reader in own):
                 stages = self._root.state(position.lane(share, seeder), position.stages)
@@ -75,11 +75,11 @@ def own_position(last: Stage, saved: Any, reader: int, readers: int, share: Shar
     positions = sorted(map(Position.from_dict, given), key=lambda position: position.reader)
     first = positions[0]
     try:
-        migration = Migration(given[0]["manifest"], last) if "manifest" in given[0] and not keeps_state(last) else None
+        migration = Migration(given[0]["manifest"], last) if "manifest" in given[0] and not is_stateful(last) else None
         if migration is None and first.chain != signature(last):
-            remedy = "" if keeps_state(last) else f". {NO_MANIFEST}"
-            raise Mismatch(f"it was taken in {first.chain}, and this stream is {signature(last)}{remedy}")
-    except Mismatch as error:
+            remedy = "" if is_stateful(last) else f". {NO_MANIFEST}"
+            raise MigrationError(f"it was taken in {first.chain}, and this stream is {signature(last)}{remedy}")
+    except MigrationError as error:
         raise ConfigError(
             f"The saved position is from other files or other stages: {error}. "
             "Build the stream as it was, or start without the position."
@@ -95,14 +95,14 @@ def own_position(last: Stage, saved: Any, reader: int, readers: int, share: Shar
             f"This is reader {reader} of {readers}. {cause} was saved by reader {first.reader} of "
             f"{first.readers}. Give load_state_dict() the list of all {first.readers} readers' states, from one pass."
         )
-    if keeps_state(last):
+    if is_stateful(last):
         raise ConfigError(
             f"A stream with a stateful=True stage resumes only with the {first.readers} readers that it had, "
             f"but now there are {readers}. Go back to that number, or start without the position."
         )
     if migration and changes:
         return last, migration.positions(positions, readers, [reader], share)[0]
-    return last, deal(last, positions, readers)[reader]
+    return last, reshard(last, positions, readers)[reader]
 
 
 @dataclass
@@ -115,9 +115,9 @@ class _Report:
 
     def check(self) -> None:
         if moved := self.new_files & self.lost_files:
-            raise Mismatch(f"files have gone from one corpus to another: {_listed(sorted(moved))}")
+            raise MigrationError(f"files have gone from one corpus to another: {_listed(sorted(moved))}")
         if not self.keeps_data:
-            raise Mismatch(f"none of the data that it had is left ({self.describe()})")
+            raise MigrationError(f"none of the data that it had is left ({self.describe()})")
 
     def describe(self) -> str:
         return "; ".join(f"{change}: {_listed(names)}" for change, names in self.changes.items())
@@ -149,7 +149,9 @@ class _Context:
 
     def note(self, change: str, names: Sequence[str], alters_held: bool = False) -> None:
         if names and alters_held and self.is_regrouped:
-            raise Mismatch(f"flat_map() or pack() is part of the way through a batch, with {change}: {_listed(names)}")
+            raise MigrationError(
+                f"flat_map() or pack() is part of the way through a batch, with {change}: {_listed(names)}"
+            )
         if names:
             self.report.changes.setdefault(change, []).extend(names)
 
@@ -171,7 +173,7 @@ class _Step:
 
     def __init__(self, saved: Manifest, stage: Stage, context: _Context) -> None:
         if saved["settings"] != stage.describe():
-            raise Mismatch(f"{saved['settings']} is now {stage.describe()}")
+            raise MigrationError(f"{saved['settings']} is now {stage.describe()}")
         self.stage = self.before = stage
         context.report.keeps_data = True
 
@@ -199,7 +201,7 @@ def _match(saved: Manifest, stage: Stage, context: _Context) -> _Step:
     if old_filters or new_filters:
         return _match_filters(old_filters[::-1], new_filters[::-1], _match(old, new, context), context)
     if saved["kind"] != type(stage).__name__:
-        raise Mismatch(f"its stage {saved['kind']} is now {type(stage).__name__}")
+        raise MigrationError(f"its stage {saved['kind']} is now {type(stage).__name__}")
     return next(step for kind, step in _STEPS if isinstance(stage, kind))(saved, stage, context)
 
 
@@ -284,18 +286,20 @@ class _FlatMapStep(_HolderStep):
         }
 
     def _sizes(self, lane: Lane, kept: Iterable[_Kept]) -> dict[Key, int]:
-        seed, entries = lane.common_seed(self.stage), self._rebuilt(lane, kept)
+        seed, entries = lane.shared_seed(self.stage), self._rebuilt(lane, kept)
         return {key: sum(1 for _ in self.stage.outputs(lane, seed, key, item)) for key, item in entries}
 
 
 class _PackStep(_HolderStep):
     def __init__(self, saved: Manifest, stage: Pack, context: _Context) -> None:
         if (saved["separator"], saved["batched"]) != (stage.separator, stage.rows is not None):
-            raise Mismatch(f"{saved['settings']} is now {stage.describe()}")
+            raise MigrationError(f"{saved['settings']} is now {stage.describe()}")
         if saved["length"] != stage.length:
             lengths = f"from {saved['length']} to {stage.length}"
             if context.is_cut or (context.is_held and stage.length < saved["length"]):
-                raise Mismatch(f"the length of rows has gone {lengths}, and a stage after pack() holds the old ones")
+                raise MigrationError(
+                    f"the length of rows has gone {lengths}, and a stage after pack() holds the old ones"
+                )
             context.note("length of rows", [lengths])
         super().__init__(saved, stage, context)
 
@@ -349,7 +353,7 @@ def _grouped(keys: Sequence[Key]) -> dict[int, list[Key]]:
 class _Dropped(Stage):
     """Stands in for a part that a `mix` no longer has."""
 
-    def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
+    def reshard(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
         return [{} for _ in range(readers)]
 
 
@@ -420,11 +424,11 @@ def _aliases(saved: Sequence[Any], numbers: dict[int, int], count: int) -> list[
 class _RecordsStep(_Step):
     def __init__(self, saved: Manifest, stage: Records, context: _Context) -> None:
         if (saved["shuffle"], saved["seed"]) != (stage.shuffle, stage.seed):
-            raise Mismatch("records() has another seed, or another value of shuffle")
+            raise MigrationError("records() has another seed, or another value of shuffle")
         was, now = saved["files"], listings_of(stage)
         self._numbers = numbers = pair_files(was, now)
         if reread := [now[new][0] for old, new in numbers.items() if was[old][2] != now[new][2]]:
-            raise Mismatch(f"files are read in another format, which records(format=...) sets: {_listed(reread)}")
+            raise MigrationError(f"files are read in another format, which records(format=...) sets: {_listed(reread)}")
         self._changed = {new for old, new in numbers.items() if was[old][1] != now[new][1]}
         self._added = sorted(set(range(len(now))) - set(numbers.values()))
         self.stage, before = copy.copy(stage), copy.copy(stage)

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any
 
 from xltrain._utils.random_state import derive
-from xltrain.data.stages._notes import Notes, State, copied
+from xltrain.data.stages._notes import Notes, State, copy_state
 from xltrain.data.stages._seeding import uniforms
 from xltrain.data.stages._skipping import Origin
 from xltrain.data.stages._stage import Entry, Key, Lane, Link, Stage, states_of
@@ -47,9 +47,9 @@ class Mix(Stage):
         """The numbers that the parts had when the pass began. None is for one that was read without a mix then."""
         self.seed = derive(seed, [part.seed for part in self.inputs])
         self.divides_itself = all(part.divides_itself for part in self.inputs)
-        self.positioned = all(part.positioned for part in self.inputs)
-        if len({part.tokens for part in self.inputs}) == 1:
-            self.tokens = self.inputs[0].tokens
+        self.seekable = all(part.seekable for part in self.inputs)
+        if len({part.tokens_per_item for part in self.inputs}) == 1:
+            self.tokens_per_item = self.inputs[0].tokens_per_item
         self._weights = weights
         self._counting = counting
         self._stages = [(0.0, weights), *(counting.stages if counting else ())]
@@ -141,9 +141,9 @@ class Mix(Stage):
     def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
         return _by_group(keys, lambda part, own: self.inputs[part].rebuild(self.lane_of(part, lane), own))
 
-    def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
+    def reshard(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
         parts = [
-            part.deal(self.lane_of(number, lane), states_of(number, states), readers)
+            part.reshard(self.lane_of(number, lane), states_of(number, states), readers)
             for number, part in enumerate(self.inputs)
         ]
         dealt: list[State] = [dict(enumerate(own)) for own in zip(*parts, strict=True)]
@@ -153,8 +153,8 @@ class Mix(Stage):
             return dealt
         return [{**state, "tokens": sum(known) // max(len(known), 1)} for state in dealt]
 
-    def identify(self, key: Key) -> object:
-        alias, identity = self.aliases[key[0]], self.inputs[key[0]].identify(key[1])
+    def seed_key(self, key: Key) -> object:
+        alias, identity = self.aliases[key[0]], self.inputs[key[0]].seed_key(key[1])
         return identity if alias is None else (alias, identity)
 
     def lane_of(self, part: int, lane: Lane) -> Lane:
@@ -221,7 +221,7 @@ class Repeat(Link):
     def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
         return _by_group(keys, lambda number, own: self.input.rebuild(lane.in_round(number), own))
 
-    def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
+    def reshard(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
         begun = [_begun_rounds(state) for state in states]
         first = min(min(rounds) for rounds in begun if rounds)
         last = max(max(rounds) for rounds in begun if rounds)
@@ -230,18 +230,18 @@ class Repeat(Link):
         dealt = []
         distinct: dict[str, list[State]] = {}
         for number in range(first, last + 1):
-            own = self.input.deal(lane.in_round(number), [_state_in(number, rounds) for rounds in begun], readers)
+            own = self.input.reshard(lane.in_round(number), [_state_in(number, rounds) for rounds in begun], readers)
             # A small corpus may have thousands of rounds to deal, most of them alike.
             dealt.append(distinct.setdefault(repr(own), own))
         if not dealt:
             return [{"round": first} for _ in range(readers)]
         return [
-            {"round": first, "input": copied(own[0]), "later": list(enumerate(own[1:], first + 1))}
+            {"round": first, "input": copy_state(own[0]), "later": list(enumerate(own[1:], first + 1))}
             for own in zip(*dealt, strict=True)
         ]
 
-    def identify(self, key: Key) -> object:
-        return key[0], self.input.identify(key[1])
+    def seed_key(self, key: Key) -> object:
+        return key[0], self.input.seed_key(key[1])
 
     def origin(self, key: Key) -> Origin | None:
         return self.input.origin(key[1])

@@ -30,7 +30,7 @@ class Notes:
 
     def of_restarted_input(self, saved: State) -> Notes:
         """The notes of an input that forgets where it was, and starts from `saved`."""
-        self.written["input"] = copied(saved)
+        self.written["input"] = copy_state(saved)
         self._inputs["input"] = Notes(saved)
         return self._inputs["input"]
 
@@ -41,9 +41,9 @@ class Notes:
         return written, {name: notes.take_changes() for name, notes in self._inputs.items()}
 
 
-def copied(state: State) -> State:
+def copy_state(state: State) -> State:
     """A copy that `apply` may change. It shares the keys and lists, which are only ever replaced."""
-    return {name: copied(value) if type(value) is dict else value for name, value in state.items()}
+    return {name: copy_state(value) if type(value) is dict else value for name, value in state.items()}
 
 
 def apply(state: State, changes: Changes) -> None:

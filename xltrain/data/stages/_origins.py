@@ -25,14 +25,14 @@ class Reading:
     rounds: int = 0
     """How many rounds of a `repeat` have gone before. With each, the readers move on to the next part."""
 
-    def common_seed(self) -> int:
+    def shared_seed(self) -> int:
         """The same for all readers of this pass."""
         return random.Random(f"{self.share.seed} {self.seed} {self.pass_index}").getrandbits(62)
 
     def own_seed(self, *place: object) -> int:
         """New in each pass. Without a pass index it comes from torch's generator, as a `RandomSampler`'s does."""
         drawn = int(torch.randint(2**62, (), device="cpu")) if self.pass_index is None else 0
-        return random.Random(f"{self.common_seed()} {drawn} {place}").getrandbits(62)
+        return random.Random(f"{self.shared_seed()} {drawn} {place}").getrandbits(62)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Divided:
         forward_epoch(self.items, pass_index)
 
     def reader(self, reading: Reading) -> tuple[int, int]:
-        reader, readers = this_reader(reading.share)
+        reader, readers = current_reader(reading.share)
         return (reader + reading.rounds) % readers, readers
 
     def read(self, reading: Reading) -> Iterator[Any]:
@@ -59,7 +59,7 @@ class Divided:
         if not self.shuffle:
             yield from range(reader, len(self.items), readers)
             return
-        mine = permutation(len(self.items), reading.common_seed())[reader::readers]
+        mine = permutation(len(self.items), reading.shared_seed())[reader::readers]
         if reading.pass_index is None:
             # Readers that can't agree on the pass keep their parts, and each reorders its own.
             mine = mine[permutation(len(mine), reading.own_seed(reader))]
@@ -94,7 +94,7 @@ class Borrowed:
             yield item
 
 
-def this_reader(share: Share) -> tuple[int, int]:
+def current_reader(share: Share) -> tuple[int, int]:
     """This reader's number, and how many there are. Ranks alternate first, so that few items spread over them."""
     worker = get_worker_info()
     index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
@@ -103,7 +103,7 @@ def this_reader(share: Share) -> tuple[int, int]:
 
 def undivided(outputs: Iterable[Any]) -> Iterable[Any]:
     """What a `flat_map` makes of an item that only this reader has."""
-    if getattr(outputs, "_divides_itself", False) and this_reader(current_share())[1] > 1:
+    if getattr(outputs, "_divides_itself", False) and current_reader(current_share())[1] > 1:
         raise DataError(
             "flat_map() was given a function that returns a chain from records() or source(). That would divide each "
             "reader's part among the readers again, and lose the rest. Give records() the list of all the files, or "

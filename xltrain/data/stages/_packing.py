@@ -65,7 +65,7 @@ class Pack(Holder):
         self.length = length
         self.separator = separator
         self.rows = rows
-        self.tokens = self._room = length * (rows or 1)
+        self.tokens_per_item = self._room = length * (rows or 1)
         self._extra = int(separator is not None)
 
     def order_settings(self) -> object:
@@ -108,8 +108,8 @@ class Pack(Holder):
             raise changed_item("pack")
         return [self._lay_out(key, [documents[piece[0]] for piece in key]) for key in keys]
 
-    def identify(self, key: Key) -> object:
-        return self.input.identify(key[0][0]), key[0][1]
+    def seed_key(self, key: Key) -> object:
+        return self.input.seed_key(key[0][0]), key[0][1]
 
     def origin(self, key: Key) -> Origin | None:
         return None

@@ -15,7 +15,7 @@ from xltrain.errors import ConfigError
 
 _FORMAT = 1
 
-Move = tuple[int, _notes.Changes]
+PositionDelta = tuple[int, _notes.Changes]
 """How many items a reader has given by now, and what its stages have noted meanwhile."""
 
 
@@ -36,8 +36,8 @@ class Position:
     """How many items the reader has given out since the pass began or was dealt."""
     stages: _notes.State = field(default_factory=dict)
 
-    def advance(self, move: Move) -> None:
-        """Take in what `Cursor.take_move` gave, in the order in which it did."""
+    def advance(self, move: PositionDelta) -> None:
+        """Take in what `Cursor.take_delta` gave, in the order in which it did."""
         self.given, changes = move
         _notes.apply(self.stages, changes)
 
@@ -61,24 +61,24 @@ class Position:
 class Cursor:
     """One reader on its way through a pass, from `start`, which it leaves as it is."""
 
-    def __init__(self, last: Stage, start: Position, share: Share, borrows_generators: bool) -> None:
-        self.lane = start.lane(share, Seeder(borrows_generators, last.positioned and not keeps_state(last)))
+    def __init__(self, last: Stage, start: Position, share: Share, restore_rng: bool) -> None:
+        self.context = start.lane(share, Seeder(restore_rng, last.seekable and not is_stateful(last)))
         self.given = start.given
         self.is_between_items = True
         """False while an item is being made, and after that has failed: the notes then leave out what it has taken."""
         self._last = last
-        if keeps_state(last):
+        if is_stateful(last):
             self._replayed, self._notes = start.given, _notes.Notes({})
         else:
             # A copy, as the caller advances `start` while stages that have not begun still need it.
-            self._replayed, self._notes = 0, _notes.Notes(_notes.copied(start.stages))
-        self.lane.skips.keep_in(self._notes)
+            self._replayed, self._notes = 0, _notes.Notes(_notes.copy_state(start.stages))
+        self.context.skips.keep_in(self._notes)
 
     def entries(self) -> Iterator[Entry]:
-        seeder, skip = self.lane.seeder, self._replayed
+        seeder, skip = self.context.seeder, self._replayed
         try:
             self.is_between_items = False
-            for entry in self._last.read(self.lane, self._notes):
+            for entry in self._last.read(self.context, self._notes):
                 if skip:
                     skip -= 1
                     continue
@@ -92,7 +92,7 @@ class Cursor:
         finally:
             seeder.give_back()
 
-    def take_move(self) -> Move:
+    def take_delta(self) -> PositionDelta:
         """How the position has moved since the last call."""
         return self.given, self._notes.take_changes()
 
@@ -102,14 +102,14 @@ def signature(last: Stage) -> str:
     return " ".join(stage.describe() for stage in last.walk())
 
 
-def keeps_state(last: Stage) -> bool:
+def is_stateful(last: Stage) -> bool:
     return any(isinstance(stage, Calling) and stage.stateful for stage in last.walk())
 
 
-def deal(last: Stage, positions: Sequence[Position], readers: int) -> list[Position]:
+def reshard(last: Stage, positions: Sequence[Position], readers: int) -> list[Position]:
     """Positions for that many readers, who between them read all that these had left. `positions` is by reader."""
     first = positions[0]
-    states = last.deal(first.lane(Share(), Seeder(False)), [position.stages for position in positions], readers)
+    states = last.reshard(first.lane(Share(), Seeder(False)), [position.stages for position in positions], readers)
     return [
         replace(first, reader=reader, readers=readers, deals=first.deals + 1, given=0, stages=stages)
         for reader, stages in enumerate(states)

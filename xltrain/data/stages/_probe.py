@@ -17,7 +17,7 @@ from xltrain.data._share import Share
 from xltrain.data.stages._buffers import Shuffle, Sort
 from xltrain.data.stages._functions import Calling, Filter, FlatMap
 from xltrain.data.stages._notes import Notes
-from xltrain.data.stages._position import keeps_state
+from xltrain.data.stages._position import is_stateful
 from xltrain.data.stages._seeding import Seeder
 from xltrain.data.stages._stage import Entry, Lane, Stage
 
@@ -30,7 +30,7 @@ _REMEMBERED = 10
 """A random function changes that many results on a second call, and none on a third, once in 3**10 tries at most."""
 
 
-def broken_promise(last: Stage) -> str | None:
+def find_impure_function(last: Stage) -> str | None:
     """In words, the first stage whose function gives another result when it sees an item again.
 
     The chain must be one that has not been read: a filter of repeats that has seen everything is steady enough.
@@ -55,13 +55,13 @@ def broken_promise(last: Stage) -> str | None:
     return None
 
 
-def hidden_state(last: Stage) -> str | None:
+def find_hidden_state(last: Stage) -> str | None:
     """In words, the first stage whose state a resume by position would lose, so that other records would come.
 
     The functions are called in a fork, and stay as they are here. State that shows in no result passes, as a cache
     does, and so does a generator that only alters values.
     """
-    if keeps_state(last) or not any(isinstance(stage, Calling) for stage in last.walk()):
+    if is_stateful(last) or not any(isinstance(stage, Calling) for stage in last.walk()):
         return None
     return aside(lambda: _hidden_state(last))
 

@@ -26,7 +26,7 @@ class Step:
 class Replayed(Stage):
     """The whole of such a chain is one stage, so that `pack`, `repeat` and `mix` can follow it."""
 
-    positioned = False
+    seekable = False
 
     def __init__(self, origin: Divided | Borrowed, seed: int, steps: tuple[Step, ...] = ()) -> None:
         self.seed = derive(seed, len(steps))

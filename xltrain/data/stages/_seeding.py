@@ -71,7 +71,7 @@ class Seeder:
         self,
         function: Callable[[Any], Any],
         stage_seed: int,
-        identify: Callable[[Any], object],
+        seed_key: Callable[[Any], object],
         remake: Callable[[Any], Any] | None,
     ) -> Callable[[Any, Any], Any]:
         """A function of a key and its item, which gives what `function` would after `seed`.
@@ -85,7 +85,7 @@ class Seeder:
         seed_torch, from_python, from_numpy = torch.default_generator.manual_seed, random.random, np.random.random
 
         def in_full(key: Any, item: Any) -> Any:
-            self.seed(stage_seed, identify(key))
+            self.seed(stage_seed, seed_key(key))
             return function(item)
 
         if remake is None or not self._may_call_again:
@@ -94,7 +94,7 @@ class Seeder:
         def on_trial(key: Any, item: Any) -> Any:
             result = in_full(key, item)
             drawn = from_python(), from_numpy()
-            self.seed(stage_seed, identify(key))
+            self.seed(stage_seed, seed_key(key))
             counts[name] = counts[name] + 1 if drawn == (from_python(), from_numpy()) else _DRAWS
             return result
 
@@ -105,7 +105,7 @@ class Seeder:
                 self._set_canaries()
             canary = canaries[self._next_canary]
             self._next_canary += 1
-            seed_torch(zlib.crc32(repr(identify(key)).encode(), stage_seed))
+            seed_torch(zlib.crc32(repr(seed_key(key)).encode(), stage_seed))
             try:
                 result = function(item)
             except Exception:

@@ -65,14 +65,14 @@ class Records(Stage):
                 found.update(records)
         return [found[key] for key in keys]
 
-    def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
+    def reshard(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
         pieces = []
         for reader, state in enumerate(states):
             if state is not None:
                 pieces += self._left(replace(lane, reader=reader), state)
         return [{"pieces": [tuple(piece) for piece in part_of(pieces, turn, readers)]} for turn in range(readers)]
 
-    def identify(self, key: Key) -> object:
+    def seed_key(self, key: Key) -> object:
         return key[:2] if self.aliases is None else (self.aliases[key[0]], key[1])
 
     @property
@@ -113,7 +113,7 @@ class Records(Stage):
             return even_parts(tuple(range(count)), self.sizes, lane.readers)[lane.turn]
         order = tuple(permutation(count, lane.division_seed(self)).tolist())
         own = even_parts(order, self.sizes, lane.readers)[lane.turn]
-        return [own[place] for place in permutation(len(own), derive(lane.common_seed(self), lane.turn)).tolist()]
+        return [own[place] for place in permutation(len(own), derive(lane.shared_seed(self), lane.turn)).tolist()]
 
     def _left(self, lane: Lane, state: State) -> list[Piece]:
         pieces = self._pieces(lane, state)[state.get("finished", 0) :]
@@ -148,7 +148,7 @@ class Indices(Stage):
     def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
         return list(keys)
 
-    def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
+    def reshard(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
         left: list[range] = []
         first_readers = lane.readers
         for reader, state in enumerate(states):
@@ -204,5 +204,5 @@ def _order(stage: Stage, size: int, unshared: int, lane: Lane, readers: int) -> 
     if lane.salt or any(lane.rounds):
         for turn in range(min(readers, unshared)):
             part = order[turn:unshared:readers]
-            order[turn:unshared:readers] = part[permutation(len(part), derive(lane.common_seed(stage), turn))]
+            order[turn:unshared:readers] = part[permutation(len(part), derive(lane.shared_seed(stage), turn))]
     return order

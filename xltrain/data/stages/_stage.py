@@ -62,12 +62,12 @@ class Lane:
         """The same for all readers and rounds of a pass."""
         return derive(self.share.seed, self.pass_index or 0, self.parts, stage.seed)
 
-    def common_seed(self, stage: Stage) -> int:
+    def shared_seed(self, stage: Stage) -> int:
         """The same for all readers of a round."""
         return derive(self.division_seed(stage), self.salt, self.rounds)
 
     def own_seed(self, stage: Stage) -> int:
-        return derive(self.common_seed(stage), self.reader, self.readers, self.deals)
+        return derive(self.shared_seed(stage), self.reader, self.readers, self.deals)
 
 
 class Stage:
@@ -77,11 +77,11 @@ class Stage:
     seed = 0
     divides_itself = True
     endless = False
-    positioned = True
+    seekable = True
     """Whether all of its data comes from `records` or from `source(seek=True)`."""
     random = False
     """Whether it seeds the global generators, for a function that may draw from them."""
-    tokens: int | None = None
+    tokens_per_item: int | None = None
     """How many tokens each item has room for, if it is packed."""
 
     def read(self, lane: Lane, notes: Notes) -> Iterator[Entry]:
@@ -92,11 +92,11 @@ class Stage:
         """The items that `read` gave with these keys, to whichever reader."""
         raise NotImplementedError
 
-    def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
+    def reshard(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
         """States for that many new readers, who read what the old ones had left. None is one with nothing left."""
         raise NotImplementedError
 
-    def identify(self, key: Key) -> object:
+    def seed_key(self, key: Key) -> object:
         """The key without what depends on how a file is stored. It seeds the functions that get the item."""
         return key
 
@@ -139,17 +139,17 @@ class Link(Stage):
         self.seed = before.seed + 1
         self.divides_itself = before.divides_itself
         self.endless = before.endless
-        self.positioned = before.positioned
-        self.tokens = before.tokens
+        self.seekable = before.seekable
+        self.tokens_per_item = before.tokens_per_item
 
     def rebuild(self, lane: Lane, keys: Sequence[Key]) -> list[Any]:
         return self.input.rebuild(lane, keys)
 
-    def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
-        return self.input.deal(lane, states, readers)
+    def reshard(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
+        return self.input.reshard(lane, states, readers)
 
-    def identify(self, key: Key) -> object:
-        return self.input.identify(key)
+    def seed_key(self, key: Key) -> object:
+        return self.input.seed_key(key)
 
     def origin(self, key: Key) -> Origin | None:
         return self.input.origin(key)
@@ -170,8 +170,8 @@ class Holder(Link):
     def held(self, state: State) -> Sequence[tuple[Key, int]]:
         return state.get("held", ())
 
-    def deal(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
-        inputs = self.input.deal(lane, states_of("input", states), readers)
+    def reshard(self, lane: Lane, states: Sequence[State | None], readers: int) -> list[State]:
+        inputs = self.input.reshard(lane, states_of("input", states), readers)
         backlog = [each for state in states if state is not None for each in self._backlog(state)]
         return [{"input": state, "backlog": own} for state, own in zip(inputs, cut(backlog, readers), strict=True)]
 

@@ -20,11 +20,11 @@ from xltrain.data.stages._functions import Filter, FlatMap, Map
 from xltrain.data.stages._manifest import encoded_manifest
 from xltrain.data.stages._migration import own_position
 from xltrain.data.stages._mixing import Repeat
-from xltrain.data.stages._origins import this_reader
+from xltrain.data.stages._origins import current_reader
 from xltrain.data.stages._packing import Pack
 from xltrain.data.stages._padding import Padder, Width
 from xltrain.data.stages._position import Cursor, Position, signature
-from xltrain.data.stages._probe import hidden_state
+from xltrain.data.stages._probe import find_hidden_state
 from xltrain.data.stages._replayed import Replayed, Step
 from xltrain.data.stages._samples import Length, measure
 from xltrain.data.stages._seeding import Seeder
@@ -139,7 +139,7 @@ class Stream(IterableDataset[Any]):
         self._count_pass(start)
         if isinstance(self._last, Replayed):
             return self._last.items(start.lane(share, Seeder(borrows=False)))
-        return map(itemgetter(1), Cursor(self._last, start, share, borrows_generators=True).entries())
+        return map(itemgetter(1), Cursor(self._last, start, share, restore_rng=True).entries())
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask for its rank.
@@ -165,7 +165,7 @@ class Stream(IterableDataset[Any]):
         """The beginning of the next pass."""
         # Copies of a chain that nothing divides must stay alike, so that the engine can tell that they are copies.
         divided = any(stage.divides_itself for stage in self._last.walk())
-        reader, readers = this_reader(share) if divided and not isinstance(self._last, Replayed) else (0, 1)
+        reader, readers = current_reader(share) if divided and not isinstance(self._last, Replayed) else (0, 1)
         salt = 0
         if self._pass_index is None:
             worker = get_worker_info()
@@ -205,7 +205,7 @@ class SeekingStream(Stream):
         if self._cursor is not None:
             if not self._cursor.is_between_items:
                 raise ConfigError(_IN_MID_ITEM)
-            self._position.advance(self._cursor.take_move())
+            self._position.advance(self._cursor.take_delta())
         return self._with_manifest(self._position, self._reading)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -215,8 +215,8 @@ class SeekingStream(Stream):
         it gave on all of them, and what they had left is dealt anew. So it is after a change of files or corpora.
         """
         share = self._share()
-        reading, position = own_position(self._last, state, *this_reader(share), share)
-        if position.stages and (finding := hidden_state(self._last)):
+        reading, position = own_position(self._last, state, *current_reader(share), share)
+        if position.stages and (finding := find_hidden_state(self._last)):
             raise ConfigError(f"The stream cannot resume by position: {finding}.")
         self._reading, self._position = reading, position
         self._cursor, self._loaded_by = None, os.getpid()
@@ -243,7 +243,7 @@ class SeekingStream(Stream):
             self._passes_begun = self._position.salt
         self._count_pass(self._position)
         self._read_by_workers[0] = get_worker_info() is not None
-        self._cursor, self._loaded_by = Cursor(self._reading, self._position, share, borrows_generators=True), None
+        self._cursor, self._loaded_by = Cursor(self._reading, self._position, share, restore_rng=True), None
         return map(itemgetter(1), self._cursor.entries())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -274,7 +274,7 @@ _WORKERS_HAVE_COPIES = (
 
 
 def chain_of(last: Stage) -> Stream:
-    if last.positioned:
+    if last.seekable:
         return SeekingStream(last)
     return Stream(last)
 

@@ -22,8 +22,7 @@ from isal import igzip
 
 import xltrain as xt
 from xltrain.data import Data, Packed, records
-from xltrain.data._context import Context
-from xltrain.data._feed import Feed
+from xltrain.data.feed import Feed
 
 if TYPE_CHECKING:
     from benchmarks.contenders import Figures
@@ -108,7 +107,7 @@ def _xltrain(pattern: str, seeded: bool = False) -> Any:
 
 
 def _engine(pattern: str, seeded: bool = False) -> Iterable[Any]:
-    feed = Feed(Data(_xltrain(pattern, seeded)), "train", Context())
+    feed = Feed(Data(_xltrain(pattern, seeded)), "train")
     return (window.batches[0] for window in feed.one_pass())
 
 

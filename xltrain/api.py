@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from xltrain import callbacks as built_in
 from xltrain._utils.weight_names import as_patterns
 from xltrain.accel import Accelerator, ProcessInfo, choose
-from xltrain.data._source import Data, as_data, by_name
+from xltrain.data.spec import Data, as_data, by_name
 from xltrain.distributed._launch import Launch
 from xltrain.distributed.setup import check_settings
 from xltrain.engine import _fit, _inference

@@ -144,15 +144,13 @@ def test_two_hosts_run_an_uneven_pass_to_the_end_as_two_processes_do():
 
 def turns_of_a_pass(lengths):
     """What a host with 4 of a slice's devices would run, through the real feed and real gloo."""
-    from xltrain.data._context import Context
-    from xltrain.data._feed import Feed
-    from xltrain.distributed.comm import SyncedFlags
+    from xltrain.data.feed import Feed
 
     launch = Launch.detect(60)
     launch.join("gloo")
     comm = launch.new_communicator(lambda: "testing")
     own = [torch.full((length,), place()[0]) for length in lengths[place()[0]]]
-    feed = Feed(xt.Data(own, shard="self"), "train", Context(comm=comm, flags=SyncedFlags(comm), compare_shapes=True))
+    feed = Feed(xt.Data(own, shard="self"), "train", data_group=comm, compare_shapes=True)
     turns = [share(comm, window.batches, window.sizes, window.same_shapes, 4) for window in feed.one_pass()]
     return [(each.joined, [(int(batch[0]), len(batch)) for batch in each.batches], each.sizes) for each in turns]
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_wor
 
 import xltrain as xt
 from xltrain.app.run._data_report import check
-from xltrain.data import _check, mix, source
+from xltrain.data import mix, source
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -135,7 +135,7 @@ def test_an_endless_stream_is_read_within_bounds(checked, monkeypatch):
     def endless():
         return (torch.tensor([number]) for number in itertools.count())
 
-    monkeypatch.setattr(_check, "MOST_BATCHES", 40)
+    monkeypatch.setattr("xltrain.data.check.MOST_BATCHES", 40)
     rows = checked(endless)
     assert rows["a pass"].startswith("more than 40 batches")
     assert rows["use"].startswith("epoch=steps")
@@ -143,7 +143,7 @@ def test_an_endless_stream_is_read_within_bounds(checked, monkeypatch):
     assert "never ends" not in checked(endless, epoch=xt.Steps(5))["warning"]
     assert checked(endless, limit_train_batches=70)["a pass"].startswith("more than 70 batches")
     assert "engine.limit_val_batches" in checked(endless, "val/news")["warning"]
-    monkeypatch.setattr(_check, "MOST_SECONDS", 0)
+    monkeypatch.setattr("xltrain.data.check.MOST_SECONDS", 0)
     assert checked(endless)["a pass"].startswith("more than 1 batch,")
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support import noise
 from xltrain.data import Packed, Padded, mix, records, source
-from xltrain.data._share import Share, set_share
+from xltrain.data.scope import DataRank, set_data_rank
 
 ENDLESS = 1000
 """The first id of the corpus that is repeated for ever."""
@@ -19,11 +19,11 @@ ENDLESS = 1000
 
 @contextmanager
 def as_reader(reader, readers):
-    previous = set_share(Share(reader, readers))
+    previous = set_data_rank(DataRank(reader, readers))
     try:
         yield
     finally:
-        set_share(previous)
+        set_data_rank(previous)
 
 
 def write_corpus(folder, sizes, kind="jsonl", first=0):

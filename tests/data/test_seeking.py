@@ -20,7 +20,7 @@ from tests.data.chains import tokenize, tokens_of, write_corpus
 from tests.ranks import Ranks, on_ranks
 from tests.support import Net, assert_same, engine, noise, quietly, stop_at, told, weights
 from xltrain.data import mix, records, source, stream
-from xltrain.data._check import examine
+from xltrain.data.check import examine
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

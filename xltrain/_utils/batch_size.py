@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from xltrain._utils.batches import ARRAYS, ATOMS, Collated, attribute_of, columns, is_referred_to, shapes_of
+from xltrain._utils.batches import ARRAYS, ATOMS, Collated, attribute_of, columns, is_external, shapes_of
 from xltrain._utils.tree import branches
 
 # What PyTorch Geometric, TensorDict and DGL call the size of their batches.
@@ -19,7 +19,7 @@ _SIZE_ATTRIBUTES = ("num_samples", "batch_size", "num_graphs")
 _CHANNELS = (1, 3)
 
 
-class Doubtful(int):
+class GuessedSize(int):
     """A batch's size that is only a guess, because its parts disagree about it."""
 
 
@@ -27,7 +27,7 @@ def size_of(batch: Any) -> int | None:
     """How many samples `batch` holds, or None if that cannot be told.
 
     It is what the batch, or a part of it, says of itself; else the first dimension of its tensors; else the length of
-    a list of plain values in it. Where these disagree, the commonest is given as `Doubtful`.
+    a list of plain values in it. Where these disagree, the commonest is given as `GuessedSize`.
     """
     kind = type(batch)
     if kind is Tensor:
@@ -66,7 +66,7 @@ def _collated_size(batch: Any, samples: list[Any], apparent: int | None, stacked
     if stacked or apparent is None or apparent == count or _keeps_apart(batch, samples):
         return count
     arrays = _arrays(parts)
-    if type(apparent) is Doubtful:
+    if type(apparent) is GuessedSize:
         shown = count in map(rows_of, parts) or any(array.shape[1:2] == (count,) for array in arrays)
         return count if shown or apparent > count > 1 else None
     if not arrays or _listed_size(batch) == apparent:
@@ -96,7 +96,7 @@ def _keeps_apart(batch: Any, samples: list[Any]) -> bool:
 
 
 def _parts(batch: Any) -> list[Any]:
-    return list(columns(batch, whole=lambda part: is_referred_to(part) or _stated_size(part)))
+    return list(columns(batch, whole=lambda part: is_external(part) or _stated_size(part)))
 
 
 def _arrays(parts: list[Any]) -> list[Any]:
@@ -161,13 +161,13 @@ def _tensor_rows(parts: list[Any]) -> list[int]:
 
 def _agreed(lengths: list[int], voters: list[int]) -> int | None:
     if len(set(lengths)) > 1:
-        return Doubtful(Counter(voters).most_common(1)[0][0])
+        return GuessedSize(Counter(voters).most_common(1)[0][0])
     return lengths[0] if lengths else None
 
 
 def _stated_size(batch: Any) -> int | None:
     """The size of a batch whose class knows it."""
-    if type(batch) in (list, tuple, dict) or isinstance(batch, (*ARRAYS, *ATOMS)) or is_referred_to(batch):
+    if type(batch) in (list, tuple, dict) or isinstance(batch, (*ARRAYS, *ATOMS)) or is_external(batch):
         return None
     if isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])
@@ -215,7 +215,7 @@ def _listed_size(batch: Any) -> int | None:
         return None
     # Plain tensors beside them could as well be several views of a batch of three sequences.
     plain = all(isinstance(each, ARRAYS) and rows_of(each) in channels for field in fields for each in field)
-    return Doubtful(len(images)) if plain and len(images) not in (1, *channels) else len(images)
+    return GuessedSize(len(images)) if plain and len(images) not in (1, *channels) else len(images)
 
 
 def _zipped_size(batch: Any) -> int | None:
@@ -227,7 +227,7 @@ def _zipped_size(batch: Any) -> int | None:
     if not any(listed):
         return None
     sizes = [size for own, field in zip(listed, fields, strict=True) if (size := own or size_of(field)) is not None]
-    return next((size for size in sizes if type(size) is Doubtful), _agreed(sizes, sizes))
+    return next((size for size in sizes if type(size) is GuessedSize), _agreed(sizes, sizes))
 
 
 def _size_beside_targets(batch: Any) -> int | None:

@@ -97,13 +97,13 @@ def _is_holder(value: Any, depth: int) -> bool:
     """Whether an object of the user's own class is there to carry the batch, rather than something it refers to."""
     if isinstance(value, (enum.Enum, *ATOMS)) or hasattr(type(value), "__del__"):
         return False
-    if callable(value) or is_referred_to(value):
+    if callable(value) or is_external(value):
         return False
     held = list(attributes(value).values())
-    return depth == 0 or any(isinstance(part, ARRAYS) for part in columns(held, _DEEPEST - 3, is_referred_to))
+    return depth == 0 or any(isinstance(part, ARRAYS) for part in columns(held, _DEEPEST - 3, is_external))
 
 
-def is_referred_to(value: Any) -> bool:
+def is_external(value: Any) -> bool:
     """Whether a batch that holds `value` only points to it. Such things can be huge."""
     return isinstance(value, (Dataset, DataLoader, torch.nn.Module, ModuleType, type))
 
@@ -159,7 +159,7 @@ def bytes_in(batch: Any) -> int:
             return total
     elif kind is Tensor:
         return batch.numel() * batch.itemsize  # type: ignore[no-any-return]
-    return sum(map(_bytes_in_column, columns(batch, whole=is_referred_to)))
+    return sum(map(_bytes_in_column, columns(batch, whole=is_external)))
 
 
 def _bytes_in_column(column: Any) -> int:

@@ -1,6 +1,6 @@
 """Data for the engine: `Data` says how to read it, and the stream stages build it."""
 
-from xltrain.data._source import Data
+from xltrain.data.spec import Data
 from xltrain.data.stages._beginnings import mix, records, source, stream
 from xltrain.data.stages._packing import Packed
 from xltrain.data.stages._padding import Padded

@@ -12,7 +12,7 @@ from typing import Any
 from xltrain._utils.batches import bytes_in
 from xltrain.data._context import Context
 from xltrain.data._refills import SMALL_BYTES, Refills
-from xltrain.data._scope import Scope, ShareScope
+from xltrain.data.scope import Scope, ShareScope
 from xltrain.errors import Interrupted
 
 LOOKING_BYTES = 32 << 20

@@ -16,20 +16,20 @@ _ENDLESS_BATCHES = 10_000
 
 
 @dataclass(frozen=True)
-class Extent:
+class PassLength:
     """The length of a pass, over all processes."""
 
     batches: int
     steps: int
 
 
-class PassLength:
+class LengthTracker:
     """The lengths of one feed's passes, whose windows hold up to `window` batches of each process."""
 
     def __init__(self, name: str, context: Context, window: int, limit: Limit, limit_name: str) -> None:
-        self.stated: Extent | None = None
+        self.stated: PassLength | None = None
         """What the data says of the present pass, within the limit."""
-        self.last_pass: Extent | None = None
+        self.last_pass: PassLength | None = None
         self.stop: int | None = None
         """The batch at which the limit cuts the reader short."""
         self.slack = 0
@@ -60,12 +60,12 @@ class PassLength:
         else:
             if isinstance(self._limit, float) and not any(counts):
                 self._refuse_rounding_to_none(max(whole or 0 for _, whole in views))
-            self.stated = Extent(sum(counts), math.ceil(max(counts) / (takers * self._window)))
+            self.stated = PassLength(sum(counts), math.ceil(max(counts) / (takers * self._window)))
         known = max((each.batches for each in (self.stated, self.last_pass) if each is not None), default=0)
         watched = self.endless_advice is not None and self.stop is None
         self.alarm = (2 * known or _ENDLESS_BATCHES) if watched else sys.maxsize
 
-    def finish(self, found: Extent) -> None:
+    def finish(self, found: PassLength) -> None:
         """Note the length of a pass that has ended."""
         self.last_pass = found
         if self.stated is not None and not 0 <= found.batches - self.stated.batches <= self.slack:
@@ -104,7 +104,7 @@ class PassLength:
                 f"Give a larger fraction, {self._limit_name}=1 for one batch, or 0 to turn the stage off."
             )
 
-    def _warn_false_length(self, stated: Extent, actual: str) -> None:
+    def _warn_false_length(self, stated: PassLength, actual: str) -> None:
         advice = "Nothing is dropped. Correct its __len__ or remove it."
         if self._workers_drop:
             advice = (

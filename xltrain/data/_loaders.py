@@ -17,9 +17,8 @@ from xltrain._utils.batches import copy_of, copy_of_array, is_dense
 from xltrain.data import _worker_process
 from xltrain.data._makeup import Makeup
 from xltrain.data._refills import SMALL_BYTES
-from xltrain.data._scope import lazily
-from xltrain.data._share import Share, set_share
 from xltrain.data._states import is_torchdatas
+from xltrain.data.scope import DataRank, lazily, set_data_rank
 from xltrain.errors import DataError
 
 
@@ -164,12 +163,12 @@ class WorkerView:
 @dataclass(frozen=True)
 class _EnterWorker:
     init: Callable[[int], None] | None
-    share: Share
+    share: DataRank
 
     def __call__(self, worker_id: int) -> None:
         _worker_process.outlive_signals()
         _worker_process.own_file_offsets()
-        set_share(self.share)
+        set_data_rank(self.share)
         view = WorkerView(torch_worker._worker_info)
         torch_worker._worker_info = view  # type: ignore[assignment]
         view.real.dataset._enter_worker(view, self.init)
@@ -195,7 +194,7 @@ def without_workers(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
 class LoaderCopy:
     """A shallow copy of a DataLoader, of the same class, that the engine is free to change."""
 
-    def __init__(self, original: DataLoader[Any], share: Share, **changes: Any) -> None:
+    def __init__(self, original: DataLoader[Any], share: DataRank, **changes: Any) -> None:
         self._original = original
         self._attributes = dict(vars(original))
         self._iterator: Any = None

@@ -10,9 +10,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from xltrain._utils import random_state
 from xltrain.data._context import Context
-from xltrain.data._scope import Scope
-from xltrain.data._share import Share
-from xltrain.data._source import Data, check_batches, is_function
 from xltrain.data.division._hidden import HiddenWorkers
 from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.readers import _seeking
@@ -20,6 +17,8 @@ from xltrain.data.readers._base import Reader
 from xltrain.data.readers._indexed import IndexedReader
 from xltrain.data.readers._lists import ListReader
 from xltrain.data.readers._streams import StreamReader
+from xltrain.data.scope import DataRank, Scope
+from xltrain.data.spec import Data, check_batches, is_function
 from xltrain.data.stages._mixing import Mix
 from xltrain.data.stages._stream import last_stage
 from xltrain.errors import DataError
@@ -72,5 +71,5 @@ def _in_turn(make: Callable[[], Any], context: Context) -> Any:
 def _call(function: Callable[[], Any], context: Context, pass_index: int) -> Any:
     comm, seed = context.comm, context.seed
     # The seed is the same for every loader, so that functions which split one dataset agree.
-    with Scope(random_state.derive(seed, "build", pass_index), Share(comm.rank, comm.world_size, seed)):
+    with Scope(random_state.derive(seed, "build", pass_index), DataRank(comm.rank, comm.world_size, seed)):
         return function()

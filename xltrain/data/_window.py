@@ -12,7 +12,7 @@ from xltrain.data.readers._base import Reader
 from xltrain.errors import DataError, PeerError
 
 
-class Window:
+class MicroBatches:
     """One step's batches on this process. Once it is agreed on, its counts are over all processes."""
 
     __slots__ = ("_collect", "batches", "count", "error", "first_index", "same_shapes", "samples", "sizes", "tokens")

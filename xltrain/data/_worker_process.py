@@ -22,7 +22,7 @@ from typing import Any
 from torch.utils.data._utils import signal_handling
 
 from xltrain._utils import stop_signals
-from xltrain.data._share import is_reading
+from xltrain.data.scope import engine_is_reading
 
 _WATCHER = "xltrain-parent"
 _SAVING_SECONDS = 30
@@ -47,7 +47,7 @@ def starting(loader: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sparing_hidden_workers() -> Iterator[None]:
+def protecting_hidden_workers() -> Iterator[None]:
     """For the length of a run. After it, workers that the engine cannot reach must obey SIGTERM again."""
     flag = mmap.mmap(-1, 1)
     flag[0] = 1
@@ -88,7 +88,7 @@ def outlive_signals() -> None:
 
 def _after_fork() -> None:
     """Reach the workers of a DataLoader that is hidden inside another iterable, right after torch sets them up."""
-    if is_reading():
+    if engine_is_reading():
         torchs_own = signal_handling._set_worker_signal_handlers
 
         def both() -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from xltrain._utils.batches import ATOMS, is_referred_to
+from xltrain._utils.batches import ATOMS, is_external
 from xltrain._utils.contents import Contents, holders_of, read, write
 from xltrain.errors import ConfigError
 
@@ -109,7 +109,7 @@ class Beginning:
             if watch and not value.is_inference():
                 self.tensors.append(value)
             return
-        if callable(value) or is_referred_to(value):
+        if callable(value) or is_external(value):
             return
         # A Hugging Face cache has the tensors of all earlier blocks, and a block only adds its own.
         watch = watch and not _is_cache(value)

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from xltrain._utils.batches import copy_of
-from xltrain.data._context import Context
-from xltrain.data._feed import Feed, closing
-from xltrain.data._source import Data
-from xltrain.data._window import Window
+from xltrain.data._window import MicroBatches
+from xltrain.data.feed import Feed, FeedFactory, closing
+from xltrain.data.spec import Data
 from xltrain.distributed._base import Strategy
 from xltrain.distributed._gradients import Batches
 from xltrain.distributed.comm import Communicator
@@ -52,19 +51,21 @@ def eval_mode(task: nn.Module) -> Iterator[None]:
                 module.train(training)
 
 
-def open_feeds(stage: str, loaders: dict[str | None, Data], limit: Limit, context: Context) -> dict[str | None, Feed]:
+def open_feeds(
+    stage: str, loaders: dict[str | None, Data], limit: Limit, new_feed: FeedFactory
+) -> dict[str | None, Feed]:
     """A feed for each of a stage's loaders; none, if the limit turns the stage off."""
     if limit == 0:
         return {}
     feeds, setting = {}, f"limit_{stage}_batches"
     for name, data in loaders.items():
         label = stage if name is None else f"{stage}/{name}"
-        feeds[name] = Feed(data, label, context, limit=limit, limit_name=setting)
+        feeds[name] = new_feed(data, label, limit=limit, limit_name=setting)
         feeds[name].length.endless_advice = f"If it is, set {setting} to a number of batches."
     return feeds
 
 
-def _copied(window: Window) -> Window:
+def _copied(window: MicroBatches) -> MicroBatches:
     """A step may change its batch in place."""
     twin = copy.copy(window)
     twin.batches = copy_of(window.batches)
@@ -135,7 +136,7 @@ class Evaluator:
         self._activity = activity
         self._signal = signal
         self._capture = capture
-        self._begun: dict[str | None, tuple[Iterable[Window], dict[str, Any]]] = {}
+        self._begun: dict[str | None, tuple[Iterable[MicroBatches], dict[str, Any]]] = {}
         """The passes that the sanity run has begun, each with its feed's state before that."""
         self._throughputs = {name: Throughput(feed, warn) for name, feed in feeds.items()}
         self._steps = dict.fromkeys(feeds, 0)
@@ -234,7 +235,7 @@ class Evaluator:
             self._run.loader = None
 
     @torch.no_grad()
-    def _measure(self, name: str | None, windows: Iterable[Window]) -> Tally:
+    def _measure(self, name: str | None, windows: Iterable[MicroBatches]) -> Tally:
         prefix, figures, tally = self.feeds[name].name + "/", self._record.new_figures(True), Tally(self._accel)
         losses_seen = 0
 

@@ -25,8 +25,8 @@ from xltrain.checkpoint.formats import peek_checkpoint
 from xltrain.checkpoint.shard_writer import ShardWriter
 from xltrain.checkpoint.state import RunState
 from xltrain.checkpoint.weights import mark_as_fitted, weights_to_load
-from xltrain.data._feed import closing
-from xltrain.data._source import Data
+from xltrain.data.feed import closing
+from xltrain.data.spec import Data
 from xltrain.distributed._gradients import LossScaler
 from xltrain.distributed._recompute import activation_checkpointing
 from xltrain.engine import _misnamed, _plan
@@ -89,7 +89,7 @@ class _Fit:
         self._init_skip = init_skip
         settings, run = setup.settings, basics.run
         self._setup, self._basics, self._settings, self._run = setup, basics, settings, run
-        self._feed = _plan.training_feed(train, settings, basics.context)
+        self._feed = _plan.training_feed(train, settings, basics.new_feed)
         self._evaluator = basics.evaluator("val", val, settings.limit_val_batches)
         self._feed.held_out = self._evaluator.feeds.values()
         self._controller = Controller(self._feed)
@@ -199,7 +199,7 @@ class _Fit:
         state.register_attribute("epoch", self._run, "epoch")
         state.register_value("seconds", self._budget.seconds, self._budget.add_earlier)
         state.register_value("metrics", lambda: latest, latest.update)
-        state.register_per_process("data", feed.state_dict, feed.load_places)
+        state.register_per_process("data", feed.state_dict, feed.load_rank_states)
         state.register_attribute("validated_at", self._timing, "done_at")
         state.register("validation", self._evaluator)
         state.register("validation_data", self._evaluator.data)
@@ -273,7 +273,7 @@ class _Fit:
         state.register_value("plan", plan.state_dict)
         self._timing.plan(run.total_steps, plan.stated_steps, plan.no_length)
         if isinstance(settings.limit_val_batches, float):
-            with self._feed.unwatched():
+            with self._feed.ignoring_changes():
                 for feed in self._evaluator.feeds.values():
                     feed.measure(exactly=False)
 
@@ -495,7 +495,7 @@ class _Fit:
             basics.hooks.check_portable()
         basics.flags.sync()
         if batches and self._run.validates and not self._budget.reason_to_stop():
-            with self._feed.unwatched(), self._evaluator.evaluating():
+            with self._feed.ignoring_changes(), self._evaluator.evaluating():
                 self._evaluator.try_out(batches)
 
     def _copy_state(self, state: RunState) -> dict[str, Any]:
@@ -522,7 +522,7 @@ class _Fit:
 
     def _finish(self, first_step: int) -> None:
         basics, run, feed = self._basics, self._run, self._feed
-        feed.audit()
+        feed.check_sharding()
         if isinstance(self._controller.policy, Length):
             feed.length.warn_if_longer(feed.batches)
         self._reason = self._budget.reason_to_stop() or ""

@@ -12,8 +12,8 @@ import torch
 from xltrain._utils import parameters, serialization
 from xltrain._utils.batches import map_tensors
 from xltrain.checkpoint.weights import weights_to_load
-from xltrain.data._feed import Feed, closing
-from xltrain.data._source import Data
+from xltrain.data.feed import closing
+from xltrain.data.spec import Data
 from xltrain.engine import _misnamed
 from xltrain.engine._evaluate import eval_mode
 from xltrain.engine._opening import Basics, is_running, opened
@@ -106,7 +106,7 @@ def predict(
     ):
         accel, strategy = basics.accel, basics.strategy
         step = strategy.prepare_step(task.predict_step, setup.settings.compute_precision, setup.settings.compile)
-        feed = Feed(data, "predict", basics.context)
+        feed = basics.new_feed(data, "predict")
         basics.hooks.call("on_start")
         basics.activity.doing = "predicting"
         try:

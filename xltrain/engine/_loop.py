@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from xltrain._utils.console import counted
 from xltrain._utils.parameters import MasterWeights
-from xltrain.data._feed import Feed
+from xltrain.data.feed import Feed
 from xltrain.distributed.comm import SAVE, STOP, Communicator, SyncedFlags
 from xltrain.engine._activity import Activity
 from xltrain.engine._budget import Budget
@@ -232,7 +232,7 @@ class Loop:
             self.timing.mark_done(self.run.step)
             self.record.publish("on_eval_end", metrics)
         self.captures.expect_changes()
-        self.feed.reclaim(self.evaluator.feeds.values())
+        self.feed.restore_epoch(self.evaluator.feeds.values())
         self.schedules.advance("eval")
         self.record.log()
         self.flags.sync()

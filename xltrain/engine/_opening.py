@@ -19,9 +19,9 @@ from xltrain._utils.console import Console, logger
 from xltrain.accel import Accelerator, RunOptions
 from xltrain.checkpoint._finding import LoadedCheckpoint
 from xltrain.checkpoint.resolve import CheckpointResolver
-from xltrain.data._context import Context
-from xltrain.data._source import Data
-from xltrain.data._worker_process import sparing_hidden_workers
+from xltrain.data._worker_process import protecting_hidden_workers
+from xltrain.data.feed import Feed, FeedFactory
+from xltrain.data.spec import Data
 from xltrain.distributed._base import Strategy
 from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
 from xltrain.distributed.setup import create_strategy
@@ -81,7 +81,7 @@ class Basics:
     flags: SyncedFlags
     console: Console
     activity: Activity
-    context: Context
+    new_feed: FeedFactory
     guard: Guard
     generators: Generators
     hooks: Hooks
@@ -104,7 +104,7 @@ class Basics:
         step = self.strategy.prepare_step(task.eval_step, settings.compute_precision, settings.compile)
         return Evaluator(
             stage,
-            functools.partial(open_feeds, stage, loaders, limit, self.context),
+            functools.partial(open_feeds, stage, loaders, limit, self.new_feed),
             weighted_by_labels(step, task, self.console.say),
             run=self.run,
             strategy=self.strategy,
@@ -156,7 +156,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
             flags, loader_wait, launch.rank, launch.timeout, give_up=functools.partial(_say_stuck, launch.rank)
         )
         stack.enter_context(guard.guarding(handles_signals=writes))
-        stack.enter_context(sparing_hidden_workers())
+        stack.enter_context(protecting_hidden_workers())
         records = writes and _claim_folder(stack, setup, comm)
         folder = None
         if records and setup.run_dir is not None:
@@ -189,7 +189,16 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
             flags=flags,
             console=console,
             activity=activity,
-            context=Context(settings.seed, comm, flags, console, loader_wait, accel.one_program),
+            new_feed=functools.partial(
+                Feed,
+                seed=settings.seed,
+                data_group=comm,
+                world=comm,
+                flags=flags,
+                console=console,
+                loader_wait=loader_wait,
+                compare_shapes=accel.one_program,
+            ),
             guard=guard,
             generators=Generators(settings.seed, strategy.step_comm.rank, accel),
             hooks=hooks,

@@ -11,10 +11,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain._utils.console import Console, counted
-from xltrain.data import _tokens
-from xltrain.data._context import Context
-from xltrain.data._feed import Feed
-from xltrain.data._source import Data
+from xltrain.data.feed import Feed, FeedFactory
+from xltrain.data.spec import Data
+from xltrain.data.tokens import count_tokens, count_tokens_if_cheap, tokens_per_full_batch
 from xltrain.epochs import _policies
 from xltrain.epochs._policies import Exhaust, Length, Policy, Steps
 from xltrain.errors import ConfigError
@@ -41,23 +40,29 @@ class Plan:
         return {name: value for name, value in vars(self).items() if name not in ("policy", "no_length")}
 
 
-def training_feed(data: Data, settings: Settings, context: Context) -> Feed:
+def training_feed(data: Data, settings: Settings, new_feed: FeedFactory) -> Feed:
     if settings.overfit_batches and isinstance(data.source, Iterator):
         # A generator gives the same batches again only from a recording.
         (recording,) = itertools.tee(data.source, 1)
         data = replace(data, source=lambda: copy.copy(recording), reload=True)
     limit_name = "overfit_batches" if settings.overfit_batches else "limit_train_batches"
-    feed = Feed(data, "train", context, settings.accumulate_grad_batches, settings.limit_train_batches, limit_name)
-    feed.frozen = bool(settings.overfit_batches)
-    feed.count_tokens = _tokens.count_if_cheap
+    feed = new_feed(
+        data,
+        "train",
+        micro_batches=settings.accumulate_grad_batches,
+        limit=settings.limit_train_batches,
+        limit_name=limit_name,
+    )
+    feed.repeats_first_pass = bool(settings.overfit_batches)
+    feed.count_tokens = count_tokens_if_cheap
     if settings.max_tokens is not None:
-        feed.count_tokens = _tokens.count
+        feed.count_tokens = count_tokens
     return feed
 
 
 def step_tokens(feed: Feed, settings: Settings, world_size: int) -> int | None:
     """The tokens of a step over all processes, if the batches are packed."""
-    tokens = _tokens.in_a_full_batch(feed.reader.source)
+    tokens = tokens_per_full_batch(feed.reader.source)
     return tokens and tokens * settings.accumulate_grad_batches * world_size
 
 
@@ -95,7 +100,7 @@ def make(
         feed.length.endless_advice = _ENDLESS_ADVICE
     budgets: tuple[Any, ...] = settings.max_epochs, settings.max_steps, settings.limit_train_batches
     if settings.max_tokens is not None:  # Without it, the basis reads as it does in older checkpoints.
-        budgets += (settings.max_tokens, _tokens.in_a_full_batch(reader.source))
+        budgets += (settings.max_tokens, tokens_per_full_batch(reader.source))
     plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, world_size)))
     if extent and not feed.varies_by_pass():
         plan.batches = extent.batches
@@ -134,8 +139,8 @@ def _count(feed: Feed, console: Console) -> int:
 def _describe(feed: Feed, world: int, window: int) -> str:
     source = feed.reader.source
     parts = [type(source).__name__, "no length"]
-    if feed.extent:
-        parts[1] = f"{counted(feed.extent.batches, 'batch')} a pass"
+    if feed.stated_length:
+        parts[1] = f"{counted(feed.stated_length.batches, 'batch')} a pass"
     if isinstance(source, DataLoader):
         parts[0] = type(source.dataset).__name__
         parts.append(counted(source.num_workers, "worker"))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xltrain._utils.batches import ATOMS, is_referred_to
+from xltrain._utils.batches import ATOMS, is_external
 from xltrain._utils.contents import Contents, holders_of, read, write
 from xltrain._utils.user_code import globals_named_by, is_users
 from xltrain.task import Task
@@ -74,7 +74,7 @@ class TaskState:
 
     def _visit(self, values: Iterable[Any], depth: int, is_own: bool) -> None:
         for value in values:
-            if isinstance(value, ATOMS) or id(value) in self._seen or is_referred_to(value) or callable(value):
+            if isinstance(value, ATOMS) or id(value) in self._seen or is_external(value) or callable(value):
                 continue
             self._seen.add(id(value))
             if isinstance(value, (Tensor, np.ndarray)):

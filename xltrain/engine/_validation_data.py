@@ -12,8 +12,8 @@ from typing import Any
 
 from xltrain._utils.digests import sample_digests
 from xltrain._utils.tree import map_leaves
-from xltrain.data._feed import Feed, closing
-from xltrain.data._window import Window
+from xltrain.data._window import MicroBatches
+from xltrain.data.feed import Feed, closing
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import DataError
 
@@ -76,7 +76,7 @@ class ValidationData:
         # What a callback logs under a name of its own may come from any loader.
         return [name for name in self._known if metric.startswith(f"{name}/")] or list(self._known)
 
-    def watching(self, name: str, windows: Iterable[Window], passes: dict[str, Any]) -> Iterator[Window]:
+    def watching(self, name: str, windows: Iterable[MicroBatches], passes: dict[str, Any]) -> Iterator[MicroBatches]:
         """The `windows` of a loader's pass, which began from the feed's state `passes`."""
         if name not in self._unchecked:
             yield from windows
@@ -156,7 +156,7 @@ def _without_folder(leaf: Any) -> Any:
     return leaf.rpartition("/")[2] if isinstance(leaf, str) and leaf.startswith("/") else leaf
 
 
-def _add(fingerprint: Fingerprint, window: Window) -> None:
+def _add(fingerprint: Fingerprint, window: MicroBatches) -> None:
     for batch, size in zip(window.batches, window.sizes, strict=True):
         fingerprint[0] += size or 1
         fingerprint[1] += sum(sample_digests(map_leaves(_without_folder, batch)))

@@ -20,19 +20,19 @@ class Supply(Protocol):
     """By how many steps a resume under other settings has moved the pass on, or back, in the present epoch."""
 
     @property
-    def extent(self) -> Any:
+    def stated_length(self) -> Any:
         """The stated length of the pass, with its `steps`, or None."""
 
     def next(self) -> Any:
         """A window, with its `count` of batches, `samples` and `tokens`. An empty one says that the pass had ended."""
 
-    def settle(self, window: Any) -> bool:
+    def mark_used(self, window: Any) -> bool:
         """Whether `window`, now used, ended its pass."""
 
     def steps_to_skip(self) -> int:
         """What `steps_ahead` will be once the pass has begun."""
 
-    def owes_samples(self) -> bool:
+    def has_short_batches_left(self) -> bool:
         """Whether the stated length is true, but takes a few batches more than it says."""
 
 
@@ -90,7 +90,7 @@ class Controller:
         """The steps that the present epoch is likely to have, given the extent of the latest whole pass, if any."""
         if isinstance(self.policy, Steps):
             return self.policy.steps
-        extent = self._supply.extent
+        extent = self._supply.stated_length
         if isinstance(self.policy, Exhaust):
             extent = last_pass or extent
         return extent and extent.steps
@@ -115,7 +115,7 @@ class Controller:
     def complete(self, epoch: Epoch, window: Any) -> None:
         """Count the step that was made from `window`, and see whether it ends the epoch."""
         supply, policy = self._supply, self.policy
-        pass_ended = supply.settle(window)
+        pass_ended = supply.mark_used(window)
         self.step += 1
         self.tokens += window.tokens
         epoch.steps += 1
@@ -124,20 +124,20 @@ class Controller:
         if isinstance(policy, Steps):
             if epoch.steps >= policy.steps:
                 epoch.ended_by = "steps"
-        elif isinstance(policy, Exhaust) or supply.extent is None:
+        elif isinstance(policy, Exhaust) or supply.stated_length is None:
             if pass_ended:
                 epoch.ended_by = "exhausted"
         elif isinstance(policy, WholePass):
             # A sampler that has given twice its length is taken for endless.
-            if pass_ended or (supply.batches >= 2 * supply.extent.batches and self._has_its_length(epoch)):
+            if pass_ended or (supply.batches >= 2 * supply.stated_length.batches and self._has_its_length(epoch)):
                 epoch.ended_by = "length"
-        elif self._has_its_length(epoch) and not supply.owes_samples():
+        elif self._has_its_length(epoch) and not supply.has_short_batches_left():
             epoch.ended_by = "length"
 
     def _has_its_length(self, epoch: Epoch) -> bool:
-        if isinstance(self.policy, Steps) or self._supply.extent is None:
+        if isinstance(self.policy, Steps) or self._supply.stated_length is None:
             return False
-        return bool(epoch.steps + self._supply.steps_ahead >= self._supply.extent.steps)
+        return bool(epoch.steps + self._supply.steps_ahead >= self._supply.stated_length.steps)
 
     def close_epoch(self, epoch: Epoch) -> None:
         self.done.append(epoch)

@@ -8,7 +8,7 @@ from typing import Any
 
 from xltrain._utils.console import counted, logger
 from xltrain.data import Data
-from xltrain.data._check import Findings, Pass, examine
+from xltrain.data.check import Findings, Pass, examine
 from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
 from xltrain.engine._faults import Guard
 from xltrain.epochs import Length, Steps

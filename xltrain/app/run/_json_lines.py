@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from xltrain._utils.batch_size import Doubtful, size_of
+from xltrain._utils.batch_size import GuessedSize, size_of
 from xltrain._utils.tree import branches
 from xltrain.errors import ConfigError
 from xltrain.storage.files import atomic_write, to_json
@@ -39,7 +39,7 @@ def write(file: Path, batches: list[Batch], rank: int, world_size: int) -> int:
 
 
 def _size(output: Any, size: int | None) -> int | None:
-    if size is None or isinstance(size, Doubtful):
+    if size is None or isinstance(size, GuessedSize):
         return size_of(output) or size
     return size
 

@@ -13,12 +13,12 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain._utils.digests import mostly_distinct
-from xltrain.data._aside import aside
 from xltrain.data._makeup import Makeup, differing, items_of, length_of
-from xltrain.data._scope import Scope
 from xltrain.data.division._loaded import LOADED_SAMPLES, Loaded, load
 from xltrain.data.division._overlap import are_copies
 from xltrain.data.division._verdict import BUILD_ALIKE, DEALT, LIKELY_PARTS, PARTS, Verdict, doubtful
+from xltrain.data.fork import run_in_fork
+from xltrain.data.scope import Scope
 from xltrain.distributed.comm import Communicator
 
 _COMPARED_LISTS = 16
@@ -68,7 +68,7 @@ class DatasetComparison:
         paths = differing(list(views))
         keys = _spread_over(size or 0) if keys is None else keys
         inner = [each for at, each in makeup.datasets.items() if at and any(path.startswith(at) for path in paths)]
-        found = self._comm.all_gather(aside(lambda: load(self._loader, keys, inner, scope)))
+        found = self._comm.all_gather(run_in_fork(lambda: load(self._loader, keys, inner, scope)))
         loaded = [each for each in found if each is not None]
         self._scratch.update(*(each.scratch for each in loaded))
         paths -= self._scratch

@@ -18,7 +18,7 @@ from xltrain._utils.batches import columns
 from xltrain._utils.digests import digest
 from xltrain.data._loaders import act_as_worker, has_own_iteration, without_workers
 from xltrain.data._makeup import Makeup, differing
-from xltrain.data._scope import Scope
+from xltrain.data.scope import Scope
 
 LOADED_SAMPLES = 16
 

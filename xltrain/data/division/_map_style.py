@@ -8,12 +8,12 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain.data._loaders import index_sampler
-from xltrain.data._scope import Scope
 from xltrain.data.division import _samplers
 from xltrain.data.division._datasets import DatasetComparison, size_of_dataset
 from xltrain.data.division._loaded import LOADED_SAMPLES
 from xltrain.data.division._samplers import DEALT_FROM_RANK_0, SAMPLER_DIVIDES, Draws
 from xltrain.data.division._verdict import DEALT, Verdict, doubtful
+from xltrain.data.scope import Scope
 from xltrain.distributed.comm import Communicator
 
 _ONCE = 'Divide only one of them, or set shard="self" if this is meant.'

@@ -21,10 +21,10 @@ from xltrain._utils import random_state
 from xltrain._utils.batch_size import rows_of, size_of
 from xltrain._utils.batches import ARRAYS, bytes_in, columns
 from xltrain._utils.digests import digest, mostly_distinct, some_values
-from xltrain.data._aside import aside
 from xltrain.data._buffer import LOOKING_BYTES
 from xltrain.data._loaders import act_as_worker, without_workers
-from xltrain.data._scope import Scope
+from xltrain.data.fork import run_in_fork
+from xltrain.data.scope import Scope
 from xltrain.data.stages._origins import current_reader
 
 _MOST_SAMPLES = 4096
@@ -73,11 +73,11 @@ class Prober:
 
     def glance(self) -> Probe | None:
         """The first two batches, and whether making them asked for the rank."""
-        return aside(self._glance)
+        return run_in_fork(self._glance)
 
     def read(self, reseed: Callable[[], None] | None = None, at: int = 0, most: int = sys.maxsize) -> Probe | None:
         """A few thousand samples in at `most` so many batches, with a call of `reseed` before batch `at`."""
-        return aside(lambda: self._read(most, reseed, at))
+        return run_in_fork(lambda: self._read(most, reseed, at))
 
     def _glance(self) -> Probe:
         asked = mmap.mmap(-1, 1)  # Workers that start in here share it.

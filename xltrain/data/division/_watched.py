@@ -13,7 +13,6 @@ from xltrain._utils import random_state
 from xltrain._utils.digests import digest
 from xltrain.data._epochs import set_epoch
 from xltrain.data._loaders import StandIn, WorkerView
-from xltrain.data._scope import lazily
 from xltrain.data.division._board import (
     ALL,
     ALONE,
@@ -25,6 +24,7 @@ from xltrain.data.division._board import (
     UNKNOWN,
     Board,
 )
+from xltrain.data.scope import lazily
 
 _HEAD_START_SECONDS = 30.0
 

@@ -22,12 +22,12 @@ from xltrain._utils.console import Console
 from xltrain._utils.digests import mostly_distinct
 from xltrain.data._buffer import LOOKING_BYTES
 from xltrain.data._loaders import LoaderCopy
-from xltrain.data._share import Share
 from xltrain.data._states import has_state, is_torchdatas
 from xltrain.data.division._board import ALL, ALONE, COMPARED_ITEMS, COUNT, ID, ONE, UNKNOWN, Board
 from xltrain.data.division._overlap import are_copies, show_copies
 from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.division._watched import StatefulWatchedStream, WatchedStream
+from xltrain.data.scope import DataRank
 from xltrain.errors import DataError
 
 _HELD_ROUNDS = 8
@@ -58,7 +58,7 @@ class Workers:
     """Runs a DataLoader that has workers over a stream, with as many of them as keep every item once."""
 
     def __init__(
-        self, loader: DataLoader[Any], name: str, role: int, share: Share, console: Console, history: RankHistory
+        self, loader: DataLoader[Any], name: str, role: int, share: DataRank, console: Console, history: RankHistory
     ) -> None:
         self.role = ONE if loader.num_workers == 1 else role
         self.copy: LoaderCopy | None = None

@@ -15,11 +15,11 @@ from xltrain.data._context import Context
 from xltrain.data._epochs import listeners, set_epoch
 from xltrain.data._loaders import index_sampler, makes_new_batches
 from xltrain.data._refills import Refills
-from xltrain.data._share import Share
-from xltrain.data._source import Data
 from xltrain.data.division._overlap import RankOverlap
 from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.division._verdict import Verdict, doubtful
+from xltrain.data.scope import DataRank
+from xltrain.data.spec import Data
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import DataError
 
@@ -237,9 +237,9 @@ class Reader:
     def _seed(self, purpose: str) -> int:
         return random_state.derive(self.seed, self.name, self._index, purpose)
 
-    def _share(self) -> Share:
+    def _share(self) -> DataRank:
         comm = self.context.comm if self.shard != "split" else Communicator()
-        return Share(comm.rank, comm.world_size, self.context.seed)
+        return DataRank(comm.rank, comm.world_size, self.context.seed)
 
     def _say(self, text: str) -> None:
         self.context.console.say(f"data: {self.name}: {text}")

@@ -11,13 +11,10 @@ from torch.utils.data import BatchSampler
 
 from xltrain._utils import random_state
 from xltrain._utils.digests import digest, sample_digests
-from xltrain.data._aside import aside
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._loaders import LoaderCopy, has_own_iteration, index_sampler
 from xltrain.data._makeup import Makeup, fingerprint, length_of
-from xltrain.data._scope import Scope
-from xltrain.data._source import Data
 from xltrain.data._states import is_torchdatas
 from xltrain.data.division._datasets import size_of_dataset
 from xltrain.data.division._loaded import LOADED_SAMPLES, is_noisy
@@ -26,9 +23,12 @@ from xltrain.data.division._overlap import RankOverlap
 from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.division._samplers import DEALT_FROM_RANK_0, SAMPLER_DIVIDES, Draws, RunningCheck, are_plain, keys_of
 from xltrain.data.division._verdict import Verdict
+from xltrain.data.fork import run_in_fork
 from xltrain.data.readers import _order
 from xltrain.data.readers._buffered import BufferedReader
 from xltrain.data.readers._fetching import BatchSupply, SeededBatch, SeededDataset, whole_batches
+from xltrain.data.scope import Scope
+from xltrain.data.spec import Data
 
 _NOTED_KEYS = 64
 
@@ -110,7 +110,7 @@ class IndexedReader(BufferedReader):
             return False
         # The same indices of the same items differ harmlessly under an unseeded augmentation.
         keys = self._first_keys[:LOADED_SAMPLES]
-        return not aside(lambda: is_noisy(self.source, keys, lambda: Scope(self._seed("look"), self._share())))
+        return not run_in_fork(lambda: is_noisy(self.source, keys, lambda: Scope(self._seed("look"), self._share())))
 
     def start_over(self) -> None:
         self._offset = 0
@@ -123,7 +123,7 @@ class IndexedReader(BufferedReader):
         draws = None
         if self.shard != "self" and not _order.has_default_samplers(self.source):
             self._order_seed = self._seed("order")
-            draws = aside(lambda: Draws.of(self._sampled(), self.length()))
+            draws = run_in_fork(lambda: Draws.of(self._sampled(), self.length()))
             if any(self.context.comm.all_gather(draws is None)):
                 return False
         self.by_engine = self._judge(draws).by_engine

@@ -14,10 +14,9 @@ from xltrain._utils.batches import ARRAYS, copy_of_array
 from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._loaders import Proxy, index_sampler
-from xltrain.data._scope import Scope, lazily
-from xltrain.data._share import Share
 from xltrain.data._states import is_torchdatas
 from xltrain.data.division._samplers import distributed_sampler, with_seed
+from xltrain.data.scope import DataRank, Scope, lazily
 
 
 def has_default_samplers(loader: DataLoader[Any]) -> bool:
@@ -79,7 +78,7 @@ def unpadded(loader: DataLoader[Any]) -> Any:
     return outer
 
 
-def sampled(sampler: Any, batched: bool, seed: int, share: Share, burst: int) -> Iterator[list[Any]]:
+def sampled(sampler: Any, batched: bool, seed: int, share: DataRank, burst: int) -> Iterator[list[Any]]:
     """Each batch's keys, drawn under generators of the sampler's own. A loader that doesn't batch has one each."""
     sampler = with_seed(sampler, seed)
     if batched and has_plain_batches(sampler) and sampler.drop_last:  # That is left to `regrouped`.

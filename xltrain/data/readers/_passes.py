@@ -9,10 +9,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain.data._loaders import LoaderCopy
-from xltrain.data._scope import lazily
-from xltrain.data._share import Share
 from xltrain.data._states import gives_state, has_state, is_torchdatas, loader_gives_state
 from xltrain.data.division._workers import Workers
+from xltrain.data.scope import DataRank, lazily
 
 _BY_LOADER = "__loader__"
 
@@ -20,7 +19,7 @@ _BY_LOADER = "__loader__"
 class Passes:
     """A source that is not map-style. `workers` runs it, if it is a DataLoader that has any."""
 
-    def __init__(self, source: Any, workers: Workers | None, share: Share) -> None:
+    def __init__(self, source: Any, workers: Workers | None, share: DataRank) -> None:
         self.workers = workers
         self.stream: Any = source.dataset if isinstance(source, DataLoader) else source
         self._source = source

@@ -23,13 +23,12 @@ from xltrain.data._context import Context
 from xltrain.data._epochs import set_epoch
 from xltrain.data._loaders import LoaderCopy, StandIn, collate
 from xltrain.data._refills import Refills
-from xltrain.data._scope import Scope, ShareScope
-from xltrain.data._share import Share
-from xltrain.data._source import Data
 from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.readers._base import FOLLOWED, STAGES
 from xltrain.data.readers._buffered import BufferedReader
 from xltrain.data.readers._replay import REMEDY, replay
+from xltrain.data.scope import DataRank, Scope, ShareScope
+from xltrain.data.spec import Data
 from xltrain.data.stages._buffers import Batch, Sort
 from xltrain.data.stages._functions import Filter, FlatMap
 from xltrain.data.stages._manifest import NO_MANIFEST, encoded_manifest
@@ -70,14 +69,14 @@ class _Batches(StandIn, IterableDataset[Any]):
     """The chain as each worker runs it. It does the loader's batching too, to know the position after each batch."""
 
     _loader: Any = None
-    _share = Share()
+    _share = DataRank()
     _starts: Any = None
     _resumed: Any = None
     _first_worker = 0
     _pass_index: Any = None
     _name = ""
 
-    def __init__(self, chain: Stream, loader: DataLoader[Any] | None, share: Share, name: str) -> None:
+    def __init__(self, chain: Stream, loader: DataLoader[Any] | None, share: DataRank, name: str) -> None:
         super().__init__(chain)
         if loader is not None:
             self._loader = loader.batch_size, loader.drop_last, loader.collate_fn
@@ -344,7 +343,7 @@ class SeekingReader(BufferedReader):
         return REMEDY
 
 
-def _beginnings(last: Stage, share: Share, pass_index: int, workers: int) -> list[Position]:
+def _beginnings(last: Stage, share: DataRank, pass_index: int, workers: int) -> list[Position]:
     """Where each of this process's workers begins a pass."""
     readers, chain = workers * share.world_size, signature(last)
     own = range(share.rank, readers, share.world_size)

@@ -18,8 +18,6 @@ from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._epochs import set_epoch
 from xltrain.data._loaders import has_own_iteration
-from xltrain.data._scope import Scope
-from xltrain.data._source import Data
 from xltrain.data.division import _rank_seeds, _ranks
 from xltrain.data.division._board import ALL, ALONE, ONE, UNKNOWN
 from xltrain.data.division._hidden import HiddenWorkers
@@ -30,6 +28,8 @@ from xltrain.data.division._workers import Workers
 from xltrain.data.readers._base import Reader
 from xltrain.data.readers._passes import Passes
 from xltrain.data.readers._replay import REMEDY, replay
+from xltrain.data.scope import Scope
+from xltrain.data.spec import Data
 from xltrain.errors import DataError
 
 _COSTLY_SNAPSHOT_SECONDS = 0.005

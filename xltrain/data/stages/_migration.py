@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from xltrain._utils.random_state import derive
-from xltrain.data._share import Share
+from xltrain.data.scope import DataRank
 from xltrain.data.stages import _formats
 from xltrain.data.stages._buffers import Batch
 from xltrain.data.stages._functions import Filter, FlatMap
@@ -57,7 +57,7 @@ class Migration:
         self.changes = self._report.describe()
         """In words. It is empty if the positions hold as they are."""
 
-    def positions(self, saved: Sequence[Position], readers: int, own: Iterable[int], share: Share) -> list[Position]:
+    def positions(self, saved: Sequence[Position], readers: int, own: Iterable[int], share: DataRank) -> list[Position]:
         """The positions of the `own` ones among that many readers. `saved` has all the old ones, by reader."""
         dealt, seeder, positions = reshard(self._root.before, saved, readers), Seeder(borrows=True), []
         try:
@@ -69,7 +69,7 @@ class Migration:
         return positions
 
 
-def own_position(last: Stage, saved: Any, reader: int, readers: int, share: Share) -> tuple[Stage, Position]:
+def own_position(last: Stage, saved: Any, reader: int, readers: int, share: DataRank) -> tuple[Stage, Position]:
     """The chain for the rest of the pass and a reader's position, from its own saved one or all readers'."""
     given = saved if isinstance(saved, (list, tuple)) and saved else [saved]
     positions = sorted(map(Position.from_dict, given), key=lambda position: position.reader)

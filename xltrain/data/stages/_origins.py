@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from xltrain.data._share import Share, current_share
+from xltrain.data.scope import DataRank, current_data_rank
 from xltrain.data.stages._seeding import permutation
 from xltrain.errors import DataError
 
@@ -19,7 +19,7 @@ from xltrain.errors import DataError
 class Reading:
     """One reader's pass over a chain. `pass_index` is None where nobody calls `set_epoch`."""
 
-    share: Share
+    share: DataRank
     seed: int
     pass_index: int | None
     rounds: int = 0
@@ -94,7 +94,7 @@ class Borrowed:
             yield item
 
 
-def current_reader(share: Share) -> tuple[int, int]:
+def current_reader(share: DataRank) -> tuple[int, int]:
     """This reader's number, and how many there are. Ranks alternate first, so that few items spread over them."""
     worker = get_worker_info()
     index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
@@ -103,7 +103,7 @@ def current_reader(share: Share) -> tuple[int, int]:
 
 def undivided(outputs: Iterable[Any]) -> Iterable[Any]:
     """What a `flat_map` makes of an item that only this reader has."""
-    if getattr(outputs, "_divides_itself", False) and current_reader(current_share())[1] > 1:
+    if getattr(outputs, "_divides_itself", False) and current_reader(current_data_rank())[1] > 1:
         raise DataError(
             "flat_map() was given a function that returns a chain from records() or source(). That would divide each "
             "reader's part among the readers again, and lose the rest. Give records() the list of all the files, or "

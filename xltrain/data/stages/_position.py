@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from xltrain.data._share import Share
+from xltrain.data.scope import DataRank
 from xltrain.data.stages import _notes
 from xltrain.data.stages._functions import Calling
 from xltrain.data.stages._seeding import Seeder
@@ -52,7 +52,7 @@ class Position:
         fields = {name: value for name, value in saved.items() if name not in ("format", "manifest")}
         return cls(**{"evens_rounds": False, **fields, "stages": _notes.from_text(saved["stages"])})
 
-    def lane(self, share: Share, seeder: Seeder) -> Lane:
+    def lane(self, share: DataRank, seeder: Seeder) -> Lane:
         share = replace(share, seed=self.seed)
         lane = Lane(self.reader, self.readers, share, self.pass_index, self.salt, self.deals, seeder)
         return replace(lane, evens_rounds=self.evens_rounds)
@@ -61,7 +61,7 @@ class Position:
 class Cursor:
     """One reader on its way through a pass, from `start`, which it leaves as it is."""
 
-    def __init__(self, last: Stage, start: Position, share: Share, restore_rng: bool) -> None:
+    def __init__(self, last: Stage, start: Position, share: DataRank, restore_rng: bool) -> None:
         self.context = start.lane(share, Seeder(restore_rng, last.seekable and not is_stateful(last)))
         self.given = start.given
         self.is_between_items = True
@@ -109,7 +109,7 @@ def is_stateful(last: Stage) -> bool:
 def reshard(last: Stage, positions: Sequence[Position], readers: int) -> list[Position]:
     """Positions for that many readers, who between them read all that these had left. `positions` is by reader."""
     first = positions[0]
-    states = last.reshard(first.lane(Share(), Seeder(False)), [position.stages for position in positions], readers)
+    states = last.reshard(first.lane(DataRank(), Seeder(False)), [position.stages for position in positions], readers)
     return [
         replace(first, reader=reader, readers=readers, deals=first.deals + 1, given=0, stages=stages)
         for reader, stages in enumerate(states)

@@ -12,8 +12,8 @@ from typing import Any
 
 from xltrain._utils import random_state
 from xltrain._utils.digests import digest
-from xltrain.data._aside import aside
-from xltrain.data._share import Share
+from xltrain.data.fork import run_in_fork
+from xltrain.data.scope import DataRank
 from xltrain.data.stages._buffers import Shuffle, Sort
 from xltrain.data.stages._functions import Calling, Filter, FlatMap
 from xltrain.data.stages._notes import Notes
@@ -63,7 +63,7 @@ def find_hidden_state(last: Stage) -> str | None:
     """
     if is_stateful(last) or not any(isinstance(stage, Calling) for stage in last.walk()):
         return None
-    return aside(lambda: _hidden_state(last))
+    return run_in_fork(lambda: _hidden_state(last))
 
 
 def _hidden_state(last: Stage) -> str | None:
@@ -106,7 +106,7 @@ def _tried(stage: Calling, entry: Entry) -> list[int] | None:
 
 
 def _first_entries(stage: Stage, most: int, seconds: float) -> list[Entry]:
-    lane = Lane(0, 1, Share(), pass_index=0, salt=0, deals=0, seeder=Seeder(borrows=False))
+    lane = Lane(0, 1, DataRank(), pass_index=0, salt=0, deals=0, seeder=Seeder(borrows=False))
     return list(_for_a_while(islice(stage.read(lane, Notes({})), most), seconds))
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from xltrain._utils.random_state import derive
-from xltrain.data._share import Share
+from xltrain.data.scope import DataRank
 from xltrain.data.stages._notes import Notes, State
 from xltrain.data.stages._seeding import Seeder
 from xltrain.data.stages._skipping import Origin, Skips
@@ -31,7 +31,7 @@ class Lane:
 
     reader: int
     readers: int
-    share: Share
+    share: DataRank
     pass_index: int | None
     """None where nobody calls `set_epoch`."""
     salt: int

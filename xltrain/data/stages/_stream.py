@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from xltrain.data._share import Share, current_share, is_reading
+from xltrain.data.scope import DataRank, current_data_rank, engine_is_reading
 from xltrain.data.stages import _batching, _items
 from xltrain.data.stages._buffers import Batch, Shuffle, Sort
 from xltrain.data.stages._functions import Filter, FlatMap, Map
@@ -43,7 +43,7 @@ class Stream(IterableDataset[Any]):
         self._last = last
         self._pass_index: int | None = None
         self._passes_begun = 0
-        self._parent_share = Share()
+        self._parent_share = DataRank()
 
     def map(self, function: Callable[[Any], Any], *, random: bool = True, stateful: bool = False) -> Stream:
         """Replace each item by `function(item)`.
@@ -143,7 +143,7 @@ class Stream(IterableDataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask for its rank.
-        return {**self.__dict__, "_parent_share": current_share()}
+        return {**self.__dict__, "_parent_share": current_data_rank()}
 
     @property
     def _divides_itself(self) -> bool:
@@ -155,13 +155,13 @@ class Stream(IterableDataset[Any]):
             return Stream(self._last.then(step))
         return chain_of(stage)
 
-    def _share(self) -> Share:
-        share = current_share()
-        if _in_plain_worker() and share == Share():
+    def _share(self) -> DataRank:
+        share = current_data_rank()
+        if _in_plain_worker() and share == DataRank():
             return self._parent_share
         return share
 
-    def _start(self, share: Share) -> Position:
+    def _start(self, share: DataRank) -> Position:
         """The beginning of the next pass."""
         # Copies of a chain that nothing divides must stay alike, so that the engine can tell that they are copies.
         divided = any(stage.divides_itself for stage in self._last.walk())
@@ -289,7 +289,7 @@ def last_stage(data: Any) -> Stage | None:
 
 
 def _in_plain_worker() -> bool:
-    return get_worker_info() is not None and not is_reading()
+    return get_worker_info() is not None and not engine_is_reading()
 
 
 def _grouping(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from xltrain.accel._recorder import GroupSettings, Recording, StepInputs, StepRecorder, Trace, settings_of
-from xltrain.data._window import Window
+from xltrain.data._window import MicroBatches
 from xltrain.distributed._base import Strategy
 from xltrain.distributed._gradients import Batches
 from xltrain.engine.capture import _warnings
@@ -131,7 +131,7 @@ class Capture:
     def stop(self, reason: str) -> None:
         self._stopped, self._kinds, self._state = reason, {}, None
 
-    def step(self, window: Window, variant: Hashable, work: Work, figures: Figures) -> list[Any]:
+    def step(self, window: MicroBatches, variant: Hashable, work: Work, figures: Figures) -> list[Any]:
         """Do what `work` would on the window's batches, and give what it returns. `variant` names the work."""
         if self._stopped:
             return self._unrecorded(self._send(window), work, self._stopped)
@@ -157,7 +157,7 @@ class Capture:
         self._record.take_held_notes()
         return extras
 
-    def _send(self, window: Window) -> Batches:
+    def _send(self, window: MicroBatches) -> Batches:
         return self._strategy.batches_to_device(window.batches, window.sizes, window.same_shapes)
 
     def _unrecorded(self, batches: Batches, work: Work, reason: str) -> list[Any]:

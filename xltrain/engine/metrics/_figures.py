@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from xltrain._utils.batch_size import Doubtful
+from xltrain._utils.batch_size import GuessedSize
 from xltrain.accel import Scalar
 from xltrain.engine.metrics import _names, _torchmetrics
 from xltrain.errors import ConfigError
@@ -45,7 +45,7 @@ class Figures:
         value: Scalar = 0.0
         if loss is not None:
             value = self._scalar("The loss", loss)
-            if weight is None or type(weight) is Doubtful:
+            if weight is None or type(weight) is GuessedSize:
                 self._judge_size(weight)
             self.values.append((prefix + "loss", value, weight))
         if metrics:
@@ -109,7 +109,7 @@ class Figures:
                 "The batch has no tensor, array or list whose length could tell its size, and a mean needs a weight. "
                 "Return Out(loss, weight=number_of_items) from the step."
             )
-        if type(weight) is Doubtful:
+        if type(weight) is GuessedSize:
             raise ConfigError(
                 f"A batch's parts disagree about its size, which may be {int(weight)}, and a mean over batches needs "
                 "the true one. Return Out(loss, weight=number_of_items) from the step, or give the batch a num_samples "

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from xltrain.accel import Accelerator
-from xltrain.data._feed import Feed
+from xltrain.data.feed import Feed
 
 # Below these, waiting is the ordinary cost of making a batch, or too brief to judge.
 _LEAST_STEPS = 8

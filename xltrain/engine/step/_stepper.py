@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xltrain.accel import Accelerator
-from xltrain.data._window import Window
+from xltrain.data._window import MicroBatches
 from xltrain.distributed._base import Strategy
 from xltrain.distributed._gradients import Batches
 from xltrain.engine.capture._capture import Capture
@@ -60,7 +60,7 @@ class Stepper:
         if finite.skipping:
             names.taken.add("train/skipped_steps")
 
-    def step(self, window: Window, number: int) -> None:
+    def step(self, window: MicroBatches, number: int) -> None:
         """Make the run's step `number`, counted from 1."""
         self._strategy.batches_trained += len(window.batches)
         if self._modes.switched:
@@ -82,7 +82,7 @@ class Stepper:
         if self._capture is not None:
             self._capture.begin_round()
 
-    def _step_through(self, capture: Capture, window: Window, number: int) -> None:
+    def _step_through(self, capture: Capture, window: MicroBatches, number: int) -> None:
         """The same step with all of its tensor work first, as that may be replayed."""
         due = tuple([update for update in self._updates if number % update.phase.every == 0])
 

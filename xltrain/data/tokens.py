@@ -16,7 +16,7 @@ _FIELDS = ("num_tokens", "attention_mask")
 _WITHOUT_FIELDS = (list, tuple, torch.Tensor)
 
 
-def count_if_cheap(batches: list[Any]) -> int:
+def count_tokens_if_cheap(batches: list[Any]) -> int:
     """For a run that only logs the count. It neither searches a batch nor waits for a device."""
     total = 0
     for batch in batches:
@@ -27,7 +27,7 @@ def count_if_cheap(batches: list[Any]) -> int:
     return total
 
 
-def count(batches: list[Any]) -> int:
+def count_tokens(batches: list[Any]) -> int:
     """For a run with a budget of tokens. The field may also be one level down, as in `(encoding, labels)`."""
     total = 0
     for batch in batches:
@@ -43,7 +43,7 @@ def count(batches: list[Any]) -> int:
     return total
 
 
-def in_a_full_batch(source: Any) -> int | None:
+def tokens_per_full_batch(source: Any) -> int | None:
     """What each batch has room for, if `source` is a chain that packs or a DataLoader over one."""
     last = last_stage(source)
     if last is None or last.tokens_per_item is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from time import monotonic
 
 from torch.utils.data import DataLoader
@@ -13,10 +13,9 @@ from xltrain._utils.batches import shapes_of
 from xltrain._utils.console import Console
 from xltrain._utils.digests import digest, sample_digests
 from xltrain.data._context import Context
-from xltrain.data._feed import Feed, closing
-from xltrain.data._scope import Scope
-from xltrain.data._share import Share
-from xltrain.data._source import Data, is_function
+from xltrain.data.feed import Feed, closing
+from xltrain.data.scope import DataRank, Scope
+from xltrain.data.spec import Data, is_function
 from xltrain.data.stages._position import is_stateful
 from xltrain.data.stages._probe import find_impure_function
 from xltrain.data.stages._stream import last_stage
@@ -116,7 +115,7 @@ def _test_stages(feed: Feed, context: Context, findings: Findings) -> bool:
     last = last_stage(feed.reader.source)
     if last is None or not last.seekable or is_stateful(last) or findings.name != "train":
         return False
-    with Scope(context.seed, Share(seed=context.seed)):
+    with Scope(context.seed, DataRank(seed=context.seed)):
         finding = find_impure_function(last)
     if finding is not None:
         findings.warnings.append(finding)
@@ -126,9 +125,9 @@ def _test_stages(feed: Feed, context: Context, findings: Findings) -> bool:
 def _read_twice(data: Data, context: Context, limit: Limit, findings: Findings) -> list[int]:
     """Returns the fingerprints of the first few batches."""
     opening: list[int] = []
-    feed = Feed(data, findings.name, context)
+    feed = Feed(data, findings.name, seed=context.seed, console=context.console, loader_wait=context.loader_wait)
     if _test_stages(feed, context, findings):
-        feed = Feed(data, findings.name, context)
+        feed = Feed(data, findings.name, seed=context.seed, console=context.console, loader_wait=context.loader_wait)
     with closing(feed):
         _describe(feed, findings)
         reader, (most, seconds) = feed.reader, _bounds(limit, findings)
@@ -164,7 +163,7 @@ def _read_pass(feed: Feed, most: int, seconds: float, opening: list[int]) -> Pas
     feed.reader.corpora.clear()
     while not found.ended and found.batches < most and monotonic() < deadline:
         window = feed.next()
-        found.ended = feed.settle(window)
+        found.ended = feed.mark_used(window)
         deadline = min(deadline, monotonic() + seconds)
         (batch,), (size,) = window.batches, window.sizes
         found.batches += 1
@@ -173,7 +172,7 @@ def _read_pass(feed: Feed, most: int, seconds: float, opening: list[int]) -> Pas
         found.fingerprints += sample_digests(batch)
         if len(opening) < _COMPARED_BATCHES:
             opening.append(digest(batch))
-    feed.audit()
+    feed.check_sharding()
     found.corpora = feed.reader.corpora.copy()
     return found
 
@@ -185,13 +184,19 @@ def _read_anew(data: Data, context: Context, opening: list[int], findings: Findi
         return  # It may be a generator that has merely moved on.
     held: list[int] = []
     times: list[float] = []
-    feed = Feed(data, findings.name, replace(context, console=_Notes(Findings(findings.name, data.shard))))
+    feed = Feed(
+        data,
+        findings.name,
+        seed=context.seed,
+        console=_Notes(Findings(findings.name, data.shard)),
+        loader_wait=context.loader_wait,
+    )
     with closing(feed):
         feed.measure()
         began, ended = monotonic(), False
         while not ended and len(times) < findings.first.batches:
             window = feed.next()
-            ended = feed.settle(window)
+            ended = feed.mark_used(window)
             times.append(monotonic())
             if len(held) < len(opening):
                 held.append(digest(window.batches[0]))

@@ -14,21 +14,26 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
+from xltrain._utils.console import Console
 from xltrain._utils.digests import digest
 from xltrain.data import _layout
 from xltrain.data._context import Context
 from xltrain.data._epochs import listeners
-from xltrain.data._length import Extent, PassLength
+from xltrain.data._length import LengthTracker, PassLength
 from xltrain.data._makeup import Makeup, differing, names_used_by
 from xltrain.data._opening import open_reader
-from xltrain.data._source import Data, is_function
-from xltrain.data._window import Window
+from xltrain.data._window import MicroBatches
 from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.readers._base import Reader
+from xltrain.data.spec import Data, is_function
+from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
 from xltrain.errors import DataError, Interrupted, PeerError
 from xltrain.settings import Limit
 
 _AUDIT_WINDOWS = 256
+
+FeedFactory = Callable[..., "Feed"]
+"""`Feed`, with the arguments that all feeds of a run share already bound."""
 
 
 @contextlib.contextmanager
@@ -46,8 +51,24 @@ class Feed:
     """Call `next` for a window, use it, then call `settle`. All processes must do so together."""
 
     def __init__(
-        self, data: Data, name: str, context: Context, window: int = 1, limit: Limit = None, limit_name: str = "limit"
+        self,
+        data: Data,
+        name: str,
+        *,
+        seed: int = 0,
+        data_group: Communicator | None = None,
+        world: Communicator | None = None,
+        flags: SyncedFlags | None = None,
+        console: Console | None = None,
+        loader_wait: LoaderWait | None = None,
+        compare_shapes: bool = False,
+        micro_batches: int = 1,
+        limit: Limit = None,
+        limit_name: str = "limit",
     ) -> None:
+        group, window = data_group or Communicator(), micro_batches
+        flags = flags or SyncedFlags(world or group)
+        context = Context(seed, group, flags, console or Console(), loader_wait or LoaderWait(), compare_shapes)
         self.data = data
         self.name = name
         self.pass_index = 0
@@ -58,10 +79,10 @@ class Feed:
         self.total_tokens = 0
         self.count_tokens: Callable[[list[Any]], int] | None = None
         """Gives a window's `tokens`, which are 0 without it."""
-        self.length = PassLength(name, context, window, limit, limit_name)
+        self.length = LengthTracker(name, context, window, limit, limit_name)
         self.waited = 0.0
         """Seconds spent waiting for batches, other than each pass's first."""
-        self.frozen = False
+        self.repeats_first_pass = False
         """Whether every pass is the first one again."""
         self.failed_together = False
         """Whether the data failed between two steps, with every process aware of it."""
@@ -86,7 +107,7 @@ class Feed:
         self._begun = False
         self._own_batches = 0
         self._windows = 0
-        self._ahead: Window | None = None
+        self._ahead: MicroBatches | None = None
         self._bookmark: dict[str, Any] | None = None
         """The saved place, until the pass has found it."""
         self._place: dict[str, Any] | None = None
@@ -106,11 +127,11 @@ class Feed:
         return self._reader or self._build(self._built_for)
 
     @property
-    def extent(self) -> Extent | None:
+    def stated_length(self) -> PassLength | None:
         """The stated length of the pass."""
         return self.length.stated
 
-    def measure(self, exactly: bool = True) -> Extent | None:
+    def measure(self, exactly: bool = True) -> PassLength | None:
         """The length of the coming pass, if all processes have one.
 
         Whether a length is the whole or one process's part depends on who divides, and only reading tells that of
@@ -118,7 +139,7 @@ class Feed:
         """
         reader = self.reader
         if self._begun:
-            return self.extent
+            return self.stated_length
         reader.announce(self.pass_index)
         known = self._alone
         if not known and None not in self._context.comm.all_gather(reader.length()):
@@ -131,10 +152,10 @@ class Feed:
         if self._begun or is_function(self.data.source) or listeners(self.data.source):
             self._used = names_used_by((self.data.source, reader.source))
             self._as_measured = self._makeup()
-        return self.extent
+        return self.stated_length
 
     @contextlib.contextmanager
-    def unwatched(self) -> Iterator[None]:
+    def ignoring_changes(self) -> Iterator[None]:
         """For code that runs between `measure` and the first pass, and is no hook: its changes undo nothing."""
         measured = self._as_measured
         before = {} if measured is None else self._makeup()
@@ -153,7 +174,7 @@ class Feed:
         self._counted = (first, before != self._function_state()) if self._stale else None
         return steps
 
-    def next(self) -> Window:
+    def next(self) -> MicroBatches:
         """The next window, from a new pass if the last one is over.
 
         It is empty only if a resumed pass turns out to have nothing left, and then needs no `settle`.
@@ -174,7 +195,7 @@ class Feed:
         self.waited += monotonic() - began
         return window
 
-    def settle(self, window: Window) -> bool:
+    def mark_used(self, window: MicroBatches) -> bool:
         """Count `window` as used, and tell whether it was the last of its pass."""
         self.batches += window.count
         self.samples += window.samples
@@ -195,16 +216,16 @@ class Feed:
             self.length.warn_endless(self.batches)
         return False
 
-    def one_pass(self) -> Iterator[Window]:
+    def one_pass(self) -> Iterator[MicroBatches]:
         """The windows up to the end of the pass."""
         while True:
             window = self.next()
             window.first_index = self.batches + self._context.comm.rank if self.reader.by_engine else self._own_batches
             yield window
-            if self.settle(window):
+            if self.mark_used(window):
                 return
 
-    def reclaim(self, others: Iterable[Feed]) -> None:
+    def restore_epoch(self, others: Iterable[Feed]) -> None:
         """Undo the `set_epoch` calls of feeds that share a dataset with this one."""
         if self._begun:
             self.reader.repeat_announcement([other.reader for other in others])
@@ -223,13 +244,13 @@ class Feed:
         before = self._bookmark and self._bookmark["layout"]["batch_size"]
         return before is not None and before != _layout.of(self.reader)["batch_size"]
 
-    def owes_samples(self) -> bool:
+    def has_short_batches_left(self) -> bool:
         """Whether a true length has been reached in batches only because the workers end on short ones."""
-        if self.extent is None or not 0 <= self.batches - self.extent.batches < self.length.slack:
+        if self.stated_length is None or not 0 <= self.batches - self.stated_length.batches < self.length.slack:
             return False
-        return self.samples < self.extent.batches * self.reader.source.batch_size
+        return self.samples < self.stated_length.batches * self.reader.source.batch_size
 
-    def audit(self) -> None:
+    def check_sharding(self) -> None:
         """Raise, on all processes together, if the pass so far has shown that samples repeat or are lost."""
         if self._begun and (error := self._repeats or self._audit()):
             self.failed_together = True
@@ -296,9 +317,9 @@ class Feed:
             history = self._history
             history.generators, history.from_batch, history.late = state.get("rank_seeds", ([], 0, []))
             self._bookmark, self.steps_ahead = state, state.get("steps_ahead", 0)
-            self.length.last_pass = state["last_pass"] and Extent(*state["last_pass"])
+            self.length.last_pass = state["last_pass"] and PassLength(*state["last_pass"])
 
-    def load_places(self, places: list[dict[str, Any]]) -> None:
+    def load_rank_states(self, places: list[dict[str, Any]]) -> None:
         """As `load_state_dict`, given what each process saved. There may be more or fewer of them now."""
         comm = self._context.comm
         if len(places) == comm.world_size:
@@ -320,7 +341,7 @@ class Feed:
     def _function_state(self) -> dict[str, int]:
         return Makeup(self.data.source, named=self._used).fingerprints() if is_function(self.data.source) else {}
 
-    def _open_after_counting(self, first: int, changed: bool) -> Window:
+    def _open_after_counting(self, first: int, changed: bool) -> MicroBatches:
         """Refuse a function that has moved on, and no longer gives the pass that was counted."""
         self._counted, before = None, self._function_state()
         window = self._open()
@@ -401,7 +422,7 @@ class Feed:
 
     def _steps_at(self, place: dict[str, Any]) -> int:
         """How many of the pass's stated steps lie before `place`, at the present size of a step."""
-        comm, reader, extent = self._context.comm, self.reader, self.extent
+        comm, reader, extent = self._context.comm, self.reader, self.stated_length
         if extent is None or place["batches"] > extent.batches:
             return int(place["windows"])
         if reader.by_engine:
@@ -438,7 +459,7 @@ class Feed:
         self._repeats = DataError(text) if text else None
         return self._repeats
 
-    def _open(self) -> Window:
+    def _open(self) -> MicroBatches:
         """Start a pass and agree on its first window."""
         if self._counted is not None:
             return self._open_after_counting(*self._counted)
@@ -468,17 +489,17 @@ class Feed:
         self._build(self.pass_index)
         return self._open()
 
-    def _fetch(self) -> Window:
+    def _fetch(self) -> MicroBatches:
         reader = self._reader
         assert reader is not None
         try:
-            window = Window(reader.take(self._window))
+            window = MicroBatches(reader.take(self._window))
             if self.count_tokens is not None:
                 window.tokens = self.count_tokens(window.batches)
         except PeerError:
             raise
         except (Exception, Interrupted) as error:
-            window = Window([], error)  # The steps before it still count.
+            window = MicroBatches([], error)  # The steps before it still count.
         self._ahead = window
         if not self._alone:
             window.post(reader)
@@ -486,5 +507,5 @@ class Feed:
 
     def _finish(self) -> None:
         self._history.watched |= self._place is None
-        self.length.finish(Extent(self.batches, self._windows))
-        self.rewind(0 if self.frozen else self.pass_index + 1)
+        self.length.finish(PassLength(self.batches, self._windows))
+        self.rewind(0 if self.repeats_first_pass else self.pass_index + 1)

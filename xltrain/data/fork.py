@@ -23,7 +23,7 @@ T = TypeVar("T")
 _MOST_SECONDS = 60
 
 
-def aside(action: Callable[[], T]) -> T | None:
+def run_in_fork(action: Callable[[], T]) -> T | None:
     """What `action` returns, or None if it fails or hangs. A real fault shows again when the data is read."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     for stream in (sys.stdout, sys.stderr):

@@ -12,9 +12,9 @@ from omegaconf import OmegaConf
 
 from tests.app.test_best import project  # noqa: F401
 from xltrain._utils.redaction import redacted
-from xltrain.app._startup import holding_secrets
 from xltrain.app.config import _secrets
 from xltrain.app.config._overrides import as_typed, parse
+from xltrain.app.process import holding_secrets
 
 SECRET = "hunter2X"
 CARELESS = """

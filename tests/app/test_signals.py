@@ -24,7 +24,7 @@ def usr1():
     signal.signal(signal.SIGUSR1, before)
 
 
-@pytest.mark.parametrize("number", stop_signals.WARNINGS, ids=lambda number: number.name)
+@pytest.mark.parametrize("number", stop_signals.TIME_LIMIT_WARNINGS, ids=lambda number: number.name)
 def test_a_warning_saves_and_stops(toy_project, number):
     assert "resume=run" in toy_project.run(signalled(number.name), status=128 + number).out
     summary = toy_project.json("run/summary.json")

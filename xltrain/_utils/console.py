@@ -1,4 +1,4 @@
-"""Console output: the logger, a run's lines and warnings, and helpers for wording messages."""
+"""Console output: the `xltrain` logger, a run's rank-aware `Console`, and helpers for wording messages."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from xltrain.errors import XltrainWarning
 CLEAR_LINE = "\r\x1b[K"
 
 
-class _Stdout(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     """Writes to whatever `sys.stdout` is at the time, over the progress bar if there is one."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -31,6 +31,7 @@ class _Stdout(logging.Handler):
 
 
 def _redact(record: logging.LogRecord) -> bool:
+    """A logging filter that lets every record through, with its secrets redacted."""
     with contextlib.suppress(TypeError, ValueError):  # The handler reports arguments that don't fit their message.
         record.msg, record.args = redacted(record.getMessage()), ()
     if record.exc_info:
@@ -47,7 +48,7 @@ def redact_logs() -> None:
 logger = logging.getLogger("xltrain")
 logger.addFilter(_redact)
 logger.setLevel(logger.level or logging.INFO)
-logger.addHandler(_Stdout())
+logger.addHandler(_ConsoleHandler())
 logger.propagate = False
 
 
@@ -56,13 +57,14 @@ class Console:
 
     def __init__(self, rank: int = 0) -> None:
         self._rank = rank
-        self._said: set[str] = set()
+        self._printed: set[str] = set()
         self.warnings: dict[str, str] = {}
+        """The text of each warning so far, by its cause."""
 
     def say(self, line: str) -> None:
         """Print a line, unless this run has printed it before."""
-        if self._rank == 0 and line not in self._said:
-            self._said.add(line)
+        if self._rank == 0 and line not in self._printed:
+            self._printed.add(line)
             logger.info(line)
 
     def warn(self, cause: str, text: str) -> None:
@@ -80,7 +82,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
-def some(names: list[str], most: int = 3) -> str:
+def first_few(names: list[str], most: int = 3) -> str:
     """The first few names, and how many more there are."""
     if len(names) <= most:
         return ", ".join(names)
@@ -90,9 +92,9 @@ def some(names: list[str], most: int = 3) -> str:
 def nearest(
     name: str, names: Iterable[str], cutoff: float = 0.6, synonyms: Mapping[str, str] | None = None
 ) -> str | None:
-    """The nearest of `names`, whatever the case, or None if none is as alike as `cutoff`, which is from 0 to 1.
+    """For "did you mean": the closest of `names`, ignoring case, or None if none is as similar as `cutoff` (0 to 1).
 
-    `synonyms` maps what others call a thing to what it is called here.
+    `synonyms` maps other libraries' names to xltrain's.
     """
     by_folded = {each.casefold(): each for each in names}
     if synonyms and synonyms.get(name) in by_folded:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xltrain._utils.console import some
+from xltrain._utils.console import first_few
 from xltrain._utils.shards import ShardedTensor
 from xltrain._utils.weight_names import match_names, names_matching, uncompiled_name
 from xltrain.checkpoint._finding import LoadedCheckpoint
@@ -118,7 +118,7 @@ class FrozenWeights:
         self._digests = {name: known[id(weight)] for name, weight in weights.items() if id(weight) in lean}
         if unknown:
             names = [name for name, weight in weights.items() if id(weight) in unknown]
-            run.say(f"checkpoints: an earlier fit may have changed {some(names)}, which are saved although frozen")
+            run.say(f"checkpoints: an earlier fit may have changed {first_few(names)}, which are saved although frozen")
 
     def left_out_of(self, state: dict[str, Any]) -> dict[str, Any]:
         """The state without those that are still as they were built. A teacher that follows its student is not.
@@ -153,6 +153,6 @@ def require_same(frozen: Mapping[str, str], own: Mapping[str, Any], origin: str)
     if changed:
         raise FrozenWeightsChanged(
             f"{origin} leaves out the weights that were frozen (save_frozen=false), but the task's are not the ones "
-            f"that it was trained on: {some(changed)}. Build the task from the same base model, with the same seed."
+            f"that it was trained on: {first_few(changed)}. Build the task from the same base model, with the same seed."
         )
     return list(digests)

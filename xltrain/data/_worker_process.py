@@ -80,7 +80,7 @@ def outlive_signals() -> None:
         os._exit(0)
 
     # Unlike a mask or SIG_IGN, a handler is not passed on to the programs that a dataset runs.
-    for number in stop_signals.heeded():
+    for number in stop_signals.to_handle():
         signal.signal(number, note)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals.ALL)
     threading.Thread(target=watch, name=_WATCHER, daemon=True).start()

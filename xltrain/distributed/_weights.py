@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from xltrain._utils import serialization
-from xltrain._utils.console import some
+from xltrain._utils.console import first_few
 from xltrain._utils.weight_names import match_names, uncompiled_name
 from xltrain.accel import Accelerator
 from xltrain.errors import ConfigError
@@ -30,7 +30,7 @@ def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str:
         "the task lacks ": [name for name in saved if name not in own],
         "": reshaped,
     }
-    return "; ".join(lead + some(names) for lead, names in differences.items() if names)
+    return "; ".join(lead + first_few(names) for lead, names in differences.items() if names)
 
 
 def _renamed(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:

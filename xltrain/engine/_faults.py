@@ -56,7 +56,7 @@ class Guard:
             return
         handlers = {_NUDGE: self._on_nudge}
         if handles_signals:
-            handlers |= dict.fromkeys(stop_signals.heeded(), self._on_signal)
+            handlers |= dict.fromkeys(stop_signals.to_handle(), self._on_signal)
         done = threading.Event()
         thread = threading.Thread(target=self._patrol, args=(done,), name="xltrain-watchdog", daemon=True)
         thread.start()
@@ -67,7 +67,7 @@ class Guard:
             done.set()
             thread.join()
             # All is saved, so submitit may requeue the job now.
-            for number in filter(stop_signals.is_submitits, self._heard):
+            for number in filter(stop_signals.is_handled_by_submitit, self._heard):
                 signal.raise_signal(number)
 
     def _on_signal(self, number: int, frame: object) -> None:

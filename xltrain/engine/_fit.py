@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from xltrain._services import EpochProgress
 from xltrain._utils import random_state
-from xltrain._utils.console import counted, some
+from xltrain._utils.console import counted, first_few
 from xltrain._utils.parameters import MasterWeights
 from xltrain._utils.weight_names import match_names
 from xltrain.checkpoint.disk_space import check_disk_space, checkpoint_size
@@ -169,7 +169,9 @@ class _Fit:
             strategy.weights.load(chosen.weights, source.origin)
             self._run.loaded_weights = chosen.replaced
             if skip:
-                self._run.say(f"init: {source.origin}, but for {some(chosen.skipped, 20) or 'weights it alone has'}")
+                self._run.say(
+                    f"init: {source.origin}, but for {first_few(chosen.skipped, 20) or 'weights it alone has'}"
+                )
         if resumed is not None:
             self._run.resumed_from, self._origin = resumed.path, resumed.origin
             strategy.weights.assign(state.resumed_value("trained_weights") or {})
@@ -387,7 +389,7 @@ class _Fit:
         names = _in_eval_mode(run.task, type(run.task).__name__, trained)
         if names:
             run.warn(
-                f"All of {some(names)} is in eval() mode, and stays so: dropout is off and BatchNorm is frozen. "
+                f"All of {first_few(names)} is in eval() mode, and stays so: dropout is off and BatchNorm is frozen. "
                 "Pretrained models often load that way. If that isn't meant, call .train() where you build it.",
                 "eval mode",
             )

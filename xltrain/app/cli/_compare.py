@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xltrain.app._exit import complain
 from xltrain.app.config import _identity, _record
 from xltrain.app.config._keys import flatten
 from xltrain.app.config._secrets import without_secrets
+from xltrain.app.process import print_error
 from xltrain.app.run import _summary
 from xltrain.app.sweep import _text
 from xltrain.app.sweep._ledger import Entry, Ledger
@@ -92,7 +92,7 @@ def _jobs_of(folder: Path) -> list[Entry]:
     try:
         return Ledger(folder).entries
     except ConfigError as error:
-        complain(f"Warning: {_first_line(error)} Its jobs are shown as single runs.")
+        print_error(f"Warning: {_first_line(error)} Its jobs are shown as single runs.")
         return []
 
 
@@ -105,7 +105,7 @@ def _job(entry: Entry) -> _Run:
     ended, now = entry.result, _summary.of_run(entry.folder)
     if ended is None or not ended.steps or (now is not None and _training(now) == _training(ended)):
         return _read(entry.folder, entry.status, ended, entry.settings)
-    complain(
+    print_error(
         f"Note: {_text.printable(str(entry.folder))} has changed since its sweep. It is shown as it is now; "
         "the sweep's own table has it as it was."
     )
@@ -127,7 +127,7 @@ def _read(folder: Path, status: str, result: Result | None, planned: dict[str, A
     try:
         record = _record.read(folder)
     except ConfigError as error:
-        complain(f"Warning: {_first_line(error)}")
+        print_error(f"Warning: {_first_line(error)}")
         record = None
     choices, settings = {}, planned
     if record is not None:

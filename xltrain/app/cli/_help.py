@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from xltrain import __version__
-from xltrain.app._startup import program
 from xltrain.app.config import _yaml_text
 from xltrain.app.config._folders import GROUPS, SUFFIXES, config_folders
+from xltrain.app.process import program_name
 from xltrain.errors import ConfigError
 
 _TEMPLATE = """\
@@ -43,7 +43,7 @@ def text() -> str:
     experiments = {name: _first_comment(file) for name, file in _options(folders, "experiment").items()}
     return _TEMPLATE.format(
         version=__version__,
-        program=program(),
+        program=program_name(),
         experiments=_columns(experiments),
         groups=_columns({group: ", ".join(_options(folders, group)) for group in GROUPS}),
         examples=_columns(_EXAMPLES),

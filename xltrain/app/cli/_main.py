@@ -7,8 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from xltrain import __version__
-from xltrain.app._exit import exit_status
-from xltrain.app._startup import holding_secrets, importing
+from xltrain.app.process import exit_status, gc_paused, holding_secrets
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,6 +43,6 @@ def _dispatch(args: list[str]) -> int:
         print(f"xltrain {__version__}")
         return 0
 
-    with importing():
+    with gc_paused():
         from xltrain.app.cli import _command
     return _command.main(args)

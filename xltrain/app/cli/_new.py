@@ -7,7 +7,7 @@ import re
 import shlex
 from pathlib import Path
 
-from xltrain.app._startup import program
+from xltrain.app.process import program_name
 from xltrain.errors import ConfigError
 
 _TEMPLATE = Path(__file__).parents[1] / "_template"
@@ -40,7 +40,7 @@ def main(args: list[str]) -> int:
     print("\n".join(f"Wrote {path}" for path in files))
     if folder / "README.md" in files:
         print("README.md leads on from training: sweep, compare, load and export.")
-    print(f"To train it:\n  cd {shlex.quote(str(folder))}\n  {program()} experiment={name}")
+    print(f"To train it:\n  cd {shlex.quote(str(folder))}\n  {program_name()} experiment={name}")
     return 0
 
 

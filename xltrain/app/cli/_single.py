@@ -15,13 +15,13 @@ from hydra.types import HydraContext, RunMode
 
 from xltrain._utils import stop_signals
 from xltrain._utils.console import logger
-from xltrain.app._exit import REFUSED, complain
 from xltrain.app.config import _record, _unused
 from xltrain.app.config._job import Job
 from xltrain.app.config._quoting import literal
 from xltrain.app.config._resume import Composed
 from xltrain.app.config._weights import require_checkpoint, with_checkpoint_chosen
 from xltrain.app.launch import _slurm, _start
+from xltrain.app.process import REFUSED, print_error
 from xltrain.storage.run_folder import RunFolder, lock, make_unique_folder
 
 
@@ -34,7 +34,7 @@ def run(
     _unused.refuse_hydras_keys(overrides, is_sweep=False)
     _unused.refuse([job], _repeated_keys(job, overrides))
     if composed.note:
-        complain(f"Warning: {composed.note}")
+        print_error(f"Warning: {composed.note}")
     if job.config.mode == "check":
         announce(job)
         return _start.run(job)
@@ -52,7 +52,7 @@ def run(
     finally:
         if status == REFUSED and composed.timestamped:
             _remove_if_unused(job.folder)
-    if status - 128 in stop_signals.WARNINGS:
+    if status - 128 in stop_signals.TIME_LIMIT_WARNINGS:
         _requeue_if_it_carries_on(job)
     return status
 

@@ -15,7 +15,6 @@ from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from xltrain.app._exit import REFUSED, complain
 from xltrain.app.cli import _single
 from xltrain.app.config._job import Job, as_running, resolved
 from xltrain.app.config._loader import ProjectLoader
@@ -23,6 +22,7 @@ from xltrain.app.config._refusals import resolving
 from xltrain.app.config._resume import Composed, EarlierRun
 from xltrain.app.launch import _place, _start
 from xltrain.app.launch._meeting import Meeting
+from xltrain.app.process import REFUSED, print_error
 from xltrain.errors import ConfigError, PeerError
 
 _WAIT_SECONDS = 1800.0
@@ -65,7 +65,7 @@ def _lead(hydra: Hydra, compose: Compose, overrides: list[str]) -> int:
             raise ConfigError("A sweep cannot run under torchrun: it starts its own processes. Use accel.processes=N.")
         return _single.run(hydra, composed, overrides, announce)
     except ConfigError as error:
-        complain(f"Error: {error}")
+        print_error(f"Error: {error}")
         if not meetings:
             with contextlib.suppress(PeerError):
                 Meeting(_WAIT_TO_TELL_SECONDS).exchange(error)

@@ -12,16 +12,16 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 
-from xltrain.app._startup import enter
 from xltrain.app.config._folder_source import FolderSource
 from xltrain.app.config._folders import config_folders
 from xltrain.app.config._loader import ProjectLoader
+from xltrain.app.process import add_to_import_path
 from xltrain.errors import ConfigError
 
 
 def start(extra_folders: Sequence[Path] = ()) -> Hydra:
     """Hydra, which looks for configs in `extra_folders`, then in the project's, then among the bundled ones."""
-    enter(Path.cwd())
+    add_to_import_path(Path.cwd())
     version.setbase("1.3")
     SourcesRegistry.instance().register(FolderSource)
     search_path = create_config_search_path(None)

@@ -18,7 +18,6 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from xltrain._utils.redaction import as_interpolations
 from xltrain._utils.tree import branches, map_leaves, with_branches
 from xltrain._utils.urls import checked_url, is_url
-from xltrain.app._startup import program
 from xltrain.app.config._keys import as_written
 from xltrain.app.config._limits import Size
 from xltrain.app.config._origins import Origins
@@ -27,6 +26,7 @@ from xltrain.app.config._refusals import resolving
 from xltrain.app.config._schema import Config
 from xltrain.app.config._secrets import note_results
 from xltrain.app.config._validate import validate
+from xltrain.app.process import program_name
 
 # These would resolve differently, or not at all, when the run is resumed.
 _PASSING = re.compile(r"\$\{(now:|hydra:(job|sweep)\.)")
@@ -67,7 +67,7 @@ class Job:
                 choices={key: value for key, value in _plain(choices).items() if not key.startswith("hydra/")},
                 overrides=cast(list[str], OmegaConf.to_container(hydra.overrides.task)),
                 project=Path(hydra.runtime.cwd),
-                program=program(),
+                program=program_name(),
                 command=list(sys.orig_argv),
                 logging=_plain(hydra.job_logging),
                 env=_plain(hydra.job.env_set),

@@ -17,9 +17,9 @@ from omegaconf.errors import (
     UnsupportedInterpolationType,
 )
 
-from xltrain.app._startup import SECRET_PREFIX
 from xltrain.app.config import _limits
 from xltrain.app.config._remedy import remedy
+from xltrain.app.process import SECRET_PREFIX
 from xltrain.errors import ConfigError
 
 _PLUGINS = {

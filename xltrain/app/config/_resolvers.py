@@ -8,10 +8,10 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from xltrain.app._startup import importing
 from xltrain.app.config._keys import walk
 from xltrain.app.config._locate import locate
 from xltrain.app.config._refusals import resolving
+from xltrain.app.process import gc_paused
 from xltrain.errors import ConfigError
 
 # A name may itself be interpolated, as in `${${vars.kind}:3}`, and then only the colon shows.
@@ -46,5 +46,5 @@ def import_missing(cfg: DictConfig, written: Any) -> None:
             if "${" in name:
                 with resolving():
                     name = OmegaConf.select(cfg, key)
-            with importing():
+            with gc_paused():
                 locate(name, key)

@@ -17,9 +17,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from xltrain._utils import redaction
 from xltrain._utils.tree import map_leaves
-from xltrain.app._startup import SECRET_PREFIX
 from xltrain.app.config._keys import walk
 from xltrain.app.config._quoting import literal
+from xltrain.app.process import SECRET_PREFIX
 
 # A reference to another key has no colon. Any resolver may fetch a secret, as `${oc.env:TOKEN}` does.
 _CALL = re.compile(r"\$\{.*:", re.DOTALL)

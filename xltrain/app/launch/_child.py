@@ -13,12 +13,11 @@ import threading
 import time
 from pathlib import Path
 
-from xltrain.app._exit import complain, exit_status
-from xltrain.app._startup import enter, importing
+from xltrain.app.process import add_to_import_path, exit_status, gc_paused, print_error
 
 
 def main(file: Path) -> int:
-    with importing():
+    with gc_paused():
         from hydra.core.utils import configure_log
         from omegaconf import OmegaConf
 
@@ -31,7 +30,7 @@ def main(file: Path) -> int:
     job = handover.job
     redaction.keep_out(handover.secrets)
     threading.Thread(target=_follow, args=(handover.parent, file.parent), name="xltrain-parent", daemon=True).start()
-    enter(job.project)
+    add_to_import_path(job.project)
     os.environ.update(job.env)
     with contextlib.ExitStack() as stack:
         if _place.rank() == 0:
@@ -60,7 +59,7 @@ def _tell_once(text: str, scratch: Path) -> None:
         return
     except OSError:
         pass
-    complain(text)
+    print_error(text)
 
 
 if __name__ == "__main__":

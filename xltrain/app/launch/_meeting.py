@@ -8,7 +8,7 @@ import uuid
 from datetime import timedelta
 from typing import Any
 
-from xltrain.app._startup import importing
+from xltrain.app.process import gc_paused
 from xltrain.errors import PeerError
 from xltrain.settings import format_duration
 
@@ -17,7 +17,7 @@ class Meeting:
     """Waits up to `seconds` for all ranks. Rank 0 may be the one that hosts the store, so keep it for the whole run."""
 
     def __init__(self, seconds: float) -> None:
-        with importing():
+        with gc_paused():
             import torch.distributed as dist
 
         self._seconds = seconds

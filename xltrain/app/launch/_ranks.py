@@ -16,10 +16,9 @@ from typing import cast
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
 from xltrain._utils import stop_signals
-from xltrain.app._exit import FAILED, INTERRUPTED, REFUSED, complain
-from xltrain.app._startup import threads_each
 from xltrain.app.config._job import Job
 from xltrain.app.launch import _place
+from xltrain.app.process import FAILED, INTERRUPTED, REFUSED, print_error, threads_per_process
 from xltrain.app.run._summary import mark_failed
 from xltrain.storage.records import read_summary
 
@@ -39,7 +38,7 @@ def launch(job: Job, command: list[str], processes: int) -> int:
 
     for rank, code in ended.items():
         if code not in (FAILED, REFUSED, *INTERRUPTED, *_STOPPED_EARLY):
-            complain(f"Error: rank {rank} {_how_it_died(code)}, so all ranks were stopped.")
+            print_error(f"Error: rank {rank} {_how_it_died(code)}, so all ranks were stopped.")
             if job.config.mode == "fit":
                 mark_failed(job.folder, f"Rank {rank} {_how_it_died(code)}.")
             return FAILED
@@ -64,7 +63,7 @@ def _how_it_died(code: int) -> str:
 def _started(command: list[str], processes: int, port: int) -> Iterator[SubprocessContext]:
     """Each rank leads a process group of its own, so a signal reaches it once, from here, however it was sent."""
     # Read first: start_processes installs torch's own handlers, which `stop_signals.handled` would put back.
-    handlers = {number: signal.getsignal(number) for number in (*stop_signals.heeded(), signal.SIGQUIT)}
+    handlers = {number: signal.getsignal(number) for number in (*stop_signals.to_handle(), signal.SIGQUIT)}
     ranks = cast(
         SubprocessContext,
         start_processes(
@@ -98,7 +97,7 @@ def _started(command: list[str], processes: int, port: int) -> Iterator[Subproce
 def _environment(rank: int, processes: int, port: int) -> dict[str, str]:
     values = {
         **_place.on_loopback(),
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads_each(processes)),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads_per_process(processes)),
         "RANK": rank,
         "LOCAL_RANK": rank,
         "WORLD_SIZE": processes,

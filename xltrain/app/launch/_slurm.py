@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 
-from xltrain.app._exit import complain
+from xltrain.app.process import print_error
 
 
 def job() -> dict[str, str]:
@@ -26,7 +26,7 @@ def requeue() -> bool:
     try:
         scontrol("requeue", _job_id())
     except OSError as error:
-        complain(f"Warning: Slurm did not requeue job {_job_id()}: {error}. Submit it again, with sbatch --requeue.")
+        print_error(f"Warning: Slurm did not requeue job {_job_id()}: {error}. Submit it again, with sbatch --requeue.")
         return False
     return True
 

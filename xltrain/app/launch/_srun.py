@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from xltrain._utils.console import logger
-from xltrain.app._exit import complain
 from xltrain.app.launch import _place, _slurm
+from xltrain.app.process import print_error
 
 _WAIT_SECONDS = 120.0
 # Below the ports that Linux gives to outgoing connections.
@@ -80,7 +80,7 @@ def joined(task: SrunTask, fingerprint: str | None) -> Iterator[None]:
             verdict = _ask(task, card)
     except (OSError, ValueError) as error:
         verdict = None
-        complain(
+        print_error(
             f"Warning: Slurm's {task.tasks} tasks could not compare their configs ({error}), so task {task.number} "
             "runs by itself. To make them one run, start them with torchrun."
         )
@@ -99,7 +99,7 @@ def warn_of_idle_devices(processes: int) -> None:
     tasks_here = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
     by_srun = "SLURM_STEP_NUM_TASKS" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
     if by_srun and tasks_here < processes:
-        complain(
+        print_error(
             f"Warning: each of Slurm's tasks drives one device, so the run uses {tasks_here} of this node's "
             f"{processes}. Give srun --ntasks-per-node={processes}."
         )

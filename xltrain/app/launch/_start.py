@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xltrain._utils import redaction, stop_signals
-from xltrain.app._exit import complain, exit_status
-from xltrain.app._startup import importing
 from xltrain.app.config._job import Job
 from xltrain.app.config._remote import fresh_unless_its_copy
 from xltrain.app.config._weights import with_checkpoint_chosen
 from xltrain.app.launch import _place, _srun
+from xltrain.app.process import exit_status, gc_paused, print_error
 from xltrain.app.run._summary import mark_failed
 from xltrain.errors import Interrupted
 from xltrain.storage.records import read_summary
@@ -35,7 +34,7 @@ class Handover:
     secrets: dict[str, str]
 
 
-def run(job: Job, tell: Callable[[str], None] = complain) -> int:
+def run(job: Job, tell: Callable[[str], None] = print_error) -> int:
     """Carry out `job`, and return the exit status."""
     return exit_status(lambda: _run(job), tell)
 
@@ -56,14 +55,14 @@ def _run(job: Job) -> int:
             stack.enter_context(lock(job.folder))
             stack.enter_context(_leaving_a_summary(job.folder))
             job = fresh_unless_its_copy(with_checkpoint_chosen(job))
-        with importing():
+        with gc_paused():
             from xltrain.app.run import _build, _modes
         if job.config.mode == "check":
             return _modes.check(job)
         if job.config.mode == "export":
             return _modes.export(job, _place.rank())
 
-        with importing():
+        with gc_paused():
             accel = _build.accelerator(job.config.accel)
         if accel.processes > 1 and not _place.is_launched():
             from xltrain.app.launch._ranks import launch
@@ -95,4 +94,4 @@ def _ending_on_signals() -> contextlib.AbstractContextManager[None]:
             os._exit(128 + number)  # A forked helper inherits the handler.
         raise Interrupted(number)
 
-    return stop_signals.handled({number: interrupt for number in stop_signals.heeded() if number != signal.SIGINT})
+    return stop_signals.handled({number: interrupt for number in stop_signals.to_handle() if number != signal.SIGINT})

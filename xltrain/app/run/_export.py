@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import xltrain as xt
-from xltrain._utils.console import logger, some
+from xltrain._utils.console import first_few, logger
 from xltrain._utils.weight_names import uncompiled_name
 from xltrain.app.config._job import Job
 from xltrain.app.run import _build, _output, _trained
@@ -45,7 +45,7 @@ def export(job: Job) -> None:
         partial.rename(folder.export)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    files = some(sorted(file.name for file in folder.export.iterdir()), 6)
+    files = first_few(sorted(file.name for file in folder.export.iterdir()), 6)
     logger.info(f"Exported {_output.nearby(job, Path(saved.origin))} to {_output.nearby(job, folder.export)}: {files}")
 
 
@@ -87,7 +87,7 @@ def _save(task: xt.Task, file: Path) -> None:
         tensors[uncompiled_name(name)] = value.contiguous()
     if others:
         raise ConfigError(
-            f"safetensors holds dense tensors alone, but the task's state also has {some(others)}. "
+            f"safetensors holds dense tensors alone, but the task's state also has {first_few(others)}. "
             "Give the task an export(self, folder) of its own."
         )
     save_file(tensors, file, metadata={"format": "pt"})

@@ -16,12 +16,12 @@ import torch
 import xltrain as xt
 from xltrain._utils.console import counted, logger
 from xltrain.accel import Accelerator
-from xltrain.app._startup import importing
 from xltrain.app.config import _record
 from xltrain.app.config._job import Job
 from xltrain.app.config._remedy import remedy
 from xltrain.app.config._schema import SPLITS
 from xltrain.app.config._secrets import without_secrets
+from xltrain.app.process import gc_paused
 from xltrain.app.run import _build, _data, _export, _hparams, _json_lines, _optimizer_keys, _output, _summary
 from xltrain.app.run._direction import Direction
 from xltrain.app.run._recorder import Recorder
@@ -79,7 +79,7 @@ def check(job: Job) -> int:
 
 
 def _fit(job: Job, engine: xt.Engine) -> None:
-    with importing():
+    with gc_paused():
         # The first optimizer and the first log would load these, with the garbage collector running.
         for module in ("torch._dynamo", "torch.utils.tensorboard"):
             importlib.import_module(module)

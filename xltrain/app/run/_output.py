@@ -15,9 +15,9 @@ from typing import Any, TextIO
 
 from xltrain._utils import redaction
 from xltrain._utils.console import CLEAR_LINE, counted, logger, redact_logs
-from xltrain.app._exit import complain
 from xltrain.app.config._job import Job
 from xltrain.app.config._quoting import quoted
+from xltrain.app.process import print_error
 from xltrain.errors import XltrainWarning
 from xltrain.storage.run_folder import RunFolder
 
@@ -69,9 +69,9 @@ def speaking(rank: int) -> Iterator[None]:
         elif not issubclass(category, XltrainWarning):
             usual(message, category, *place, **more)
         elif rank == 0 and sys.stderr.isatty():
-            complain(f"{CLEAR_LINE}Warning: {message}")
+            print_error(f"{CLEAR_LINE}Warning: {message}")
         elif rank == 0:
-            complain(f"Warning: {message}")
+            print_error(f"Warning: {message}")
 
     warnings.showwarning = show
     _quieten_libraries()

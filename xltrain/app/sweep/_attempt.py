@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from xltrain._utils import stop_signals
-from xltrain.app._exit import INTERRUPTED
 from xltrain.app.config._job import Job
 from xltrain.app.launch import _start
+from xltrain.app.process import INTERRUPTED
 from xltrain.app.run import _hparams, _summary
 from xltrain.storage.files import write_json
 from xltrain.storage.records import read_summary

@@ -9,9 +9,9 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xltrain.app._startup import threads_each
 from xltrain.app.config._job import Job
 from xltrain.app.config._schema import Accel
+from xltrain.app.process import threads_per_process
 from xltrain.errors import ConfigError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -84,7 +84,7 @@ class Devices:
         if grant.gpus:
             env[_VISIBLE] = ",".join(grant.gpus)
         if self._side_by_side > 1 and "OMP_NUM_THREADS" not in os.environ:
-            env["OMP_NUM_THREADS"] = str(threads_each(self._side_by_side))
+            env["OMP_NUM_THREADS"] = str(threads_per_process(self._side_by_side))
         return env
 
     def _gpus(self) -> list[str]:

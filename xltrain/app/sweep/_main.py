@@ -16,12 +16,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from xltrain._utils.console import counted, logger, redact_logs
 from xltrain._utils.redaction import as_folder_name
-from xltrain.app._exit import FAILED
-from xltrain.app._startup import program
 from xltrain.app.config import _remote, _unused
 from xltrain.app.config._loader import ProjectLoader
 from xltrain.app.config._quoting import literal, quoted
 from xltrain.app.config._refusals import composing
+from xltrain.app.process import FAILED, program_name
 from xltrain.app.sweep import _optuna, _signals, _space, _table
 from xltrain.app.sweep._devices import Devices, each_gpu_named_once
 from xltrain.app.sweep._dispatcher import Dispatcher
@@ -154,4 +153,4 @@ def _say_how_to_go_on(entries: list[Entry], overrides: list[str], folder: Path) 
     kept = [override for override in overrides if not override.lstrip("+").startswith("hydra.sweep.dir=")]
     command = shlex.join(["-m", *kept, f"hydra.sweep.dir={quoted(_table.shown(folder))}"])
     count = f"{len(_unfinished(entries))} of {counted(len(entries), 'job')}"
-    logger.info(f"{count} did not complete. To carry on without repeating the others:\n  {program()} {command}")
+    logger.info(f"{count} did not complete. To carry on without repeating the others:\n  {program_name()} {command}")

@@ -24,7 +24,7 @@ def run_to_the_end(config: DictConfig) -> None:
     except ConfigError as error:
         logger.error(f"The job cannot start: {error}")
         return
-    submitits = list(filter(stop_signals.is_submitits, stop_signals.WARNINGS))
+    submitits = list(filter(stop_signals.is_handled_by_submitit, stop_signals.TIME_LIMIT_WARNINGS))
     received: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
@@ -33,7 +33,7 @@ def run_to_the_end(config: DictConfig) -> None:
             number = signal.SIGTERM
         attempt.send(number)
 
-    with stop_signals.handled(dict.fromkeys(stop_signals.heeded(), pass_on)):
+    with stop_signals.handled(dict.fromkeys(stop_signals.to_handle(), pass_on)):
         try:
             attempt.wait()
         finally:

@@ -11,7 +11,7 @@ from xltrain.errors import Interrupted
 
 def handled(handler: Callable[[int], None]) -> contextlib.AbstractContextManager[None]:
     """Call `handler` with the number of any stop signal."""
-    return stop_signals.handled(dict.fromkeys(stop_signals.heeded(), lambda number, _: handler(number)))
+    return stop_signals.handled(dict.fromkeys(stop_signals.to_handle(), lambda number, _: handler(number)))
 
 
 def interrupt(number: int) -> None:

@@ -1,7 +1,7 @@
 """The trackers that ship with xltrain."""
 
-from xltrain.trackers._mlflow import MLflow
-from xltrain.trackers._tensorboard import TensorBoard
-from xltrain.trackers._wandb import WandB
+from xltrain.trackers.mlflow import MLflow
+from xltrain.trackers.tensorboard import TensorBoard
+from xltrain.trackers.wandb import WandB
 
 __all__ = ["MLflow", "TensorBoard", "WandB"]

@@ -1,4 +1,7 @@
-"""An event file for TensorBoard. The library's own writer is a thread that a full disk ends for good."""
+"""Writes a TensorBoard event file, synchronously.
+
+TensorBoard's own writer is a background thread, which dies for good if the disk is full for a moment.
+"""
 
 from __future__ import annotations
 
@@ -15,23 +18,23 @@ from xltrain.storage.files import AppendOnlyFile
 
 
 class EventFile:
-    """Writes each event at once, whole or not at all; without a `folder`, nowhere."""
+    """Writes each event at once, whole or not at all. With no `folder`, events are dropped."""
 
     def __init__(self, folder: Path | None, on_failure: Callable[[OSError], None]) -> None:
         self.folder = folder
         self._on_failure = on_failure
         self._file: AppendOnlyFile | None = None
-        self._heading: list[Event] = []
+        self._header: list[Event] = []
         """The events that must precede all others in the file, until they are written."""
         self.restart(None)
 
     def restart(self, purge_from: int | None) -> None:
-        """Go on in a new file, which hides what earlier ones have for the steps from `purge_from` on."""
+        """Continue in a new file. TensorBoard then discards the earlier files' events from step `purge_from` on."""
         self.close()
-        self._heading = [Event(wall_time=time.time(), file_version="brain.Event:2")]
+        self._header = [Event(wall_time=time.time(), file_version="brain.Event:2")]
         if purge_from is not None:
             start = SessionLog(status=SessionLog.START)
-            self._heading.append(Event(wall_time=time.time(), step=purge_from, session_log=start))
+            self._header.append(Event(wall_time=time.time(), step=purge_from, session_log=start))
 
     def add_summary(self, summary: Summary, step: int) -> None:
         self.add_event(Event(wall_time=time.time(), step=step, summary=summary))
@@ -52,9 +55,9 @@ class EventFile:
             self._file = AppendOnlyFile(self.folder / name)
         records = RecordWriter(self._file)
         try:
-            while self._heading:
-                records.write(self._heading[0].SerializeToString())
-                del self._heading[0]
+            while self._header:
+                records.write(self._header[0].SerializeToString())
+                del self._header[0]
             records.write(event.SerializeToString())
         except OSError as error:
             self._on_failure(error)

@@ -1,4 +1,4 @@
-"""The tracker that every run with a folder has. TensorBoard's modules load on first use, as they are slow to."""
+"""The TensorBoard tracker, which every run with a folder has. TensorBoard is slow to import, so it loads on use."""
 
 from __future__ import annotations
 
@@ -11,13 +11,9 @@ from xltrain.storage.files import disk_warning
 from xltrain.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from xltrain.trackers._events import EventFile
+    from xltrain.trackers.event_file import EventFile
 
 _TIMINGS = ("perf/", "epoch/")
-
-
-def _warn(run: Run, error: OSError) -> None:
-    run.warn(disk_warning(run.run_dir, error), "journal")
 
 
 class TensorBoard(Tracker):
@@ -41,10 +37,10 @@ class TensorBoard(Tracker):
             run: The run, which need not have started.
             copy_to: Gets the scalars, texts and images that the writer is given.
         """
-        from xltrain.trackers._writer import Writer
+        from xltrain.trackers.run_writer import RunWriter
 
         self._open(run)
-        return Writer(self._events, copy_to)
+        return RunWriter(self._events, copy_to)
 
     def start(self, run: Run, run_id: str | None) -> None:
         """Begin a new event file for `run`, which hides the steps that it will train again. `run_id` is not used."""
@@ -64,7 +60,7 @@ class TensorBoard(Tracker):
         """Put `text` under `name` in the Text tab, at `step`."""
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        # As torch's `summary.text` makes it, which is slow to import.
+        # The same record as torch's `summary.text` builds, without its slow import.
         value = Summary.Value(tag=f"{name}/text_summary")
         value.metadata.plugin_data.plugin_name = "text"
         value.tensor.dtype = "DT_STRING"
@@ -88,11 +84,15 @@ class TensorBoard(Tracker):
         self._events.folder = None  # Someone may have kept the writer, and the folder is no longer this run's.
 
     def _open(self, run: Run) -> None:
-        from xltrain.trackers._events import EventFile
+        from xltrain.trackers.event_file import EventFile
 
         if run is self._run:
             return
         folder = None
         if run.run_dir is not None:
             folder = RunFolder(run.run_dir).tensorboard
-        self._run, self._events = run, EventFile(folder, functools.partial(_warn, run))
+        self._run, self._events = run, EventFile(folder, functools.partial(_warn_of_write_error, run))
+
+
+def _warn_of_write_error(run: Run, error: OSError) -> None:
+    run.warn(disk_warning(run.run_dir, error), "journal")

@@ -1,4 +1,4 @@
-"""MLflow."""
+"""The MLflow tracker. `mlflow` is optional, so it is imported when the run starts."""
 
 from __future__ import annotations
 
@@ -12,41 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from xltrain.hooks import Run, Tracker
-from xltrain.trackers import _facts
+from xltrain.trackers import run_info
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
-# Each sending is a round trip on the training thread.
-_SENDING_SECONDS = 10.0
-_OPENING_SECONDS = 300.0
+# Metrics are buffered, since each request is a round trip on the training thread.
+_FLUSH_INTERVAL_SECONDS = 10.0
+_LOCK_TIMEOUT_SECONDS = 300.0
 # MLflow's limits.
-_KEY_LENGTH = 250
-_VALUE_LENGTH = 6000
-
-
-def _key(name: str) -> str:
-    """`name` as MLflow takes it: few kinds of characters, and a path that stays inside its folder."""
-    parts = re.sub(r"[^\w\-. /]", "_", name)[:_KEY_LENGTH].split("/")
-    return "/".join(re.sub(r"^\.*$|^\.\.", "_", part) for part in parts)
-
-
-def _params(config: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat |= _params(value, f"{prefix}{key}.")
-        else:
-            flat[_key(f"{prefix}{key}")] = str(value)[:_VALUE_LENGTH]
-    return flat
-
-
-def _one_at_a_time(uri: str) -> contextlib.AbstractContextManager[Any]:
-    """Opening a new SQLite store makes its tables, which fails if another job of a sweep is doing so too."""
-    match = re.match(r"sqlite(?:\+\w+)?:///([^?]+)", str(uri))
-    if match is None or match[1] == ":memory:":
-        return contextlib.nullcontext()
-    from filelock import FileLock
-
-    return FileLock(f"{match[1]}.lock", timeout=_OPENING_SECONDS)
+_MAX_KEY_LENGTH = 250
+_MAX_VALUE_LENGTH = 6000
 
 
 class MLflow(Tracker):
@@ -66,55 +40,57 @@ class MLflow(Tracker):
         name: str | None = None,
         tags: Mapping[str, Any] | None = None,
     ) -> None:
-        _facts.require("mlflow")
+        run_info.require_installed("mlflow")
         self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "xltrain")
         self._uri = uri
         self._name = name
         self._tags = dict(tags or {})
-        self._run: Any = None
+        self._run: Run | None = None
         self._client: Any = None
-        self._id = ""
-        self._points: list[Any] = []
-        self._due = 0.0
+        self._run_id = ""
+        self._buffer: list[Any] = []
+        self._flush_at = 0.0
 
     def start(self, run: Run, run_id: str | None) -> str:
         """Open MLflow's run `run_id` again, or a new one for `run`."""
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient, get_tracking_uri
 
-        with _one_at_a_time(self._uri or get_tracking_uri()):
+        with _sqlite_lock(self._uri or get_tracking_uri()):
             self._run, self._client = run, MlflowClient(self._uri)
-        self._points, self._due = [], time.monotonic() + _SENDING_SECONDS
+        self._buffer, self._flush_at = [], time.monotonic() + _FLUSH_INTERVAL_SECONDS
         if run_id is None:
-            given = {"group": _facts.sweep_of(run), **self._tags}
+            given = {"group": run_info.sweep_name(run), **self._tags}
             tags = {str(key): str(value) for key, value in given.items() if value is not None}
-            made = self._client.create_run(self._experiment_id(), tags=tags, run_name=self._name or _facts.name_of(run))
-            self._id = made.info.run_id
+            made = self._client.create_run(
+                self._experiment_id(), tags=tags, run_name=self._name or run_info.run_name(run)
+            )
+            self._run_id = made.info.run_id
         else:
-            self._id = run_id
+            self._run_id = run_id
             self._client.update_run(run_id, status="RUNNING")
-        return self._id
+        return self._run_id
 
     def log_config(self, config: dict[str, Any]) -> None:
         """Keep `config` as parameters. Those cannot change, so a resumed run's new values are tags, `resumed.<key>`."""
         from mlflow.entities import Param, RunTag
 
-        known, params = self._client.get_run(self._id).data, _params(config)
+        known, params = self._client.get_run(self._run_id).data, _flat_params(config)
         new = [Param(key, value) for key, value in params.items() if key not in known.params]
         tags = [
-            RunTag(_key(f"resumed.{key}"), value)
+            RunTag(_valid_key(f"resumed.{key}"), value)
             for key, value in params.items()
             if known.params.get(key, value) != value or f"resumed.{key}" in known.tags
         ]
-        self._client.log_batch(self._id, params=new, tags=tags)
+        self._client.log_batch(self._run_id, params=new, tags=tags)
 
     def log_scalars(self, scalars: dict[str, float], step: int) -> None:
         """Add a point at `step` to the curve of each of `scalars`. They are sent every few seconds."""
         from mlflow.entities import Metric
 
         now = time.time_ns() // 10**6
-        self._points += [Metric(_key(name), float(value), now, step) for name, value in scalars.items()]
-        if time.monotonic() >= self._due:
+        self._buffer += [Metric(_valid_key(name), float(value), now, step) for name, value in scalars.items()]
+        if time.monotonic() >= self._flush_at:
             self.flush()
 
     def log_text(self, name: str, text: str, step: int) -> None:
@@ -127,22 +103,23 @@ class MLflow(Tracker):
         self._log_file(name, f"{step:09}.{suffix}", image)
 
     def flush(self) -> None:
-        """Send the points that are held back."""
-        points, self._points = self._points, []
+        """Send the buffered metrics."""
+        points, self._buffer = self._buffer, []
         try:
             if points:
-                self._client.log_batch(self._id, metrics=points)
+                self._client.log_batch(self._run_id, metrics=points)
         finally:
-            self._due = time.monotonic() + _SENDING_SECONDS
+            self._flush_at = time.monotonic() + _FLUSH_INTERVAL_SECONDS
 
     def finish(self, status: str) -> None:
         """Close MLflow's run with `status`, and the best checkpoint's metrics."""
         run, self._run = self._run, None
+        assert run is not None
         try:
-            self.log_scalars(_facts.best_of(run), run.step)
+            self.log_scalars(run_info.best_metrics(run), run.step)
             self.flush()
         finally:
-            self._client.set_terminated(self._id, _STATUSES[_facts.status_of(run, status)])
+            self._client.set_terminated(self._run_id, _STATUSES[run_info.final_status(run, status)])
 
     def _experiment_id(self) -> str:
         from mlflow.exceptions import MlflowException
@@ -159,4 +136,30 @@ class MLflow(Tracker):
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, name)
             file.write_bytes(content)
-            self._client.log_artifact(self._id, str(file), _key(folder))
+            self._client.log_artifact(self._run_id, str(file), _valid_key(folder))
+
+
+def _valid_key(name: str) -> str:
+    """`name` as MLflow accepts it: few kinds of characters, and as a path it stays inside its folder."""
+    parts = re.sub(r"[^\w\-. /]", "_", name)[:_MAX_KEY_LENGTH].split("/")
+    return "/".join(re.sub(r"^\.*$|^\.\.", "_", part) for part in parts)
+
+
+def _flat_params(config: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= _flat_params(value, f"{prefix}{key}.")
+        else:
+            flat[_valid_key(f"{prefix}{key}")] = str(value)[:_MAX_VALUE_LENGTH]
+    return flat
+
+
+def _sqlite_lock(uri: str) -> contextlib.AbstractContextManager[Any]:
+    """Opening a new SQLite store makes its tables, which fails if another job of a sweep is doing so too."""
+    match = re.match(r"sqlite(?:\+\w+)?:///([^?]+)", str(uri))
+    if match is None or match[1] == ":memory:":
+        return contextlib.nullcontext()
+    from filelock import FileLock
+
+    return FileLock(f"{match[1]}.lock", timeout=_LOCK_TIMEOUT_SECONDS)

@@ -14,8 +14,8 @@ for name in (
     "torch.testing",
     "torch.utils.tensorboard",
     "xltrain.callbacks",
-    "xltrain.engine._fit",
-    "xltrain.engine._inference",
+    "xltrain.engine.fit",
+    "xltrain.engine.inference",
     "xltrain.trackers",
 ):
     importlib.import_module(name)

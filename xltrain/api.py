@@ -18,10 +18,11 @@ from xltrain.accel import Accelerator, ProcessInfo, choose
 from xltrain.data.spec import Data, as_data, by_name
 from xltrain.distributed._launch import Launch
 from xltrain.distributed.setup import check_settings
-from xltrain.engine import _fit, _inference
+from xltrain.engine import inference
 from xltrain.engine._remote_copy import check_remote
-from xltrain.engine._setup import Setup
-from xltrain.engine.step._optimizers import as_schedule
+from xltrain.engine.context import Setup
+from xltrain.engine.fit import fit
+from xltrain.engine.optim import as_schedule
 from xltrain.epochs import Exhaust, Length, Steps
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Tracker
@@ -255,7 +256,7 @@ class Engine:
         skip = as_patterns("init_skip", init_skip)
         if skip and init is None and resume is None:
             raise ConfigError(f"init_skip={skip} names weights that init leaves alone, but there is no init. Add one.")
-        return _fit.fit(self._setup, task, data, loaders, resume, init, skip)
+        return fit(self._setup, task, data, loaders, resume, init, skip)
 
     def evaluate(self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
         """The `test/` metrics over all processes. They are added to the run folder too.
@@ -269,7 +270,7 @@ class Engine:
         loaders = by_name("test", data)
         _expect("The test data", data, bool(loaders), "a loader, or a dict or list of them")
         _check_task(task)
-        return _inference.evaluate(self._setup, task, loaders, checkpoint, "test")
+        return inference.evaluate(self._setup, task, loaders, checkpoint, "test")
 
     def validate(self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
         """As `evaluate`, but the metrics are `val/`, and `limit_val_batches` applies.
@@ -282,7 +283,7 @@ class Engine:
         loaders = by_name("val", data)
         _expect("The validation data", data, bool(loaders), "a loader, or a dict or list of them")
         _check_task(task)
-        return _inference.evaluate(self._setup, task, loaders, checkpoint, "val")
+        return inference.evaluate(self._setup, task, loaders, checkpoint, "val")
 
     def predict(
         self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None, with_indices: bool = False
@@ -308,4 +309,4 @@ class Engine:
 
     def _predict(self, task: Task, data: Data, checkpoint: Any) -> Generator[tuple[int, Any, int | None], None, None]:
         """With each batch's number of samples too, for the command line."""
-        return _inference.predict(self._setup, task, data, checkpoint)
+        return inference.predict(self._setup, task, data, checkpoint)

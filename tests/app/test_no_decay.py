@@ -6,7 +6,7 @@ from torch import nn
 
 import xltrain as xt
 from tests.support import Net, assert_same, batches, engine, plain_loop
-from xltrain.engine.step._no_decay import NoDecay
+from xltrain.engine.optim import NoDecay
 
 DATA = batches(range(12), 4)
 

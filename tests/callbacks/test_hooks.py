@@ -26,7 +26,7 @@ from tests.support import (
     summary,
     weights,
 )
-from xltrain.callbacks import EMA, Checkpoint, EarlyStopping, Profiler, _progress
+from xltrain.callbacks import EMA, Checkpoint, EarlyStopping, Profiler, progress
 
 
 class Notes(xt.Callback):
@@ -125,7 +125,7 @@ def test_checkpoints_come_by_steps_and_by_time(tmp_path, every, steps):
 
 def test_an_endless_epoch_is_saved_every_15_minutes(tmp_path, monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("xltrain.callbacks._checkpoint.monotonic", lambda: clock[0])
+    monkeypatch.setattr("xltrain.callbacks.checkpoint.monotonic", lambda: clock[0])
     tick = At(range(99), lambda run: clock.__setitem__(0, run.step * 300.0))
     engine(max_steps=7, run_dir=tmp_path, callbacks=[tick, Checkpoint(keep=99)]).fit(Net(), DataLoader(IdStream(99)))
     assert sorted(int(path.stem[5:]) for path in tmp_path.glob("checkpoints/step-*")) == [3, 6, 7]
@@ -206,7 +206,7 @@ class Terminal(io.StringIO):
 
 def test_the_bar_has_a_total_and_the_time_left_from_the_second_epoch(monkeypatch):
     monkeypatch.setattr(sys, "stdout", screen := Terminal())
-    monkeypatch.setattr(_progress, "_BAR_SECONDS", 0)
+    monkeypatch.setattr(progress, "_BAR_SECONDS", 0)
     engine(max_epochs=3, progress=True).fit(Net(), Varying(10, 13, 7))
     frames = screen.getvalue().split("\r")
     assert any("epoch 1/3: 5 steps," in frame and "left" not in frame for frame in frames)

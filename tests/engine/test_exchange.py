@@ -10,7 +10,7 @@ from tests.engine.test_processes import UNEQUAL, Branches, own_batches, train
 from tests.ranks import Ranks, on_ranks
 from tests.support import SGD, Net, assert_same, batches, engine, features, place, plain_loop
 from xltrain.distributed import _exchange
-from xltrain.engine.step import _update
+from xltrain.engine import step
 
 
 class Mixed(Branches):
@@ -61,7 +61,7 @@ def test_a_private_name_that_is_gone_costs_only_its_shortcut(change, monkeypatch
         monkeypatch.setattr(torch, "__version__", type(torch.__version__)("3.0.0"))
     for name, operator in (("_divide", "div_"), ("_multiply", "mul_")):
         monkeypatch.delattr(torch, f"_foreach_{operator}")
-        monkeypatch.setattr(_update, name, _update._in_place(operator))
+        monkeypatch.setattr(step, name, step._in_place(operator))
     calls, backward = [], torch.Tensor.backward
     monkeypatch.setattr(torch.Tensor, "backward", lambda *args: calls.append(1) or backward(*args))
     data, task = batches(range(32), 8), Net()

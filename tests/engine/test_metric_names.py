@@ -5,7 +5,7 @@ import torch
 
 import xltrain as xt
 from tests.support import SGD, At, Net, assert_same, batches, curves, engine, logged, told
-from xltrain.engine.metrics import _throughput
+from xltrain.engine import throughput
 
 DATA = batches(range(8), 2)
 
@@ -125,7 +125,7 @@ def test_a_size_in_doubt_is_refused_if_it_is_the_weight():
 @pytest.mark.parametrize("stage", ["val", "test"])
 def test_a_slow_evaluation_loader_is_warned_of(stage, monkeypatch):
     clock = [0.0]
-    for module in (_throughput, xt.data.feed):
+    for module in (throughput, xt.data.feed):
         monkeypatch.setattr(module, "monotonic", lambda: clock[0])
 
     def slow():

@@ -17,7 +17,7 @@ from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
 from xltrain.app.config._unused import no_effect
 from xltrain.app.run import _targets
 from xltrain.distributed._building import parameters_on_disk
-from xltrain.engine.step._no_decay import NoDecay
+from xltrain.engine.optim import NoDecay
 from xltrain.errors import ConfigError
 
 T = TypeVar("T")

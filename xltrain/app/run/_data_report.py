@@ -10,7 +10,7 @@ from xltrain._utils.console import counted, logger
 from xltrain.data import Data
 from xltrain.data.check import Findings, Pass, examine
 from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
-from xltrain.engine._faults import Guard
+from xltrain.engine.signals import Guard
 from xltrain.epochs import Length, Steps
 from xltrain.settings import Settings, parse_duration
 

@@ -22,8 +22,8 @@ from xltrain.engine.capture._guards import Guards
 from xltrain.engine.capture._python_state import Change, PythonState
 from xltrain.engine.capture._results import Results
 from xltrain.engine.capture._shapes import Shapes
-from xltrain.engine.metrics._figures import Figures
-from xltrain.engine.metrics._record import Record
+from xltrain.engine.logger import Record
+from xltrain.engine.metrics import Figures
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
 

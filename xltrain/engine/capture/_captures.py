@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 
 from xltrain.accel._placement import check_ties
 from xltrain.distributed._base import Strategy
-from xltrain.engine._hooks import Hooks
 from xltrain.engine.capture._account import Account
 from xltrain.engine.capture._capture import Capture
-from xltrain.engine.metrics._names import REPLAYED_SHARE
-from xltrain.engine.metrics._record import Record
+from xltrain.engine.hooks import Hooks
+from xltrain.engine.logger import Record
+from xltrain.engine.metrics import REPLAYED_SHARE
 from xltrain.hooks import Run
 from xltrain.settings import Settings
 

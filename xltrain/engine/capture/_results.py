@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from xltrain._utils.batches import ATOMS
-from xltrain.engine.metrics._figures import Figures
+from xltrain.engine.metrics import Figures
 
 
 class Results:

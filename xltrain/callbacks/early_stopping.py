@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from xltrain.callbacks._watcher import Watcher
+from xltrain.callbacks.monitor import Watcher
 from xltrain.hooks import Run
 from xltrain.settings import whole
 

@@ -22,13 +22,12 @@ from xltrain.distributed._gradients import Batches
 from xltrain.distributed.comm import Communicator
 from xltrain.engine._activity import Activity
 from xltrain.engine._generators import Generators
-from xltrain.engine._sanity import TaskState
-from xltrain.engine._validation_data import ValidationData
 from xltrain.engine.capture._capture import Capture
-from xltrain.engine.metrics import _names, _torchmetrics
-from xltrain.engine.metrics._record import Record
-from xltrain.engine.metrics._tally import Tally
-from xltrain.engine.metrics._throughput import Throughput
+from xltrain.engine.logger import Record
+from xltrain.engine.metrics import Tally, check_metric_name, set_aside
+from xltrain.engine.sanity import TaskState
+from xltrain.engine.throughput import Throughput
+from xltrain.engine.validation_data import ValidationData
 from xltrain.errors import ConfigError, DataError, Interrupted
 from xltrain.hooks import Run
 from xltrain.settings import Limit
@@ -81,7 +80,7 @@ def _same(first: Any, second: Any, tolerance: float = 0.0) -> bool:
 
 def _metric_value(key: str, given: Any) -> float | Tensor:
     """What `finalize` gave, as a number or a matrix."""
-    _names.check(key)
+    check_metric_name(key)
     if len(getattr(given, "shape", ())) and math.prod(given.shape) != 1:
         return torch.as_tensor(given).detach().cpu()
     return float(given)
@@ -149,7 +148,7 @@ class Evaluator:
         stage_before, doing_before = run.stage, activity.doing
         run.stage, activity.doing = self._stage, f"evaluating the {self._stage} data"
         try:
-            with self._generators.kept(), eval_mode(run.task), _torchmetrics.set_aside([run.task, *other_metrics]):
+            with self._generators.kept(), eval_mode(run.task), set_aside([run.task, *other_metrics]):
                 self._generators.seed(self._stage)
                 yield
         finally:

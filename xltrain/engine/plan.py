@@ -14,8 +14,7 @@ from xltrain._utils.console import Console, counted
 from xltrain.data.feed import Feed, FeedFactory
 from xltrain.data.spec import Data
 from xltrain.data.tokens import count_tokens, count_tokens_if_cheap, tokens_per_full_batch
-from xltrain.epochs import _policies
-from xltrain.epochs._policies import Exhaust, Length, Policy, Steps
+from xltrain.epochs import Exhaust, Length, Policy, Steps, choose_policy
 from xltrain.errors import ConfigError
 from xltrain.settings import Settings
 
@@ -60,13 +59,13 @@ def training_feed(data: Data, settings: Settings, new_feed: FeedFactory) -> Feed
     return feed
 
 
-def step_tokens(feed: Feed, settings: Settings, world_size: int) -> int | None:
+def tokens_per_step(feed: Feed, settings: Settings, world_size: int) -> int | None:
     """The tokens of a step over all processes, if the batches are packed."""
     tokens = tokens_per_full_batch(feed.reader.source)
     return tokens and tokens * settings.accumulate_grad_batches * world_size
 
 
-def make(
+def make_plan(
     feed: Feed,
     policy: Policy | None,
     settings: Settings,
@@ -85,7 +84,7 @@ def make(
     no_length, stated = reader.no_length or "another process's data has no length", None
     if extent:
         no_length, stated = "", extent.steps
-    policy, line = _policies.choose(policy, reader.map_style, no_length)
+    policy, line = choose_policy(policy, reader.map_style, no_length)
     console.say(_describe(feed, world_size, settings.accumulate_grad_batches))
     console.say(line)
     if settings.limit_train_batches and not (reader.map_style or settings.overfit_batches or settings.fast_dev_run):

@@ -29,26 +29,19 @@ from xltrain.data.feed import closing
 from xltrain.data.spec import Data
 from xltrain.distributed._gradients import LossScaler
 from xltrain.distributed._recompute import activation_checkpointing
-from xltrain.engine import _misnamed, _plan
-from xltrain.engine._budget import Budget
-from xltrain.engine._loop import Loop
-from xltrain.engine._model_summary import ModelSummary
-from xltrain.engine._opening import Basics, opened, status_after
-from xltrain.engine._saving import Saver
-from xltrain.engine._services import no_version
-from xltrain.engine._setup import Setup
 from xltrain.engine._split_saving import depot_for, in_pieces
-from xltrain.engine._toggles import Toggles
-from xltrain.engine._validation_data import MetricsByStep
-from xltrain.engine._validation_timing import ValidationTiming
-from xltrain.engine._views import Views
-from xltrain.engine.metrics._throughput import Throughput
-from xltrain.engine.step._building import build_updates
-from xltrain.engine.step._finite import FiniteGuard
-from xltrain.engine.step._optimizers import Modes, Schedules, params_of, phases_of
-from xltrain.engine.step._stepper import Stepper
-from xltrain.epochs._controller import Controller
-from xltrain.epochs._policies import Length
+from xltrain.engine.context import Basics, Setup, no_version, opened, status_after
+from xltrain.engine.controller import Budget, Controller, ValidationTiming
+from xltrain.engine.hooks import check_method_names
+from xltrain.engine.loop import Loop
+from xltrain.engine.model import ModelSummary, Toggles, Views
+from xltrain.engine.optim import Modes, Schedules, params_of, phases_of
+from xltrain.engine.plan import make_plan, tokens_per_step, training_feed
+from xltrain.engine.saving import Saver
+from xltrain.engine.step import FiniteGuard, Stepper, build_updates
+from xltrain.engine.throughput import Throughput
+from xltrain.engine.validation_data import MetricsByStep
+from xltrain.epochs import Length
 from xltrain.errors import CheckpointError, ConfigError, Interrupted
 from xltrain.storage.records import Result, read_summary, write_summary
 from xltrain.storage.run_folder import CheckpointFolder, RunFolder, stored_path
@@ -89,7 +82,7 @@ class _Fit:
         self._init_skip = init_skip
         settings, run = setup.settings, basics.run
         self._setup, self._basics, self._settings, self._run = setup, basics, settings, run
-        self._feed = _plan.training_feed(train, settings, basics.new_feed)
+        self._feed = training_feed(train, settings, basics.new_feed)
         self._evaluator = basics.evaluator("val", val, settings.limit_val_batches)
         self._feed.held_out = self._evaluator.feeds.values()
         self._controller = Controller(self._feed)
@@ -130,7 +123,7 @@ class _Fit:
         basics, run = self._basics, self._run
         processes = counted(run.world_size, "process")
         run.say(f"device: {basics.accel.describe()}; {processes}; {self._settings.precision}")
-        _misnamed.check(run.task, self._setup.callbacks, basics.console)
+        check_method_names(run.task, self._setup.callbacks, basics.console)
         # All that can refuse the run comes first, and leaves its folder as it is.
         toggles = Toggles(run.task)
         basics.comm.on_rank_zero(basics.remote.check)
@@ -268,9 +261,9 @@ class _Fit:
             state.register_value("plan", lambda: None)
             return
         console, earlier = self._basics.console, state.resumed_value("plan")
-        plan = _plan.make(self._feed, self._setup.policy, settings, run.world_size, console, earlier)
+        plan = make_plan(self._feed, self._setup.policy, settings, run.world_size, console, earlier)
         controller.policy = plan.policy
-        step_tokens = _plan.step_tokens(self._feed, settings, run.world_size)
+        step_tokens = tokens_per_step(self._feed, settings, run.world_size)
         run.total_steps = plan.total_steps = plan.total_steps or controller.total_steps(plan.epoch_steps, step_tokens)
         state.register_value("plan", plan.state_dict)
         self._timing.plan(run.total_steps, plan.stated_steps, plan.no_length)

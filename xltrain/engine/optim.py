@@ -1,21 +1,159 @@
-"""An optimizer together with its scheduler: building, advancing, saving and restoring the pair."""
+"""Asks a task for its optimizers, and looks after them: schedules, state, and the modes that some have."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from xltrain import schedules
 from xltrain._utils import serialization
 from xltrain._utils.metric_direction import doubt_about_mode, required
-from xltrain._utils.weight_names import uncompiled_name
+from xltrain._utils.weight_names import names_matching, uncompiled_name
+from xltrain.distributed._base import Strategy
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
-from xltrain.task import Schedule
+from xltrain.task import Phase, Schedule, Task
+
+
+def as_schedule(scheduler: Callable[..., Any] | Schedule | None) -> Schedule | None:
+    if scheduler is None or isinstance(scheduler, Schedule):
+        return scheduler
+    return Schedule(scheduler)
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    groups = optimizer.param_groups
+    if len(groups) == 1:
+        return groups[0]["params"]
+    return [param for group in groups for param in group["params"]]
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its `step` computes the loss by itself, as LBFGS's does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def phases_of(task: Task, factory: Callable[..., Optimizer]) -> list[Phase]:
+    """A task with one optimizer has one phase, without a name."""
+
+    def make(params: Any, **changes: Any) -> Optimizer:
+        if isinstance(params, nn.Module):
+            params = params.parameters()
+        listed = list(params)
+        if not listed:
+            raise ConfigError(
+                f"{type(task).__name__} gives its optimizer no parameters. Assign the model to an attribute of "
+                "the task, after super().__init__()."
+            )
+        if isinstance(factory, NoDecay):
+            return factory(task, listed, **changes)
+        return factory(listed, **changes)
+
+    made: Any = task.optimizers(make)
+    if isinstance(made, Optimizer):
+        return [Phase("", made, task.step)]
+    phases = list(made) if isinstance(made, Sequence) else [made]
+    names = [phase.name for phase in phases if isinstance(phase, Phase) and phase.name]
+    if not phases or len(set(names)) < len(phases):
+        raise ConfigError(
+            f"optimizers() returned {', '.join(type(each).__name__ for each in phases) or 'nothing'}, but it must give "
+            'one optimizer, or phases with different names. Return [Phase("name", optimizer, step), ...].'
+        )
+    return phases
+
+
+class Schedules:
+    """Each optimizer once, with its schedule."""
+
+    def __init__(self, phases: list[Phase], default: Schedule | None, run: Run, strategy: Strategy) -> None:
+        self._task = run.task
+        self._strategy = strategy
+        self._pairs: dict[Optimizer, Scheduled] = {}
+        for phase in phases:
+            if phase.optimizer not in self._pairs:
+                self._pairs[phase.optimizer] = Scheduled(phase.optimizer, as_schedule(phase.scheduler) or default, run)
+
+    def at(self, interval: str) -> list[Scheduled]:
+        return [each for each in self._pairs.values() if each.interval == interval]
+
+    def advance(self, interval: str) -> None:
+        for scheduled in self.at(interval):
+            scheduled.advance()
+
+    def check_modes(self) -> None:
+        for scheduled in self.at("eval"):
+            scheduled.check_mode()
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        states = [each.state_dict() for each in self._pairs.values()]
+        if self._strategy.is_sharded:
+            for optimizer, state in zip(self._pairs, states, strict=True):
+                state["optimizer"] = by_name(state["optimizer"], optimizer, self._task)
+        return states
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        if len(states) != len(self._pairs):
+            raise ConfigError(
+                f"The checkpoint has {len(states)} optimizers, but the task makes {len(self._pairs)}. "
+                "Use init in place of resume to take the weights alone."
+            )
+        for (optimizer, scheduled), state in zip(self._pairs.items(), states, strict=True):
+            scheduled.load_state_dict({**state, "optimizer": by_place(state["optimizer"], optimizer, self._task)})
+            self._strategy.weights.read_state(optimizer)
+
+
+class Modes:
+    """Switches optimizers that have `train()` and `eval()`, as schedule-free ones do. Those calls move the weights.
+
+    A callback may switch them too, so the mode is set wherever it matters, and never assumed.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer], flush: Callable[[], None]) -> None:
+        self.switched: list[Any] = [
+            each for each in optimizers if all(callable(getattr(each, name, None)) for name in ("train", "eval"))
+        ]
+        self._flush = flush
+
+    def train(self) -> None:
+        for optimizer in self.switched:
+            optimizer.train()
+
+    def eval(self) -> None:
+        for optimizer in self.switched:
+            optimizer.eval()
+            self._flush()
+
+    def among(self, weights: dict[str, Any]) -> dict[str, Tensor]:
+        """Those of `weights` that a switch moves."""
+        ids = {id(param) for optimizer in self.switched for param in params_of(optimizer)}
+        return {name: value for name, value in weights.items() if id(value) in ids}
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Be in eval mode for a while. The weights come back bit for bit, which switching back alone would not do."""
+        self.train()
+        kept = [(param, param.detach().clone()) for optimizer in self.switched for param in params_of(optimizer)]
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train()
+            with torch.no_grad():
+                for param, value in kept:
+                    param.copy_(value)
+            if kept:
+                self._flush()
+
 
 # These choose a kernel, so they belong to the device that a run is on, not to its checkpoint.
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
@@ -229,3 +367,98 @@ class Scheduled:
         run = self._run
         for _ in range({"step": run.step, "epoch": run.epoch}.get(self.interval or "", state["advances"])):
             self.advance()
+
+
+def _names(optimizer: Optimizer, task: nn.Module) -> list[list[str]]:
+    """For each group. A parameter that is not the task's goes by its place."""
+    names: dict[Tensor, str] = {param: uncompiled_name(name) for name, param in task.named_parameters()}
+    return [
+        [names.get(param, f"#{number}.{at}") for at, param in enumerate(group["params"])]
+        for number, group in enumerate(optimizer.param_groups)
+    ]
+
+
+def by_name(saved: dict[str, Any], optimizer: Optimizer, task: nn.Module) -> dict[str, Any]:
+    """`saved` is the optimizer's `state_dict`."""
+    names: dict[Any, Any] = {}
+    for group, own in zip(saved["param_groups"], _names(optimizer, task), strict=True):
+        names.update(zip(group["params"], own, strict=True))
+    return {
+        **saved,
+        "state": {names.get(key, key): value for key, value in saved["state"].items()},
+        "param_groups": [
+            {**group, "params": [names[key] for key in group["params"]]} for group in saved["param_groups"]
+        ],
+    }
+
+
+def by_place(saved: dict[str, Any], optimizer: Optimizer, task: nn.Module) -> dict[str, Any]:
+    """The reverse, for an optimizer that may list its parameters in another order. A state by place stays as it is."""
+    groups = [list(group["params"]) for group in saved["param_groups"]]
+    if not any(isinstance(key, str) for group in groups for key in group):
+        return saved
+    for at, own in enumerate(_names(optimizer, task)[: len(groups)]):
+        if set(own) != set(groups[at]):
+            raise ConfigError(
+                f"{min(set(own) ^ set(groups[at]))} is in group {at} of only one of the checkpoint's optimizer and "
+                "this run's. Go back to that optimizer, or use init in place of resume to take the weights alone."
+            )
+        groups[at] = own
+    places = {name: place for place, name in enumerate(name for group in groups for name in group)}
+    return {
+        **saved,
+        "state": {places.get(key, key): value for key, value in saved["state"].items()},
+        "param_groups": [
+            {**group, "params": [places[name] for name in names]}
+            for group, names in zip(saved["param_groups"], groups, strict=True)
+        ],
+    }
+
+
+_AUTO = "auto"
+# Libraries' norms, such as LlamaRMSNorm, share no base class with torch's.
+_NORM = re.compile(r"Norm(?![a-z])")
+
+
+@dataclass(frozen=True)
+class NoDecay:
+    """An optimizer's factory, which the engine binds to the task whose parameters the patterns name."""
+
+    factory: Callable[..., Optimizer]
+    patterns: list[str]
+
+    def __call__(self, task: nn.Module, params: list[Any], **changes: Any) -> Optimizer:
+        spared = self._spared(task)
+        groups = params if isinstance(params[0], dict) else [{"params": params}]
+        optimizer = self.factory([part for group in groups for part in _split(group, spared)], **changes)
+        if "weight_decay" not in optimizer.defaults:
+            raise ConfigError(f"optim.no_decay is set, but {type(optimizer).__name__} has no weight_decay. Remove it.")
+        return optimizer
+
+    def _spared(self, task: nn.Module) -> set[int]:
+        named = dict(task.named_parameters(remove_duplicate=False))
+        names = names_matching("optim.no_decay", [each for each in self.patterns if each != _AUTO], named)
+        if _AUTO in self.patterns:
+            names |= {name for name in named if _is_bias_or_norm(task, name)}
+        return {id(named[name]) for name in names}
+
+
+def _is_bias_or_norm(task: nn.Module, name: str) -> bool:
+    module, _, own = name.rpartition(".")
+    kinds = type(task.get_submodule(module)).__mro__
+    return "bias" in own.split("_") or any(_NORM.search(kind.__name__) for kind in kinds)
+
+
+def _split(group: dict[str, Any], spared: set[int]) -> list[dict[str, Any]]:
+    members = group["params"]
+    if isinstance(members, nn.Parameter):
+        members = [members]
+    decayed, others = [], []
+    for member in members:
+        param = member[1] if isinstance(member, tuple) else member  # torch also takes (name, parameter).
+        if id(param) in spared:
+            others.append(member)
+        else:
+            decayed.append(member)
+    parts = [{**group, "params": decayed}, {**group, "params": others, "weight_decay": 0.0}]
+    return [part for part in parts if part["params"]] or [{**group, "params": []}]

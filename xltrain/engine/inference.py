@@ -14,10 +14,9 @@ from xltrain._utils.batches import map_tensors
 from xltrain.checkpoint.weights import weights_to_load
 from xltrain.data.feed import closing
 from xltrain.data.spec import Data
-from xltrain.engine import _misnamed
-from xltrain.engine._evaluate import eval_mode
-from xltrain.engine._opening import Basics, is_running, opened
-from xltrain.engine._setup import Setup
+from xltrain.engine.context import Basics, Setup, is_running, opened
+from xltrain.engine.evaluate import eval_mode
+from xltrain.engine.hooks import check_evaluation_methods
 from xltrain.storage.records import read_summary, update_summary
 from xltrain.task import Task
 
@@ -52,7 +51,7 @@ def _with_weights(basics: Basics, checkpoint: Checkpoint) -> Iterator[None]:
 def evaluate(
     setup: Setup, task: Task, loaders: dict[str | None, Data], checkpoint: Checkpoint, stage: str
 ) -> dict[str, float]:
-    _misnamed.check_evaluation(task, setup.callbacks)
+    check_evaluation_methods(task, setup.callbacks)
     # A callback may evaluate during a fit, whose folder and record stay its own.
     with (
         opened(setup, task, stage, writes=not is_running(task)) as basics,

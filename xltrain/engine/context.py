@@ -10,11 +10,15 @@ import functools
 import gc
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
 
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
+from xltrain._services import EpochProgress
 from xltrain._utils.console import Console, logger
 from xltrain.accel import Accelerator, RunOptions
 from xltrain.checkpoint._finding import LoadedCheckpoint
@@ -23,25 +27,24 @@ from xltrain.data._worker_process import protecting_hidden_workers
 from xltrain.data.feed import Feed, FeedFactory
 from xltrain.data.spec import Data
 from xltrain.distributed._base import Strategy
-from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
+from xltrain.distributed._launch import Launch
+from xltrain.distributed.comm import SAVE, STOP, Communicator, LoaderWait, SyncedFlags
 from xltrain.distributed.setup import create_strategy
 from xltrain.engine._activity import Activity
-from xltrain.engine._evaluate import Evaluator, open_feeds
-from xltrain.engine._faults import Guard
 from xltrain.engine._generators import Generators
-from xltrain.engine._hooks import Hooks
-from xltrain.engine._label_weights import weighted_by_labels
 from xltrain.engine._remote_copy import RemoteCopy
-from xltrain.engine._services import RunServices
-from xltrain.engine._setup import Setup
 from xltrain.engine.capture._captures import CaptureManager
-from xltrain.engine.metrics._record import Record
-from xltrain.engine.metrics._trackers import Trackers
+from xltrain.engine.evaluate import Evaluator, open_feeds
+from xltrain.engine.hooks import Hooks
+from xltrain.engine.logger import Record, Trackers
+from xltrain.engine.metrics import weighted_by_labels
+from xltrain.engine.signals import Guard
+from xltrain.epochs import Policy
 from xltrain.errors import ConfigError, Interrupted, XltrainError
-from xltrain.hooks import Run
-from xltrain.settings import Limit, Settings
+from xltrain.hooks import Callback, Run, Tracker
+from xltrain.settings import Fsdp, Limit, Settings
 from xltrain.storage.run_folder import RunFolder, lock_for_run
-from xltrain.task import Task
+from xltrain.task import Schedule, Task
 
 _open_runs: weakref.WeakSet[Run] = weakref.WeakSet()
 _large_ended_runs: weakref.WeakSet[Run] = weakref.WeakSet()
@@ -240,3 +243,66 @@ def _lent(task: Task, run: Run) -> Iterator[None]:
         task.run = outer
         if sum(param.numel() for param in task.parameters() if not is_lazy(param)) >= _LARGE_ELEMENTS:
             _large_ended_runs.add(run)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    accel: Accelerator
+    launch: Launch
+    fsdp: Fsdp | None
+    settings: Settings
+    policy: Policy | None
+    optimizer: Callable[..., Optimizer]
+    schedule: Schedule | None
+    callbacks: Sequence[Callback]
+    trackers: Sequence[Tracker]
+    open_writer: Callable[[Run, Tracker], Any]
+    """Makes `run.writer`, given a tracker for it to pass things on to."""
+    writers_tracker: Tracker
+    """The tracker that has what that writer is given without being passed it."""
+    run_dir: Path | None
+    keep: int
+    """How many recent checkpoints stay in the remote copy."""
+    config: dict[str, Any] | None
+    tracked_config: dict[str, Any] | None
+
+
+T = TypeVar("T")
+
+
+def no_version(name: str) -> None:
+    return None
+
+
+class RunServices:
+    """The `Services` of one run."""
+
+    def __init__(
+        self, record: Record, trackers: Trackers, hooks: Hooks, comm: Communicator, flags: SyncedFlags, console: Console
+    ) -> None:
+        self.stop_reason = ""
+        self.epoch_progress: Callable[[], EpochProgress] = EpochProgress
+        self.writer = trackers.writer
+        self.log = record.note
+        self.read_metric = record.read
+        self.direction = record.directions.of
+        self.data_version: Callable[[str], int | None] = no_version
+        self.revalidated: Callable[[str], dict[int, dict[str, float]] | None] = no_version
+        self.after_hooks = hooks.after_hooks
+        self.say = console.say
+        self.warn = console.warn
+        self._comm = comm
+        self._flags = flags
+
+    def request_stop(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
+        self._flags.request(STOP)
+
+    def request_checkpoint(self, agreed: bool) -> None:
+        if agreed:
+            self._flags.set(SAVE)
+        else:
+            self._flags.request(SAVE)
+
+    def broadcast(self, item: T) -> T:
+        return self._comm.broadcast(item)

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from time import monotonic
 from typing import Any
 
-from xltrain.callbacks._watcher import Watcher
+from xltrain.callbacks.monitor import Watcher
 from xltrain.checkpoint import FrozenWeights, Retention, with_evaluation_weights
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run, Snapshot

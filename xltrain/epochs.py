@@ -49,7 +49,7 @@ class Exhaust:
 Policy = Length | Steps | Exhaust
 
 
-def choose(policy: Policy | None, map_style: bool, no_length: str | None) -> tuple[Policy, str]:
+def choose_policy(policy: Policy | None, map_style: bool, no_length: str | None) -> tuple[Policy, str]:
     """The policy to follow and a line that explains it. `no_length` is why the data has none."""
     why = ""
     if policy is None and not map_style:

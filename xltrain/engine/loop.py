@@ -11,21 +11,17 @@ from xltrain._utils.parameters import MasterWeights
 from xltrain.data.feed import Feed
 from xltrain.distributed.comm import SAVE, STOP, Communicator, SyncedFlags
 from xltrain.engine._activity import Activity
-from xltrain.engine._budget import Budget
-from xltrain.engine._evaluate import Evaluator
-from xltrain.engine._hooks import Hooks
-from xltrain.engine._saving import Saver
-from xltrain.engine._validation_timing import ValidationTiming
-from xltrain.engine._views import Views
 from xltrain.engine.capture._captures import CaptureManager
-from xltrain.engine.metrics import _tokens
-from xltrain.engine.metrics._names import EPOCH_SIZES
-from xltrain.engine.metrics._record import Record
-from xltrain.engine.metrics._throughput import Throughput
-from xltrain.engine.step._finite import FiniteGuard
-from xltrain.engine.step._optimizers import Schedules
-from xltrain.engine.step._stepper import Stepper
-from xltrain.epochs._controller import Controller, Epoch
+from xltrain.engine.controller import Budget, Controller, Epoch, ValidationTiming
+from xltrain.engine.evaluate import Evaluator
+from xltrain.engine.hooks import Hooks
+from xltrain.engine.logger import Record
+from xltrain.engine.metrics import EPOCH_SIZES
+from xltrain.engine.model import Views
+from xltrain.engine.optim import Schedules
+from xltrain.engine.saving import Saver
+from xltrain.engine.step import FiniteGuard, Stepper
+from xltrain.engine.throughput import Throughput, TokenCount, take_shares
 from xltrain.errors import DataError, Interrupted, NonFiniteError
 from xltrain.hooks import Run, Tracker
 
@@ -59,7 +55,7 @@ class Loop:
     comm: Communicator
     flags: SyncedFlags
     activity: Activity
-    token_count: _tokens.TokenCount = field(default_factory=_tokens.TokenCount)
+    token_count: TokenCount = field(default_factory=TokenCount)
     captures: CaptureManager
     master_weights: MasterWeights
 
@@ -92,7 +88,7 @@ class Loop:
 
     def log(self) -> None:
         self.record.log(self.token_count.added_to(self.stepper.collect(), self.controller.tokens))
-        self._track(_tokens.take_shares(self.feed.reader, self.comm))
+        self._track(take_shares(self.feed.reader, self.comm))
         if self.throughput.timings_are_due():
             self._track_timings()
         self.throughput.warn_if_starved(self.run.step - self.first_step)

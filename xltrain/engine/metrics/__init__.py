@@ -1,1 +1,0 @@
-"""From what steps return to what is logged: names, sums, the record, the trackers and the timings."""

@@ -10,7 +10,7 @@ from xltrain._utils import random_state
 from xltrain.accel import Accelerator
 
 
-class Generators:
+class StepRng:
     """`rank` is this process's number among those that must draw differently."""
 
     def __init__(self, seed: int, rank: int, accel: Accelerator) -> None:

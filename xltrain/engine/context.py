@@ -31,14 +31,14 @@ from xltrain.distributed._launch import Launch
 from xltrain.distributed.comm import SAVE, STOP, Communicator, LoaderWait, SyncedFlags
 from xltrain.distributed.setup import create_strategy
 from xltrain.engine._activity import Activity
-from xltrain.engine._generators import Generators
+from xltrain.engine._generators import StepRng
 from xltrain.engine._remote_copy import RemoteCopy
 from xltrain.engine.capture._captures import CaptureManager
 from xltrain.engine.evaluate import Evaluator, open_feeds
-from xltrain.engine.hooks import Hooks
-from xltrain.engine.logger import Record, Trackers
+from xltrain.engine.hooks import HookRunner
+from xltrain.engine.logger import MetricLogger, Trackers
 from xltrain.engine.metrics import weighted_by_labels
-from xltrain.engine.signals import Guard
+from xltrain.engine.signals import SignalGuard
 from xltrain.epochs import Policy
 from xltrain.errors import ConfigError, Interrupted, XltrainError
 from xltrain.hooks import Callback, Run, Tracker
@@ -85,10 +85,10 @@ class Basics:
     console: Console
     activity: Activity
     new_feed: FeedFactory
-    guard: Guard
-    generators: Generators
-    hooks: Hooks
-    record: Record
+    guard: SignalGuard
+    generators: StepRng
+    hooks: HookRunner
+    record: MetricLogger
     trackers: Trackers
     services: RunServices
     remote: RemoteCopy
@@ -155,7 +155,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
         comm = launch.new_communicator(activity.describe)
         stack.push(lambda kind, *_: comm.close(abruptly=kind not in (None, GeneratorExit)))
         flags, loader_wait = SyncedFlags(comm), LoaderWait()
-        guard = Guard(
+        guard = SignalGuard(
             flags, loader_wait, launch.rank, launch.timeout, give_up=functools.partial(_say_stuck, launch.rank)
         )
         stack.enter_context(guard.guarding(handles_signals=writes))
@@ -164,7 +164,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
         folder = None
         if records and setup.run_dir is not None:
             folder = RunFolder(setup.run_dir)
-        hooks = Hooks(setup.callbacks, run)
+        hooks = HookRunner(setup.callbacks, run)
         remote = RemoteCopy(folder, settings.remote, setup.keep, launch.timeout, console)
         stack.callback(remote.close)
         resolver = CheckpointResolver(
@@ -176,7 +176,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
             tracking.append(remote)
         trackers = Trackers(run, tracking, setup.open_writer, setup.writers_tracker)
         stack.push(lambda kind, error, traceback: trackers.finish(status_after(error)))
-        record = Record(run, folder, trackers, hooks.call, comm, console)
+        record = MetricLogger(run, folder, trackers, hooks.call, comm, console)
         stack.callback(record.close)
         run._services = services = RunServices(record, trackers, hooks, comm, flags, console)
         stack.enter_context(_lent(task, run))
@@ -203,7 +203,7 @@ def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basic
                 compare_shapes=accel.one_program,
             ),
             guard=guard,
-            generators=Generators(settings.seed, strategy.step_comm.rank, accel),
+            generators=StepRng(settings.seed, strategy.step_comm.rank, accel),
             hooks=hooks,
             record=record,
             trackers=trackers,
@@ -278,7 +278,13 @@ class RunServices:
     """The `Services` of one run."""
 
     def __init__(
-        self, record: Record, trackers: Trackers, hooks: Hooks, comm: Communicator, flags: SyncedFlags, console: Console
+        self,
+        record: MetricLogger,
+        trackers: Trackers,
+        hooks: HookRunner,
+        comm: Communicator,
+        flags: SyncedFlags,
+        console: Console,
     ) -> None:
         self.stop_reason = ""
         self.epoch_progress: Callable[[], EpochProgress] = EpochProgress

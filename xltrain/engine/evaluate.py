@@ -21,10 +21,10 @@ from xltrain.distributed._base import Strategy
 from xltrain.distributed._gradients import Batches
 from xltrain.distributed.comm import Communicator
 from xltrain.engine._activity import Activity
-from xltrain.engine._generators import Generators
+from xltrain.engine._generators import StepRng
 from xltrain.engine.capture._capture import Capture
-from xltrain.engine.logger import Record
-from xltrain.engine.metrics import Tally, check_metric_name, set_aside
+from xltrain.engine.logger import MetricLogger
+from xltrain.engine.metrics import MetricAccumulator, check_metric_name, set_aside
 from xltrain.engine.sanity import TaskState
 from xltrain.engine.throughput import Throughput
 from xltrain.engine.validation_data import ValidationData
@@ -112,8 +112,8 @@ class Evaluator:
         run: Run,
         strategy: Strategy,
         comm: Communicator,
-        record: Record,
-        generators: Generators,
+        record: MetricLogger,
+        generators: StepRng,
         activity: Activity,
         signal: Callable[[], int],
         warn: Callable[[str, str], None],
@@ -207,7 +207,7 @@ class Evaluator:
                     metric.reset()
 
     @torch.no_grad()
-    def _clear_by_finalize(self, prefix: str, tally: Tally) -> None:
+    def _clear_by_finalize(self, prefix: str, tally: MetricAccumulator) -> None:
         """Only `finalize` can empty a library's object that `eval_step` has filled, such as a metric of `evaluate`."""
         comm = self._strategy.step_comm
         with warnings.catch_warnings():
@@ -234,8 +234,12 @@ class Evaluator:
             self._run.loader = None
 
     @torch.no_grad()
-    def _measure(self, name: str | None, windows: Iterable[MicroBatches]) -> Tally:
-        prefix, figures, tally = self.feeds[name].name + "/", self._record.new_figures(True), Tally(self._accel)
+    def _measure(self, name: str | None, windows: Iterable[MicroBatches]) -> MetricAccumulator:
+        prefix, figures, tally = (
+            self.feeds[name].name + "/",
+            self._record.new_figures(True),
+            MetricAccumulator(self._accel),
+        )
         losses_seen = 0
 
         def work(batches: Batches) -> list[bool]:
@@ -263,7 +267,7 @@ class Evaluator:
         return tally
 
     @torch.no_grad()
-    def _finalized(self, prefix: str, tally: Tally, resets: contextlib.ExitStack) -> dict[str, Any]:
+    def _finalized(self, prefix: str, tally: MetricAccumulator, resets: contextlib.ExitStack) -> dict[str, Any]:
         """The tally's figures over all processes, with those that the task derives from them."""
         comm = self._strategy.step_comm
         names, rows, metrics = self._record.names, tally.collect_rows(comm), tally.collect(comm, resets)

@@ -34,11 +34,11 @@ from xltrain.engine.context import Basics, Setup, no_version, opened, status_aft
 from xltrain.engine.controller import Budget, Controller, ValidationTiming
 from xltrain.engine.hooks import check_method_names
 from xltrain.engine.loop import Loop
-from xltrain.engine.model import ModelSummary, Toggles, Views
+from xltrain.engine.model import ModelSummary, TrainingFlags, WeightViews
 from xltrain.engine.optim import Modes, Schedules, params_of, phases_of
 from xltrain.engine.plan import make_plan, tokens_per_step, training_feed
 from xltrain.engine.saving import Saver
-from xltrain.engine.step import FiniteGuard, Stepper, build_updates
+from xltrain.engine.step import FiniteGuard, TrainStep, build_updates
 from xltrain.engine.throughput import Throughput
 from xltrain.engine.validation_data import MetricsByStep
 from xltrain.epochs import Length
@@ -125,7 +125,7 @@ class _Fit:
         run.say(f"device: {basics.accel.describe()}; {processes}; {self._settings.precision}")
         check_method_names(run.task, self._setup.callbacks, basics.console)
         # All that can refuse the run comes first, and leaves its folder as it is.
-        toggles = Toggles(run.task)
+        toggles = TrainingFlags(run.task)
         basics.comm.on_rank_zero(basics.remote.check)
         self._master_weights = MasterWeights(run.task, self._settings.precision, run.say)
         state = self._place_weights(resume, init)
@@ -272,10 +272,10 @@ class _Fit:
                 for feed in self._evaluator.feeds.values():
                     feed.measure(exactly=False)
 
-    def _build_loop(self, state: RunState, toggles: Toggles) -> Loop:
+    def _build_loop(self, state: RunState, toggles: TrainingFlags) -> Loop:
         basics, run = self._basics, self._run
         stepper, schedules, modes = self._build_step(state, toggles)
-        views = Views(basics.strategy, modes, basics.hooks.evaluation_weights)
+        views = WeightViews(basics.strategy, modes, basics.hooks.evaluation_weights)
         state.register_value("model", views.model)
         state.register_value("trained_weights", views.trained_weights)
         state.register_value("evaluation_weights", views.evaluation_weights)
@@ -316,7 +316,7 @@ class _Fit:
             activity=basics.activity,
         )
 
-    def _build_step(self, state: RunState, toggles: Toggles) -> tuple[Stepper, Schedules, Modes]:
+    def _build_step(self, state: RunState, toggles: TrainingFlags) -> tuple[TrainStep, Schedules, Modes]:
         basics, run, strategy = self._basics, self._run, self._basics.strategy
         phases = phases_of(run.task, self._setup.optimizer)
         run.optimizers.extend(dict.fromkeys(phase.optimizer for phase in phases))
@@ -337,7 +337,7 @@ class _Fit:
         schedules = Schedules(phases, self._setup.schedule, run, strategy)
         modes = Modes(run.optimizers, basics.accel.flush)
         modes.train()  # Before their state is loaded, so that the switch moves no weight.
-        stepper = Stepper(
+        stepper = TrainStep(
             updates,
             figures=figures,
             names=basics.record.names,

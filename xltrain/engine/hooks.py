@@ -39,7 +39,7 @@ def _refuse_split(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(tensors)
 
 
-class Hooks:
+class HookRunner:
     """A run's callbacks."""
 
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:

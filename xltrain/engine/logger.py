@@ -18,7 +18,7 @@ from xltrain._utils.redaction import redacted
 from xltrain._utils.tree import map_leaves
 from xltrain.distributed.comm import Communicator
 from xltrain.engine.hooks import by_class
-from xltrain.engine.metrics import Figures, Names, Tally, check_metric_name
+from xltrain.engine.metrics import MetricAccumulator, Names, StepMetrics, check_metric_name
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run, Tracker
 from xltrain.metrics import Mean, Sum
@@ -38,7 +38,7 @@ def _whole(value: Any) -> Any:
     return value
 
 
-class Record:
+class MetricLogger:
     """It writes into `folder`, or nowhere if that is None. A full disk costs the record, not the run."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Record:
         self.directions = Directions(comm)
         self._matrices: dict[str, Tensor] = {}
         self._folder = folder
-        self.notes = Tally(run.accel)
+        self.notes = MetricAccumulator(run.accel)
         """What `run.log` has been given since the last log."""
         self.log_training: Callable[[], None] | None = None
         """In a fit, logs the training metrics that are pending."""
@@ -68,38 +68,38 @@ class Record:
         self._call_hooks = call_hooks
         self._comm = comm
         self._warn = console.warn
-        self.held_notes = self.new_figures()
+        self.deferred_values = self.new_figures()
         self._holding = False
         self._note_prefix = ""
         run.metrics, run.matrices = MappingProxyType(self.latest), MappingProxyType(self._matrices)
 
-    def new_figures(self, with_rows: bool = False) -> Figures:
-        return Figures(self._accel.keep, self.names, with_rows)
+    def new_figures(self, with_rows: bool = False) -> StepMetrics:
+        return StepMetrics(self._accel.keep, self.names, with_rows)
 
     def note(self, name: str, value: Any) -> None:
         check_metric_name(name)
         if "/" not in name:
             name = self._note_prefix + name
-        self.held_notes.add_metric(name, _whole(value), 1)
+        self.deferred_values.add_metric(name, _whole(value), 1)
         if not self._holding:
-            self.take_held_notes()
+            self.commit_deferred_values()
 
-    def take_held_notes(self) -> None:
-        self.notes.take(self.held_notes)
+    def commit_deferred_values(self) -> None:
+        self.notes.take(self.deferred_values)
 
     @contextlib.contextmanager
-    def holding_notes(self) -> Iterator[Figures]:
-        """Leave notes in `held_notes`, so that a recorded step can make them again."""
+    def deferring_values(self) -> Iterator[StepMetrics]:
+        """Leave notes in `deferred_values`, so that a recorded step can make them again."""
         self._holding = True
         try:
-            yield self.held_notes
+            yield self.deferred_values
         finally:
             self._holding = False
 
     @contextlib.contextmanager
     def noting_under(self, prefix: str) -> Iterator[None]:
         """Keep the notes of one evaluation loader apart from the others."""
-        outer, self.notes, self._note_prefix = self.notes, Tally(self._accel), prefix
+        outer, self.notes, self._note_prefix = self.notes, MetricAccumulator(self._accel), prefix
         try:
             yield
         finally:

@@ -14,13 +14,13 @@ from xltrain.engine._activity import Activity
 from xltrain.engine.capture._captures import CaptureManager
 from xltrain.engine.controller import Budget, Controller, Epoch, ValidationTiming
 from xltrain.engine.evaluate import Evaluator
-from xltrain.engine.hooks import Hooks
-from xltrain.engine.logger import Record
+from xltrain.engine.hooks import HookRunner
+from xltrain.engine.logger import MetricLogger
 from xltrain.engine.metrics import EPOCH_SIZES
-from xltrain.engine.model import Views
+from xltrain.engine.model import WeightViews
 from xltrain.engine.optim import Schedules
 from xltrain.engine.saving import Saver
-from xltrain.engine.step import FiniteGuard, Stepper
+from xltrain.engine.step import FiniteGuard, TrainStep
 from xltrain.engine.throughput import Throughput, TokenCount, take_shares
 from xltrain.errors import DataError, Interrupted, NonFiniteError
 from xltrain.hooks import Run, Tracker
@@ -41,15 +41,15 @@ class Loop:
     feed: Feed
     controller: Controller
     budget: Budget
-    stepper: Stepper
+    stepper: TrainStep
     schedules: Schedules
     finite: FiniteGuard
     evaluator: Evaluator
     timing: ValidationTiming
-    views: Views
+    views: WeightViews
     saver: Saver
-    hooks: Hooks
-    record: Record
+    hooks: HookRunner
+    record: MetricLogger
     tracker: Tracker
     throughput: Throughput
     comm: Communicator

@@ -30,8 +30,8 @@ ROWS: Any = "rows"
 """Stands for the weight of a `Cat`'s tensor."""
 
 
-class Figures:
-    """What steps have returned since a `Tally` last took it."""
+class StepMetrics:
+    """What steps have returned since a `MetricAccumulator` last took it."""
 
     def __init__(self, keep: Callable[[Tensor], Scalar], names: Names, with_rows: bool = False) -> None:
         self.values: list[tuple[str, Scalar, Scalar | None]] = []
@@ -168,7 +168,7 @@ def _combine(states: list[dict[str, Any]]) -> tuple[Sums, dict[str, list[Any]]]:
     return sums, objects
 
 
-class Tally:
+class MetricAccumulator:
     """The metrics of one stage and loader on this process, since they were last collected."""
 
     def __init__(self, accel: Accelerator, finite_only: bool = False) -> None:
@@ -181,7 +181,7 @@ class Tally:
         self._saved_objects: dict[str, list[Any]] = {}
         self._rows: dict[str, list[Tensor]] = {}
 
-    def take(self, figures: Figures) -> None:
+    def take(self, figures: StepMetrics) -> None:
         """Add `figures`, which are then empty."""
         for name, value, weight in figures.values:
             if weight is ROWS:

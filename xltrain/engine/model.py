@@ -19,7 +19,7 @@ from xltrain.distributed._base import Strategy
 from xltrain.engine.optim import Modes
 
 
-class Views:
+class WeightViews:
     def __init__(self, strategy: Strategy, modes: Modes, stand_ins: Callable[[], dict[str, Tensor]]) -> None:
         self._strategy = strategy
         self._weights = strategy.weights
@@ -61,7 +61,7 @@ class Views:
         self._weights.assign(self._strategy.synced_buffers())
 
 
-class Toggles:
+class TrainingFlags:
     def __init__(self, task: nn.Module) -> None:
         self._task = task
         self._at_start = self._flags()

@@ -10,7 +10,7 @@ from typing import Any
 from xltrain.checkpoint.shard_writer import ShardWriter
 from xltrain.distributed.comm import SAVE, Communicator, SyncedFlags
 from xltrain.engine._activity import Activity
-from xltrain.engine.hooks import Hooks
+from xltrain.engine.hooks import HookRunner
 from xltrain.errors import ConfigError, XltrainError
 from xltrain.hooks import Run, Snapshot
 
@@ -26,7 +26,7 @@ class Saver:
         flush: Callable[[], None],
         *,
         run: Run,
-        hooks: Hooks,
+        hooks: HookRunner,
         comm: Communicator,
         flags: SyncedFlags,
         activity: Activity,

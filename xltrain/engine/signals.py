@@ -22,7 +22,7 @@ _LOADER_GRACE_SECONDS = 2.0
 _DEAF_SECONDS = 10.0
 
 
-class Guard:
+class SignalGuard:
     """Turns a stop signal into a request to save and stop, and breaks off a wait that is too long.
 
     Python delivers signals to the main thread only, so on any other this does nothing.

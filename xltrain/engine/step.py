@@ -17,7 +17,7 @@ from xltrain.data._window import MicroBatches
 from xltrain.distributed._base import Strategy
 from xltrain.distributed._gradients import Batches, LossScaler
 from xltrain.engine.capture._capture import Capture
-from xltrain.engine.metrics import MOST_PENDING, Figures, Names, Tally, on_host, weighted_by_labels
+from xltrain.engine.metrics import MOST_PENDING, MetricAccumulator, Names, StepMetrics, on_host, weighted_by_labels
 from xltrain.engine.optim import Modes, Schedules, needs_closure, params_of
 from xltrain.errors import ConfigError, NonFiniteError
 from xltrain.settings import Settings
@@ -29,14 +29,14 @@ def _rate_names(update: Update) -> list[str]:
     return [f"{update.prefix}lr", *(f"{update.prefix}lr/{group}" for group in others)]
 
 
-class Stepper:
+class TrainStep:
     """Makes steps, and keeps the running training metrics."""
 
     def __init__(
         self,
         updates: list[Update],
         *,
-        figures: Figures,
+        figures: StepMetrics,
         names: Names,
         schedules: Schedules,
         modes: Modes,
@@ -46,7 +46,7 @@ class Stepper:
         accel: Accelerator,
         capture: Capture | None,
     ) -> None:
-        self.tally = Tally(accel, finite_only=finite.skipping)
+        self.tally = MetricAccumulator(accel, finite_only=finite.skipping)
         self.has_trained = False
         """Whether all processes know of a batch with a weight above 0 and a finite loss."""
         self.loss_names = [f"{update.prefix}loss" for update in updates]
@@ -186,7 +186,7 @@ class Update:
         optimizer_step: OptimizerStep,
         rules: Rules,
         strategy: Strategy,
-        figures: Figures,
+        figures: StepMetrics,
     ) -> None:
         self.phase = phase
         self.prefix = f"train/{phase.name}/" if phase.name else "train/"
@@ -383,7 +383,7 @@ def build_updates(
     settings: Settings,
     accel: Accelerator,
     strategy: Strategy,
-    figures: Figures,
+    figures: StepMetrics,
     scaling: LossScaler | None,
     before_update: Callable[[], None] | None,
 ) -> list[Update]:

@@ -10,7 +10,7 @@ from xltrain._utils.console import counted, logger
 from xltrain.data import Data
 from xltrain.data.check import Findings, Pass, examine
 from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
-from xltrain.engine.signals import Guard
+from xltrain.engine.signals import SignalGuard
 from xltrain.epochs import Length, Steps
 from xltrain.settings import Settings, parse_duration
 
@@ -22,7 +22,9 @@ def check(splits: Mapping[str, Data], engine_settings: Mapping[str, Any]) -> int
     names = {field.name for field in fields(Settings)}
     settings = Settings(**{key: value for key, value in engine_settings.items() if key in names})
     loader_wait, timeout = LoaderWait(), parse_duration("timeout", settings.timeout)
-    guard = Guard(SyncedFlags(Communicator()), loader_wait, 0, timeout, give_up=lambda error: logger.error(str(error)))
+    guard = SignalGuard(
+        SyncedFlags(Communicator()), loader_wait, 0, timeout, give_up=lambda error: logger.error(str(error))
+    )
     faults = warnings = 0
     for name, data in splits.items():
         limit = getattr(settings, _limit_key(name), None)

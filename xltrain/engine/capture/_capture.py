@@ -22,8 +22,8 @@ from xltrain.engine.capture._guards import Guards
 from xltrain.engine.capture._python_state import Change, PythonState
 from xltrain.engine.capture._results import Results
 from xltrain.engine.capture._shapes import Shapes
-from xltrain.engine.logger import Record
-from xltrain.engine.metrics import Figures
+from xltrain.engine.logger import MetricLogger
+from xltrain.engine.metrics import StepMetrics
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
 
@@ -43,13 +43,13 @@ class _Step:
     inputs: StepInputs
     work: Work
     sizes: list[int | None]
-    figures: Figures
-    record: Record
+    figures: StepMetrics
+    record: MetricLogger
     results: Results | None = None
     """What its Python has left, if that has run."""
 
     def __call__(self, on_device: list[Any]) -> list[Tensor]:
-        with self.record.holding_notes() as notes:
+        with self.record.deferring_values() as notes:
             self.results = Results(self.figures, notes, self.work(list(zip(on_device, self.sizes, strict=True))))
         return self.results.take_tensors()
 
@@ -84,7 +84,7 @@ class Capture:
         *,
         run: Run,
         strategy: Strategy,
-        record: Record,
+        record: MetricLogger,
         account: Account,
     ) -> None:
         self._recorder = recorder
@@ -131,7 +131,7 @@ class Capture:
     def stop(self, reason: str) -> None:
         self._stopped, self._kinds, self._state = reason, {}, None
 
-    def step(self, window: MicroBatches, variant: Hashable, work: Work, figures: Figures) -> list[Any]:
+    def step(self, window: MicroBatches, variant: Hashable, work: Work, figures: StepMetrics) -> list[Any]:
         """Do what `work` would on the window's batches, and give what it returns. `variant` names the work."""
         if self._stopped:
             return self._unrecorded(self._send(window), work, self._stopped)
@@ -153,8 +153,8 @@ class Capture:
             sent = self._send(window) if self._recorder.takes_host_batches else list(zip(batches, sizes, strict=True))
             return self._unrecorded(sent, work, self._stopped or "beyond the limit of recordings")
         assert kind.results is not None
-        extras = kind.results.fill(tensors, figures, self._record.held_notes)
-        self._record.take_held_notes()
+        extras = kind.results.fill(tensors, figures, self._record.deferred_values)
+        self._record.commit_deferred_values()
         return extras
 
     def _send(self, window: MicroBatches) -> Batches:
@@ -224,7 +224,7 @@ class Capture:
         assert kind.recording is not None
         tensors = kind.recording.replay(step.inputs, step)
         if tensors is None:
-            Results(step.figures, self._record.held_notes, [])  # What the failed attempt has left is dropped.
+            Results(step.figures, self._record.deferred_values, [])  # What the failed attempt has left is dropped.
             self.give_up("cannot be captured by the device")
         else:
             self._account.replayed += 1

@@ -11,8 +11,8 @@ from xltrain.accel._placement import check_ties
 from xltrain.distributed._base import Strategy
 from xltrain.engine.capture._account import Account
 from xltrain.engine.capture._capture import Capture
-from xltrain.engine.hooks import Hooks
-from xltrain.engine.logger import Record
+from xltrain.engine.hooks import HookRunner
+from xltrain.engine.logger import MetricLogger
 from xltrain.engine.metrics import REPLAYED_SHARE
 from xltrain.hooks import Run
 from xltrain.settings import Settings
@@ -21,7 +21,7 @@ from xltrain.settings import Settings
 class CaptureManager:
     """Makes each stage's `Capture`, and keeps the accounts."""
 
-    def __init__(self, settings: Settings, run: Run, strategy: Strategy, record: Record) -> None:
+    def __init__(self, settings: Settings, run: Run, strategy: Strategy, record: MetricLogger) -> None:
         self._recorder = run.accel.recorder(settings.compile) if settings.capture in (True, run.accel.kind) else None
         self._run = run
         self._strategy = strategy
@@ -59,7 +59,7 @@ class CaptureManager:
         self._made.append(capture)
         return capture
 
-    def for_training(self, steps: list[Any], hooks: Hooks) -> Capture | None:
+    def for_training(self, steps: list[Any], hooks: HookRunner) -> Capture | None:
         """`steps` are the phases' functions."""
         functions = [*steps, *hooks.named("on_update")]
         capture = self.make("training", {f"step {at}": each for at, each in enumerate(functions)}, self._run.optimizers)

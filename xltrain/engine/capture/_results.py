@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from xltrain._utils.batches import ATOMS
-from xltrain.engine.metrics import Figures
+from xltrain.engine.metrics import StepMetrics
 
 
 class Results:
     """A step's figures, its notes from `run.log`, and the `extras` that its work returned. It empties the first two."""
 
-    def __init__(self, figures: Figures, notes: Figures, extras: list[Any]) -> None:
+    def __init__(self, figures: StepMetrics, notes: StepMetrics, extras: list[Any]) -> None:
         self._objects = dict(figures.objects), dict(notes.objects)
         self._counts = 3 * len(figures.values), 3 * (len(figures.values) + len(notes.values))
         self._flat: list[Any] = [part for row in (*figures.values, *notes.values) for part in row] + extras
@@ -34,7 +34,7 @@ class Results:
         parts = [part if isinstance(part, ATOMS) else id(part) for part in self._flat]
         return parts, self._places, [{name: id(metric) for name, metric in each.items()} for each in self._objects]
 
-    def fill(self, tensors: list[Tensor], figures: Figures, notes: Figures) -> list[Any]:
+    def fill(self, tensors: list[Tensor], figures: StepMetrics, notes: StepMetrics) -> list[Any]:
         """Leave what the step left, with these tensors in place of its own. Gives the extras."""
         flat, (first_note, first_extra) = self._flat.copy(), self._counts
         for at, tensor in zip(self._places, tensors, strict=True):

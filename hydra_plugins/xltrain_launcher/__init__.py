@@ -11,9 +11,9 @@ class ProcessLauncher(Launcher):
     """Runs each job of an xltrain sweep in a process of its own, `n_jobs` at a time."""
 
     def __init__(self, n_jobs: int = 1) -> None:
-        from xltrain.app.sweep import Pool
+        from xltrain.app.sweep.pool import JobPool
 
-        self.pool = Pool(n_jobs)
+        self.pool = JobPool(n_jobs)
 
     def setup(self, **parts: Any) -> None:
         self.pool.setup(**parts)

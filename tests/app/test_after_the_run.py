@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import xltrain as xt
 from tests.support import Net, assert_same, batches, engine
-from xltrain.app.run import _json_lines
+from xltrain.app.run.predictions import write_json_lines
 
 MODULE = """
 import torch, toy
@@ -152,15 +152,15 @@ def test_predictions_have_a_line_a_sample_in_the_datas_order(project, processes)
 )
 def test_each_kind_of_output_is_split_into_samples(tmp_path, output, line):
     outputs = [(index, output(ids), len(ids)) for index, ids in enumerate(batches(range(5), 2))]
-    _json_lines.write(tmp_path / "lines", outputs[::-1], rank=0, world_size=1)
+    write_json_lines(tmp_path / "lines", outputs[::-1], rank=0, world_size=1)
     assert list(map(json.loads, (tmp_path / "lines").read_text().splitlines())) == list(map(line, range(5)))
 
 
 def test_an_output_whose_samples_cannot_be_told_is_refused(tmp_path):
     with pytest.raises(xt.ConfigError, match="samples or fields"):
-        _json_lines.write(tmp_path / "lines", [(0, [torch.ones(2), torch.ones(2)], 2)], rank=0, world_size=1)
+        write_json_lines(tmp_path / "lines", [(0, [torch.ones(2), torch.ones(2)], 2)], rank=0, world_size=1)
     with pytest.raises(xt.ConfigError, match=r"\['states'\] is a Tensor with 7 entries for a batch of 2"):
-        _json_lines.write(tmp_path / "lines", [(0, {"states": torch.ones(7, 2)}, 2)], rank=0, world_size=1)
+        write_json_lines(tmp_path / "lines", [(0, {"states": torch.ones(7, 2)}, 2)], rank=0, world_size=1)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -176,4 +176,4 @@ def test_an_output_whose_samples_cannot_be_told_is_refused(tmp_path):
 )
 def test_two_fields_are_not_taken_for_a_batch_of_two(tmp_path, output, count):
     with pytest.raises(xt.ConfigError, match="safe in the .pt files"):
-        _json_lines.write(tmp_path / "lines", [(index, output, 2) for index in range(count)], rank=0, world_size=1)
+        write_json_lines(tmp_path / "lines", [(index, output, 2) for index in range(count)], rank=0, world_size=1)

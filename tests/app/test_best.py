@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import xltrain as xt
 from tests.support import Net, batches, engine, logged, saved, summary
-from xltrain.app.launch import _start
+from xltrain.app.launch.start import start_job
 
 # Validation asks for another line than training does. A quick job passes close to it, and ends far away.
 OVERFITS = """
@@ -39,9 +39,9 @@ def project(toy_project, monkeypatch):
 
     @contextlib.contextmanager
     def command(job):
-        yield ["sh", "-c", f"exit {_start.run(job)}"]
+        yield ["sh", "-c", f"exit {start_job(job)}"]
 
-    monkeypatch.setattr(_start, "command", command)
+    monkeypatch.setattr("xltrain.app.sweep.job_process.child_command", command)
     toy_project.write("overfits.py", OVERFITS)
     return toy_project
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 import xltrain as xt
-from xltrain.app.run._data_report import check
+from xltrain.app.run.data_report import check_data
 from xltrain.data import mix, source
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -53,7 +53,7 @@ def checked(capsys):
     """The report on one loader, by label."""
 
     def run(data, name="train", **settings):
-        status = check({name: data if isinstance(data, xt.Data) else xt.Data(data)}, settings)
+        status = check_data({name: data if isinstance(data, xt.Data) else xt.Data(data)}, settings)
         rows = {"status": status, "warning": ""}
         for line in capsys.readouterr().out.splitlines():
             if line.startswith("  "):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xltrain.app.config import _limits, _record, _yaml
-from xltrain.app.sweep._ledger import Ledger
+from xltrain.app.sweep.job_index import JobIndex
 from xltrain.errors import ConfigError
 
 
@@ -186,8 +186,8 @@ def test_a_record_of_any_shape_is_read_or_refused(tmp_path_factory, key, value):
 @settings(max_examples=80)
 @given(st.sampled_from([*JOB, "seed", "jobs", "status", "metrics", "steps", "error"]), json_values)
 def test_a_sweeps_records_of_any_shape_give_a_table_or_a_refusal(tmp_path_factory, key, value):
-    from xltrain.app.sweep import _table
-    from xltrain.app.sweep._objective import Objective
+    from xltrain.app.sweep.objective import Objective
+    from xltrain.app.sweep.table import print_table
 
     folder = tmp_path_factory.getbasetemp() / "sweep"
     (folder / "0").mkdir(parents=True, exist_ok=True)
@@ -195,9 +195,9 @@ def test_a_sweeps_records_of_any_shape_give_a_table_or_a_refusal(tmp_path_factor
     (folder / "jobs.json").write_text(json.dumps({"format": 1, "seed": 1, "jobs": [JOB | damage]} | damage))
     (folder / "0/result.json").write_text(json.dumps({"status": "completed", "metrics": {"a": 1.0}} | damage))
     try:
-        ledger = Ledger(folder)
+        ledger = JobIndex(folder)
     except ConfigError as error:
         assert "jobs.json" in str(error)
     else:
-        _table.report(ledger, Objective("a", maximize=False))
+        print_table(ledger, Objective("a", maximize=False))
         assert all(entry.status in ("completed", "interrupted", "pending") for entry in ledger.entries)

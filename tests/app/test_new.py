@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from xltrain.app import main
-from xltrain.app.cli._new import experiment_name
+from xltrain.app.cli.new import experiment_name
 
 
 def files(folder):

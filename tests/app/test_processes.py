@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from xltrain.app.launch import _ranks
+from xltrain.app.launch.local_ranks import run_local_ranks
 
 TWO = "experiment=toy accel=cpu accel.processes=2 hydra.run.dir=run"
 ENDLESS = "callbacks.announce._target_=toy.Announce engine.max_epochs=1000000"
@@ -112,12 +112,12 @@ signal.pause()
     ],
 )
 def test_the_launcher_ends_every_rank_and_its_workers(toy_project, monkeypatch, action, status, error):
-    monkeypatch.setattr(_ranks, "_AFTER_FAILURE", 0.1)
+    monkeypatch.setattr("xltrain.app.launch.local_ranks._AFTER_FAILURE", 0.1)
     toy_project.write("rank.py", SUPERVISED.format(action))
     os.mkfifo("pipe")
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
         job = SimpleNamespace(folder=toy_project.root, config=SimpleNamespace(mode="fit"))
-        assert _ranks.launch(job, [sys.executable, str(toy_project.root / "rank.py")], 2) == status
+        assert run_local_ranks(job, [sys.executable, str(toy_project.root / "rank.py")], 2) == status
         assert select.select([pipe], [], [], 30)[0] and pipe.read() == b"", "a worker still holds the pipe"
     if error:
         assert toy_project.json("summary.json")["error"] == error

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import Net, batches, engine, logged
 from xltrain import trackers
-from xltrain.app.launch import _start
+from xltrain.app.launch.start import start_job
 
 pytestmark = pytest.mark.slow
 
@@ -38,9 +38,9 @@ FIRST = (
 def project(toy_project, monkeypatch, tmp_path):
     @contextlib.contextmanager
     def command(job):
-        yield ["sh", "-c", f"exit {_start.run(job)}"]
+        yield ["sh", "-c", f"exit {start_job(job)}"]
 
-    monkeypatch.setattr(_start, "command", command)
+    monkeypatch.setattr("xltrain.app.sweep.job_process.child_command", command)
     monkeypatch.setenv("TOKEN", "hunter2")
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     for name in ("CACHE", "CONFIG", "DATA"):

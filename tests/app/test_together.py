@@ -13,7 +13,7 @@ import sys
 import pytest
 import torch
 
-from xltrain.app.launch import _srun
+from xltrain.app.launch.slurm import SrunTask, _ask, _decide, _environment
 
 RUN = "experiment=toy accel=cpu loader.shuffle=false optim=sgd"
 
@@ -77,16 +77,16 @@ def test_one_ranks_refusal_is_everyones(hosts, commands, cause):
 def verdicts(configs, nodes):
     """What each of Slurm's tasks is told, where the first of them has the first of `configs`."""
     step = f"{os.getpid()}.0"
-    tasks = [_srun.SrunTask(number, len(nodes), node, 1, step) for number, node in enumerate(nodes)]
+    tasks = [SrunTask(number, len(nodes), node, 1, step) for number, node in enumerate(nodes)]
     cards = [{"step": step, "task": n, "node": nodes[n], "config": config} for n, config in enumerate(configs)]
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        others = [pool.submit(_srun._ask, task, card) for task, card in zip(tasks[1:], cards[1:], strict=False)]
-        return tasks, [_srun._decide(tasks[0], cards[0], store_port=1), *(other.result() for other in others)]
+        others = [pool.submit(_ask, task, card) for task, card in zip(tasks[1:], cards[1:], strict=False)]
+        return tasks, [_decide(tasks[0], cards[0], store_port=1), *(other.result() for other in others)]
 
 
 def test_tasks_are_told_their_place_on_their_node():
     tasks, told = verdicts(["same"] * 3, nodes=[0, 1, 0])
-    places = [_srun._environment(task, verdict) for task, verdict in zip(tasks, told, strict=True)]
+    places = [_environment(task, verdict) for task, verdict in zip(tasks, told, strict=True)]
     local = [(place["RANK"], place["LOCAL_RANK"], place["LOCAL_WORLD_SIZE"]) for place in places]
     assert local == [("0", "0", "2"), ("1", "0", "1"), ("2", "1", "2")]
 
@@ -99,7 +99,7 @@ def test_one_task_that_differs_keeps_all_apart(configs):
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [0, 1])
 def test_a_task_whose_fellow_never_comes_warns_and_runs_by_itself(toy_project, monkeypatch, number):
-    monkeypatch.setattr(_srun, "_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("xltrain.app.launch.slurm._WAIT_SECONDS", 0.05)
     for name, value in {"STEP_NUM_TASKS": 2, "PROCID": number, "JOB_ID": os.getpid(), "STEP_ID": 1}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     assert f"task {number} runs by itself" in toy_project.run("experiment=toy debug=fast hydra.run.dir=run").err

@@ -1,10 +1,33 @@
-"""The command line. Nothing that it needs for help or for a config error imports torch.
+"""The command line, and `xt.load`. Nothing that is needed for the help or for a config error imports torch.
 
-Each part imports only those after it: `cli` reads the arguments, `sweep` makes many jobs of them, `launch` starts a
-job's processes, `run` is what one process does, and `config` turns files and overrides into a checked job.
+Each package imports only those after it: `cli` parses the arguments, `sweep` makes many jobs of them, `launch` starts a
+job's processes, `run` is what one process does, and `config` turns files and overrides into a checked `Job`.
 """
 
-from xltrain.app._load import load
-from xltrain.app.cli._main import main
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from xltrain.app.cli.main import main
+
+if TYPE_CHECKING:
+    from xltrain.task import Task
 
 __all__ = ["load", "main"]
+
+
+def load(run: str | os.PathLike[str], checkpoint: str | os.PathLike[str] = "best", task: Task | None = None) -> Task:
+    """A run's trained task, on the CPU and in `eval()` mode.
+
+    Building the task runs the code that the run's config names, so load only runs that you trust.
+
+    Args:
+        run: A run folder or the URL of its copy; or a checkpoint, which then takes the place of `"best"`.
+        checkpoint: `"best"`, `"last"`, `"average"` or a path.
+        task: A task to load the weights into. By default it is built from the run's config, which only a run from
+            the command line has.
+    """
+    from xltrain.app.run.trained import load_trained_task
+
+    return load_trained_task(run, checkpoint, task)

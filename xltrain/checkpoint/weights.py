@@ -153,6 +153,7 @@ def require_same(frozen: Mapping[str, str], own: Mapping[str, Any], origin: str)
     if changed:
         raise FrozenWeightsChanged(
             f"{origin} leaves out the weights that were frozen (save_frozen=false), but the task's are not the ones "
-            f"that it was trained on: {first_few(changed)}. Build the task from the same base model, with the same seed."
+            f"that it was trained on: {first_few(changed)}. Build the task from the same base model, "
+            "with the same seed."
         )
     return list(digests)

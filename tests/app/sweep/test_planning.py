@@ -16,8 +16,6 @@ from omegaconf import OmegaConf
 
 from tests.app.sweep.project import Project
 from xltrain.app import main
-from xltrain.app.launch import _start
-from xltrain.app.sweep import _devices
 from xltrain.storage.records import read_summary
 
 TELL = 'printf %s "$2" > "$1/summary.json"'
@@ -51,7 +49,7 @@ def project(tmp_path, monkeypatch):
         together = str(job.values["vars"].get("together", 2))
         yield ["sh", "-c", SCRIPTS[fault], "sh", str(job.folder), json.dumps(summary), together]
 
-    monkeypatch.setattr(_start, "command", command)
+    monkeypatch.setattr("xltrain.app.sweep.job_process.child_command", command)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
@@ -182,7 +180,7 @@ def test_gpus_that_are_named_twice_reach_cuda_once(project, monkeypatch, n_jobs,
         """CUDA sees no device at all in a list with repeats."""
         assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1"
 
-    monkeypatch.setattr(_devices, "_choose", choose)
+    monkeypatch.setattr("xltrain.app.sweep.pool._accelerator_type", choose)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,0,1")
     jobs = "accel=gpu", f"hydra.launcher.n_jobs={n_jobs}", "engine.seed=range(4)", "model.fault=notes_gpu"
     assert project.run(*jobs, f"+vars.together={n_jobs}") == 0

@@ -1,10 +1,5 @@
-"""`-m`: sweeps, on Hydra's sweeper and launcher interfaces.
+"""`-m`: sweeps, on Hydra's sweeper and launcher interfaces. Start at `runner.py`.
 
-A sweeper (Hydra's grid, Optuna) proposes jobs to `Dispatcher`, which finds each one's folder in the `Ledger` and hands
-the unfinished ones to the launcher (`Pool`, submitit). Under any launcher a job runs as an `Attempt`, a child process.
+A sweeper (Hydra's grid, Optuna) proposes jobs to the `Dispatcher`, which finds each job's folder in the `JobIndex` and
+passes the unfinished ones to the launcher (`JobPool`, submitit). Under any launcher, a job runs as a `JobProcess`.
 """
-
-from xltrain.app.sweep._main import main
-from xltrain.app.sweep._pool import Pool
-
-__all__ = ["Pool", "main"]

@@ -1,0 +1,113 @@
+"""The entry point. Each command imports what it needs, so that the help and `new` answer at once."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from xltrain import __version__
+from xltrain.app.config import _yaml_text
+from xltrain.app.config._folders import GROUPS, SUFFIXES, config_folders
+from xltrain.app.process import exit_status, gc_paused, holding_secrets, program_name
+from xltrain.errors import ConfigError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return the exit status.
+
+    Args:
+        argv: The arguments, without the program's name. By default, this process's own.
+    """
+    if argv is None:
+        argv = sys.argv[1:]
+    args = list(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A letter that the locale lacks must not end a run.
+    with holding_secrets():
+        return exit_status(lambda: _dispatch(args))
+
+
+def _dispatch(args: list[str]) -> int:
+    if args[:1] == ["new"]:
+        from xltrain.app.cli.new import new_project
+
+        return new_project(args[1:])
+    if args[:1] == ["compare"]:
+        from xltrain.app.cli.compare import compare
+
+        return compare(args[1:])
+    if args in ([], ["help"]) or "-h" in args or "--help" in args:
+        print(_help_text())
+        return 0
+    if "--version" in args:
+        print(f"xltrain {__version__}")
+        return 0
+
+    with gc_paused():
+        from xltrain.app.cli.command import run_command
+    return run_command(args)
+
+
+_HELP = """\
+xltrain {version}: train PyTorch models on any loader, on TPU/XLA, GPU and CPU.
+
+Usage: {program} experiment=NAME [GROUP=OPTION ...] [KEY=VALUE ...]
+
+Experiments:
+{experiments}
+
+Groups:
+{groups}
+
+Examples of arguments:
+{examples}
+
+Configs in ./conf and modules in this folder are found with no flag. Hydra's own flags: --hydra-help."""
+
+_EXAMPLES = {
+    "experiment=mnist_iter optim.lr=3e-3": "train, then test the best weights",
+    "experiment=mnist_iter --cfg job": "show every key",
+    "experiment=mnist_iter mode=check": "examine the data",
+    "-m experiment=mnist optim=adam,sgd": "sweep",
+    "resume=RUN_FOLDER engine.max_epochs=20": "carry on",
+    "resume=RUN_FOLDER mode=test": "test again (or mode=validate, predict, export)",
+    "compare outputs": "a table of runs and sweeps",
+    "new NAME": "start a project of your own",
+}
+
+
+def _help_text() -> str:
+    folders = config_folders(Path.cwd())
+    experiments = {name: _first_comment(file) for name, file in _group_options(folders, "experiment").items()}
+    return _HELP.format(
+        version=__version__,
+        program=program_name(),
+        experiments=_columns(experiments),
+        groups=_columns({group: ", ".join(_group_options(folders, group)) for group in GROUPS}),
+        examples=_columns(_EXAMPLES),
+    )
+
+
+def _group_options(folders: list[Path], group: str) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for folder in folders:
+        for file in sorted((folder / group).rglob("*"), key=lambda path: path.with_suffix("")):
+            name = file.relative_to(folder / group).with_suffix("")
+            if file.suffix.lower() in SUFFIXES and file.is_file() and not any(part[0] == "." for part in name.parts):
+                found.setdefault(name.as_posix(), file)
+    return found
+
+
+def _first_comment(file: Path) -> str:
+    try:
+        comments = [each.lstrip("# ") for each in _yaml_text.leading_comments(_yaml_text.read(file))]
+    except ConfigError:
+        return "(cannot be read)"
+    return next((each for each in comments if each and not each.startswith("@")), "")
+
+
+def _columns(rows: dict[str, str]) -> str:
+    width = max(map(len, rows), default=0)
+    return "\n".join(f"  {left:<{width}}  {right}".rstrip() for left, right in rows.items())

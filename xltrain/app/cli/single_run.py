@@ -1,0 +1,210 @@
+"""One run from the command line: its folder, the lock on it, and Hydra's files in it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.hydra import Hydra
+from hydra.core.utils import run_job, setup_globals
+from hydra.types import HydraContext, RunMode
+from omegaconf import OmegaConf
+
+from xltrain._utils import stop_signals
+from xltrain._utils.console import logger
+from xltrain.app.config import _record, _unused
+from xltrain.app.config._job import Job, as_running, resolved
+from xltrain.app.config._loader import ProjectLoader
+from xltrain.app.config._quoting import literal
+from xltrain.app.config._refusals import resolving
+from xltrain.app.config._resume import Composed, EarlierRun
+from xltrain.app.config._weights import require_checkpoint, with_checkpoint_chosen
+from xltrain.app.launch.rendezvous import Rendezvous, env_rank
+from xltrain.app.launch.slurm import requeue_slurm_job, slurm_job_info
+from xltrain.app.launch.start import start_job
+from xltrain.app.process import REFUSED, print_error
+from xltrain.errors import ConfigError, PeerError
+from xltrain.storage.run_folder import RunFolder, lock, make_unique_folder
+
+
+def run_single(
+    hydra: Hydra, composed: Composed, overrides: list[str], announce: Callable[[Job], None] = lambda job: None
+) -> int:
+    """Run as the only process, or as rank 0. `announce` is given the job once its folder has been claimed."""
+    job = Job.from_config(composed.cfg, composed.folder)
+    require_checkpoint(job)
+    _unused.refuse_hydras_keys(overrides, is_sweep=False)
+    _unused.refuse([job], _repeated_keys(job, overrides))
+    if composed.note:
+        print_error(f"Warning: {composed.note}")
+    if job.config.mode == "check":
+        announce(job)
+        return start_job(job)
+
+    if composed.timestamped:
+        folder = make_unique_folder(composed.folder)
+        if folder != job.folder:
+            job = Job.from_config(composed.cfg, folder)
+    status = REFUSED
+    try:
+        with lock(job.folder):
+            job = with_checkpoint_chosen(job)
+            announce(job)
+            status = _run_as_hydra_job(hydra, composed, job)
+    finally:
+        if status == REFUSED and composed.timestamped:
+            _remove_if_unused(job.folder)
+    if status - 128 in stop_signals.TIME_LIMIT_WARNINGS:
+        _requeue_if_resumable(job)
+    return status
+
+
+def _repeated_keys(job: Job, overrides: list[str]) -> list[str]:
+    """A run's first command may be given again with another mode, in its folder or with its weights."""
+    config = job.config
+    if config.mode == "fit" or config.resume not in (None, "auto"):
+        return []
+    weights = [Path(each) for each in (config.checkpoint, config.init) if each]
+    runs = [RunFolder.around(path) or RunFolder(path) for path in weights]
+    record = _record.read(next((run.path for run in runs if os.path.isfile(run.record)), job.folder))
+    return [line.lstrip("+").partition("=")[0] for line in overrides if record and line in record.overrides]
+
+
+def _run_as_hydra_job(hydra: Hydra, composed: Composed, job: Job) -> int:
+    cfg = composed.cfg
+    cfg.hydra.mode = RunMode.RUN
+    cfg.hydra.run.dir = literal(str(job.folder))
+    if job.config.mode != "fit" and (job.folder / str(cfg.hydra.output_subdir)).exists():
+        cfg.hydra.output_subdir = None  # It keeps describing the training.
+    callbacks = Callbacks(cfg)
+    name = cfg.hydra.job.config_name
+    callbacks.on_run_start(config=cfg, config_name=name)
+    returned = run_job(
+        task_function=lambda _: start_job(job),
+        config=cfg,
+        job_dir_key="hydra.run.dir",
+        job_subdir_key=None,
+        hydra_context=HydraContext(hydra.config_loader, callbacks),
+    )
+    callbacks.on_run_end(config=cfg, config_name=name, job_return=returned)
+    return returned.return_value
+
+
+def _remove_if_unused(folder: Path) -> None:
+    """A command that was refused before it trained leaves no run behind."""
+    files = RunFolder(folder)
+    if set(folder.iterdir()) <= {files.hydra, files.lock_file, files.log, files.summary, files.tensorboard}:
+        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            folder.parent.rmdir()
+
+
+def _requeue_if_resumable(job: Job) -> None:
+    """A command that would begin at the same point again would go round for ever."""
+    slurm_job = slurm_job_info()
+    if slurm_job.get("BatchFlag", "0") == "0" or slurm_job.get("JobState") != "RUNNING":
+        return
+    if job.config.mode == "fit" and job.config.resume in ("auto", str(job.folder), job.remote or "auto"):
+        logger.info("Asking Slurm to requeue the job, which will carry on from here.")
+        requeue_slurm_job()
+    else:
+        logger.info("The job is not requeued, as it would start over. For that, give resume=auto and a hydra.run.dir.")
+
+
+_RENDEZVOUS_SECONDS = 1800.0
+# A rank 0 that has refused the command may be the only one that was started.
+_REPORT_ERROR_SECONDS = 60.0
+
+Compose = Callable[[EarlierRun | None], Composed]
+
+
+@dataclass(frozen=True)
+class _RunLocation:
+    """All that rank 0 has read from its disk. Each rank adds its own overrides and resolves its own `${oc.env:}`."""
+
+    folder: Path
+    earlier: EarlierRun
+    resume: str | None
+    init: str | None
+    checkpoint: str | None
+
+
+def run_as_rank(hydra: Hydra, compose: Compose, overrides: list[str]) -> int:
+    if env_rank() == 0:
+        return _run_as_rank_zero(hydra, compose, overrides)
+    return _run_as_other_rank(compose)
+
+
+def _run_as_rank_zero(hydra: Hydra, compose: Compose, overrides: list[str]) -> int:
+    meetings: list[Rendezvous] = []
+
+    def announce(job: Job) -> None:
+        os.environ.update(job.env)
+        meetings.append(Rendezvous(_RENDEZVOUS_SECONDS))
+        config = job.config
+        meetings[0].exchange(_RunLocation(job.folder, composed.earlier, config.resume, config.init, config.checkpoint))
+        _raise_config_errors(meetings[0].exchange(None))
+
+    try:
+        composed = compose(None)
+        if composed.cfg.hydra.mode == RunMode.MULTIRUN:
+            raise ConfigError("A sweep cannot run under torchrun: it starts its own processes. Use accel.processes=N.")
+        return run_single(hydra, composed, overrides, announce)
+    except ConfigError as error:
+        print_error(f"Error: {error}")
+        if not meetings:
+            with contextlib.suppress(PeerError):
+                Rendezvous(_REPORT_ERROR_SECONDS).exchange(error)
+        return REFUSED
+
+
+def _run_as_other_rank(compose: Compose) -> int:
+    # Meeting imports torch, which reads some variables only then.
+    with contextlib.suppress(ConfigError), resolving():
+        os.environ.update(compose(EarlierRun()).cfg.hydra.job.env_set)
+    meeting = Rendezvous(_RENDEZVOUS_SECONDS)
+    answers = meeting.exchange(None)
+    _raise_config_errors(answers)
+    decision: _RunLocation = answers[0]
+    try:
+        job = Job.from_config(compose(decision.earlier).cfg, decision.folder)
+    except ConfigError as error:
+        meeting.exchange(error)
+        raise
+    _raise_config_errors(meeting.exchange(None))
+    if job.config.mode == "check":
+        return 0
+    os.environ.update(job.env)
+    config = replace(job.config, resume=decision.resume, init=decision.init, checkpoint=decision.checkpoint)
+    return start_job(replace(job, config=config))
+
+
+def _raise_config_errors(answers: list[object]) -> None:
+    for rank, answer in enumerate(answers):
+        if isinstance(answer, ConfigError):
+            raise ConfigError(f"On rank {rank}: {answer}")
+
+
+def config_fingerprint(loader: ProjectLoader, name: str, overrides: list[str]) -> str | None:
+    """Equal for processes that were given the same config and folder. None if the command is not for several ranks."""
+    # Processes start in different seconds.
+    OmegaConf.register_new_resolver("now", lambda pattern: pattern, replace=True)
+    try:
+        cfg = loader.load(name, overrides)
+        with resolving(), as_running(cfg, None) as hydra:
+            given = [resolved(cfg), hydra.runtime.output_dir, dict(hydra.job.env_set)]
+            if cfg.get("mode") == "check" or hydra.mode == RunMode.MULTIRUN:
+                return None
+    except ConfigError:
+        # It may only make sense on top of a saved config. If it is wrong, the ranks will say so.
+        given = [overrides]
+    finally:
+        setup_globals()
+    return hashlib.sha256(json.dumps([os.getcwd(), given], default=repr).encode()).hexdigest()

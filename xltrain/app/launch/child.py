@@ -1,0 +1,69 @@
+"""The program of a launched rank or a sweep's job: `python -m xltrain.app.launch.child HANDOVER`."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from xltrain.app.process import add_to_import_path, exit_status, gc_paused, print_error
+
+
+def main(file: Path) -> int:
+    with gc_paused():
+        from hydra.core.utils import configure_log
+        from omegaconf import OmegaConf
+
+        from xltrain._utils import redaction
+        from xltrain.app.config._quoting import escaped
+        from xltrain.app.launch.rendezvous import env_rank
+        from xltrain.app.launch.start import ChildArguments, start_job
+        from xltrain.storage.run_folder import inherit_lock, lock
+
+    handover: ChildArguments = pickle.loads(file.read_bytes())
+    job = handover.job
+    redaction.keep_out(handover.secrets)
+    threading.Thread(
+        target=_exit_with_parent, args=(handover.parent, file.parent), name="xltrain-parent", daemon=True
+    ).start()
+    add_to_import_path(job.project)
+    os.environ.update(job.env)
+    with contextlib.ExitStack() as stack:
+        if env_rank() == 0:
+            if handover.parent_holds_lock:
+                inherit_lock(job.folder)
+            stack.enter_context(lock(job.folder))
+            configure_log(OmegaConf.create(escaped(job.logging)))
+        return start_job(job, lambda text: _print_error_once(text, file.parent))
+
+
+def _exit_with_parent(parent: int, scratch: Path) -> None:
+    """End with the parent, loader workers and all. The folder's lock went with it, so nothing more may be written."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    shutil.rmtree(scratch, ignore_errors=True)
+    if os.getpgrp() == os.getpid():
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _print_error_once(text: str, scratch: Path) -> None:
+    """Ranks tend to fail alike. The first to do so says it."""
+    try:
+        (scratch / hashlib.sha256(text.encode(errors="replace")).hexdigest()).touch(exist_ok=False)
+    except FileExistsError:
+        return
+    except OSError:
+        pass
+    print_error(text)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(lambda: main(Path(sys.argv[1]))))

@@ -1,0 +1,99 @@
+"""Runs a job: in this process, on ranks started from it, or in a fresh process. Imports torch only when it runs one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from xltrain._utils import redaction, stop_signals
+from xltrain.app.config._job import Job
+from xltrain.app.config._remote import fresh_unless_its_copy
+from xltrain.app.config._weights import with_checkpoint_chosen
+from xltrain.app.launch.rendezvous import env_rank, is_launched
+from xltrain.app.launch.slurm import warn_of_idle_devices
+from xltrain.app.process import exit_status, gc_paused, print_error
+from xltrain.app.run.summary import mark_failed
+from xltrain.errors import Interrupted
+from xltrain.storage.records import read_summary
+from xltrain.storage.run_folder import holds_lock, lock
+
+
+@dataclass(frozen=True)
+class ChildArguments:
+    """What a child process is handed."""
+
+    job: Job
+    parent: int
+    parent_holds_lock: bool
+    secrets: dict[str, str]
+
+
+def start_job(job: Job, tell: Callable[[str], None] = print_error) -> int:
+    """Carry out `job`, and return the exit status."""
+    return exit_status(lambda: _run(job), tell)
+
+
+@contextlib.contextmanager
+def child_command(job: Job) -> Iterator[list[str]]:
+    """The arguments that run `job` in a fresh process, which ends when this one does. Valid inside the `with`."""
+    with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
+        file = Path(scratch, "handover")
+        file.write_bytes(pickle.dumps(ChildArguments(job, os.getpid(), holds_lock(job.folder), redaction.known())))
+        yield [sys.executable, "-m", "xltrain.app.launch.child", str(file)]
+
+
+def _run(job: Job) -> int:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_raising_on_signals())
+        if env_rank() == 0 and job.config.mode != "check":
+            stack.enter_context(lock(job.folder))
+            stack.enter_context(_recording_failure(job.folder))
+            job = fresh_unless_its_copy(with_checkpoint_chosen(job))
+        with gc_paused():
+            from xltrain.app.run.build import build_accelerator
+            from xltrain.app.run.modes import run_check, run_engine_mode, run_export
+        if job.config.mode == "check":
+            return run_check(job)
+        if job.config.mode == "export":
+            return run_export(job, env_rank())
+
+        with gc_paused():
+            accel = build_accelerator(job.config.accel)
+        if accel.processes > 1 and not is_launched():
+            from xltrain.app.launch.local_ranks import run_local_ranks
+
+            return run_local_ranks(job, stack.enter_context(child_command(job)), accel.processes)
+        if env_rank() == 0:
+            warn_of_idle_devices(accel.processes)
+        run_engine_mode(job, accel, env_rank())
+        return 0
+
+
+@contextlib.contextmanager
+def _recording_failure(folder: Path) -> Iterator[None]:
+    """A summary that is there already is an earlier run's, or the engine's, and says more."""
+    try:
+        yield
+    except Exception as error:
+        if read_summary(folder) is None:
+            mark_failed(folder, f"{type(error).__name__}: {error}")
+        raise
+
+
+def _raising_on_signals() -> contextlib.AbstractContextManager[None]:
+    """The engine handles signals while it trains. Before and after, the others unwind just as Ctrl-C does."""
+    owner = os.getpid()
+
+    def interrupt(number: int, frame: object) -> None:
+        if os.getpid() != owner:
+            os._exit(128 + number)  # A forked helper inherits the handler.
+        raise Interrupted(number)
+
+    return stop_signals.handled({number: interrupt for number in stop_signals.to_handle() if number != signal.SIGINT})

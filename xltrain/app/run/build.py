@@ -1,0 +1,202 @@
+"""Builds the device, the engine's parts and the task from a validated config."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import xltrain as xt
+from xltrain._utils import random_state
+from xltrain._utils.weight_names import as_patterns
+from xltrain.accel import Accelerator, choose
+from xltrain.app.config._job import Job
+from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
+from xltrain.app.config._unused import is_referred_to, no_effect
+from xltrain.app.run.instantiate import accepts_argument, build_node, missing_arguments, node_factory
+from xltrain.distributed._building import parameters_on_disk
+from xltrain.engine.optim import NoDecay
+from xltrain.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def build_accelerator(config: Accel | OwnAccel) -> Accelerator:
+    if isinstance(config, OwnAccel):
+        return _build_instance(config.node, "accel", Accelerator, "xltrain.accel.Accelerator")
+    return choose(config.name, config.processes, config.devices)
+
+
+def engine_keywords(job: Job) -> dict[str, Any]:
+    """`Engine`'s keywords, but for `accel`, `config` and `run_dir`."""
+    config = job.config
+    keywords = {**config.engine, "epoch": build_epoch_policy(config.epoch), "callbacks": _callbacks(job)}
+    keywords["trackers"] = [
+        _build_instance(node, key, xt.Tracker, "xltrain.Tracker") for key, node in config.tracker.items()
+    ]
+    if config.parallel.name == "fsdp":
+        keywords["parallel"] = xt.Fsdp(config.parallel.shards, config.parallel.blocks)
+    if config.optim:
+        keywords["optimizer"] = _optimizer(config.optim)
+    if config.schedule:
+        keywords["scheduler"] = _schedule(dict(config.schedule))
+    return keywords
+
+
+def _build_instance(node: Node, path: str, base: type[T], base_name: str) -> T:
+    made = build_node(node, path)
+    if not isinstance(made, base):
+        raise ConfigError(
+            f"{path}._target_={node['_target_']} must make an {base_name}, and made a {type(made).__name__}. "
+            f"Derive it from {base_name}."
+        )
+    return made
+
+
+def _optimizer(node: Node) -> Callable[..., Any]:
+    if "no_decay" not in node or accepts_argument(node, "no_decay", "optim"):
+        return _plain_optimizer(node)
+    factory = _plain_optimizer({key: value for key, value in node.items() if key != "no_decay"})
+    patterns = as_patterns("optim.no_decay", node["no_decay"])
+    if not patterns:
+        return factory
+    return NoDecay(factory, patterns)
+
+
+def _plain_optimizer(node: Node) -> Callable[..., Any]:
+    factory = node_factory(node, "optim")
+    # torch's optimizers know the rules for their own values, and making one has no side effect.
+    if node["_target_"].startswith("torch.optim."):
+        try:
+            factory([torch.zeros(1, 1, requires_grad=True)])
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ConfigError(f"{node['_target_']} refuses its settings: {error}. Change them under optim.") from None
+    return factory
+
+
+def _schedule(node: Node) -> xt.Schedule:
+    timing = {key: node.pop(key) for key in ("interval", "monitor") if key in node}
+    # The engine gives the first argument, which is the optimizer, and the total.
+    missing = missing_arguments({**node, "total_steps": None}, "schedule")[1:]
+    if missing:
+        key = missing[0]
+        raise ConfigError(f"{node['_target_']} needs the argument {key}, which schedule lacks. Add schedule.{key}=...")
+    return xt.Schedule(node_factory(node, "schedule"), **timing)
+
+
+def build_epoch_policy(config: Epoch) -> Any:
+    if config.name == "steps" and config.steps:
+        return xt.Steps(config.steps)
+    if config.name == "exhaust":
+        return xt.Exhaust(count=config.count)
+    if config.name == "length":
+        return xt.Length()
+    return None
+
+
+def build_task(config: Config) -> xt.Task:
+    seed = int(config.engine.get("seed", 0))
+    random_state.seed(seed)
+    torch.manual_seed(seed)  # The devices' generators too, for a model that is built on one.
+    with parameters_on_disk() if config.parallel.name == "fsdp" else contextlib.nullcontext():
+        made = build_node(config.model, "model")
+    if not isinstance(made, xt.Task):
+        raise ConfigError(
+            f"model._target_={config.model['_target_']} must make an xltrain.Task, and made a {type(made).__name__}. "
+            "Wrap the model in a Task whose step(batch) returns the loss."
+        )
+    return made
+
+
+def _callbacks(job: Job) -> list[xt.Callback]:
+    nodes = job.config.callbacks
+    made = {
+        name: _build_instance(node, f"callbacks.{name}", xt.Callback, "xltrain.Callback")
+        for name, node in nodes.items()
+    }
+    # One under a name of the user's takes the place of the default.
+    own = [name for name, each in made.items() if name != "checkpoint" and isinstance(each, xt.callbacks.Checkpoint)]
+    for key in filter(job.origins.is_typed, job.origins.under("callbacks.checkpoint")):
+        if own and "checkpoint" in made:
+            raise no_effect(job, key, f"as callbacks.{own[0]} takes the default's place. Set the key there.")
+        if not own and "checkpoint" not in made:
+            raise no_effect(job, key, "as every run saves checkpoints. For fewer, set callbacks.checkpoint.keep=1.")
+    if own:
+        made.pop("checkpoint", None)
+    return list(made.values())
+
+
+def refuse_unused_optimizer_keys(job: Job, task: xt.Task) -> None:
+    """Watch the engine's one call of `task.optimizers`. A callback would refuse only once the folder has changed."""
+    build = task.optimizers
+
+    def optimizers(make: Callable[..., Optimizer]) -> Any:
+        del task.optimizers
+        config = task.run.config
+        assert config is not None
+        use, optim = _TrackedOptimConfig(make, config.get("optim") or {}), config.get("optim")
+        config["optim"] = optim and use
+        try:
+            made = build(use.make)
+        finally:
+            config["optim"] = optim
+        _check_optimizer_keys(job, type(task).__name__, use, list(made) if isinstance(made, Sequence) else [made])
+        return made
+
+    task.optimizers = optimizers  # type: ignore[method-assign]
+
+
+class _TrackedOptimConfig(dict[str, Any]):
+    """The config's `optim` node, which notes the keys that the task reads and those that it replaces in `make`."""
+
+    def __init__(self, make: Callable[..., Optimizer], values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self._make = make
+        self._read: set[str] = set()
+        self._replaced: list[set[str]] = []
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(name)
+        return super().get(name, default)
+
+    def make(self, params: Any, **changes: Any) -> Optimizer:
+        groups = list(params.parameters() if isinstance(params, nn.Module) else params)
+        in_groups = [set(group) if isinstance(group, dict) else set() for group in groups] or [set()]
+        self._replaced.append(set(changes) | set.intersection(*in_groups))
+        return self._make(groups, **changes)
+
+    def includes(self, name: str) -> bool:
+        return name in self._read or any(name not in replaced for replaced in self._replaced)
+
+
+def _check_optimizer_keys(job: Job, task: str, use: _TrackedOptimConfig, made: list[Any]) -> None:
+    optimizers = [each.optimizer if isinstance(each, xt.Phase) else each for each in made]
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        return  # The engine says what is wrong with them.
+    for key in _user_keys(job, "optim") if job.config.optim else ():
+        name = [*key.split("."), "_target_"][1]
+        if not use.includes(name) and not _has_value(name, job.config.optim.get(name), optimizers):
+            reason = f"as {task}.optimizers() sets its own. Leave it to make(parameters) there, or drop the key."
+            raise no_effect(job, key, reason)
+    if job.config.schedule and all(isinstance(each, xt.Phase) and each.scheduler is not None for each in made):
+        for key in _user_keys(job, "schedule"):
+            raise no_effect(job, key, f"as each phase of {task} has a scheduler of its own. Drop one or the other.")
+
+
+def _user_keys(job: Job, node: str) -> list[str]:
+    return [key for key in job.origins.under(node) if not is_referred_to(job, key)]
+
+
+def _has_value(name: str, value: Any, optimizers: list[Optimizer]) -> bool:
+    if name == "_target_":
+        return any(type(each).__name__ == value.rpartition(".")[2] for each in optimizers)
+    values = [group.get(f"initial_{name}", group.get(name)) for each in optimizers for group in each.param_groups]
+    return any((list(each) if isinstance(each, tuple) else each) == value for each in values)

@@ -1,0 +1,215 @@
+"""A run's trained task on the CPU, with no engine."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import re
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+from torch import nn
+
+import xltrain as xt
+from xltrain._utils import parameters, random_state
+from xltrain._utils.console import first_few, logger
+from xltrain._utils.tree import map_leaves
+from xltrain._utils.urls import checked_url, is_url
+from xltrain._utils.weight_names import uncompiled_name
+from xltrain.accel import choose
+from xltrain.app.config import _record, _remote, _resolvers
+from xltrain.app.config._job import Job
+from xltrain.app.config._quoting import literal
+from xltrain.app.config._refusals import resolving
+from xltrain.app.config._schema import Config
+from xltrain.app.run._idle_run import idle_run, is_idle
+from xltrain.app.run.build import build_task
+from xltrain.app.run.output import display_path
+from xltrain.app.run.project import find_project, inside_project
+from xltrain.checkpoint._finding import LoadedCheckpoint
+from xltrain.checkpoint.resolve import CheckpointResolver
+from xltrain.checkpoint.weights import weights_to_load
+from xltrain.distributed._weights import Weights
+from xltrain.distributed.comm import Communicator
+from xltrain.errors import ConfigError
+from xltrain.storage.run_folder import RunFolder, is_checkpoint_folder, likeliest_run, stored_path
+
+_Location = str | os.PathLike[str]
+
+
+def _read_checkpoint(checkpoint: _Location, folder: Path | None, remote: str | None = None) -> LoadedCheckpoint:
+    """The checkpoint that `checkpoint` means for the run in `folder`."""
+    resolver = CheckpointResolver(
+        folder, remote, None, Communicator(), lambda cause, text: warnings.warn(text, xt.XltrainWarning, 2)
+    )
+    saved = resolver.resolve("checkpoint", checkpoint, None)
+    assert saved is not None
+    return saved
+
+
+def _with_weights(task: xt.Task, saved: LoadedCheckpoint) -> xt.Task:
+    accel = choose("cpu")
+    if parameters.would_round(task, saved.state["model"]):
+        parameters.to_fp32(task)
+    weights = Weights(task.cpu(), accel)
+    weights.load(weights_to_load(saved, weights.state_dict()).weights, saved.origin)
+    run = vars(task).get("run")
+    if run is None or is_idle(run):  # One that an engine gave it may be in progress.
+        task.run = idle_run(task, accel, saved.state)
+    return task.eval()
+
+
+def load_trained_task(run: _Location, checkpoint: _Location, task: xt.Task | None) -> xt.Task:
+    if not isinstance(run, (str, os.PathLike)):
+        raise ConfigError(f"load needs the path of a run folder, but got a {type(run).__name__}. Pass its run_dir.")
+    if not isinstance(task, xt.Task | None):
+        raise ConfigError(f"task is a {type(task).__name__}, but it must be an xltrain.Task, or None.")
+    if is_url(run):
+        return _load_from_url(checked_url("run", run), checkpoint, task)
+    path = stored_path(Path(os.path.abspath(os.path.expanduser(run))))
+    folder: Path | None = None
+    if path.is_file() or is_checkpoint_folder(path):
+        around = RunFolder.around(path)
+        if around is not None:
+            folder = around.path
+        if checkpoint == "best":
+            checkpoint = path
+    else:
+        folder = _run_folder(path)
+    saved = _read_checkpoint(checkpoint, folder)
+    if task is None:
+        record = None if folder is None else _record.read(folder)
+        task = _build_saved_task(record, folder, str(path))
+    return _with_weights(task, saved)
+
+
+def _load_from_url(url: str, checkpoint: _Location, task: xt.Task | None) -> xt.Task:
+    if checkpoint == "average":
+        raise ConfigError(f"checkpoint=average needs the run on a disk, but {url} is a URL. Download that folder.")
+    if checkpoint == "best":
+        checkpoint = _remote.checkpoint_under(url, None)
+    elif checkpoint == "last":
+        checkpoint = _remote.checkpoint_under(url, "last")
+    saved = _read_checkpoint(checkpoint, None)
+    if task is None:
+        task = _build_saved_task(_remote.record_under(url), None, url)
+    return _with_weights(task, saved)
+
+
+def _run_folder(path: Path) -> Path:
+    if RunFolder(path).checkpoints.path.is_dir():
+        return path
+    if not path.exists():
+        raise ConfigError(f"{path} does not exist. Give a run folder.")
+    inner = likeliest_run(path)
+    if inner:
+        raise ConfigError(f"{path} is no run, but holds some. Give one of them, such as {inner}.")
+    raise ConfigError(f"{path} is no run that has saved a checkpoint. Give the folder that holds checkpoints/.")
+
+
+def _build_saved_task(record: _record.Record | None, folder: Path | None, origin: str) -> xt.Task:
+    if record is None:
+        raise ConfigError(
+            f"{origin} has no saved config to build the task from, as only runs from the command line have. "
+            "Build it yourself, and pass task=..."
+        )
+    project = find_project(record, folder)
+    places = {"cwd": str(project), "output_dir": str(folder or origin)}
+    written = map_leaves(lambda leaf: _with_runtime_paths(leaf, places), record.values())
+    generators = random_state.capture()
+    try:
+        with inside_project(project):
+            cfg = OmegaConf.create(written)
+            _resolvers.import_missing(cfg, written)
+            # Only what the model needs is resolved: the data's variables need not be set here.
+            with resolving():
+                model, seed = OmegaConf.to_container(cfg.model, resolve=True), OmegaConf.select(cfg, "engine.seed")
+            with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+                return build_task(Config(model=model, engine={"seed": seed or 0}))
+    finally:
+        random_state.restore(generators)
+
+
+def _with_runtime_paths(leaf: Any, places: dict[str, str]) -> Any:
+    """No Hydra job is running to answer `${hydra:runtime.cwd}`."""
+    if not isinstance(leaf, str):
+        return leaf
+    return re.sub(r"\$\{hydra:runtime\.(cwd|output_dir)\}", lambda match: literal(places[match[1]]), leaf)
+
+
+def export_weights(job: Job) -> None:
+    """The folder appears only once it is whole, and an earlier one moves to the run's archive."""
+    if job.config.checkpoint is None:
+        raise ConfigError("mode=export needs a run's weights, and there are none. Add resume=FOLDER.")
+    saved = _read_checkpoint(job.config.checkpoint, job.folder, job.remote)
+    task = _with_weights(build_task(job.config), saved)
+    folder = RunFolder(job.folder)
+    partial = folder.export.with_name(f".{folder.export.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        if _has_export_method(task):
+            task.export(partial)  # type: ignore[operator]
+        else:
+            _save_safetensors(task, partial / "model.safetensors")
+        if not any(partial.iterdir()):
+            raise ConfigError(f"{type(task).__name__}.export(folder) wrote nothing there. Save into that folder.")
+        _follow_umask(partial)
+        if folder.export.exists():
+            archive = folder.next_archive() / folder.export.name
+            folder.export.rename(archive)
+            logger.info(f"The earlier export is now in {display_path(job, archive)}.")
+        partial.rename(folder.export)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    files = first_few(sorted(file.name for file in folder.export.iterdir()), 6)
+    logger.info(f"Exported {display_path(job, Path(saved.origin))} to {display_path(job, folder.export)}: {files}")
+
+
+def _follow_umask(folder: Path) -> None:
+    """safetensors makes files that only their owner can read. The new folder's mode tells what the umask allows."""
+    for file in folder.rglob("*.safetensors"):
+        if file.is_file() and not file.is_symlink():
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                file.chmod(folder.stat().st_mode & 0o666)
+
+
+def _has_export_method(task: xt.Task) -> bool:
+    """A task may have used the name for something else, such as a layer or a method with other arguments."""
+    method = getattr(task, "export", None)
+    if isinstance(method, nn.Module) or not callable(method):
+        return False
+    try:
+        inspect.signature(method).bind(Path())
+    except TypeError:
+        text = f"{type(task).__name__}.export is passed over, as it cannot be called as export(folder)."
+        warnings.warn(text, xt.XltrainWarning, 1)
+        return False
+    return True
+
+
+def _save_safetensors(task: xt.Task, file: Path) -> None:
+    """A tied weight is written under each of its names, so that a strict `load_state_dict` takes the file."""
+    from safetensors.torch import save_file
+
+    tensors, others, storages = {}, [], set()
+    for name, value in task.state_dict().items():
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            others.append(name)
+            continue
+        storage = value.untyped_storage()
+        if storage.data_ptr() in storages or storage.nbytes() != value.nbytes:
+            value = value.clone()
+        storages.add(storage.data_ptr())
+        tensors[uncompiled_name(name)] = value.contiguous()
+    if others:
+        raise ConfigError(
+            f"safetensors holds dense tensors alone, but the task's state also has {first_few(others)}. "
+            "Give the task an export(self, folder) of its own."
+        )
+    save_file(tensors, file, metadata={"format": "pt"})

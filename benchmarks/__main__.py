@@ -52,7 +52,14 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--seconds", type=float, default=4, help="the time to spend on each row (default: %(default)s)")
     add("--rounds", "--repeats", type=int, default=FEWEST_ROUNDS, help="the fewest rounds (default: %(default)s)")
     add("--smoke", action="store_true", help="one small round, to see that everything runs")
-    add("--update", type=Path, metavar="PAGE", help="also put the tables into PAGE, such as docs/performance.md")
+    add(
+        "--update",
+        type=Path,
+        nargs="?",
+        const=ROOT / "docs/performance.md",
+        metavar="PAGE",
+        help="also write each table to PAGE (docs/performance.md), or to benchmarks/README.md if PAGE doesn't have it",
+    )
     add("--xla-python", type=Path, default=ROOT / ".venv-xla/bin/python", help="a Python that has torch_xla")
     given = parser.parse_args(arguments)
     if "all" in given.workloads:
@@ -92,7 +99,7 @@ def _show(name: str, text: str, page: Path | None) -> None:
         return
     print(f"{text}\n", flush=True)
     if page:
-        page.write_text(tables.replaced(page.read_text(encoding="utf-8"), name, text), encoding="utf-8")
+        tables.update([page, ROOT / "benchmarks/README.md"], name, text)
 
 
 def _machine(smoke: bool) -> str:

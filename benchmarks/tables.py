@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import Runs
@@ -58,7 +58,12 @@ def _cells(runs: Runs, unit: str, is_baseline: bool) -> dict[str, str]:
     return cells
 
 
-def replaced(page: str, name: str, text: str) -> str:
-    """`page` with `text` between its lines `<!-- bench: name -->` and `<!-- end -->`, if it has those."""
-    block = re.compile(rf"(^<!-- bench: {re.escape(name)} -->\n).*?(^<!-- end -->$)", re.MULTILINE | re.DOTALL)
-    return block.sub(lambda found: f"{found[1]}{text}\n\n{found[2]}", page)
+def update(pages: Sequence[Path], name: str, text: str) -> None:
+    """Put `text` between the lines `<!-- bench: name -->` and `<!-- end -->`, or else at the last page's end."""
+    start, end = f"<!-- bench: {name} -->\n", "<!-- end -->\n"
+    for page in pages:
+        before, found, rest = page.read_text(encoding="utf-8").partition(start)
+        if found or page == pages[-1]:
+            gap = "" if found else "\n"
+            page.write_text(f"{before}{gap}{start}{text}\n\n{end}{rest.partition(end)[2]}", encoding="utf-8")
+            return

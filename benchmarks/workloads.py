@@ -103,8 +103,8 @@ def fsdp(options: Options) -> Iterator[Comparison]:
     size = {"width": 32 if options.smoke else 1024}
     names = {"hand-written FSDP2": "sharding:by_hand", "xltrain": "sharding:steady"}
     yield Comparison(
-        "### A split model\n\nTwelve residual MLPs with 101M parameters, fused AdamW, batch 32 on each of 2 processes. "
-        "On the CPU, xltrain gives FSDP2 exchanges of its own, which copy and send less than gloo's.",
+        "### FSDP\n\nTwelve residual MLPs with 101M parameters, fused AdamW, batch 32 on each of 2 CPU processes. "
+        "Both rows use FSDP2's own collectives, over gloo.",
         [Contender(name, function, size, steps=1, warm_up_steps=3, processes=2) for name, function in names.items()],
     )
     host, both = Host(environment=(("MALLOC_MMAP_THRESHOLD_", "65536"),)), ("replicate", "fsdp")
@@ -126,8 +126,8 @@ def fsdp(options: Options) -> Iterator[Comparison]:
 def fsdp_on_xla(options: Options) -> Iterator[Comparison]:
     host, size = _xla_host(options, devices=8), {"width": 32 if options.smoke else 256}
     yield Comparison(
-        "Two steps of that model, at a quarter of the width, on 8 XLA devices; and the share of the weights and the "
-        "optimizer's state that one of them holds.",
+        "### Sharding on XLA:CPU\n\nTwo steps of twelve residual MLPs with 6M parameters, on 8 XLA devices; and the "
+        "share of the weights and the optimizer's state that one of them holds.",
         [
             Contender(f"xltrain, `parallel={each}`", "sharding:on_xla", {**size, "parallel": each}, host=host)
             for each in ("replicate", "fsdp")
@@ -140,7 +140,7 @@ def fsdp_on_xla(options: Options) -> Iterator[Comparison]:
 
 def xla_step(options: Options) -> Iterator[Comparison]:
     lead = "### The steady step on XLA:CPU\n\nA turn with `capture` is 200 steps, one of which is traced as a check. "
-    yield _xla_table(options, lead + "That MLP on ready batches of 64, on 1 device.", "mnist_ready", 1, 32)
+    yield _xla_table(options, lead + "The MNIST MLP on ready batches of 64, on 1 device.", "mnist_ready", 1, 32)
     yield _xla_table(options, "On 8 devices.", "mnist_ready", 8, 16)
 
 
@@ -149,7 +149,8 @@ def xla_layers(options: Options) -> Iterator[Comparison]:
 
 
 def xla_gpt2(options: Options) -> Iterator[Comparison]:
-    yield _xla_table(options, "Hugging Face's GPT-2, with 2 layers of width 32, on 1 device.", "tiny_gpt2", 1, 8)
+    caption = "### More steps on XLA:CPU\n\nHugging Face's GPT-2, with 2 layers of width 32, on 1 device."
+    yield _xla_table(options, caption, "tiny_gpt2", 1, 8)
 
 
 def xla_memory(options: Options) -> Iterator[Comparison]:
@@ -251,12 +252,11 @@ def streams(options: Options) -> Iterator[Comparison]:
     from benchmarks.streams import write_shards
 
     def row(name: str, pipeline: str, needs: str | None = None) -> Contender:
-        arguments, steps = {"pipeline": pipeline, "pattern": patterns[-1]}, 2 if options.smoke else 128
+        arguments, steps = {"pipeline": pipeline, "pattern": pattern}, 2 if options.smoke else 128
         return Contender(name, "streams:steady", arguments, steps=steps, warm_up_steps=steps, needs=needs)
 
     with tempfile.TemporaryDirectory(prefix="xltrain-shards-") as folder:
-        counts = [3] if options.smoke else [32, 320]
-        patterns = [write_shards(Path(folder, str(count)), count) for count in counts]
+        pattern = write_shards(Path(folder, "shards"), 3 if options.smoke else 320)
         yield Comparison(
             "### Streams\n\nGzipped JSON Lines shards of 512 Python functions and classes become byte tokens, go "
             "through a buffer of 1,000 and are packed into batches of 16 rows of 1,024. xltrain also makes "
@@ -275,17 +275,26 @@ def streams(options: Options) -> Iterator[Comparison]:
             ],
             unit="a batch",
         )
+
+
+def streams_resume(options: Options) -> Iterator[Comparison]:
+    from benchmarks.streams import write_shards
+
+    with tempfile.TemporaryDirectory(prefix="xltrain-shards-") as folder:
+        heading = "### Resuming a stream\n\n"
         ways = {
-            "streams:resume_run": "Resuming a run on {} such shards: `fit(resume=...)`, a step, and its checkpoint.",
+            "streams:resume_run": "Resuming a run on {} shards of the `streams` workload: `fit`, a step, a save.",
             "streams:resume": "The chain alone, on {} shards: from building it to its first batch.",
         }
-        for count, pattern in zip(counts, patterns, strict=True):
+        for count in [3] if options.smoke else [32, 320]:
+            pattern = write_shards(Path(folder, str(count)), count)
             for function, caption in ways.items():
                 rows = [
                     Contender(f"at {share:.0%} of the pass", function, {"pattern": pattern, "share": share})
                     for share in (0.1, 0.9)
                 ]
-                yield Comparison(caption.format(count), rows, unit="time", time_share=3)
+                yield Comparison(heading + caption.format(count), rows, unit="time", time_share=3)
+                heading = ""
     shards = 30 if options.smoke else 20_000
     rows = [
         Contender(name, "streams:resume_among_many", {"shards": shards, "changed": changed})
@@ -385,6 +394,7 @@ WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "xla-memory": xla_memory,
     "resume": resume,
     "streams": streams,
+    "streams-resume": streams_resume,
     **_GPU,
     **_GPU_COMPILED,
     "gpu-lightning": gpu_lightning,

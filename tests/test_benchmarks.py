@@ -90,12 +90,22 @@ def test_the_stopwatch_leaves_out_the_warm_up_and_the_time_between_turns(monkeyp
     assert turns == [{}, {"seconds": 2}, {"seconds": 6}]
 
 
-def test_a_page_takes_the_tables_of_every_workload_that_it_has_a_place_for():
-    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    for name in ["machine", *WORKLOADS]:
-        once = tables.replaced(page, name, r"old \1")
-        assert once.count(r"old \1") == 1, name
-        assert tables.replaced(once, name, "new") == tables.replaced(page, name, "new")
+def test_a_table_replaces_its_old_one_or_is_added_to_the_last_page(tmp_path):
+    pages = [tmp_path / "manual.md", tmp_path / "rest.md"]
+    pages[0].write_text("a\n<!-- bench: loop -->\nold\n<!-- end -->\nb\n")
+    pages[1].write_text("c\n")
+    for name, text in [("loop", "first"), ("gpu", "second"), ("gpu", r"third \1")]:
+        tables.update(pages, name, text)
+    assert pages[0].read_text() == "a\n<!-- bench: loop -->\nfirst\n\n<!-- end -->\nb\n"
+    assert pages[1].read_text() == "c\n\n<!-- bench: gpu -->\nthird \\1\n\n<!-- end -->\n"
+
+
+def test_each_stored_table_belongs_to_a_workload_and_stands_once():
+    text = "".join(
+        (ROOT / page).read_text(encoding="utf-8") for page in ("docs/performance.md", "benchmarks/README.md")
+    )
+    names = re.findall(r"<!-- bench: (\S+) -->\n(?!<!--)", text)
+    assert len(set(names)) == len(names) == text.count("<!-- bench:") and set(names) <= {"machine", *WORKLOADS}
 
 
 def test_the_harness_runs_each_contender_as_often_as_asked_and_shows_a_failure():

@@ -18,6 +18,7 @@ from tests.ranks import exit_code_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+OTHER_PAGES = [ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("experiments/*/README.md"))]
 MARK = re.compile(r"^<!-- (?:tested|file: (?P<file>\S+)) -->$", re.MULTILINE)
 BLOCK = re.compile(MARK.pattern + r"\s*^```(?P<language>\w+)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 PRELUDE = """
@@ -94,7 +95,7 @@ def test_a_broken_example_is_noticed(tmp_path, last):
     assert (tmp_path / "a/b").read_text() == "1\n"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + OTHER_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose):

@@ -1,44 +1,28 @@
-"""An exponential moving average of the weights."""
+"""The `EMA` callback: an exponential moving average of the weights, which validation uses in their place."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from torch.nn.utils.spectral_norm import SpectralNorm as SpectralNormHook
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from xltrain._compat.nn_module import SpectralNorm, spectral_norms
 from xltrain._utils.parameters import refuse_lazy_modules
 from xltrain.checkpoint import match_names
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Run
 
-_averaging = functools.lru_cache(maxsize=8)(get_ema_multi_avg_fn)
+_POWER_ITERATIONS = 50
+
+_ema_function = functools.lru_cache(maxsize=8)(get_ema_multi_avg_fn)
 
 _Readers = dict[int, Callable[[], Tensor]]
 """By the id of a weight, a function that gives its present value."""
-
-
-def _parameter_readers(run: Run) -> _Readers:
-    params = [param for each in run.optimizers for group in each.param_groups for param in group["params"]]
-    return {id(param): param.detach for param in params}
-
-
-def _buffer_readers(task: nn.Module, everything: bool) -> _Readers:
-    """For running statistics, such as BatchNorm's `running_mean`; or for `everything` that can be averaged."""
-    # A module may assign its buffer anew at each step. And a mask's infinities have no average.
-    return {
-        id(buffer): functools.partial(getattr, module, name)
-        for module in task.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if everything or name.startswith("running_")
-        if buffer.layout == torch.strided and buffer.is_floating_point() and buffer.cpu().isfinite().all()
-    }
 
 
 class EMA(Callback):
@@ -64,7 +48,7 @@ class EMA(Callback):
         self._parameters: set[str] = set()
         self._norms: list[SpectralNorm] = []
         self._aliases: dict[str, str] = {}
-        """For each name of a weight, which may be tied to others, the first."""
+        """Maps each name of a tied weight to its first name, under which it is averaged once."""
 
     def on_start(self, run: Run) -> None:
         if run.stage != "train":
@@ -82,7 +66,7 @@ class EMA(Callback):
         self._readers = {name: readers[id(weights[name])] for name in self._aliases.values()}
         self._parameters = {name for name in self._readers if isinstance(weights[name], nn.Parameter)}
         # In half precision, a small step of the average would round to nothing.
-        # On XLA a mere copy shares its weight's memory, and its first update would take that from a frozen weight.
+        # `* 1` forces new memory. On XLA a copy shares its weight's buffer, which its first update would consume.
         self._averages = {
             name: weights[name].detach().to(torch.promote_types(weights[name].dtype, torch.float32)) * 1
             for name in self._readers
@@ -93,13 +77,13 @@ class EMA(Callback):
         averages = list(self._averages.values())
         weights = [read().to(average.dtype) for read, average in zip(self._readers.values(), averages, strict=True)]
         if averages:
-            _averaging(self.decay)(averages, weights, None)
+            _ema_function(self.decay)(averages, weights, None)
 
     def evaluation_weights(self) -> dict[str, Tensor]:
         weights = {alias: self._averages[name] for alias, name in self._aliases.items()}
         for norm in self._norms:
             if norm.weight in weights:
-                weights |= norm.vectors_for(weights[norm.weight])
+                weights |= _singular_vectors(norm, weights[norm.weight])
         return weights
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,44 +103,33 @@ class EMA(Callback):
         self._aliases = {alias: name for alias, name in self._aliases.items() if name in self._averages}
 
 
-_ITERATIONS = 50
+def _parameter_readers(run: Run) -> _Readers:
+    params = [param for each in run.optimizers for group in each.param_groups for param in group["params"]]
+    return {id(param): param.detach for param in params}
 
 
-@dataclass(frozen=True)
-class SpectralNorm:
-    """One normalised weight and its two vectors, by their names in the task's `state_dict`."""
-
-    weight: str
-    u: str
-    v: str
-    dim: int
-    latest_u: Callable[[], Tensor]
-
-    @torch.no_grad()
-    def vectors_for(self, weight: Tensor) -> dict[str, Tensor]:
-        """The leading singular vectors of `weight`, by power iteration from the trained weight's."""
-        if hasattr(weight, "full_tensor"):
-            weight = weight.full_tensor()
-        if weight.device.type == "xla":  # It would compile the unrolled loop.
-            weight = weight.cpu()
-        matrix = weight.movedim(self.dim, 0).flatten(1)
-        u = self.latest_u().to(matrix.device).to(matrix.dtype)
-        for _ in range(_ITERATIONS):
-            v = normalize(u @ matrix, dim=0)
-            u = normalize(matrix @ v, dim=0)
-        return {self.u: u, self.v: v}
+def _buffer_readers(task: nn.Module, everything: bool) -> _Readers:
+    """For running statistics, such as BatchNorm's `running_mean`; or for `everything` that can be averaged."""
+    # A module may assign its buffer anew at each step. And a mask's infinities have no average.
+    return {
+        id(buffer): functools.partial(getattr, module, name)
+        for module in task.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if everything or name.startswith("running_")
+        if buffer.layout == torch.strided and buffer.is_floating_point() and buffer.cpu().isfinite().all()
+    }
 
 
-def spectral_norms(task: nn.Module) -> list[SpectralNorm]:
-    """Those of `nn.utils.spectral_norm`, and of `nn.utils.parametrizations.spectral_norm`."""
-    found = []
-    for path, module in task.named_modules(remove_duplicate=False):
-        prefix = f"{path}." if path else ""
-        for hook in module._forward_pre_hooks.values():
-            if isinstance(hook, SpectralNormHook):
-                name, u = prefix + hook.name, functools.partial(getattr, module, f"{hook.name}_u")
-                found.append(SpectralNorm(f"{name}_orig", f"{name}_u", f"{name}_v", hook.dim, u))
-        if isinstance(module, nn.utils.parametrize.ParametrizationList) and hasattr(module[0], "_u"):
-            dim, u = vars(module[0])["dim"], functools.partial(getattr, module[0], "_u")
-            found.append(SpectralNorm(f"{prefix}original", f"{prefix}0._u", f"{prefix}0._v", dim, u))
-    return found
+@torch.no_grad()
+def _singular_vectors(norm: SpectralNorm, weight: Tensor) -> dict[str, Tensor]:
+    """Spectral norm's vectors for the averaged `weight`, by power iteration from those of the trained weight."""
+    if hasattr(weight, "full_tensor"):  # A DTensor.
+        weight = weight.full_tensor()
+    if weight.device.type == "xla":  # XLA would compile the unrolled loop.
+        weight = weight.cpu()
+    matrix = weight.movedim(norm.dim, 0).flatten(1)
+    u = norm.current_u().to(matrix.device).to(matrix.dtype)
+    for _ in range(_POWER_ITERATIONS):
+        v = normalize(u @ matrix, dim=0)
+        u = normalize(matrix @ v, dim=0)
+    return {norm.u: u, norm.v: v}

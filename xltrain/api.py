@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -61,14 +62,25 @@ def _with_defaults(callbacks: list[Callback], settings: Settings, has_folder: bo
     return [each for each in callbacks if not (settings.fast_dev_run and isinstance(each, built_in.Checkpoint))]
 
 
-def _tensorboard(trackers: list[Tracker], callbacks: list[Callback]) -> TensorBoard:
-    listed = [each for each in trackers if isinstance(each, TensorBoard)]
-    if len(listed) > 1:
+def _tensorboard_tracker(trackers: list[Tracker], callbacks: list[Callback]) -> TensorBoard:
+    """The user's TensorBoard tracker, or a new one. It leaves the metrics to a `TensorBoard` among the callbacks."""
+    as_tracker = [each for each in trackers if isinstance(each, TensorBoard)]
+    as_callback = [each for each in callbacks if isinstance(each, TensorBoard)]
+    if len(as_tracker) > 1:
         raise ConfigError("There are several TensorBoard trackers, which would write each curve twice. Keep one.")
-    tensorboard = next(iter(listed), TensorBoard())
-    if any(isinstance(each, built_in.TensorBoard) for each in callbacks):
-        tensorboard.metrics = False
-    return tensorboard
+    for listed, ignored, right_list in (
+        (as_tracker, ("on_log", "on_eval_end"), "callbacks"),
+        (as_callback, ("log_scalars", "log_text", "log_image"), "trackers"),
+    ):
+        for each, name in itertools.product(listed, ignored):
+            if getattr(type(each), name) is not getattr(TensorBoard, name):
+                raise ConfigError(
+                    f"{type(each).__name__}.{name} would never be called. Pass it in {right_list}=[...] instead."
+                )
+    tracker = next(iter(as_tracker), TensorBoard())
+    if as_callback:
+        tracker.metrics = False
+    return tracker
 
 
 class Engine:
@@ -180,7 +192,7 @@ class Engine:
         schedule, fsdp = as_schedule(scheduler), as_fsdp(parallel)
         callbacks = _with_defaults(_instances("callback", callbacks, Callback), settings, run_dir is not None)
         trackers = _instances("tracker", trackers, Tracker)
-        tensorboard, folder = _tensorboard(trackers, callbacks), None
+        tensorboard, folder = _tensorboard_tracker(trackers, callbacks), None
         if run_dir is not None:
             folder = Path(run_dir).expanduser().absolute()
         check_remote(settings.remote, folder)

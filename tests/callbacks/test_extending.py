@@ -1,4 +1,4 @@
-"""What a user's callback can do, and the callbacks that users had before a hook existed."""
+"""What a user's callback can do."""
 
 import functools
 import inspect
@@ -75,31 +75,30 @@ def test_a_users_callback_averages_saves_and_resumes(tmp_path):
     assert engine().evaluate(Net(), DATA, tmp_path / "mine.pt")["test/loss"] == result.metrics["val/loss"]
 
 
-def test_helpers_that_have_a_later_hooks_name_are_left_to_their_owner(tmp_path):
-    class Helpers(xt.Callback):
-        calls = []
-        evaluation_weights = [0.5, 0.5]
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"on_update": lambda self, run: None, "on_step_end": lambda self, run: self.on_update(run)},
+        {"on_save": lambda self: None},
+        {"evaluation_weights": [0.5, 0.5]},
+        {"evaluation_weights": lambda self: {"easy": 0.2}},
+        {"evaluation_weights": lambda self: None},
+    ],
+)
+def test_a_helper_that_has_a_hooks_name_is_refused(members):
+    task, callback = Net(), type("Helps", (xt.Callback,), members)()
+    with pytest.raises(xt.ConfigError, match=f"Helps.{next(iter(members))}.*rename it"):
+        engine(max_epochs=1, callbacks=[callback]).fit(task, DATA, DATA)
+    assert_same(task, Net())
 
-        def on_step_end(self, run):
-            self.on_update(run)
 
-        def on_update(self, run):
-            self.calls.append(run.step)
-
-        def on_resume(self, path):
-            raise AssertionError
-
-        def on_save(self):
-            raise AssertionError
-
-    class LoaderWeights(xt.Callback):
-        def evaluation_weights(self):
-            return {"easy": 0.2}
-
-    for epochs in (1, 2):
-        run = engine(max_epochs=epochs, run_dir=tmp_path, callbacks=[Helpers(), LoaderWeights()])
-        result = run.fit(Net(), DATA, DATA, resume="auto")
-    assert Helpers.calls == [*range(1, 9)] and len(told(result)) == 4
+@pytest.mark.parametrize(
+    ("method", "wrong", "right"), [("on_log", "trackers", "callbacks"), ("log_scalars", "callbacks", "trackers")]
+)
+def test_a_tensorboard_subclass_in_the_wrong_list_is_refused(method, wrong, right):
+    filters = type("Filters", (TensorBoard,), {method: lambda *args: None})()
+    with pytest.raises(xt.ConfigError, match=f"Filters.{method} would never be called. Pass it in {right}="):
+        engine(**{wrong: [filters]})
 
 
 def test_subclasses_of_built_in_callbacks_keep_their_meaning(tmp_path):
@@ -108,17 +107,16 @@ def test_subclasses_of_built_in_callbacks_keep_their_meaning(tmp_path):
             if run.epoch >= 2:
                 super().on_eval_end(run, metrics)
 
-    class Logs(EMA):
-        def on_update(self, first, second):
-            raise AssertionError
-
     class Filters(TensorBoard):
+        def __init__(self):
+            self.source = "train/loss"
+
         def on_log(self, run, metrics):
-            super().on_log(run, {"mine": metrics["train/loss"]})
+            super().on_log(run, {"mine": metrics[self.source]})
 
     results = [
         scripted(1.0, 2.0, 3.0, 4.0, 5.0, run_dir=tmp_path / name, callbacks=[Patient(patience=1), *others])
-        for name, others in (("a", [Logs(0.5), Filters()]), ("b", [EMA(0.5), TensorBoard()]), ("c", [EMA(0.5)]))
+        for name, others in (("a", [EMA(0.5), Filters()]), ("b", [EMA(0.5), TensorBoard()]), ("c", [EMA(0.5)]))
     ]
     assert [result.steps for result in results] == [4] * 3
     assert_same(saved(tmp_path / "a", "best")["model"], saved(tmp_path / "c", "best")["model"])

@@ -31,7 +31,7 @@ from xltrain.callbacks import EMA, Checkpoint, EarlyStopping, Profiler, progress
 
 class Notes(xt.Callback):
     def __init__(self, calls, name=""):
-        for hook in (each for each in vars(xt.Callback) if each.startswith("on_")):
+        for hook in (each for each in vars(xt.Callback) if each.startswith("on_") and each != "on_save"):
             setattr(
                 self,
                 hook,
@@ -44,8 +44,9 @@ def test_hooks_come_in_order(accel):
     engine(accel=accel, max_epochs=1, callbacks=[Notes(calls)]).fit(Net(), batches([1, 2]), batches([1]))
     assert calls == [
         ("start", 0, 0, "train"), ("epoch_start", 0, 0, "train"),
-        ("before_update", 0, 0, "train"), ("step_end", 1, 0, "train"),
-        ("before_update", 1, 0, "train"), ("step_end", 2, 0, "train"), ("log", 2, 0, "train"),
+        ("before_update", 0, 0, "train"), ("update", 0, 0, "train"), ("step_end", 1, 0, "train"),
+        ("before_update", 1, 0, "train"), ("update", 1, 0, "train"), ("step_end", 2, 0, "train"),
+        ("log", 2, 0, "train"),
         ("eval_start", 2, 0, "val"), ("eval_end", 2, 0, "val"),
         ("epoch_end", 2, 1, "train"), ("end", 2, 1, "train"),
     ]  # fmt: skip

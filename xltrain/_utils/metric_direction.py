@@ -34,8 +34,8 @@ def of_name(name: str) -> str | None:
     return "min" if any(map(_LOWER.fullmatch, nouns[:1] + nouns[-1:])) or "loss" in folders else None
 
 
-def required(direction: str | None, name: str, user: str) -> str:
-    """The `direction` of the metric that `user` monitors, which was given no `mode`."""
+def require_direction(direction: str | None, name: str, user: str) -> str:
+    """`direction`, which must be known, since the callback or scheduler `user` monitors `name` without a `mode`."""
     if direction is None:
         raise ConfigError(
             f"{user} monitors {name!r}, and neither that name nor a torchmetrics metric of the sanity run tells "
@@ -44,8 +44,8 @@ def required(direction: str | None, name: str, user: str) -> str:
     return direction
 
 
-def doubt_about_mode(direction: str | None, name: str, mode: str, user: str) -> str | None:
-    """A warning, if the `mode` that `user` was given takes the metric's worst value for the best."""
+def mode_conflict(direction: str | None, name: str, mode: str, user: str) -> str | None:
+    """A warning's text if the `mode` that `user` was given is the opposite of the metric's `direction`, else None."""
     if direction in (None, mode):
         return None
     extreme = {"min": "lowest", "max": "highest"}[mode]

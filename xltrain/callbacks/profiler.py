@@ -1,8 +1,6 @@
-"""Traces a few steps with torch's profiler."""
+"""The `Profiler` callback, which runs `torch.profiler` over a few steps."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 
@@ -20,7 +18,7 @@ class Profiler(Callback):
 
     Args:
         wait: How many steps go by first.
-        warmup: How many steps the profiler then runs for, and drops.
+        warmup: How many steps the profiler then runs for without recording.
         active: How many steps it then traces.
     """
 
@@ -28,7 +26,7 @@ class Profiler(Callback):
         self.wait = whole("wait", wait, 0)
         self.warmup = whole("warmup", warmup, 1)
         self.active = whole("active", active, 1)
-        self._profile: Any = None
+        self._profile: torch.profiler.profile | None = None
         self._traced = False
 
     def on_start(self, run: Run) -> None:
@@ -40,7 +38,7 @@ class Profiler(Callback):
             )
         folder = RunFolder(run.run_dir).profile
 
-        def write(profile: Any) -> None:
+        def write(profile: torch.profiler.profile) -> None:
             self._traced = True
             torch.profiler.tensorboard_trace_handler(str(folder), f"rank{run.rank}")(profile)
             table = profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=20)
@@ -57,7 +55,7 @@ class Profiler(Callback):
         self._profile.start()
 
     def on_step_end(self, run: Run) -> None:
-        if not self._traced:
+        if self._profile is not None and not self._traced:
             self._profile.step()
 
     def on_end(self, run: Run, error: BaseException | None) -> None:

@@ -1,4 +1,4 @@
-"""A progress bar on a terminal; plain lines anywhere else."""
+"""The `Progress` callback: a progress bar on a terminal, and plain lines anywhere else."""
 
 from __future__ import annotations
 
@@ -17,33 +17,18 @@ _BAR_SECONDS = 0.1
 _LINE_SECONDS = 30.0
 _BAR_WIDTH = 20
 _SHOWN_METRICS = 6
-_MOST_METRICS = 16
-
-
-def _figures(metrics: Mapping[str, float], prefix: str) -> str:
-    names = [
-        name for name in metrics if name.startswith(prefix) and not name.endswith("/grad_norm") and "/lr" not in name
-    ]
-    # Each loader's first metric comes before any loader's second.
-    firsts = {name.rpartition("/")[0]: name for name in reversed(names)}
-    chosen = set(firsts.values()) | {name for name in names if name.endswith("/loss")}
-    chosen.update([name for name in names if name not in chosen][: max(_SHOWN_METRICS - len(chosen), 0)])
-    if len(chosen) > _MOST_METRICS:
-        chosen = set([name for name in names if name in chosen][:_MOST_METRICS])
-    shown = "".join(f"  {name} {metrics[name]:.4g}" for name in names if name in chosen)
-    if len(chosen) < len(names):
-        shown += f"  (and {len(names) - len(chosen)} more)"
-    return shown
+_MAX_METRICS = 16
 
 
 class Progress(Callback):
     """Shows the epoch in progress, with its total and the time left once they are known."""
 
     def __init__(self) -> None:
-        self._due = math.inf
+        self._next_update = math.inf
         self._terminal = False
         self._in_epoch = False
-        self._began = 0.0, 0
+        self._epoch_start = 0.0, 0
+        """The time and the step at which the epoch began."""
         self._validated: dict[str, float] = {}
 
     def on_start(self, run: Run) -> None:
@@ -52,17 +37,17 @@ class Progress(Callback):
             self.on_epoch_start(run)
 
     def on_epoch_start(self, run: Run) -> None:
-        self._in_epoch, self._began = True, (monotonic(), run.step)
+        self._in_epoch, self._epoch_start = True, (monotonic(), run.step)
         if run.rank:
-            self._due = math.inf
+            self._next_update = math.inf
         elif self._terminal:
-            self._due = monotonic()
+            self._next_update = monotonic()
         else:
-            self._due = monotonic() + _LINE_SECONDS
+            self._next_update = monotonic() + _LINE_SECONDS
 
     def on_step_end(self, run: Run) -> None:
-        if monotonic() >= self._due:
-            self._due = monotonic() + (_BAR_SECONDS if self._terminal else _LINE_SECONDS)
+        if monotonic() >= self._next_update:
+            self._next_update = monotonic() + (_BAR_SECONDS if self._terminal else _LINE_SECONDS)
             self._show(self._status(run))
 
     def on_eval_end(self, run: Run, metrics: dict[str, float]) -> None:
@@ -71,17 +56,17 @@ class Progress(Callback):
         if self._in_epoch and run.epoch_progress().ended_by is not None:
             self._validated = metrics  # The epoch's own line follows.
         else:
-            logger.info(f"step {run.step:,}:{_figures(metrics, '')}")
+            logger.info(f"step {run.step:,}:{_format_metrics(metrics, '')}")
 
     def on_epoch_end(self, run: Run, ended_by: str) -> None:
         self._in_epoch = False
         if run.rank:
             return
         epoch = run.epoch_progress()
-        took = format_duration(monotonic() - self._began[0])
-        figures, self._validated = _figures(run.metrics, "train/") + _figures(self._validated, ""), {}
+        took = format_duration(monotonic() - self._epoch_start[0])
+        shown, self._validated = _format_metrics(run.metrics, "train/") + _format_metrics(self._validated, ""), {}
         title = self._title(run, run.epoch + (ended_by == "stopped"))
-        logger.info(f"{title}: {counted(epoch.steps, 'step')} in {took} ({ended_by}){figures}")
+        logger.info(f"{title}: {counted(epoch.steps, 'step')} in {took} ({ended_by}){shown}")
 
     def on_end(self, run: Run, error: BaseException | None) -> None:
         if self._terminal and run.stage == "train" and not run.rank:
@@ -95,13 +80,14 @@ class Progress(Callback):
     def _status(self, run: Run) -> str:
         epoch = run.epoch_progress()
         done, total = epoch.steps, epoch.expected_steps
-        rate = (run.step - self._began[1]) / max(monotonic() - self._began[0], 1e-9)
-        place = counted(done, "step")
+        speed = (run.step - self._epoch_start[1]) / max(monotonic() - self._epoch_start[0], 1e-9)
+        position = counted(done, "step")
         if total and done <= total:
             filled = _BAR_WIDTH * done // total
             bar = f"[{'#' * filled}{'.' * (_BAR_WIDTH - filled)}] " if self._terminal else ""
-            place = f"{bar}{done:,}/{total:,}, {format_duration((total - done) / rate)} left"
-        return f"{self._title(run, run.epoch + 1)}: {place}, {rate:,.1f} steps/s{_figures(run.metrics, 'train/')}"
+            position = f"{bar}{done:,}/{total:,}, {format_duration((total - done) / speed)} left"
+        shown = _format_metrics(run.metrics, "train/")
+        return f"{self._title(run, run.epoch + 1)}: {position}, {speed:,.1f} steps/s{shown}"
 
     def _show(self, line: str) -> None:
         if not self._terminal:
@@ -110,3 +96,20 @@ class Progress(Callback):
         with contextlib.suppress(OSError):
             sys.stdout.write(CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1])
             sys.stdout.flush()
+
+
+def _format_metrics(metrics: Mapping[str, float], prefix: str) -> str:
+    """The metrics under `prefix` that fit on a line. Losses have priority; learning rates and norms are left out."""
+    names = [
+        name for name in metrics if name.startswith(prefix) and not name.endswith("/grad_norm") and "/lr" not in name
+    ]
+    # Each loader's first metric comes before any loader's second.
+    firsts = {name.rpartition("/")[0]: name for name in reversed(names)}
+    chosen = set(firsts.values()) | {name for name in names if name.endswith("/loss")}
+    chosen.update([name for name in names if name not in chosen][: max(_SHOWN_METRICS - len(chosen), 0)])
+    if len(chosen) > _MAX_METRICS:
+        chosen = set([name for name in names if name in chosen][:_MAX_METRICS])
+    shown = "".join(f"  {name} {metrics[name]:.4g}" for name in names if name in chosen)
+    if len(chosen) < len(names):
+        shown += f"  (and {len(names) - len(chosen)} more)"
+    return shown

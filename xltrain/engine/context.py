@@ -130,7 +130,7 @@ class Basics:
     def ending(self) -> Iterator[None]:
         """Say where an error that does not explain itself came from, and call every `on_end`."""
         explained = XltrainError if self.run.world_size == 1 else ConfigError
-        with self.hooks.ending():
+        with self.hooks.calling_on_end():
             try:
                 yield
             except Exception as error:

@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from xltrain._services import EpochProgress
-from xltrain._utils import random_state
+from xltrain._utils import random_state, serialization
 from xltrain._utils.console import counted, first_few
 from xltrain._utils.parameters import MasterWeights
 from xltrain._utils.weight_names import match_names
@@ -32,7 +32,7 @@ from xltrain.distributed._recompute import activation_checkpointing
 from xltrain.engine._split_saving import depot_for, in_pieces
 from xltrain.engine.context import Basics, Setup, no_version, opened, status_after
 from xltrain.engine.controller import Budget, Controller, ValidationTiming
-from xltrain.engine.hooks import check_method_names
+from xltrain.engine.hooks import check_methods
 from xltrain.engine.loop import Loop
 from xltrain.engine.model import ModelSummary, TrainingFlags, WeightViews
 from xltrain.engine.optim import Modes, Schedules, params_of, phases_of
@@ -123,7 +123,7 @@ class _Fit:
         basics, run = self._basics, self._run
         processes = counted(run.world_size, "process")
         run.say(f"device: {basics.accel.describe()}; {processes}; {self._settings.precision}")
-        check_method_names(run.task, self._setup.callbacks, basics.console)
+        check_methods(run.task, self._setup.callbacks, run)
         # All that can refuse the run comes first, and leaves its folder as it is.
         toggles = TrainingFlags(run.task)
         basics.comm.on_rank_zero(basics.remote.check)
@@ -436,7 +436,7 @@ class _Fit:
         own = state.resumed_rank_value("callbacks") or {}
         fitted = functools.partial(basics.strategy.weights.fitted, own=hooks.state_dict)
         state.register_value("callbacks", hooks.state_dict, lambda shared: hooks.load_state_dict(fitted(shared | own)))
-        state.register_per_process("callbacks", lambda: hooks.states_unlike_rank_zeros(basics.comm))
+        state.register_per_process("callbacks", lambda: hooks.rank_local_states(basics.comm))
         state.register_value("warnings", self._warnings, self._earlier_warnings.update)
         state.register_per_process("generators", random_state.capture)
         state.register_per_process("device_generators", basics.generators.device_state)
@@ -458,7 +458,7 @@ class _Fit:
         basics, run, run_dir = self._basics, self._run, self._run.run_dir
         size = 0
         if run_dir is not None and basics.hooks.saves_whole_checkpoints():
-            size = checkpoint_size(run.task, run.optimizers, basics.hooks.first_states())
+            size = checkpoint_size(run.task, run.optimizers, basics.hooks.initial_states())
         files = 1 if self._shard_writer is None else run.world_size + 1
 
         def check() -> None:
@@ -487,7 +487,7 @@ class _Fit:
     def _check_before_training(self) -> None:
         basics, batches = self._basics, self._settings.num_sanity_val_steps
         if basics.hooks.named("on_save"):
-            basics.hooks.check_portable()
+            serialization.check({"callbacks": basics.hooks.initial_states()})
         basics.flags.sync()
         if batches and self._run.validates and not self._budget.reason_to_stop():
             with self._feed.ignoring_changes(), self._evaluator.evaluating():

@@ -1,4 +1,4 @@
-"""Calls the callbacks, and keeps their state."""
+"""Calls the callbacks' hooks and collects their state; and refuses, before a run, hooks that would never be called."""
 
 from __future__ import annotations
 
@@ -14,59 +14,60 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from xltrain._utils import serialization
-from xltrain._utils.console import Console, nearest
+from xltrain._utils.console import nearest
 from xltrain._utils.digests import digest
-from xltrain._utils.user_code import globals_named_by, is_users
+from xltrain._utils.object_graph import closure_variables, global_variables, is_user_function, walk, wrapped_parts
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Callback, Run
 from xltrain.task import Task
 
+T = TypeVar("T")
 Hook = Callable[..., Any]
 
-
-def _unless_split(tensors: Sequence[Tensor]) -> list[Any]:
-    """A tensor that is split over the processes is one value, though each holds other elements of it."""
-    return [None if hasattr(tensor, "device_mesh") else tensor for tensor in tensors]
-
-
-def _refuse_split(tensors: Sequence[Tensor]) -> list[Tensor]:
-    if any(each is None for each in _unless_split(tensors)):
-        raise CheckpointError(
-            "A callback's state has tensors that are split over the processes, and differs between the processes in "
-            "other ways too. Keep the two in separate callbacks."
-        )
-    return list(tensors)
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+_ENGINE_ONLY_HOOKS = ("on_update", "on_resume", "on_save")
+"""These read like names of helpers. One that the callback also calls by itself would run twice."""
+_LIGHTNING_METHODS = {
+    "training_step": "step",
+    "validation_step": "eval_step",
+    "test_step": "eval_step",
+    "configure_optimizers": "optimizers",
+}
+_OTHER_FRAMEWORKS_HOOK = re.compile(r"on_(\w+_(start|begin|end)|(before|after)_\w+|(save|load)_checkpoint)")
+"""How Lightning, Keras and transformers name their hooks."""
+_TYPO_SIMILARITY = 0.85
+"""How alike two names must be for one to be a typo. `val_step` and `optimisers` are; `update` and `predict` are not."""
 
 
 class HookRunner:
-    """A run's callbacks."""
+    """Calls one run's callbacks in list order, and saves and loads their state."""
 
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
         self._callbacks = callbacks
         self._run = run
-        self._later = {name: [later_hook(callback, name) for callback in callbacks] for name in LATER_HOOKS}
-        self._put_off: list[Callable[[], object]] | None = None
+        self._deferred: list[Callable[[], object]] | None = None
+        """What `Run.after_hooks` has queued during the present hook. None outside hooks."""
 
     def named(self, name: str) -> list[Hook]:
-        """The callbacks' methods of that name, less those that do nothing."""
-        methods = self._later.get(name) or [getattr(callback, name) for callback in self._callbacks]
+        """The callbacks' methods of that name, without those that are `Callback`'s empty default."""
+        methods = [getattr(callback, name) for callback in self._callbacks]
         return [method for method in methods if getattr(method, "__func__", None) is not getattr(Callback, name)]
 
     def call(self, name: str, *args: Any) -> None:
         self.call_each(self.named(name), *args)
 
     def caller(self, name: str) -> Callable[[], None] | None:
-        """A function that calls that hook, or None if no callback has it."""
+        """A function that calls that hook, or None if no callback has it, so that steps can skip the call."""
         hooks = self.named(name)
         if not hooks:
             return None
         return functools.partial(self.call_each, hooks)
 
     def call_each(self, hooks: list[Hook], *args: Any) -> None:
-        """Call `hooks`, and then what they have put off."""
-        put_off: list[Callable[[], object]] = []
-        outer, self._put_off = self._put_off, put_off
+        """Call `hooks`, and then the actions that they have deferred."""
+        deferred: list[Callable[[], object]] = []
+        outer, self._deferred = self._deferred, deferred
         try:
             for hook in hooks:
                 hook(self._run, *args)
@@ -75,23 +76,23 @@ class HookRunner:
                 raise
             raise ConfigError(
                 f"{getattr(hook, '__qualname__', 'A callback')} combines a whole tensor with one that parallel=fsdp "
-                "has split. Use the full_tensor() of the split one, or make the other from the weights in on_start, as "
-                "with torch.zeros_like(weight): then it also comes back split from a checkpoint of whole weights."
+                "has sharded. Use the full_tensor() of the sharded one, or make the other from the weights in "
+                "on_start, as with torch.zeros_like(weight): then it is also sharded when a checkpoint is loaded."
             ) from error
         finally:
-            self._put_off = outer
-        for action in put_off:
+            self._deferred = outer
+        for action in deferred:
             action()
 
     def after_hooks(self, action: Callable[[], object]) -> None:
-        if self._put_off is None:
+        if self._deferred is None:
             action()
         else:
-            self._put_off.append(action)
+            self._deferred.append(action)
 
     @contextlib.contextmanager
-    def ending(self) -> Iterator[None]:
-        """Call every `on_end`, whatever happens before it or in it."""
+    def calling_on_end(self) -> Iterator[None]:
+        """Call every `on_end` after the block, even if the block or another `on_end` raises."""
         error: BaseException | None = None
 
         def end(callback: Callback) -> None:
@@ -102,89 +103,75 @@ class HookRunner:
                 stack.callback(end, callback)
             try:
                 yield
-            except GeneratorExit:
+            except GeneratorExit:  # The caller of `predict` has stopped reading, which is no failure.
                 raise
             except BaseException as raised:
                 error = raised
                 raise
 
     def evaluation_weights(self) -> dict[str, Tensor]:
+        """The weights that callbacks such as `EMA` want validated in place of the task's."""
         weights: dict[str, Tensor] = {}
         for hook in self.named("evaluation_weights"):
-            given = hook()
-            if self._are_weights(given):
-                weights.update(given)
-                continue
-            method = f"{type(hook.__self__).__name__}.evaluation_weights"  # type: ignore[attr-defined]
-            if isinstance(given, Mapping) and any(isinstance(each, Tensor) and each.dim() for each in given.values()):
-                own = self._run.task.state_dict(keep_vars=True)
-                name = next(name for name, value in given.items() if not self._are_weights({name: value}))
+            given, own = hook(), self._run.task.state_dict(keep_vars=True)
+            if isinstance(given, Mapping):
+                wrong = [name for name, value in given.items() if name not in own or not isinstance(value, Tensor)]
+            else:
+                wrong = [given]
+            if wrong:
                 raise ConfigError(
-                    f"{method} gives {name!r}, but each entry must be a tensor under its name in the task's "
-                    f"state_dict, such as {nearest(str(name), own, 0)!r}. If it is a helper of your own, rename it."
+                    f"{owner_name(hook)}.evaluation_weights gives {wrong[0]!r}, but it must give a dict of tensors by "
+                    f"their names in the task's state_dict, such as {nearest(str(wrong[0]), own, 0)!r}. If it is a "
+                    "helper of your own, rename it."
                 )
-            self._run.warn(
-                f"{method} is passed over, as it gives no tensors by their names in the task's state_dict. If it "
-                "is a helper of your own, rename it.",
-                method,
-            )
+            weights.update(given)
         return weights
 
-    def _are_weights(self, given: object) -> bool:
-        if not isinstance(given, Mapping):
-            return False
-        own = self._run.task.state_dict(keep_vars=True)
-        return all(name in own and isinstance(value, Tensor) for name, value in given.items())
+    def saves_whole_checkpoints(self) -> bool:
+        """Whether the built-in `on_save` is among the hooks. A user's own may write less."""
+        return any(hook.__module__.startswith("xltrain.callbacks") for hook in self.named("on_save"))
 
     def state_dict(self) -> dict[str, Any]:
-        states = {name: callback.state_dict() for name, callback in by_class(self._callbacks).items()}
+        states = {name: callback.state_dict() for name, callback in by_class_name(self._callbacks).items()}
         return {name: state for name, state in states.items() if state}
 
-    def states_unlike_rank_zeros(self, comm: Communicator) -> dict[str, Any]:
-        """What this process must save for itself. All processes must call this."""
+    def initial_states(self) -> dict[str, Any]:
+        """As `state_dict`, before the first step, when a callback may not have all of its attributes yet."""
+        states = {}
+        for name, callback in by_class_name(self._callbacks).items():
+            with contextlib.suppress(AttributeError):
+                states[name] = callback.state_dict()
+        return states
+
+    def rank_local_states(self, comm: Communicator) -> dict[str, Any]:
+        """The states that differ from rank 0's, which this rank must save for itself. This is a collective."""
         if comm.world_size == 1:
             return {}
         states = self.state_dict()
-        digests = {name: digest(serialization.pack(state, _unless_split)) for name, state in states.items()}
-        first = comm.broadcast(digests)
-        own = {name: state for name, state in states.items() if digests[name] != first.get(name)}
-        serialization.pack(own, _refuse_split)
-        return own
+        digests = {name: digest(serialization.pack(state, _without_sharded)) for name, state in states.items()}
+        of_rank_zero = comm.broadcast(digests)
+        local = {name: state for name, state in states.items() if digests[name] != of_rank_zero.get(name)}
+        serialization.pack(local, _refuse_sharded)
+        return local
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
-        named = by_class(self._callbacks)
-        for name, callback in named.items():
+        callbacks = by_class_name(self._callbacks)
+        for name, callback in callbacks.items():
             if name in states:
                 callback.load_state_dict(states[name])
-        dropped = ", ".join(name for name in states if name not in named)
+        dropped = ", ".join(name for name in states if name not in callbacks)
         if dropped:
             self._run.warn(
                 f"The checkpoint has state for {dropped}, which this run lacks. Add it back to keep that state.",
                 "callbacks",
             )
 
-    def first_states(self) -> dict[str, Any]:
-        """As `state_dict`, before the first step, when some of the state may not exist."""
-        states = {}
-        for name, callback in by_class(self._callbacks).items():
-            with contextlib.suppress(AttributeError):
-                states[name] = callback.state_dict()
-        return states
 
-    def check_portable(self) -> None:
-        """Find out now, rather than at the first save, whether the state is of a kind that can be saved."""
-        serialization.check({"callbacks": self.first_states()})
+def by_class_name(items: Iterable[T]) -> dict[str, T]:
+    """Callbacks or trackers by the key under which their state is stored: `Name`, and `Name 2` for a second one.
 
-    def saves_whole_checkpoints(self) -> bool:
-        """Whether the built-in `on_save` is among the hooks. One of the user's own may write less."""
-        return any(hook.__module__.startswith("xltrain.callbacks") for hook in self.named("on_save"))
-
-
-T = TypeVar("T")
-
-
-def by_class(items: Iterable[T]) -> dict[str, T]:
-    """The second of a class is `Name 2`."""
+    Unlike a position in the list, that key stays the same when another one is added.
+    """
     seen: Counter[str] = Counter()
     named = {}
     for item in items:
@@ -196,225 +183,175 @@ def by_class(items: Iterable[T]) -> dict[str, T]:
     return named
 
 
-_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
-LATER_HOOKS = ("on_update", "on_resume", "on_save", "evaluation_weights")
-"""Hooks that came after the first release, whose names a callback may have used for something else."""
-
-_LIGHTNINGS = {
-    "training_step": "step",
-    "validation_step": "eval_step",
-    "test_step": "eval_step",
-    "configure_optimizers": "optimizers",
-}
-_OTHERS_HOOKS = re.compile(r"on_(\w+_(start|begin|end)|(before|after)_\w+|(save|load)_checkpoint)")
-"""How Lightning, Keras and transformers name theirs."""
-_MISSPELT = 0.85
-"""How alike a name must be to count as a slip. `val_step` and `optimisers` are; `update` and `predict` are not."""
+def owner_name(hook: Hook) -> str:
+    """The class name of the callback that has this hook, for messages."""
+    return type(hook.__self__).__name__ if inspect.ismethod(hook) else "A callback"
 
 
-def check_method_names(task: Task, callbacks: Sequence[Callback], console: Console) -> None:
-    """Refuse a method that is plainly meant for the engine, unless the task or a callback calls it by itself."""
+def _without_sharded(tensors: Sequence[Tensor]) -> list[Any]:
+    """Leaves DTensors out of a comparison between ranks: each rank holds another shard of the same value."""
+    return [None if hasattr(tensor, "device_mesh") else tensor for tensor in tensors]
+
+
+def _refuse_sharded(tensors: Sequence[Tensor]) -> list[Tensor]:
+    if any(each is None for each in _without_sharded(tensors)):
+        raise CheckpointError(
+            "A callback's state has tensors that are sharded over the processes, and differs between the processes in "
+            "other ways too. Keep the two in separate callbacks."
+        )
+    return list(tensors)
+
+
+def check_methods(task: Task, callbacks: Sequence[Callback], run: Run) -> None:
+    """Refuse misspelt hooks, Lightning's method names and wrong signatures, all of which would show late or never."""
     owners = [task, *callbacks]
-    for owner in owners:
-        base = Callback if any(owner is each for each in callbacks) else Task
-        for name, method in _own_methods(owner).items():
-            if base is Callback and name in LATER_HOOKS and name in _HOOKS:
-                _check_later_hook(console, owner, name)
-            elif name not in vars(base) and (advice := _advice(owner, base, name, method)):
-                if _is_helper(name, owner, owners):
-                    continue
-                if not name.startswith("on_") or _is_named_like_a_hook(name, method):
-                    raise ConfigError(_never_called(owner, name, advice))
-                _warn(console, owner, name, advice)
+    for owner, base in [(task, Task), *((callback, Callback) for callback in callbacks)]:
+        for name, method in _user_methods(owner).items():
+            advice = _advice(owner, base, name, method)
+            if advice is None or _is_called_by(owners, owner, name):
+                continue
+            if not name.startswith("on_") or _looks_like_a_hook(name, method):
+                raise ConfigError(_never_called(owner, name, advice))
+            run.warn(_never_called(owner, name, advice), f"{type(owner).__name__}.{name}")
     for callback in callbacks:
-        for name in _HOOKS:
-            if name not in LATER_HOOKS:
-                _check_parameters(callback, name)
+        for name in (*_HOOKS, "evaluation_weights"):
+            _check_signature(callback, name)
+        _refuse_double_calls(callback)
 
 
 def check_evaluation_methods(task: Task, callbacks: Sequence[Callback]) -> None:
-    """As `check`, for the methods that a test or a validation without a fit would miss."""
-    for name, method in _own_methods(task).items():
-        meant = _meant(task, Task, name, method)
-        if meant in ("eval_step", "finalize") and not _is_helper(name, task, [task, *callbacks]):
-            raise ConfigError(_never_called(task, name, _name_here(Task, meant)))
+    """As `check_methods`, for only those methods that `Engine.evaluate` would miss."""
+    for name, method in _user_methods(task).items():
+        intended = _intended_method(task, Task, name, method)
+        if intended in ("eval_step", "finalize") and not _is_called_by([task, *callbacks], task, name):
+            raise ConfigError(_never_called(task, name, _right_name(Task, intended)))
 
 
-def _own_methods(owner: object) -> dict[str, Any]:
-    """The public methods that the user's classes define. Those of another library's base class can't be renamed."""
+def _check_signature(callback: Callback, name: str) -> None:
+    expected = getattr(Callback, name)
+    arguments = list(inspect.signature(expected).parameters)[1:]
+    try:
+        # A decorator may take other arguments than the function that it wraps.
+        inspect.signature(getattr(callback, name), follow_wrapped=False).bind(*arguments)
+    except ValueError:
+        return  # A built-in function has no signature.
+    except TypeError:
+        raise ConfigError(
+            f"{type(callback).__name__}.{name} cannot take the arguments that the engine calls it with. "
+            f"Define it as {name}{_parameters(expected)}. If it is a helper of your own, rename it."
+        ) from None
+
+
+def _refuse_double_calls(callback: Callback) -> None:
+    members = [item for kind in _user_classes(callback) for item in vars(kind).items()]
+    for name in _ENGINE_ONLY_HOOKS:
+        others = [inspect.unwrap(member) for key, member in members if key != name and inspect.isfunction(member)]
+        if name in dict(members) and any(name in each.__code__.co_names for each in filter(inspect.isfunction, others)):
+            raise ConfigError(
+                f"{type(callback).__name__}.{name} is a hook, which the engine calls, so no other method may call it. "
+                "If it is a helper of your own, rename it."
+            )
+
+
+def _user_classes(owner: object) -> list[type]:
+    built_in = ("xltrain.hooks", "xltrain.callbacks", "xltrain.trackers")
+    return [kind for kind in type(owner).__mro__ if not (kind in Task.__mro__ or kind.__module__.startswith(built_in))]
+
+
+def _user_methods(owner: object) -> dict[str, Any]:
+    """The public methods of `owner`, less those inherited from another library, which the user cannot rename."""
     kind = type(owner)
-    names = {name for each in kind.__mro__ if _is_users(each) for name in vars(each) if not name.startswith("_")}
-    methods = {name: getattr(kind, name) for name in sorted(names) if inspect.isroutine(getattr(kind, name, None))}
-    return {name: method for name, method in methods.items() if not _is_foreign(method, kind)}
+    own_packages = {each.__module__.partition(".")[0] for each in kind.__mro__ if issubclass(each, (Task, Callback))}
 
+    def is_from_a_library(method: Any) -> bool:
+        function = inspect.unwrap(method)
+        if not inspect.isfunction(function) or is_user_function(function):
+            return False
+        return function.__module__.partition(".")[0] not in own_packages
 
-def _is_foreign(method: Any, kind: type) -> bool:
-    """Whether the method is from an installed package, and not from that of a task or callback among `kind`'s bases."""
-    function = inspect.unwrap(method)
-    if not inspect.isfunction(function) or is_users(function):
-        return False
-    own = {each.__module__.partition(".")[0] for each in kind.__mro__ if issubclass(each, (Task, Callback))}
-    return function.__module__.partition(".")[0] not in own
-
-
-def _is_users(kind: type) -> bool:
-    return kind not in (*Task.__mro__, Callback) and not kind.__module__.startswith("xltrain.callbacks")
+    names = sorted({name for each in _user_classes(owner) for name in vars(each) if not name.startswith("_")})
+    members = {name: getattr(kind, name, None) for name in names}
+    return {name: each for name, each in members.items() if inspect.isroutine(each) and not is_from_a_library(each)}
 
 
 def _advice(owner: object, base: type, name: str, method: Any) -> str | None:
-    """What to write in place of a method that looks as if it was meant for the engine. None for any other."""
-    if name.startswith("on_"):
+    """What to write in place of a method that seems meant for the engine, which does not know it. Otherwise None."""
+    if name.startswith("on_") and name not in vars(base):
         return "Hooks belong to a Callback." if base is Task else f"The nearest hook is {nearest(name, _HOOKS, 0)}."
-    meant = _meant(owner, base, name, method)
-    return meant and _name_here(base, meant)
+    intended = _intended_method(owner, base, name, method)
+    return intended and _right_name(base, intended)
 
 
-def _meant(owner: object, base: type, name: str, method: Any) -> str | None:
-    """The method of `base` that `name` is Lightning's word for, or a slip for, if `owner` has not overridden it."""
+def _intended_method(owner: object, base: type, name: str, method: Any) -> str | None:
+    """The method of `base` that `name` is Lightning's name for, or a typo of, unless `owner` overrides that too."""
     if name in vars(base):
         return None
-    ours = [each for each, value in vars(base).items() if inspect.isfunction(value)]
-    if base is Task and name in _LIGHTNINGS:
-        meant = _LIGHTNINGS[name]
+    if base is Task and name in _LIGHTNING_METHODS:
+        intended = _LIGHTNING_METHODS[name]
     else:
-        meant = next(iter(difflib.get_close_matches(name.lower(), ours, 1, _MISSPELT)), "")
-        if not meant or _parameters(method) != _parameters(getattr(base, meant)):
+        known = [each for each, value in vars(base).items() if inspect.isfunction(value)]
+        intended = next(iter(difflib.get_close_matches(name.lower(), known, 1, _TYPO_SIMILARITY)), "")
+        if not intended or _parameters(method) != _parameters(getattr(base, intended)):
             return None
-    if getattr(getattr(owner, meant), "__func__", None) is not getattr(base, meant):
-        return None
-    return meant
+    is_overridden = getattr(getattr(owner, intended), "__func__", None) is not getattr(base, intended)
+    return None if is_overridden else intended
 
 
-def _name_here(base: type, meant: str) -> str:
-    return f"Its name here is {meant}{_parameters(getattr(base, meant))}."
-
-
-def _is_named_like_a_hook(name: str, method: Any) -> bool:
-    is_near = bool(difflib.get_close_matches(name, _HOOKS, 1, _MISSPELT))
-    return is_near or bool(_OTHERS_HOOKS.fullmatch(name)) or _takes_run(method)
-
-
-def _takes_run(method: Any) -> bool:
+def _looks_like_a_hook(name: str, method: Any) -> bool:
+    if difflib.get_close_matches(name, _HOOKS, 1, _TYPO_SIMILARITY) or _OTHER_FRAMEWORKS_HOOK.fullmatch(name):
+        return True
     return inspect.isfunction(method) and list(inspect.signature(method).parameters)[1:2] in (["run"], ["trainer"])
 
 
-def _is_helper(name: str, owner: object, owners: Sequence[object]) -> bool:
-    """Whether code that the task or a callback runs uses that name, other than to call the method it overrides."""
-    for each in owners:
-        for kind in filter(_is_users, type(each).__mro__):
+def _is_called_by(callers: Sequence[object], owner: object, name: str) -> bool:
+    """Whether the code of the task or of a callback uses that method of `owner`, other than through `super()`.
+
+    Without this, a working program would be refused, such as a ported task whose `step` calls its `training_step`.
+    """
+    for caller in callers:
+        for kind in _user_classes(caller):
             for key, member in vars(kind).items():
-                used = _names_in(member)
-                if name in used and (key != name or (each is not owner and "super" not in used)):
+                used = _names_used_by(member)
+                if name in used and (key != name or (caller is not owner and "super" not in used)):
                     return True
                 if {"getattr", "on_"} <= used and name.startswith("on_"):  # As in getattr(self, f"on_{event}").
                     return True
     return False
 
 
-def _names_in(member: object) -> set[str]:
-    """The attributes and strings in a method's code, and in that of the user's functions that it calls or wraps."""
+def _names_used_by(member: object) -> set[str]:
+    """The attribute names and strings in a method's code, and in that of the user's functions that it calls."""
     names: set[str] = set()
-    waiting, seen = [member], {}
-    while waiting:
-        each = waiting.pop()
-        if isinstance(each, str):
-            names.add(each)
-        elif id(each) not in seen:
-            seen[id(each)] = each
-            waiting += _parts(each)
+
+    def visit(_: None, value: Any) -> list[tuple[None, Any]]:
+        if isinstance(value, str):
+            names.add(value)
+            return []
+        if isinstance(value, (tuple, frozenset)):
+            parts = list(value)
+        elif inspect.iscode(value):
+            parts = [*value.co_names, *value.co_consts]
+        elif isinstance(value, (functools.cached_property, functools.partialmethod)):
+            parts = [value.func]
+        elif inspect.isfunction(value):
+            variables = filter(inspect.isfunction, (global_variables(value) | closure_variables(value)).values())
+            called = [each for each in variables if is_user_function(inspect.unwrap(each))]
+            parts = [value.__code__, vars(value).get("__wrapped__"), *called]
+        else:
+            parts = [(wrapped_parts(value) or {}).get("function")]
+        return [(None, part) for part in parts]
+
+    walk([(None, member)], visit)
     return names
 
 
-def _parts(member: object) -> list[Any]:
-    if isinstance(member, (staticmethod, classmethod)):
-        return [member.__func__]
-    if isinstance(member, property):
-        return [member.fget]
-    if isinstance(member, (functools.cached_property, functools.partialmethod)):
-        return [member.func]
-    if isinstance(member, (tuple, frozenset)):
-        return list(member)
-    if inspect.iscode(member):
-        return [*member.co_names, *member.co_consts]
-    if not inspect.isfunction(member):
-        return []
-    reached = [member.__globals__[name] for name in globals_named_by(member)]
-    for cell in member.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The cell is empty.
-            reached.append(cell.cell_contents)
-    functions = [each for each in reached if inspect.isfunction(each) and is_users(inspect.unwrap(each))]
-    return [member.__code__, vars(member).get("__wrapped__"), *functions]
-
-
-def later_hook(callback: Callback, name: str) -> Callable[..., Any]:
-    """The nearest method of that name, among the callback's classes, that is meant as the hook."""
-    return _hook_definition(type(callback), name).__get__(callback)
-
-
-def _hook_definition(kind: type, name: str) -> Any:
-    owners = (owner for owner in kind.__mro__ if name in vars(owner))
-    return vars(next(owner for owner in owners if owner is Callback or _is_hook(kind, owner, name)))[name]
-
-
-def _is_hook(kind: type, owner: type, name: str) -> bool:
-    """Whether `owner`'s method has the hook's parameters, and is no helper that the callback calls by itself."""
-    method = vars(owner)[name]
-    if not inspect.isfunction(method):
-        return False
-    expected = list(inspect.signature(getattr(Callback, name)).parameters)
-    try:
-        arguments = inspect.signature(method).bind(*expected).arguments
-    except TypeError:
-        return False
-    if not name.startswith("on_"):
-        return True
-    takes_run = all(taken.strip("_") in ("run", "") for taken, given in arguments.items() if given == "run")
-    is_ours = owner.__module__.startswith("xltrain.callbacks")
-    return takes_run and (is_ours or not _mentions(kind, name))
-
-
-def _mentions(kind: type, name: str) -> bool:
-    """Whether another method of `kind` uses an attribute of that name."""
-    others = [method for owner in kind.__mro__ for key, method in vars(owner).items() if key != name]
-    functions = [inspect.unwrap(method) for method in others if inspect.isfunction(method)]
-    return any(name in function.__code__.co_names for function in functions if inspect.isfunction(function))
-
-
-def _check_later_hook(console: Console, callback: object, name: str) -> None:
-    kind, expected = type(callback), _parameters(getattr(Callback, name))
-    if _hook_definition(kind, name) is inspect.getattr_static(kind, name):
-        return
-    method = getattr(kind, name)
-    advice = f"As a hook, it must be {name}{expected}, and no other method may call it."
-    runs_anyway = name == "on_update" and name in _names_in(inspect.getattr_static(kind, "on_step_end"))
-    if _takes_run(method) and not runs_anyway and (_parameters(method) == expected or not _mentions(kind, name)):
-        raise ConfigError(_never_called(callback, name, advice))
-    _warn(console, callback, name, advice)
-
-
-def _parameters(method: object) -> str:
-    assert callable(method)
+def _parameters(method: Hook) -> str:
     return f"({', '.join(inspect.signature(method).parameters)})"
 
 
-def _check_parameters(callback: Callback, name: str) -> None:
-    model = getattr(Callback, name)
-    arguments = list(inspect.signature(model).parameters)[1:]
-    try:
-        # A decorator may take other arguments than the function that it wraps.
-        inspect.signature(getattr(callback, name), follow_wrapped=False).bind(*arguments)
-    except ValueError:
-        return  # It is built in, and tells no signature.
-    except TypeError:
-        raise ConfigError(
-            f"{type(callback).__name__}.{name} cannot take the arguments that the engine calls it with. "
-            f"Define it as {name}{_parameters(model)}."
-        ) from None
+def _right_name(base: type, name: str) -> str:
+    return f"Its name here is {name}{_parameters(getattr(base, name))}."
 
 
 def _never_called(owner: object, name: str, advice: str) -> str:
     return f"The engine never calls {type(owner).__name__}.{name}. {advice} If it is a helper of your own, rename it."
-
-
-def _warn(console: Console, owner: object, name: str, advice: str) -> None:
-    console.warn(f"{type(owner).__name__}.{name}", _never_called(owner, name, advice))

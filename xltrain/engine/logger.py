@@ -17,7 +17,7 @@ from xltrain._utils.console import Console, nearest
 from xltrain._utils.redaction import redacted
 from xltrain._utils.tree import map_leaves
 from xltrain.distributed.comm import Communicator
-from xltrain.engine.hooks import by_class
+from xltrain.engine.hooks import by_class_name
 from xltrain.engine.metrics import MetricAccumulator, Names, StepMetrics, check_metric_name
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run, Tracker
@@ -311,7 +311,7 @@ class Trackers(_Several):
         ids: dict[str, Any] = {}
         if self._trackers and earlier is not None:
             ids = read_json(earlier.tracker_ids) or {}
-        for name, tracker in by_class(self._trackers).items():
+        for name, tracker in by_class_name(self._trackers).items():
             with _surviving(self._run, name):
                 run_id = tracker.start(self._run, ids.get(name))
                 self.members[name] = tracker

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from xltrain import schedules
 from xltrain._utils import serialization
-from xltrain._utils.metric_direction import doubt_about_mode, required
+from xltrain._utils.metric_direction import mode_conflict, require_direction
 from xltrain._utils.weight_names import names_matching, uncompiled_name
 from xltrain.distributed._base import Strategy
 from xltrain.errors import ConfigError
@@ -259,12 +259,12 @@ class Scheduled:
             return
         factory, user, direction = self._schedule.factory, "The plateau schedule", self._run.direction(self._monitor)
         if _lacks_mode(factory):
-            if required(direction, self._monitor, user) != self._scheduler.mode:
+            if require_direction(direction, self._monitor, user) != self._scheduler.mode:
                 self._scheduler = factory(self.optimizer, mode=direction)
-        elif doubt := doubt_about_mode(direction, self._monitor, self._scheduler.mode, user):
+        elif conflict := mode_conflict(direction, self._monitor, self._scheduler.mode, user):
             if "mode" not in getattr(factory, "keywords", {}):  # It may be no more than torch's default.
-                raise ConfigError(f"{doubt} If it is, pass functools.partial(ReduceLROnPlateau, mode=...).")
-            self._run.warn(doubt, f"{user} mode")
+                raise ConfigError(f"{conflict} If it is, pass functools.partial(ReduceLROnPlateau, mode=...).")
+            self._run.warn(conflict, f"{user} mode")
 
     def _forget_other_data(self) -> None:
         scheduler, name = self._scheduler, self._monitor

@@ -10,7 +10,7 @@ from typing import Any
 from xltrain.checkpoint.shard_writer import ShardWriter
 from xltrain.distributed.comm import SAVE, Communicator, SyncedFlags
 from xltrain.engine._activity import Activity
-from xltrain.engine.hooks import HookRunner
+from xltrain.engine.hooks import HookRunner, owner_name
 from xltrain.errors import ConfigError, XltrainError
 from xltrain.hooks import Run, Snapshot
 
@@ -54,7 +54,7 @@ class Saver:
         )
         has_folder, self._wanted, self._evaluation_alters = map(any, zip(*views, strict=True))
         if savers and not has_folder:
-            name = type(savers[0].__self__).__name__  # type: ignore[attr-defined]
+            name = owner_name(savers[0])
             raise ConfigError(f"{name} would save nothing, as the engine has no folder. Give it a run_dir.")
 
     def is_behind(self) -> bool:

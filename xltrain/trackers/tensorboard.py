@@ -6,7 +6,7 @@ import functools
 import io
 from typing import TYPE_CHECKING, Any
 
-from xltrain.hooks import Run, Tracker
+from xltrain.hooks import Callback, Run, Tracker
 from xltrain.storage.files import disk_warning
 from xltrain.storage.run_folder import RunFolder
 
@@ -16,14 +16,19 @@ if TYPE_CHECKING:
 _TIMINGS = ("perf/", "epoch/")
 
 
-class TensorBoard(Tracker):
+class TensorBoard(Tracker, Callback):
     """Writes everything into the run folder's `tensorboard/`, on one axis of steps.
 
     It leaves the config out. The command line gives it that as text.
 
+    Every run with a folder has one as a tracker. To filter or rename the metrics, pass a subclass that overrides
+    `on_log` and `on_eval_end` as a callback: it then writes them, and the run's tracker writes all else.
+
     Args:
         metrics: Whether to write the metrics. If not, it writes all else, `perf/*` and `epoch/*` included.
     """
+
+    metrics = True  # For a callback whose `__init__` does not call this one.
 
     def __init__(self, metrics: bool = True) -> None:
         self.metrics = metrics
@@ -82,6 +87,16 @@ class TensorBoard(Tracker):
         self._run = None
         self._events.close()
         self._events.folder = None  # Someone may have kept the writer, and the folder is no longer this run's.
+
+    def on_log(self, run: Run, metrics: dict[str, float]) -> None:
+        """As a callback, write the training `metrics` of `run`."""
+        if self.metrics is not False:
+            run.writer.add_metrics(metrics, run.step)
+
+    def on_eval_end(self, run: Run, metrics: dict[str, float]) -> None:
+        """As a callback, write the validation or test `metrics` of `run`."""
+        if self.metrics is not False:
+            run.writer.add_metrics(metrics, run.step)
 
     def _open(self, run: Run) -> None:
         from xltrain.trackers.event_file import EventFile

@@ -112,7 +112,7 @@ signal.pause()
     ],
 )
 def test_the_launcher_ends_every_rank_and_its_workers(toy_project, monkeypatch, action, status, error):
-    monkeypatch.setattr("xltrain.app.launch.local_ranks._AFTER_FAILURE", 0.1)
+    monkeypatch.setattr("xltrain.app.launch.local_ranks._FAILURE_GRACE_SECONDS", 0.1)
     toy_project.write("rank.py", SUPERVISED.format(action))
     os.mkfifo("pipe")
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:

@@ -13,7 +13,7 @@ import sys
 import pytest
 import torch
 
-from xltrain.app.launch.slurm import SrunTask, _ask, _decide, _environment
+from xltrain.app.launch.slurm import SrunTask, join_srun_tasks
 
 RUN = "experiment=toy accel=cpu loader.shuffle=false optim=sgd"
 
@@ -74,26 +74,48 @@ def test_one_ranks_refusal_is_everyones(hosts, commands, cause):
     assert all(cause in output and "Traceback" not in output for output in outputs)
 
 
-def verdicts(configs, nodes):
-    """What each of Slurm's tasks is told, where the first of them has the first of `configs`."""
-    step = f"{os.getpid()}.0"
-    tasks = [SrunTask(number, len(nodes), node, 1, step) for number, node in enumerate(nodes)]
-    cards = [{"step": step, "task": n, "node": nodes[n], "config": config} for n, config in enumerate(configs)]
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        others = [pool.submit(_ask, task, card) for task, card in zip(tasks[1:], cards[1:], strict=False)]
-        return tasks, [_decide(tasks[0], cards[0], store_port=1), *(other.result() for other in others)]
+def join(task, fingerprint):
+    with join_srun_tasks(task, fingerprint) as environment:
+        return environment
+
+
+def environments(fingerprints, nodes):
+    """The variables that each of Slurm's tasks is given. All of them really run on this host."""
+    tasks = [SrunTask(number, len(nodes), node, 1, f"{os.getpid()}.0") for number, node in enumerate(nodes)]
+    with concurrent.futures.ThreadPoolExecutor(len(tasks)) as pool:
+        return list(pool.map(join, tasks, fingerprints))
 
 
 def test_tasks_are_told_their_place_on_their_node():
-    tasks, told = verdicts(["same"] * 3, nodes=[0, 1, 0])
-    places = [_environment(task, verdict) for task, verdict in zip(tasks, told, strict=True)]
+    places = environments(["same"] * 3, nodes=[0, 1, 0])
     local = [(place["RANK"], place["LOCAL_RANK"], place["LOCAL_WORLD_SIZE"]) for place in places]
     assert local == [("0", "0", "2"), ("1", "0", "1"), ("2", "1", "2")]
 
 
 @pytest.mark.parametrize("configs", [["a", "a", "b"], ["a", None, "a"], [None] * 3])
-def test_one_task_that_differs_keeps_all_apart(configs):
-    assert verdicts(configs, nodes=[0] * 3)[1] == [None] * 3
+def test_one_task_that_differs_keeps_all_apart(configs, capsys):
+    assert environments(configs, nodes=[0] * 3) == [{}] * 3
+    assert "Warning" not in capsys.readouterr().err
+
+
+SILENT_PROGRAM = """
+import os, socket
+from xltrain.app.launch import slurm
+slurm._WAIT_SECONDS = 0.1
+server = socket.create_server(("127.0.0.1", 0))
+slurm._PORTS = [server.getsockname()[1]]
+for number in (0, 1):
+    with slurm.join_srun_tasks(slurm.SrunTask(number, 2, 0, 1, "1.0"), "same") as environment:
+        assert environment == {}
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_tasks_whose_port_another_program_has_run_by_themselves():
+    done = subprocess.run([sys.executable, "-c", SILENT_PROGRAM], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert "task 0 runs by itself" in done.stderr and "(task 0 gave no answer), so task 1 runs" in done.stderr
 
 
 @pytest.mark.slow

@@ -98,6 +98,13 @@ def test_tasks_with_different_configs_run_apart(slurm, tmp_path):
     assert (one["steps"], other["steps"]) == (12, 12) and one["metrics"]["val/loss"] != other["metrics"]["val/loss"]
 
 
+def test_tasks_import_torch_with_the_jobs_variables(slurm, tmp_path):
+    project = Project(tmp_path)
+    variable = "+hydra.job.env_set.TORCH_LOGS=no_such_log"  # torch reads it on import, and refuses this value.
+    output = slurm.call("srun", "-n", "2", *shlex.split(XLTRAIN), variable, cwd=project.folder, check=False)
+    assert output.count("Invalid log settings: no_such_log") == 2
+
+
 def test_a_requeued_job_saves_and_carries_on(slurm, unbroken, tmp_path):
     project = Project(tmp_path)
     job = slurm.submit(f"{HELD} hydra.run.dir=run", cwd=project.folder)

@@ -1,8 +1,7 @@
-"""Hydra's flags, and the choice between one run and a sweep."""
+"""Every command that needs Hydra: parses its flags, then prints a config, or starts one run or a sweep."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from xltrain.app.cli.single_run import config_fingerprint, run_as_rank, run_single
+from xltrain.app.cli.single_run import ranks_from_srun, run_as_rank, run_single
 from xltrain.app.config import _hydra, _remote, _resume, _secrets
 from xltrain.app.config._job import as_running
 from xltrain.app.config._loader import ProjectLoader
@@ -21,11 +20,11 @@ from xltrain.app.config._overrides import as_typed, parse
 from xltrain.app.config._refusals import composing, resolving
 from xltrain.app.config._remedy import remedy
 from xltrain.app.launch.rendezvous import env_world_size
-from xltrain.app.launch.slurm import SrunTask, join_srun_tasks
 from xltrain.errors import ConfigError
 
 
 def run_command(argv: list[str]) -> int:
+    """Carry out a command line of Hydra's flags and overrides, and return the exit status."""
     _remote.refuse_typed_credentials(argv)
     parser = get_args_parser()
     parser.prog = "xltrain"
@@ -55,7 +54,7 @@ def run_command(argv: list[str]) -> int:
 
 
 def _without_secrets(lines: list[str], sweep: bool) -> list[str]:
-    """The overrides for the typed `lines`. W&B records `sys.argv`, so their secrets leave that too."""
+    """The overrides, with their secrets moved to environment variables. W&B records `sys.argv`, so that changes too."""
     overrides = []
     for line in lines:
         typed = as_typed(line, sweep)
@@ -71,7 +70,7 @@ def _loader(hydra: Hydra) -> ProjectLoader:
 
 
 def _files_ask_for_a_sweep(hydra: Hydra, name: str, overrides: list[str]) -> bool:
-    """Looking costs a composition, so only where the overrides could not be composed as one run's."""
+    """Whether a config file sets `hydra.mode=MULTIRUN`. That costs a composition, so ask only if values are listed."""
     lists_values = any(parse(line).is_sweep_override() for line in overrides)
     return lists_values and hydra.get_mode(name, overrides) == RunMode.MULTIRUN
 
@@ -83,11 +82,9 @@ def _sweep(hydra: Hydra, name: str, overrides: list[str]) -> int:
 
 
 def _run_or_sweep(hydra: Hydra, name: str, overrides: list[str]) -> int:
+    """A command without `-m` is one run, unless its composed config turns out to ask for a sweep."""
     compose = functools.partial(_resume.compose, _loader(hydra), name, overrides)
-    task = SrunTask.of_this_process()
-    with contextlib.ExitStack() as stack:
-        if task is not None:
-            stack.enter_context(join_srun_tasks(task, config_fingerprint(_loader(hydra), name, overrides)))
+    with ranks_from_srun(_loader(hydra), name, overrides, compose):
         if env_world_size() > 1:
             return run_as_rank(hydra, compose, overrides)
     composed = compose()
@@ -97,6 +94,7 @@ def _run_or_sweep(hydra: Hydra, name: str, overrides: list[str]) -> int:
 
 
 def _print_config(composed: _resume.Composed, part: str, package: str | None, resolve: bool) -> None:
+    """`--cfg PART [--package KEY] [--resolve]`."""
     cfg = composed.cfg
     with resolving(), as_running(cfg, composed.folder):
         if package in (None, "_global_"):

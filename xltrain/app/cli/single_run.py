@@ -1,19 +1,24 @@
-"""One run from the command line: its folder, the lock on it, and Hydra's files in it."""
+"""A command that is one run: claims the run folder, and starts the job there as a Hydra job.
+
+Under torchrun or `srun`, every rank runs the command. They may share no disk, so rank 0 chooses the folder and reads
+the saved config, and sends both to the others.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import importlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
-from hydra.core.utils import run_job, setup_globals
+from hydra.core.utils import env_override, run_job, setup_globals
 from hydra.types import HydraContext, RunMode
 from omegaconf import OmegaConf
 
@@ -27,17 +32,24 @@ from xltrain.app.config._refusals import resolving
 from xltrain.app.config._resume import Composed, EarlierRun
 from xltrain.app.config._weights import require_checkpoint, with_checkpoint_chosen
 from xltrain.app.launch.rendezvous import Rendezvous, env_rank
-from xltrain.app.launch.slurm import requeue_slurm_job, slurm_job_info
+from xltrain.app.launch.slurm import SrunTask, join_srun_tasks, requeue_slurm_job, slurm_job_info
 from xltrain.app.launch.start import start_job
-from xltrain.app.process import REFUSED, print_error
+from xltrain.app.process import REFUSED, gc_paused, print_error
 from xltrain.errors import ConfigError, PeerError
 from xltrain.storage.run_folder import RunFolder, lock, make_unique_folder
 
+_RENDEZVOUS_SECONDS = 1800.0
+# A rank 0 that has refused the command may be the only one that was started.
+_REPORT_ERROR_SECONDS = 60.0
+
+Compose = Callable[[EarlierRun | None], Composed]
+"""Composes the command's config on top of the given earlier run, or with None, the one that this host's disk has."""
+
 
 def run_single(
-    hydra: Hydra, composed: Composed, overrides: list[str], announce: Callable[[Job], None] = lambda job: None
+    hydra: Hydra, composed: Composed, overrides: list[str], on_folder_claimed: Callable[[Job], None] = lambda job: None
 ) -> int:
-    """Run as the only process, or as rank 0. `announce` is given the job once its folder has been claimed."""
+    """Run as the only process, or as rank 0, and return the exit status."""
     job = Job.from_config(composed.cfg, composed.folder)
     require_checkpoint(job)
     _unused.refuse_hydras_keys(overrides, is_sweep=False)
@@ -45,7 +57,7 @@ def run_single(
     if composed.note:
         print_error(f"Warning: {composed.note}")
     if job.config.mode == "check":
-        announce(job)
+        on_folder_claimed(job)
         return start_job(job)
 
     if composed.timestamped:
@@ -56,7 +68,7 @@ def run_single(
     try:
         with lock(job.folder):
             job = with_checkpoint_chosen(job)
-            announce(job)
+            on_folder_claimed(job)
             status = _run_as_hydra_job(hydra, composed, job)
     finally:
         if status == REFUSED and composed.timestamped:
@@ -67,7 +79,10 @@ def run_single(
 
 
 def _repeated_keys(job: Job, overrides: list[str]) -> list[str]:
-    """A run's first command may be given again with another mode, in its folder or with its weights."""
+    """The overridden keys that the run was trained with, which are accepted even if this mode has no use for them.
+
+    So a training command may be repeated with another mode, in the run's folder or with its weights.
+    """
     config = job.config
     if config.mode == "fit" or config.resume not in (None, "auto"):
         return []
@@ -78,11 +93,12 @@ def _repeated_keys(job: Job, overrides: list[str]) -> list[str]:
 
 
 def _run_as_hydra_job(hydra: Hydra, composed: Composed, job: Job) -> int:
+    """Start the job as `@hydra.main` would: with Hydra's callbacks, its log file, and `.hydra/`."""
     cfg = composed.cfg
     cfg.hydra.mode = RunMode.RUN
     cfg.hydra.run.dir = literal(str(job.folder))
     if job.config.mode != "fit" and (job.folder / str(cfg.hydra.output_subdir)).exists():
-        cfg.hydra.output_subdir = None  # It keeps describing the training.
+        cfg.hydra.output_subdir = None  # `.hydra/` goes on describing the training.
     callbacks = Callbacks(cfg)
     name = cfg.hydra.job.config_name
     callbacks.on_run_start(config=cfg, config_name=name)
@@ -107,7 +123,7 @@ def _remove_if_unused(folder: Path) -> None:
 
 
 def _requeue_if_resumable(job: Job) -> None:
-    """A command that would begin at the same point again would go round for ever."""
+    """Requeue a Slurm batch job, unless its command would start over, and so loop for ever."""
     slurm_job = slurm_job_info()
     if slurm_job.get("BatchFlag", "0") == "0" or slurm_job.get("JobState") != "RUNNING":
         return
@@ -118,15 +134,15 @@ def _requeue_if_resumable(job: Job) -> None:
         logger.info("The job is not requeued, as it would start over. For that, give resume=auto and a hydra.run.dir.")
 
 
-_RENDEZVOUS_SECONDS = 1800.0
-# A rank 0 that has refused the command may be the only one that was started.
-_REPORT_ERROR_SECONDS = 60.0
-
-Compose = Callable[[EarlierRun | None], Composed]
+def run_as_rank(hydra: Hydra, compose: Compose, overrides: list[str]) -> int:
+    """Run as one of the ranks that torchrun or `srun` started. A config error on any rank is raised on all."""
+    if env_rank() == 0:
+        return _run_as_rank_zero(hydra, compose, overrides)
+    return _run_as_other_rank(compose)
 
 
 @dataclass(frozen=True)
-class _RunLocation:
+class _RankZeroView:
     """All that rank 0 has read from its disk. Each rank adds its own overrides and resolves its own `${oc.env:}`."""
 
     folder: Path
@@ -136,65 +152,86 @@ class _RunLocation:
     checkpoint: str | None
 
 
-def run_as_rank(hydra: Hydra, compose: Compose, overrides: list[str]) -> int:
-    if env_rank() == 0:
-        return _run_as_rank_zero(hydra, compose, overrides)
-    return _run_as_other_rank(compose)
-
-
 def _run_as_rank_zero(hydra: Hydra, compose: Compose, overrides: list[str]) -> int:
-    meetings: list[Rendezvous] = []
+    rendezvous: Rendezvous | None = None
 
-    def announce(job: Job) -> None:
+    def on_folder_claimed(job: Job) -> None:
+        nonlocal rendezvous
         os.environ.update(job.env)
-        meetings.append(Rendezvous(_RENDEZVOUS_SECONDS))
+        rendezvous = Rendezvous(_RENDEZVOUS_SECONDS)
         config = job.config
-        meetings[0].exchange(_RunLocation(job.folder, composed.earlier, config.resume, config.init, config.checkpoint))
-        _raise_config_errors(meetings[0].exchange(None))
+        rendezvous.all_gather(
+            _RankZeroView(job.folder, composed.earlier, config.resume, config.init, config.checkpoint)
+        )
+        _raise_config_errors(rendezvous.all_gather(None))
 
     try:
         composed = compose(None)
         if composed.cfg.hydra.mode == RunMode.MULTIRUN:
             raise ConfigError("A sweep cannot run under torchrun: it starts its own processes. Use accel.processes=N.")
-        return run_single(hydra, composed, overrides, announce)
+        return run_single(hydra, composed, overrides, on_folder_claimed)
     except ConfigError as error:
         print_error(f"Error: {error}")
-        if not meetings:
+        if rendezvous is None:
             with contextlib.suppress(PeerError):
-                Rendezvous(_REPORT_ERROR_SECONDS).exchange(error)
+                Rendezvous(_REPORT_ERROR_SECONDS).all_gather(error)
         return REFUSED
 
 
 def _run_as_other_rank(compose: Compose) -> int:
-    # Meeting imports torch, which reads some variables only then.
+    # The rendezvous imports torch, which reads some environment variables only on import.
     with contextlib.suppress(ConfigError), resolving():
         os.environ.update(compose(EarlierRun()).cfg.hydra.job.env_set)
-    meeting = Rendezvous(_RENDEZVOUS_SECONDS)
-    answers = meeting.exchange(None)
-    _raise_config_errors(answers)
-    decision: _RunLocation = answers[0]
+    rendezvous = Rendezvous(_RENDEZVOUS_SECONDS)
+    gathered = rendezvous.all_gather(None)
+    _raise_config_errors(gathered)
+    view: _RankZeroView = gathered[0]
     try:
-        job = Job.from_config(compose(decision.earlier).cfg, decision.folder)
+        job = Job.from_config(compose(view.earlier).cfg, view.folder)
     except ConfigError as error:
-        meeting.exchange(error)
+        rendezvous.all_gather(error)
         raise
-    _raise_config_errors(meeting.exchange(None))
+    _raise_config_errors(rendezvous.all_gather(None))
     if job.config.mode == "check":
         return 0
     os.environ.update(job.env)
-    config = replace(job.config, resume=decision.resume, init=decision.init, checkpoint=decision.checkpoint)
+    config = replace(job.config, resume=view.resume, init=view.init, checkpoint=view.checkpoint)
     return start_job(replace(job, config=config))
 
 
-def _raise_config_errors(answers: list[object]) -> None:
-    for rank, answer in enumerate(answers):
-        if isinstance(answer, ConfigError):
-            raise ConfigError(f"On rank {rank}: {answer}")
+def _raise_config_errors(gathered: list[object]) -> None:
+    for rank, item in enumerate(gathered):
+        if isinstance(item, ConfigError):
+            raise ConfigError(f"On rank {rank}: {item}")
 
 
-def config_fingerprint(loader: ProjectLoader, name: str, overrides: list[str]) -> str | None:
+@contextlib.contextmanager
+def ranks_from_srun(loader: ProjectLoader, name: str, overrides: list[str], compose: Compose) -> Iterator[None]:
+    """If this process is one of `srun`'s tasks, and all of them have the same config, give it torchrun's variables."""
+    task = SrunTask.of_this_process()
+    if task is None:
+        yield
+        return
+    fingerprint = _config_fingerprint(loader, name, overrides)
+    # The tasks meet at a store of torch's, and torch reads some environment variables only on import.
+    with env_override(_job_environment(compose)), gc_paused():
+        importlib.import_module("torch.distributed")
+    with join_srun_tasks(task, fingerprint) as rank_environment:
+        os.environ.update(rank_environment)
+        yield
+
+
+def _job_environment(compose: Compose) -> dict[str, str]:
+    """`hydra.job.env_set`. A saved config is read only if the command cannot be composed without it."""
+    for earlier in (EarlierRun(), None):
+        with contextlib.suppress(ConfigError), resolving():
+            return dict(compose(earlier).cfg.hydra.job.env_set)
+    return {}
+
+
+def _config_fingerprint(loader: ProjectLoader, name: str, overrides: list[str]) -> str | None:
     """Equal for processes that were given the same config and folder. None if the command is not for several ranks."""
-    # Processes start in different seconds.
+    # `${now:}` must not tell them apart. `setup_globals` restores Hydra's resolver.
     OmegaConf.register_new_resolver("now", lambda pattern: pattern, replace=True)
     try:
         cfg = loader.load(name, overrides)
@@ -203,7 +240,7 @@ def config_fingerprint(loader: ProjectLoader, name: str, overrides: list[str]) -
             if cfg.get("mode") == "check" or hydra.mode == RunMode.MULTIRUN:
                 return None
     except ConfigError:
-        # It may only make sense on top of a saved config. If it is wrong, the ranks will say so.
+        # It may only make sense on top of a saved config. If it is wrong, the ranks will report that.
         given = [overrides]
     finally:
         setup_globals()

@@ -1,1 +1,1 @@
-"""Starts a job's processes, or joins those that torchrun or Slurm has started."""
+"""Starts a job's processes, or joins those that torchrun or Slurm has started. Start at `start.py`."""

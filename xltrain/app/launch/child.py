@@ -1,4 +1,7 @@
-"""The program of a launched rank or a sweep's job: `python -m xltrain.app.launch.child HANDOVER`."""
+"""The program that a local rank or a sweep's job runs: `python -m xltrain.app.launch.child FILE`.
+
+FILE holds the pickled `ChildArguments`. The parent, which wrote it, runs the same release of xltrain.
+"""
 
 from __future__ import annotations
 
@@ -27,26 +30,27 @@ def main(file: Path) -> int:
         from xltrain.app.launch.start import ChildArguments, start_job
         from xltrain.storage.run_folder import inherit_lock, lock
 
-    handover: ChildArguments = pickle.loads(file.read_bytes())
-    job = handover.job
-    redaction.keep_out(handover.secrets)
+    given: ChildArguments = pickle.loads(file.read_bytes())
+    job = given.job
+    redaction.keep_out(given.secrets)
+    scratch = file.parent
     threading.Thread(
-        target=_exit_with_parent, args=(handover.parent, file.parent), name="xltrain-parent", daemon=True
+        target=_exit_with_parent, args=(given.parent_pid, scratch), name="xltrain-parent", daemon=True
     ).start()
     add_to_import_path(job.project)
     os.environ.update(job.env)
     with contextlib.ExitStack() as stack:
         if env_rank() == 0:
-            if handover.parent_holds_lock:
+            if given.parent_holds_lock:
                 inherit_lock(job.folder)
             stack.enter_context(lock(job.folder))
             configure_log(OmegaConf.create(escaped(job.logging)))
-        return start_job(job, lambda text: _print_error_once(text, file.parent))
+        return start_job(job, lambda text: _print_error_once(text, scratch))
 
 
-def _exit_with_parent(parent: int, scratch: Path) -> None:
-    """End with the parent, loader workers and all. The folder's lock went with it, so nothing more may be written."""
-    while os.getppid() == parent:
+def _exit_with_parent(parent_pid: int, scratch: Path) -> None:
+    """When the parent dies, kill this process and its loader workers. The folder's lock is gone, so none may write."""
+    while os.getppid() == parent_pid:
         time.sleep(0.2)
     shutil.rmtree(scratch, ignore_errors=True)
     if os.getpgrp() == os.getpid():
@@ -55,7 +59,7 @@ def _exit_with_parent(parent: int, scratch: Path) -> None:
 
 
 def _print_error_once(text: str, scratch: Path) -> None:
-    """Ranks tend to fail alike. The first to do so says it."""
+    """Ranks often fail with the same error. Only the first prints it, and leaves a marker file for the others."""
     try:
         (scratch / hashlib.sha256(text.encode(errors="replace")).hexdigest()).touch(exist_ok=False)
     except FileExistsError:

@@ -1,109 +1,132 @@
-"""Lets the ranks that torchrun or Slurm started agree on their job, before any engine exists."""
+"""How a job's ranks find each other before any process group exists: torchrun's variables, and its `TCPStore`.
+
+torch is imported only where a store is needed, so that a config error is reported without it.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xltrain.app.process import gc_paused
 from xltrain.errors import PeerError
 from xltrain.settings import format_duration
 
+if TYPE_CHECKING:
+    from torch.distributed import Store, TCPStore
+
+LOOPBACK = "127.0.0.1"
+
 
 class Rendezvous:
-    """Waits up to `seconds` for all ranks. Rank 0 may be the one that hosts the store, so keep it for the whole run."""
+    """Lets the ranks that torchrun or Slurm started exchange small objects, to agree on their job.
+
+    Waits up to `seconds` for all ranks. Rank 0 may be the one that hosts the store, so keep this for the whole run.
+    """
 
     def __init__(self, seconds: float) -> None:
         with gc_paused():
             import torch.distributed as dist
 
         self._seconds = seconds
-        self._rounds = 0
+        self._round = 0
         try:
-            store, self._rank, self._size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
-            store = dist.PrefixStore("xltrain/meeting", store)
-            self._store = dist.PrefixStore(self._name_of_this_start(store), store)
+            store, self._rank, self._world_size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
+            store = dist.PrefixStore("xltrain/rendezvous", store)
+            self._store = dist.PrefixStore(self._agree_on_prefix(store), store)
         except dist.DistError as error:
-            raise self._absent(error) from None
+            raise self._peer_error(error) from None
 
-    def exchange(self, item: Any) -> list[Any]:
-        """Every rank's item. Rank 0 returns last, so it may end straight away."""
+    def all_gather(self, item: Any) -> list[Any]:
+        """Every rank's item. Rank 0 returns last, so it may exit straight away and take the store with it."""
         import torch.distributed as dist
 
-        self._rounds += 1
+        self._round += 1
+        ranks = range(self._world_size)
         try:
-            self._store.set(f"{self._rounds}/{self._rank}", pickle.dumps(item))  # type: ignore[arg-type]
-            items = [pickle.loads(self._store.get(f"{self._rounds}/{rank}")) for rank in range(self._size)]
-            self._store.set(f"{self._rounds}/read/{self._rank}", "")
+            self._store.set(f"{self._round}/{self._rank}", pickle.dumps(item))  # type: ignore[arg-type]
+            items = [pickle.loads(self._store.get(f"{self._round}/{rank}")) for rank in ranks]
+            self._store.set(f"{self._round}/read/{self._rank}", "")
             if self._rank == 0:
-                self._store.wait([f"{self._rounds}/read/{rank}" for rank in range(self._size)])
+                self._store.wait([f"{self._round}/read/{rank}" for rank in ranks])
         except dist.DistError as error:
-            raise self._absent(error) from None
+            raise self._peer_error(error) from None
         return items
 
-    def _name_of_this_start(self, store: Any) -> str:
-        """torchrun's store outlives a restart, and its agents count restarts differently, so rank 0 makes up a name."""
-        if self._rank != 0:
-            name = store.get(f"answer/{store.add('asked', 1)}").decode()
-            store.add(f"{name}/told", 1)
-            return name
-        name, answered, deadline = uuid.uuid4().hex, 0, time.monotonic() + self._seconds
-        while store.add(f"{name}/told", 0) < self._size - 1:
-            if time.monotonic() > deadline:
-                raise self._absent("not all of them came")
-            asked = store.add("asked", 0)
-            for number in range(answered, asked):
-                store.set(f"answer/{number + 1}", name)
-            answered = asked
-            time.sleep(0.01)
-        return name
+    def _agree_on_prefix(self, store: Store) -> str:
+        """A key prefix that no earlier start has used, which rank 0 makes up and sends to each rank that asks.
 
-    def _absent(self, reason: object) -> PeerError:
+        torchrun's store outlives a restart, and its restart count is no use here: each agent counts differently.
+        """
+        if self._rank != 0:
+            prefix = store.get(f"reply/{store.add('requests', 1)}").decode()
+            store.add(f"{prefix}/received", 1)
+            return prefix
+        prefix, replies, deadline = uuid.uuid4().hex, 0, time.monotonic() + self._seconds
+        while store.add(f"{prefix}/received", 0) < self._world_size - 1:
+            if time.monotonic() > deadline:
+                raise self._peer_error("not all of them came")
+            requests = store.add("requests", 0)
+            for number in range(replies, requests):
+                store.set(f"reply/{number + 1}", prefix)
+            replies = requests
+            time.sleep(0.01)
+        return prefix
+
+    def _peer_error(self, reason: object) -> PeerError:
         return PeerError(
             f"The run's processes did not meet within {format_duration(self._seconds)}, or one of them has ended: "
             f"{str(reason).splitlines()[0]}\nSee the others' output, and check that all can reach the first host."
         )
 
 
-LOOPBACK = "127.0.0.1"
-
-
 def is_launched() -> bool:
+    """Whether a launcher has given this process a rank."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def env_rank() -> int:
-    if is_launched():
-        return int(os.environ["RANK"])
-    return 0
+    return int(os.environ["RANK"]) if is_launched() else 0
 
 
 def env_world_size() -> int:
-    if is_launched():
-        return int(os.environ["WORLD_SIZE"])
-    return 1
+    return int(os.environ["WORLD_SIZE"]) if is_launched() else 1
 
 
-def gloo_on_loopback() -> dict[str, str]:
-    """What keeps the ranks of one host from listening on its other interfaces, unless the user has chosen one."""
-    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
-    if "GLOO_SOCKET_IFNAME" in os.environ or not names:
-        return {}
-    return {"GLOO_SOCKET_IFNAME": names[0]}
+def rank_environment(rank: int, nodes: Sequence[int], host: str, port: int) -> dict[str, str]:
+    """The variables that torchrun would give `rank`. `nodes` has each rank's node; the store is at `host:port`."""
+    node = nodes[rank]
+    values: dict[str, object] = {
+        "RANK": rank,
+        "WORLD_SIZE": len(nodes),
+        "LOCAL_RANK": nodes[:rank].count(node),
+        "LOCAL_WORLD_SIZE": nodes.count(node),
+        "GROUP_RANK": node,
+        "GROUP_WORLD_SIZE": len(set(nodes)),
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,  # The store exists already, so rank 0 must not start one.
+    }
+    # Ranks that share one host need not listen on its other interfaces, unless the user has chosen one.
+    loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if len(set(nodes)) == 1 and loopback and "GLOO_SOCKET_IFNAME" not in os.environ:
+        values["GLOO_SOCKET_IFNAME"] = loopback[0]
+    return {name: str(value) for name, value in values.items()}
 
 
-@contextlib.contextmanager
-def hosted_store(listener: socket.socket) -> Iterator[int]:
-    """Host the store that ranks meet at, and yield its port. Left to itself, it would listen on every interface."""
-    import torch.distributed as dist
+def host_store(interface: str, port: int = 0) -> TCPStore:
+    """Start a store's server, on a free port by default. It runs for as long as the result is referred to.
 
+    The socket is bound here, since torch would listen on every interface. To do that, pass an empty `interface`.
+    """
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((interface, port), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    yield store.port
+    return TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

@@ -1,7 +1,7 @@
-"""Makes the tasks of `srun -n N` the ranks of one run, if they were all given the same config.
+"""Slurm: makes the tasks of `srun -n N` the ranks of one run, and queries and requeues the job.
 
-They may have been given different ones, or may not all run xltrain. So each tells the first task what it has, over a
-plain socket and within a time limit, and that one decides for all.
+The tasks may have been given different configs, or may not all run xltrain. So each puts its config's fingerprint into
+a `TCPStore` that task 0 hosts, and task 0 decides for all. A task that hears nothing in time runs by itself.
 """
 
 from __future__ import annotations
@@ -12,33 +12,39 @@ import os
 import re
 import socket
 import subprocess
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
+from typing import TypeVar
 
 from xltrain._utils.console import logger
-from xltrain.app.launch.rendezvous import LOOPBACK, gloo_on_loopback, hosted_store, is_launched
+from xltrain.app.launch.rendezvous import LOOPBACK, host_store, is_launched, rank_environment
 from xltrain.app.process import print_error
 
+T = TypeVar("T")
+
 _WAIT_SECONDS = 120.0
-# Below the ports that Linux gives to outgoing connections.
+# Below the ephemeral ports that Linux gives to outgoing connections.
 _PORTS = range(20000, 30000)
 
 
 @dataclass(frozen=True)
 class SrunTask:
-    """One task of a job step, as Slurm's variables describe it."""
+    """One task of a job step, as Slurm's environment variables describe it."""
 
     number: int
     tasks: int
     node: int
     nodes: int
     step: str
+    """`JOB.STEP`, which also prefixes the store's keys, since another step may get the same port."""
 
     @classmethod
     def of_this_process(cls) -> SrunTask | None:
-        """None unless `srun` started several, and nothing has given them ranks. A batch script itself is in no step."""
+        """None unless `srun` started several tasks and nothing has given them ranks. A batch script is in no step."""
         env = os.environ
         if is_launched() or int(env.get("SLURM_STEP_NUM_TASKS", 1)) < 2 or "SLURM_PROCID" not in env:
             return None
@@ -52,52 +58,54 @@ class SrunTask:
 
     @property
     def port(self) -> int:
+        """Where the tasks compare their configs. Each must be able to work it out by itself."""
         job, step = map(int, self.step.split("."))
         return _PORTS[(job * 101 + step) % len(_PORTS)]
 
+    @property
+    def interface(self) -> str:
+        """What task 0 listens on: every interface, but only if there are other nodes."""
+        return LOOPBACK if self.nodes == 1 else ""
+
     def first_host(self) -> str:
+        """The address of task 0."""
         if self.nodes == 1:
             return LOOPBACK
         if "MASTER_ADDR" in os.environ:
             return os.environ["MASTER_ADDR"]
         return _scontrol("show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
 
-    def listen(self, port: int) -> socket.socket:
-        interface = ""
-        if self.nodes == 1:
-            interface = LOOPBACK
-        return socket.create_server((interface, port), backlog=socket.SOMAXCONN)
-
 
 @contextlib.contextmanager
-def join_srun_tasks(task: SrunTask, fingerprint: str | None) -> Iterator[None]:
-    """Give this process torchrun's variables if all tasks have this `fingerprint`, which is None to run apart."""
-    card = {"step": task.step, "task": task.number, "node": task.node, "config": fingerprint}
-    listener = None
+def join_srun_tasks(task: SrunTask, fingerprint: str | None) -> Iterator[dict[str, str]]:
+    """Yield torchrun's variables for this task if all tasks have this `fingerprint`, and otherwise none.
+
+    A `fingerprint` of None keeps all tasks apart. Task 0 hosts the run's store until the block ends.
+    """
+    from torch.distributed import DistError
+
+    env = {}
     try:
         if task.number == 0:
-            listener = task.listen(0)
-            verdict = _decide(task, card, store_port=listener.getsockname()[1])
+            # The run gets a store on a free port, so that `task.port` is soon available to other jobs again.
+            run_store = host_store(task.interface)
+            decision = _decide(task, fingerprint, run_store.port)
         else:
-            verdict = _ask(task, card)
-    except (OSError, ValueError) as error:
-        verdict = None
+            decision = _await_decision(task, fingerprint)
+        if decision is not None:
+            nodes, port = decision
+            env = rank_environment(task.number, nodes, task.first_host(), port)
+    except (OSError, DistError) as error:
+        reason = str(error).partition("\n")[0]
         print_error(
-            f"Warning: Slurm's {task.tasks} tasks could not compare their configs ({error}), so task {task.number} "
+            f"Warning: Slurm's {task.tasks} tasks could not compare their configs ({reason}), so task {task.number} "
             "runs by itself. To make them one run, start them with torchrun."
         )
-    with contextlib.ExitStack() as stack:
-        if listener:
-            stack.enter_context(listener)
-        if verdict:
-            os.environ.update(_environment(task, verdict))
-        if verdict and listener:
-            stack.enter_context(hosted_store(listener))
-        yield
+    yield env
 
 
 def warn_of_idle_devices(processes: int) -> None:
-    """`processes` is how many the device would have launched on this host. The tasks of `srun` launch none."""
+    """Warn if `srun` started fewer tasks on this node than the `processes` that the accelerator would launch."""
     tasks_here = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
     by_srun = "SLURM_STEP_NUM_TASKS" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
     if by_srun and tasks_here < processes:
@@ -107,97 +115,15 @@ def warn_of_idle_devices(processes: int) -> None:
         )
 
 
-def _decide(task: SrunTask, own: dict[str, Any], store_port: int) -> dict[str, Any] | None:
-    """Hear every task, and answer them all alike: where the ranks meet, or None if each runs by itself."""
-    with contextlib.ExitStack() as stack:
-        with task.listen(task.port) as server:
-            callers = _hear_all(server, task, stack)
-        cards = [own, *(callers[number][0] for number in sorted(callers))]
-        verdict = None
-        if own["config"] is not None and all(card["config"] == own["config"] for card in cards):
-            verdict = {"port": store_port, "nodes": [card["node"] for card in cards]}
-            logger.info(f"Slurm's {task.tasks} tasks have the same config, so they are the ranks of one run.")
-        elif own["config"] is not None:
-            logger.info(f"Slurm's {task.tasks} tasks have different configs, so each is a run of its own.")
-        for _, connection in callers.values():
-            _send(connection, verdict)
-    return verdict
-
-
-def _hear_all(
-    server: socket.socket, task: SrunTask, stack: contextlib.ExitStack
-) -> dict[int, tuple[dict[str, Any], socket.socket]]:
-    callers: dict[int, tuple[dict[str, Any], socket.socket]] = {}
-    deadline = time.monotonic() + _WAIT_SECONDS
-    while len(callers) < task.tasks - 1:
-        server.settimeout(max(deadline - time.monotonic(), 0.001))
-        connection = stack.enter_context(server.accept()[0])
-        connection.settimeout(10)
-        # Anything may call at a port, such as another job's task.
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            card = _receive(connection)
-            if card["step"] == task.step and card["task"] in range(1, task.tasks):
-                callers[card["task"]] = card, connection
-    return callers
-
-
-def _ask(task: SrunTask, card: dict[str, Any]) -> dict[str, Any] | None:
-    address = task.first_host(), task.port
-    deadline = time.monotonic() + _WAIT_SECONDS
-    while True:
-        try:
-            connection = socket.create_connection(address, timeout=10)
-            break
-        except OSError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.1)
-    with connection:
-        # The first task answers or hangs up within its own time limit.
-        connection.settimeout(2 * _WAIT_SECONDS)
-        _send(connection, card)
-        return _receive(connection)
-
-
-def _send(connection: socket.socket, message: Any) -> None:
-    connection.sendall(json.dumps(message).encode() + b"\n")
-
-
-def _receive(connection: socket.socket) -> Any:
-    with connection.makefile("rb") as stream:
-        line = stream.readline(1 << 20)
-    if not line:
-        raise OSError("not all of them came")
-    return json.loads(line)
-
-
-def _environment(task: SrunTask, verdict: dict[str, Any]) -> dict[str, str]:
-    nodes = verdict["nodes"]
-    values: dict[str, object] = {
-        "RANK": task.number,
-        "WORLD_SIZE": task.tasks,
-        "LOCAL_RANK": nodes[: task.number].count(task.node),
-        "LOCAL_WORLD_SIZE": nodes.count(task.node),
-        "GROUP_RANK": task.node,
-        "GROUP_WORLD_SIZE": task.nodes,
-        "MASTER_ADDR": task.first_host(),
-        "MASTER_PORT": verdict["port"],
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-    }
-    if task.nodes == 1:
-        values |= gloo_on_loopback()
-    return {name: str(value) for name, value in values.items()}
-
-
 def slurm_job_info() -> dict[str, str]:
-    """The fields of `scontrol show job`. Empty outside Slurm, or if it does not answer."""
+    """The fields of `scontrol show job` for this process's job. Empty outside Slurm, or if it does not answer."""
     if "SLURM_JOB_ID" not in os.environ:
         return {}
     try:
         shown = _scontrol("show", "job", "--oneliner", _job_id())
     except OSError:
         return {}
-    # Texts of the user's, such as the command, come after these fields and may look like any of them.
+    # The user's own text, such as the command, comes after these fields and may look like any of them.
     return dict(reversed(re.findall(r"(\w+)=(\S*)", shown.partition(" UserId=")[2])))
 
 
@@ -211,8 +137,83 @@ def requeue_slurm_job() -> bool:
     return True
 
 
+_Decision = tuple[list[int], int] | None
+"""Each task's node and the port of the run's store; or None if each task is a run of its own."""
+
+
+def _decide(task: SrunTask, fingerprint: str | None, run_port: int) -> _Decision:
+    """On task 0: collect the other tasks' fingerprints, and publish one decision for all."""
+    store = host_store(task.interface, task.port)
+    keys = [f"{task.step}/task/{number}" for number in range(1, task.tasks)]
+    if not _poll(lambda: store.check(keys)):
+        raise TimeoutError("not all of them came")
+    others = [json.loads(store.get(key)) for key in keys]
+    decision = None
+    if fingerprint is not None and all(other["fingerprint"] == fingerprint for other in others):
+        decision = [task.node, *(other["node"] for other in others)], run_port
+        logger.info(f"Slurm's {task.tasks} tasks have the same config, so they are the ranks of one run.")
+    elif fingerprint is not None:
+        logger.info(f"Slurm's {task.tasks} tasks have different configs, so each is a run of its own.")
+    store.set(f"{task.step}/decision", json.dumps(decision))
+    _poll(lambda: store.check([f"{key}/read" for key in keys]))  # The store closes when this function returns.
+    return decision
+
+
+def _await_decision(task: SrunTask, fingerprint: str | None) -> _Decision:
+    """On the other tasks: publish this one's fingerprint, and read task 0's decision."""
+    from torch.distributed import TCPStore
+
+    host, key = task.first_host(), f"{task.step}/task/{task.number}"
+
+    def exchange() -> _Decision:
+        # Task 0 decides or closes the store within its own time limit.
+        store = TCPStore(host, task.port, is_master=False, timeout=timedelta(seconds=2 * _WAIT_SECONDS))
+        store.set(key, json.dumps({"node": task.node, "fingerprint": fingerprint}))
+        decision = json.loads(store.get(f"{task.step}/decision"))
+        store.set(f"{key}/read", "")
+        return decision
+
+    # TCPStore would retry by itself, but with a backoff that can sleep through task 0's whole time limit.
+    if not _poll(lambda: _is_listening(host, task.port)):
+        raise TimeoutError(f"task 0 did not open {host}:{task.port}")
+    # Whatever its timeout, TCPStore waits for ever if another program has the port and never answers.
+    return _call_with_timeout(exchange, 3 * _WAIT_SECONDS)
+
+
+def _poll(condition: Callable[[], bool]) -> bool:
+    """Whether `condition` came true in time. Unlike `Store.wait`, this lets Ctrl-C through."""
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def _is_listening(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=10):
+        return True
+    return False
+
+
+def _call_with_timeout(function: Callable[[], T], seconds: float) -> T:
+    """Call `function` on a daemon thread, which is abandoned if it takes too long."""
+    result: futures.Future[T] = futures.Future()
+
+    def call() -> None:
+        try:
+            result.set_result(function())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=call, name="xltrain-srun", daemon=True).start()
+    if not futures.wait([result], seconds).done:
+        raise TimeoutError("task 0 gave no answer")
+    return result.result()
+
+
 def _scontrol(*arguments: str) -> str:
-    """Its output. Any failure is an `OSError`."""
+    """Run `scontrol` and return its output. Any failure is an `OSError`."""
     try:
         done = subprocess.run(["scontrol", *arguments], capture_output=True, text=True, errors="replace", timeout=60)
     except subprocess.TimeoutExpired:
@@ -223,7 +224,7 @@ def _scontrol(*arguments: str) -> str:
 
 
 def _job_id() -> str:
-    """An array's own number is also that of one of its jobs, and by itself would mean all of them."""
+    """In a job array, one job's id is also the array's, which by itself would mean all of its jobs."""
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ["SLURM_JOB_ID"]

@@ -1,4 +1,7 @@
-"""Runs a job: in this process, on ranks started from it, or in a fresh process. Imports torch only when it runs one."""
+"""Starts a checked `Job`: in this process, on local ranks launched from it, or in a child process.
+
+This is where the command line first imports torch.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from xltrain._utils import redaction, stop_signals
 from xltrain.app.config._job import Job
 from xltrain.app.config._remote import fresh_unless_its_copy
 from xltrain.app.config._weights import with_checkpoint_chosen
+from xltrain.app.launch.local_ranks import run_local_ranks
 from xltrain.app.launch.rendezvous import env_rank, is_launched
 from xltrain.app.launch.slurm import warn_of_idle_devices
 from xltrain.app.process import exit_status, gc_paused, print_error
@@ -27,24 +31,24 @@ from xltrain.storage.run_folder import holds_lock, lock
 
 @dataclass(frozen=True)
 class ChildArguments:
-    """What a child process is handed."""
+    """What `child_command` pickles for `child.py`."""
 
     job: Job
-    parent: int
+    parent_pid: int
     parent_holds_lock: bool
     secrets: dict[str, str]
 
 
-def start_job(job: Job, tell: Callable[[str], None] = print_error) -> int:
-    """Carry out `job`, and return the exit status."""
-    return exit_status(lambda: _run(job), tell)
+def start_job(job: Job, report: Callable[[str], None] = print_error) -> int:
+    """Run `job` to its end, and return the exit status. An error is passed to `report` as text."""
+    return exit_status(lambda: _run(job), report)
 
 
 @contextlib.contextmanager
 def child_command(job: Job) -> Iterator[list[str]]:
-    """The arguments that run `job` in a fresh process, which ends when this one does. Valid inside the `with`."""
+    """The command that runs `job` in a child process, which exits when this one does. Valid inside the `with`."""
     with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
-        file = Path(scratch, "handover")
+        file = Path(scratch, "arguments")
         file.write_bytes(pickle.dumps(ChildArguments(job, os.getpid(), holds_lock(job.folder), redaction.known())))
         yield [sys.executable, "-m", "xltrain.app.launch.child", str(file)]
 
@@ -67,8 +71,6 @@ def _run(job: Job) -> int:
         with gc_paused():
             accel = build_accelerator(job.config.accel)
         if accel.processes > 1 and not is_launched():
-            from xltrain.app.launch.local_ranks import run_local_ranks
-
             return run_local_ranks(job, stack.enter_context(child_command(job)), accel.processes)
         if env_rank() == 0:
             warn_of_idle_devices(accel.processes)
@@ -78,7 +80,7 @@ def _run(job: Job) -> int:
 
 @contextlib.contextmanager
 def _recording_failure(folder: Path) -> Iterator[None]:
-    """A summary that is there already is an earlier run's, or the engine's, and says more."""
+    """Record an exception in `summary.json`, unless the engine or an earlier run has written one, which says more."""
     try:
         yield
     except Exception as error:
@@ -88,12 +90,12 @@ def _recording_failure(folder: Path) -> Iterator[None]:
 
 
 def _raising_on_signals() -> contextlib.AbstractContextManager[None]:
-    """The engine handles signals while it trains. Before and after, the others unwind just as Ctrl-C does."""
+    """Make the other stop signals raise, as Ctrl-C does. While the engine trains, its own handlers take over."""
     owner = os.getpid()
 
     def interrupt(number: int, frame: object) -> None:
         if os.getpid() != owner:
-            os._exit(128 + number)  # A forked helper inherits the handler.
+            os._exit(128 + number)  # A forked process inherits the handler.
         raise Interrupted(number)
 
     return stop_signals.handled({number: interrupt for number in stop_signals.to_handle() if number != signal.SIGINT})

@@ -1,1 +1,1 @@
-"""The arguments: help, `new`, Hydra's flags, and the way to one run or a sweep."""
+"""Parses the command line, and decides whether it is one run, a sweep, or another command. Start at `main.py`."""

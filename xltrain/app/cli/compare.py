@@ -1,4 +1,4 @@
-"""`xltrain compare PATH...`: a table of any runs and sweeps."""
+"""`xltrain compare PATH...`: finds the runs and sweeps under some folders, and prints them as one table."""
 
 from __future__ import annotations
 
@@ -31,30 +31,6 @@ from xltrain.storage.run_folder import SWEEP_JOBS, RunFolder
 _USAGE = "Usage: xltrain compare PATH... Each is a run folder, a sweep's, or a folder that holds such."
 
 
-@dataclass(frozen=True)
-class _ComparedRun:
-    folder: Path
-    status: str
-    result: Result | None
-    settings: dict[str, Any] | None
-    """None for a run from Python, which has no saved config, and for one whose config is damaged."""
-    choices: dict[str, Any]
-
-    @property
-    def figures(self) -> dict[str, float]:
-        return result_metrics(self.result)
-
-    def cell(self, key: str) -> str:
-        if self.settings is None:
-            return "?"
-        values = self.choices | self.settings
-        if key not in values:
-            return ""
-        if isinstance(values[key], str):
-            return values[key]
-        return json.dumps(values[key], ensure_ascii=False, separators=(",", ":"))
-
-
 def compare(args: list[str]) -> int:
     if args in (["-h"], ["--help"]):
         print(_USAGE)
@@ -69,6 +45,33 @@ def compare(args: list[str]) -> int:
     return 0
 
 
+@dataclass(frozen=True)
+class _ComparedRun:
+    """One row of the table."""
+
+    folder: Path
+    status: str
+    result: Result | None
+    settings: dict[str, Any] | None
+    """None for a run from Python, which has no saved config, and for one whose config is damaged."""
+    choices: dict[str, Any]
+    """The option of each config group."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return result_metrics(self.result)
+
+    def cell(self, key: str) -> str:
+        if self.settings is None:
+            return "?"
+        values = self.choices | self.settings
+        if key not in values:
+            return ""
+        if isinstance(values[key], str):
+            return values[key]
+        return json.dumps(values[key], ensure_ascii=False, separators=(",", ":"))
+
+
 def _runs_at(argument: str) -> list[_ComparedRun]:
     path = Path(os.path.expanduser(argument))
     if not os.path.exists(path):
@@ -80,7 +83,7 @@ def _runs_at(argument: str) -> list[_ComparedRun]:
 
 
 def _find_runs(folder: Path, seen: set[str]) -> Iterator[_ComparedRun]:
-    """Links may lead in a circle, so each folder is `seen` once."""
+    """The runs in or under `folder`. Symbolic links may form a cycle, so each folder is `seen` once."""
     if os.path.realpath(folder) in seen:
         return
     seen.add(os.path.realpath(folder))
@@ -108,20 +111,24 @@ def _first_line(error: ConfigError) -> str:
     return printable(str(error).partition("\n")[0])
 
 
-def _read_sweep_job(entry: SweepJob) -> _ComparedRun:
-    """The figures go with the weights that are in its folder now, which `xt.load` and an export give."""
-    ended, now = entry.result, run_result(entry.folder)
-    if ended is None or not ended.steps or (now is not None and _training_outcome(now) == _training_outcome(ended)):
-        return _read_run(entry.folder, entry.status, ended, entry.settings)
+def _read_sweep_job(job: SweepJob) -> _ComparedRun:
+    """A job that was trained further since its sweep is shown as it is now, as `xt.load` and an export give it."""
+    at_sweep, now = job.result, run_result(job.folder)
+    if (
+        at_sweep is None
+        or not at_sweep.steps
+        or (now is not None and _training_outcome(now) == _training_outcome(at_sweep))
+    ):
+        return _read_run(job.folder, job.status, at_sweep, job.settings)
     print_error(
-        f"Note: {printable(str(entry.folder))} has changed since its sweep. It is shown as it is now; "
+        f"Note: {printable(str(job.folder))} has changed since its sweep. It is shown as it is now; "
         "the sweep's own table has it as it was."
     )
-    return _read_single_run(entry.folder)
+    return _read_single_run(job.folder)
 
 
 def _training_outcome(result: Result) -> tuple[Any, ...]:
-    """What a later test leaves as it is."""
+    """The parts of a result that only more training changes, and a later test does not."""
     return result.steps, result.best, result.metrics.get("train/loss")
 
 
@@ -150,6 +157,7 @@ def _read_run(folder: Path, status: str, result: Result | None, planned: dict[st
 
 
 def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys back into nested dicts."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *parents, name = key.split(".")
@@ -163,7 +171,7 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def _differing_keys(runs: list[_ComparedRun]) -> list[str]:
-    """The settings that differ. A group's option stands for the keys that the option alone has."""
+    """The settings that differ between the runs. A group's option stands for the keys that follow from it."""
     known = [run.settings for run in runs if run.settings is not None]
     keys = sorted({key for other in known[1:] for key in _identity.differences(known[0], other)})
     chosen = [run.choices for run in runs if run.choices]
@@ -180,22 +188,22 @@ def _differing_keys(runs: list[_ComparedRun]) -> list[str]:
 
 
 def _shown_metrics(runs: list[_ComparedRun]) -> list[str]:
-    names = sorted({name for run in runs for name in run.figures})
+    names = sorted({name for run in runs for name in run.metrics})
     shown = [name for prefix in ("best/val/", "val/", "test/") for name in names if name.startswith(prefix)]
     return shown or [name for name in names if not name.startswith("best/")]
 
 
 def _table_lines(runs: list[_ComparedRun]) -> list[str]:
     keys, metrics = _differing_keys(runs), _shown_metrics(runs)
-    table, trials = [["run", *keys, "status", "steps", *metrics, *step_columns(None, metrics)]], []
+    table, completed = [["run", *keys, "status", "steps", *metrics, *step_columns(None, metrics)]], []
     for run in runs:
-        cells, figures = {key: format_setting(run.cell(key)) for key in keys}, run.figures
+        cells, values = {key: format_setting(run.cell(key)) for key in keys}, run.metrics
         steps, last = step_columns(run.result, metrics), run.result.steps if run.result else None
-        shown = [format_metric(figures.get(name)) for name in metrics]
+        shown = [format_metric(values.get(name)) for name in metrics]
         table.append(
             [str(run.folder), *cells.values(), run.status, format_step(last), *shown, *map(format_step, steps.values())]
         )
         if run.status == "completed" and run.settings is not None:
             settings = json.loads(_identity.fingerprint(run.settings))
-            trials.append(CompletedRun(settings, cells, figures, steps | {"steps": last}))
-    return [*align_columns(table), *seed_table(trials, keys, metrics)]
+            completed.append(CompletedRun(settings, cells, values, steps | {"steps": last}))
+    return [*align_columns(table), *seed_table(completed, keys, metrics)]

@@ -1,4 +1,8 @@
-"""The entry point. Each command imports what it needs, so that the help and `new` answer at once."""
+"""The entry point, and the short help.
+
+Each command imports only what it needs, so that the help and `new` answer at once. The help lists the config folders
+itself, since importing Hydra would take most of its time.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,32 @@ from xltrain.app.config._folders import GROUPS, SUFFIXES, config_folders
 from xltrain.app.process import exit_status, gc_paused, holding_secrets, program_name
 from xltrain.errors import ConfigError
 
+_HELP = """\
+xltrain {version}: train PyTorch models on any loader, on TPU/XLA, GPU and CPU.
+
+Usage: {program} experiment=NAME [GROUP=OPTION ...] [KEY=VALUE ...]
+
+Experiments:
+{experiments}
+
+Groups:
+{groups}
+
+Examples of arguments:
+{examples}
+
+Configs in ./conf and modules in this folder are found with no flag. Hydra's own flags: --hydra-help."""
+_EXAMPLES = {
+    "experiment=mnist_iter optim.lr=3e-3": "train, then test the best weights",
+    "experiment=mnist_iter --cfg job": "show every key",
+    "experiment=mnist_iter mode=check": "examine the data",
+    "-m experiment=mnist optim=adam,sgd": "sweep",
+    "resume=RUN_FOLDER engine.max_epochs=20": "carry on",
+    "resume=RUN_FOLDER mode=test": "test again (or mode=validate, predict, export)",
+    "compare outputs": "a table of runs and sweeps",
+    "new NAME": "start a project of your own",
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return the exit status.
@@ -24,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
     args = list(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A letter that the locale lacks must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")  # An unencodable character must not end a run.
     with holding_secrets():
         return exit_status(lambda: _dispatch(args))
 
@@ -50,34 +80,6 @@ def _dispatch(args: list[str]) -> int:
     return run_command(args)
 
 
-_HELP = """\
-xltrain {version}: train PyTorch models on any loader, on TPU/XLA, GPU and CPU.
-
-Usage: {program} experiment=NAME [GROUP=OPTION ...] [KEY=VALUE ...]
-
-Experiments:
-{experiments}
-
-Groups:
-{groups}
-
-Examples of arguments:
-{examples}
-
-Configs in ./conf and modules in this folder are found with no flag. Hydra's own flags: --hydra-help."""
-
-_EXAMPLES = {
-    "experiment=mnist_iter optim.lr=3e-3": "train, then test the best weights",
-    "experiment=mnist_iter --cfg job": "show every key",
-    "experiment=mnist_iter mode=check": "examine the data",
-    "-m experiment=mnist optim=adam,sgd": "sweep",
-    "resume=RUN_FOLDER engine.max_epochs=20": "carry on",
-    "resume=RUN_FOLDER mode=test": "test again (or mode=validate, predict, export)",
-    "compare outputs": "a table of runs and sweeps",
-    "new NAME": "start a project of your own",
-}
-
-
 def _help_text() -> str:
     folders = config_folders(Path.cwd())
     experiments = {name: _first_comment(file) for name, file in _group_options(folders, "experiment").items()}
@@ -91,6 +93,7 @@ def _help_text() -> str:
 
 
 def _group_options(folders: list[Path], group: str) -> dict[str, Path]:
+    """The files of a config group, by option name. The first folder that has a name wins."""
     found: dict[str, Path] = {}
     for folder in folders:
         for file in sorted((folder / group).rglob("*"), key=lambda path: path.with_suffix("")):
@@ -101,6 +104,7 @@ def _group_options(folders: list[Path], group: str) -> dict[str, Path]:
 
 
 def _first_comment(file: Path) -> str:
+    """An experiment's description: the first comment in its file that is no `@package` header."""
     try:
         comments = [each.lstrip("# ") for each in _yaml_text.leading_comments(_yaml_text.read(file))]
     except ConfigError:

@@ -1,4 +1,4 @@
-"""`xltrain new NAME`: a small project that trains at once."""
+"""`xltrain new NAME`: writes a small project that trains at once, from the files in `app/_template/`."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def new_project(args: list[str]) -> int:
 
 
 def experiment_name(folder_name: str) -> str:
-    """The folder's name as a word that neither a shell nor Hydra takes for something else."""
+    """The folder's name as a word that neither a shell nor Hydra reads as something else."""
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", folder_name).strip("_-") or "main"
     if name[0].isdigit() or name.lower() in ("true", "false", "null", "inf", "nan"):
         return f"my_{name}"
@@ -53,6 +53,7 @@ def experiment_name(folder_name: str) -> str:
 
 
 def _template_files(name: str) -> dict[Path, str]:
+    """The text of each file by its path in the project, with the experiment's `name` filled in."""
     files = {}
     for source in sorted(_TEMPLATE.rglob("*")):
         if source.is_file() and source.suffix != ".pyc":

@@ -1,4 +1,7 @@
-"""Builds the device, the engine's parts and the task from a validated config."""
+"""Builds the accelerator, the engine's arguments and the task from a validated config.
+
+It also refuses `optim` and `schedule` keys that the user has set but that the task's own `optimizers` ignores.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from xltrain.accel import Accelerator, choose
 from xltrain.app.config._job import Job
 from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
 from xltrain.app.config._unused import is_referred_to, no_effect
+from xltrain.app.process import gc_paused
 from xltrain.app.run.instantiate import accepts_argument, build_node, missing_arguments, node_factory
 from xltrain.distributed._building import parameters_on_disk
 from xltrain.engine.optim import NoDecay
@@ -32,63 +36,23 @@ def build_accelerator(config: Accel | OwnAccel) -> Accelerator:
 
 
 def engine_keywords(job: Job) -> dict[str, Any]:
-    """`Engine`'s keywords, but for `accel`, `config` and `run_dir`."""
+    """`Engine`'s keyword arguments, except for `accel`, `config` and `run_dir`."""
     config = job.config
-    keywords = {**config.engine, "epoch": build_epoch_policy(config.epoch), "callbacks": _callbacks(job)}
+    keywords = {**config.engine, "epoch": build_epoch_policy(config.epoch), "callbacks": _build_callbacks(job)}
     keywords["trackers"] = [
         _build_instance(node, key, xt.Tracker, "xltrain.Tracker") for key, node in config.tracker.items()
     ]
     if config.parallel.name == "fsdp":
         keywords["parallel"] = xt.Fsdp(config.parallel.shards, config.parallel.blocks)
     if config.optim:
-        keywords["optimizer"] = _optimizer(config.optim)
+        keywords["optimizer"] = _optimizer_factory(config.optim)
     if config.schedule:
-        keywords["scheduler"] = _schedule(dict(config.schedule))
+        keywords["scheduler"] = _build_schedule(dict(config.schedule))
     return keywords
 
 
-def _build_instance(node: Node, path: str, base: type[T], base_name: str) -> T:
-    made = build_node(node, path)
-    if not isinstance(made, base):
-        raise ConfigError(
-            f"{path}._target_={node['_target_']} must make an {base_name}, and made a {type(made).__name__}. "
-            f"Derive it from {base_name}."
-        )
-    return made
-
-
-def _optimizer(node: Node) -> Callable[..., Any]:
-    if "no_decay" not in node or accepts_argument(node, "no_decay", "optim"):
-        return _plain_optimizer(node)
-    factory = _plain_optimizer({key: value for key, value in node.items() if key != "no_decay"})
-    patterns = as_patterns("optim.no_decay", node["no_decay"])
-    if not patterns:
-        return factory
-    return NoDecay(factory, patterns)
-
-
-def _plain_optimizer(node: Node) -> Callable[..., Any]:
-    factory = node_factory(node, "optim")
-    # torch's optimizers know the rules for their own values, and making one has no side effect.
-    if node["_target_"].startswith("torch.optim."):
-        try:
-            factory([torch.zeros(1, 1, requires_grad=True)])
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise ConfigError(f"{node['_target_']} refuses its settings: {error}. Change them under optim.") from None
-    return factory
-
-
-def _schedule(node: Node) -> xt.Schedule:
-    timing = {key: node.pop(key) for key in ("interval", "monitor") if key in node}
-    # The engine gives the first argument, which is the optimizer, and the total.
-    missing = missing_arguments({**node, "total_steps": None}, "schedule")[1:]
-    if missing:
-        key = missing[0]
-        raise ConfigError(f"{node['_target_']} needs the argument {key}, which schedule lacks. Add schedule.{key}=...")
-    return xt.Schedule(node_factory(node, "schedule"), **timing)
-
-
-def build_epoch_policy(config: Epoch) -> Any:
+def build_epoch_policy(config: Epoch) -> xt.Steps | xt.Exhaust | xt.Length | None:
+    """None for `epoch=auto`, which leaves the choice to the engine."""
     if config.name == "steps" and config.steps:
         return xt.Steps(config.steps)
     if config.name == "exhaust":
@@ -99,59 +63,108 @@ def build_epoch_policy(config: Epoch) -> Any:
 
 
 def build_task(config: Config) -> xt.Task:
+    """Seed the RNGs, so that the initial weights depend on `engine.seed` alone, and build the `model` node."""
     seed = int(config.engine.get("seed", 0))
     random_state.seed(seed)
-    torch.manual_seed(seed)  # The devices' generators too, for a model that is built on one.
+    torch.manual_seed(seed)  # The devices' RNGs too, for a model that is built on one.
     with parameters_on_disk() if config.parallel.name == "fsdp" else contextlib.nullcontext():
-        made = build_node(config.model, "model")
-    if not isinstance(made, xt.Task):
+        built = build_node(config.model, "model")
+    if not isinstance(built, xt.Task):
         raise ConfigError(
-            f"model._target_={config.model['_target_']} must make an xltrain.Task, and made a {type(made).__name__}. "
+            f"model._target_={config.model['_target_']} must make an xltrain.Task, and made a {type(built).__name__}. "
             "Wrap the model in a Task whose step(batch) returns the loss."
         )
-    return made
-
-
-def _callbacks(job: Job) -> list[xt.Callback]:
-    nodes = job.config.callbacks
-    made = {
-        name: _build_instance(node, f"callbacks.{name}", xt.Callback, "xltrain.Callback")
-        for name, node in nodes.items()
-    }
-    # One under a name of the user's takes the place of the default.
-    own = [name for name, each in made.items() if name != "checkpoint" and isinstance(each, xt.callbacks.Checkpoint)]
-    for key in filter(job.origins.is_typed, job.origins.under("callbacks.checkpoint")):
-        if own and "checkpoint" in made:
-            raise no_effect(job, key, f"as callbacks.{own[0]} takes the default's place. Set the key there.")
-        if not own and "checkpoint" not in made:
-            raise no_effect(job, key, "as every run saves checkpoints. For fewer, set callbacks.checkpoint.keep=1.")
-    if own:
-        made.pop("checkpoint", None)
-    return list(made.values())
+    return built
 
 
 def refuse_unused_optimizer_keys(job: Job, task: xt.Task) -> None:
-    """Watch the engine's one call of `task.optimizers`. A callback would refuse only once the folder has changed."""
+    """Wrap `task.optimizers` for the engine's one call of it, to see which `optim` and `schedule` keys it uses.
+
+    A callback could refuse them only after the run folder has changed.
+    """
     build = task.optimizers
 
     def optimizers(make: Callable[..., Optimizer]) -> Any:
         del task.optimizers
         config = task.run.config
         assert config is not None
-        use, optim = _TrackedOptimConfig(make, config.get("optim") or {}), config.get("optim")
-        config["optim"] = optim and use
+        tracked, optim = _TrackedOptimConfig(make, config.get("optim") or {}), config.get("optim")
+        config["optim"] = optim and tracked
         try:
-            made = build(use.make)
+            built = build(tracked.make)
         finally:
             config["optim"] = optim
-        _check_optimizer_keys(job, type(task).__name__, use, list(made) if isinstance(made, Sequence) else [made])
-        return made
+        _check_optimizer_keys(
+            job, type(task).__name__, tracked, list(built) if isinstance(built, Sequence) else [built]
+        )
+        return built
 
     task.optimizers = optimizers  # type: ignore[method-assign]
 
 
+def _build_instance(node: Node, path: str, base: type[T], base_name: str) -> T:
+    built = build_node(node, path)
+    if not isinstance(built, base):
+        raise ConfigError(
+            f"{path}._target_={node['_target_']} must make an {base_name}, and made a {type(built).__name__}. "
+            f"Derive it from {base_name}."
+        )
+    return built
+
+
+def _optimizer_factory(node: Node) -> Callable[..., Any]:
+    """xltrain handles the `no_decay` key, unless the optimizer has an argument of that name."""
+    if "no_decay" not in node or accepts_argument(node, "no_decay", "optim"):
+        return _checked_optimizer_factory(node)
+    factory = _checked_optimizer_factory({key: value for key, value in node.items() if key != "no_decay"})
+    patterns = as_patterns("optim.no_decay", node["no_decay"])
+    if not patterns:
+        return factory
+    return NoDecay(factory, patterns)
+
+
+def _checked_optimizer_factory(node: Node) -> Callable[..., Any]:
+    factory = node_factory(node, "optim")
+    # torch's optimizers validate their own settings, and building one has no side effect.
+    if node["_target_"].startswith("torch.optim."):
+        try:
+            with gc_paused():  # A process's first optimizer imports torch's compiler.
+                factory([torch.zeros(1, 1, requires_grad=True)])
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ConfigError(f"{node['_target_']} refuses its settings: {error}. Change them under optim.") from None
+    return factory
+
+
+def _build_schedule(node: Node) -> xt.Schedule:
+    timing = {key: node.pop(key) for key in ("interval", "monitor") if key in node}
+    # The engine gives the first argument, which is the optimizer, and the total.
+    missing = missing_arguments({**node, "total_steps": None}, "schedule")[1:]
+    if missing:
+        key = missing[0]
+        raise ConfigError(f"{node['_target_']} needs the argument {key}, which schedule lacks. Add schedule.{key}=...")
+    return xt.Schedule(node_factory(node, "schedule"), **timing)
+
+
+def _build_callbacks(job: Job) -> list[xt.Callback]:
+    nodes = job.config.callbacks
+    built = {
+        name: _build_instance(node, f"callbacks.{name}", xt.Callback, "xltrain.Callback")
+        for name, node in nodes.items()
+    }
+    # A `Checkpoint` under a name of the user's replaces the default one.
+    own = [name for name, each in built.items() if name != "checkpoint" and isinstance(each, xt.callbacks.Checkpoint)]
+    for key in filter(job.origins.is_typed, job.origins.under("callbacks.checkpoint")):
+        if own and "checkpoint" in built:
+            raise no_effect(job, key, f"as callbacks.{own[0]} takes the default's place. Set the key there.")
+        if not own and "checkpoint" not in built:
+            raise no_effect(job, key, "as every run saves checkpoints. For fewer, set callbacks.checkpoint.keep=1.")
+    if own:
+        built.pop("checkpoint", None)
+    return list(built.values())
+
+
 class _TrackedOptimConfig(dict[str, Any]):
-    """The config's `optim` node, which notes the keys that the task reads and those that it replaces in `make`."""
+    """Stands in for the config's `optim` node, and records the keys that the task reads or overrides in `make`."""
 
     def __init__(self, make: Callable[..., Optimizer], values: dict[str, Any]) -> None:
         super().__init__(values)
@@ -173,29 +186,32 @@ class _TrackedOptimConfig(dict[str, Any]):
         self._replaced.append(set(changes) | set.intersection(*in_groups))
         return self._make(groups, **changes)
 
-    def includes(self, name: str) -> bool:
+    def is_used(self, name: str) -> bool:
+        """Whether the task has read the key, or has built an optimizer without overriding it."""
         return name in self._read or any(name not in replaced for replaced in self._replaced)
 
 
-def _check_optimizer_keys(job: Job, task: str, use: _TrackedOptimConfig, made: list[Any]) -> None:
-    optimizers = [each.optimizer if isinstance(each, xt.Phase) else each for each in made]
+def _check_optimizer_keys(job: Job, task: str, tracked: _TrackedOptimConfig, built: list[Any]) -> None:
+    optimizers = [each.optimizer if isinstance(each, xt.Phase) else each for each in built]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         return  # The engine says what is wrong with them.
     for key in _user_keys(job, "optim") if job.config.optim else ():
         name = [*key.split("."), "_target_"][1]
-        if not use.includes(name) and not _has_value(name, job.config.optim.get(name), optimizers):
+        if not tracked.is_used(name) and not _has_value(name, job.config.optim.get(name), optimizers):
             reason = f"as {task}.optimizers() sets its own. Leave it to make(parameters) there, or drop the key."
             raise no_effect(job, key, reason)
-    if job.config.schedule and all(isinstance(each, xt.Phase) and each.scheduler is not None for each in made):
+    if job.config.schedule and all(isinstance(each, xt.Phase) and each.scheduler is not None for each in built):
         for key in _user_keys(job, "schedule"):
             raise no_effect(job, key, f"as each phase of {task} has a scheduler of its own. Drop one or the other.")
 
 
 def _user_keys(job: Job, node: str) -> list[str]:
+    """The keys under `node` that the user has set, and that no interpolation refers to."""
     return [key for key in job.origins.under(node) if not is_referred_to(job, key)]
 
 
 def _has_value(name: str, value: Any, optimizers: list[Optimizer]) -> bool:
+    """Whether any of the optimizers has this setting anyway."""
     if name == "_target_":
         return any(type(each).__name__ == value.rpartition(".")[2] for each in optimizers)
     values = [group.get(f"initial_{name}", group.get(name)) for each in optimizers for group in each.param_groups]

@@ -1,4 +1,4 @@
-"""`mode=check`: examines each configured loader and puts the findings into words."""
+"""`mode=check`: has `xltrain.data` examine each configured loader, and prints the findings as a report."""
 
 from __future__ import annotations
 
@@ -49,13 +49,13 @@ def _report_rows(found: Findings, epoch: object) -> Iterator[tuple[str, str]]:
     elif found.kind:
         yield "data", f"a stream ({found.kind})"
     if found.first is not None:
-        yield from _about_passes(found, found.first)
-        yield from _advice(found, found.first, epoch)
+        yield from _findings_rows(found, found.first)
+        yield from _advice_rows(found, found.first, epoch)
     if found.fault is not None:
         yield "FAULT", found.fault
 
 
-def _about_passes(found: Findings, first: Pass) -> Iterator[tuple[str, str]]:
+def _findings_rows(found: Findings, first: Pass) -> Iterator[tuple[str, str]]:
     if first.ended:
         yield "a pass", _size(first)
     else:
@@ -64,7 +64,7 @@ def _about_passes(found: Findings, first: Pass) -> Iterator[tuple[str, str]]:
     yield "length", _length(found, first)
     if found.second is not None:
         works = "works" + " once the spent source is rebuilt" * found.rebuilt
-        yield "second pass", f"{works}; {_compared(first, found.second)}"
+        yield "second pass", f"{works}; {_compare_passes(first, found.second)}"
     if found.repeatable is not None:
         yield "same seed", {True: "gives the same batches", False: "gives other batches"}[found.repeatable]
     yield "workers", _workers(found)
@@ -72,17 +72,17 @@ def _about_passes(found: Findings, first: Pass) -> Iterator[tuple[str, str]]:
     if found.name == "train":
         yield "resume", found.resume
     if first.corpora:
-        yield "corpora", _shares(first, found.packed)
+        yield "corpora", _corpus_shares(first, found.packed)
     yield "repeats", _repeats(first)
     yield "shapes", _shapes(first, found.second)
     if found.batches_per_second is not None:
-        speed = _rounded(found.batches_per_second)
+        speed = _format_rate(found.batches_per_second)
         yield "speed", f"{speed} batches a second; the first takes {found.first_batch_seconds:.2f} s"
 
 
-def _advice(found: Findings, first: Pass, epoch: object) -> Iterator[tuple[str, str]]:
+def _advice_rows(found: Findings, first: Pass, epoch: object) -> Iterator[tuple[str, str]]:
     if found.name == "train":
-        policy = _policy(found, first)
+        policy = _recommended_policy(found, first)
         if isinstance(epoch, Steps) and "epoch=steps" not in policy:
             policy += "; the configured epoch=steps works too"
         yield "use", policy
@@ -91,13 +91,14 @@ def _advice(found: Findings, first: Pass, epoch: object) -> Iterator[tuple[str, 
         yield "FAULT", f"epoch=length needs a length, but {found.no_length}. Use epoch=exhaust or epoch=steps."
 
 
-def _rounded(rate: float) -> str:
+def _format_rate(rate: float) -> str:
     if rate >= 10:
         return f"{rate:,.0f}"
     return f"{rate:.2g}"
 
 
 def _limit_key(name: str) -> str:
+    """The `engine` key that limits the batches of the loader called `name`."""
     stage = name.partition("/")[0].replace("predict", "test")
     return f"limit_{stage}_batches"
 
@@ -108,7 +109,7 @@ def _size(one: Pass) -> str:
     return f"{counted(one.batches, 'batch')}, {counted(one.samples, 'sample')}"
 
 
-def _length_is_true(found: Findings, first: Pass) -> bool | None:
+def _length_is_correct(found: Findings, first: Pass) -> bool | None:
     """None if there is no length, or the check stopped before it could tell."""
     if found.length is None:
         return None
@@ -122,7 +123,7 @@ def _length_is_true(found: Findings, first: Pass) -> bool | None:
 def _length(found: Findings, first: Pass) -> str:
     if found.length is None:
         return f"none: {found.no_length}"
-    stated, true = counted(found.length, "batch"), _length_is_true(found, first)
+    stated, true = counted(found.length, "batch"), _length_is_correct(found, first)
     if true is None:
         return f"says {stated}; not read to the end"
     if not first.ended:
@@ -138,7 +139,7 @@ def _same_order(first: Pass, second: Pass) -> bool:
     return all(one == other for one, other in zip(first.fingerprints, second.fingerprints, strict=False))
 
 
-def _compared(first: Pass, second: Pass) -> str:
+def _compare_passes(first: Pass, second: Pass) -> str:
     if not (first.ended and second.ended):
         if _same_order(first, second):
             return "begins in the same order"
@@ -180,7 +181,7 @@ def _processes(found: Findings) -> str:
     return "the engine divides it, unless a run on several finds that it divides itself"
 
 
-def _shares(first: Pass, packed: bool) -> str:
+def _corpus_shares(first: Pass, packed: bool) -> str:
     shares = ", ".join(f"{name} {amount / first.corpora.total():.1%}" for name, amount in first.corpora.most_common())
     return f"{shares} of the {'tokens' if packed else 'samples'}"
 
@@ -205,8 +206,8 @@ def _shapes(first: Pass, second: Pass | None) -> str:
     return text + "; batch(buckets=...) and pad() of xltrain.data make them few" * (len(distinct) > _MANY_SHAPES)
 
 
-def _policy(found: Findings, first: Pass) -> str:
-    true = _length_is_true(found, first)
+def _recommended_policy(found: Findings, first: Pass) -> str:
+    true = _length_is_correct(found, first)
     if found.map_style and found.length is not None and true is not False:
         return "epoch=length (which epoch=auto chooses)"
     if first.ended:
@@ -219,7 +220,7 @@ def _policy(found: Findings, first: Pass) -> str:
 def _warnings(found: Findings, first: Pass, epoch: object) -> Iterator[str]:
     yield from found.warnings
     training, second = found.name == "train", found.second
-    if not first.ended and not found.map_style and (found.length is None or _length_is_true(found, first) is False):
+    if not first.ended and not found.map_style and (found.length is None or _length_is_correct(found, first) is False):
         if not training:
             yield f"If it is endless, evaluation never ends. Set engine.{_limit_key(found.name)}."
         elif not isinstance(epoch, Steps):

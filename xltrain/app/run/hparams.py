@@ -25,12 +25,12 @@ from xltrain.storage.run_folder import RunFolder
 # The tab opens on the first metrics by name, and a capital sorts before the curves.
 _FINAL = "Final"
 _SHOWN_PREFIXES = ("best/val/", "val/", "test/")
-# These say what one command did with the run, not what the run is.
+# These keys describe one command, and not the run.
 _COMMAND_KEYS = ("mode", "resume", "checkpoint", "objective", "direction")
 
 
 def write_hparams(job: Job) -> None:
-    """Give the run its one row. A folder that cannot be written is no reason to fail a run that has ended."""
+    """Write the run's row, replacing any earlier one. A write error is no reason to fail a run that has ended."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -57,6 +57,7 @@ def remove_hparams(folder: Path) -> None:
 
 
 def _summaries(job: Job, result: Result) -> Iterator[Any]:
+    """The records of the HParams plugin: the settings, the status, and then the final metrics."""
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 
@@ -79,18 +80,18 @@ def _summaries(job: Job, result: Result) -> Iterator[Any]:
 
     # What an unfinished run last logged is on its curves, and must not pass for a result.
     if status == "completed":
-        figures = result_metrics(result)
-        names = [name for name in figures if name == job.config.objective or name.startswith(_SHOWN_PREFIXES)]
+        metrics = result_metrics(result)
+        names = [name for name in metrics if name == job.config.objective or name.startswith(_SHOWN_PREFIXES)]
         # Named to sort after the metrics, as the tab opens on five columns.
         steps = {f"weights_{name}": step for name, step in step_columns(result, names).items()}
         steps["steps"] = result.steps
-        for name, figure in (steps | {name: figures[name] for name in names}).items():
-            if figure is not None:
-                yield Summary(value=[Summary.Value(tag=f"{_FINAL}/{name}", simple_value=figure)])
+        for name, number in (steps | {name: metrics[name] for name in names}).items():
+            if number is not None:
+                yield Summary(value=[Summary.Value(tag=f"{_FINAL}/{name}", simple_value=number)])
 
 
 def _hparams(job: Job) -> dict[str, str | float]:
-    """The option of each group and every key that is set. Unresolved, so that `${oc.env:TOKEN}` stays a secret."""
+    """Each group's option and every key that is set. Unresolved, so that `${oc.env:TOKEN}` stays a secret."""
     values = {key: value for key, value in flatten(job.written).items() if key not in _COMMAND_KEYS}
     for group, option in job.choices.items():
         if values.get(f"{group}.name") == option:

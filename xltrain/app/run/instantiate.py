@@ -1,4 +1,4 @@
-"""Makes objects from `_target_` nodes. A wrong name or key is a `ConfigError`; the user's own errors pass through."""
+"""Builds objects from `_target_` nodes. A wrong name or key is a `ConfigError`; the user's own errors pass through."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from xltrain.app.config._schema import Node
 from xltrain.errors import ConfigError
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+_NO_SIGNATURE: dict[str, inspect.Parameter] = {}
 
 
 def build_node(node: Node, path: str) -> Any:
@@ -42,13 +43,13 @@ def missing_arguments(node: Node, path: str) -> list[str]:
 
 
 def accepts_argument(node: Node, key: str, path: str) -> bool:
-    """Whether the node's target has a parameter for `key`, or takes any."""
+    """Whether the node's target has a parameter called `key`, or `**kwargs`."""
     parameters = _parameters(locate(node["_target_"], f"{path}._target_"))
     return key in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def check_targets(node: Any, path: str) -> None:
-    """Import every target under `node` and hold its keys against its signature, calling nothing."""
+    """Import every target under `node` and check its keys against its signature, without calling anything."""
     left_as_written: list[str] = []
     for key, child in walk({path: node}):
         if isinstance(child, dict) and "_target_" in child and not key.startswith(tuple(left_as_written)):
@@ -71,9 +72,6 @@ def _check_call(node: Node, path: str) -> None:
         raise ConfigError(f"{name} needs the argument {missing[0]}, which {path} lacks. Add +{path}.{missing[0]}=...")
 
 
-_NO_SIGNATURE: dict[str, inspect.Parameter] = {}
-
-
 def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     try:
         # A decorator may add or supply arguments, so what it wraps says nothing certain.
@@ -87,5 +85,5 @@ def _instantiate(node: Node, path: str) -> Any:
         return instantiate({"_convert_": "all", **escaped(node)})
     except InstantiationException as error:
         cause = error.__cause__ or ConfigError(f"{path} cannot be built: {error}")
-    # Raised out here, the user's exception has no trace of Hydra's wrapper.
+    # Raised outside the `except` block, the user's exception is not chained to Hydra's wrapper.
     raise cause

@@ -1,4 +1,4 @@
-"""Turns the `dataset` and `loader` nodes into the engine's data."""
+"""Builds a split's `xt.Data` from the `dataset` and `loader` nodes, and refuses `loader` keys that have no effect."""
 
 from __future__ import annotations
 
@@ -21,61 +21,21 @@ _WORKER_KEYS = ("persistent_workers", "prefetch_factor", "multiprocessing_contex
 _ENGINE_KEYS = ("shard", "reload", "read_ahead", "on_change")
 
 
-class _UserLoaderKeys:
-    """The `loader` keys that the user has set for one split. What the dataset turns out to be must not void them."""
-
-    def __init__(self, job: Job, stage: str) -> None:
-        self._job = job
-        self._values = job.config.loader[stage]
-        self._keys: dict[str, str] = {}
-        main = {"fit": "train", "check": "train", "validate": "val"}.get(job.config.mode, job.config.mode)
-        for key in job.origins.under("loader"):
-            parts = key.split(".")[1:]
-            if is_referred_to(job, key) or not parts:
-                continue
-            if parts[0] == stage and len(parts) > 1:
-                self._keys[parts[1]] = key
-            elif stage == main and parts[0] not in SPLITS and parts[0] in self._values:
-                self._keys.setdefault(parts[0], key)
-
-    def refuse(self, name: str, reason: str, others_may_use_it: bool) -> None:
-        """A file's key for all splits is in use as long as one of them may take it."""
-        key = self._keys.get(name)
-        if key is None:
-            return
-        is_shared = key.split(".")[1] == name and name not in TRAINING_ONLY
-        if self._job.origins.is_typed(key) or not (is_shared and others_may_use_it):
-            raise no_effect(self._job, key, reason)
-
-    def check_ready(self, loader: DataLoader[Any], node: Node, path: str) -> None:
-        """A `DataLoader` that the dataset's target returns is used as it is."""
-        others_differ = any(each.get("_target_") != node["_target_"] for each in self._job.config.dataset.values())
-        has = vars(loader) | {"shuffle": not isinstance(loader.sampler, SequentialSampler)}
-        if isinstance(loader.dataset, IterableDataset):
-            has["shuffle"] = False
-        for name in self._keys.keys() - {*_ENGINE_KEYS}:
-            if self._values[name] is not None and self._values[name] != has.get(name):
-                reason = f"on {path}, as {node['_target_']} returns a DataLoader. Set it there, or return the dataset."
-                self.refuse(name, reason, others_differ)
-
-    def check_unused(self, unused: dict[str, str], path: str) -> None:
-        for name, reason in unused.items():
-            if self._values.get(name):
-                self.refuse(name, f"on {path}, {reason}", len(self._job.config.dataset) > 1)
-
-
 def build_split(job: Job, split: str, loader: str | None = None) -> xt.Data | dict[str, xt.Data] | None:
-    """A split's data, or None if it is absent. Nothing is read until the engine asks."""
+    """A split's data, or None if it is absent. Nothing is read until the engine asks.
+
+    `loader` names the split whose `loader` keys apply, if that is another.
+    """
     node, keys = job.config.dataset.get(split), job.config.loader[loader or split]
-    asked = _UserLoaderKeys(job, loader or split)
+    user_keys = _UserLoaderKeys(job, loader or split)
     if node is None:
         return None
     if "_target_" in node:
-        return _build_data(node, f"dataset.{split}", keys, asked)
-    return {name: _build_data(each, f"dataset.{split}.{name}", keys, asked) for name, each in node.items()}
+        return _build_data(node, f"dataset.{split}", keys, user_keys)
+    return {name: _build_data(each, f"dataset.{split}.{name}", keys, user_keys) for name, each in node.items()}
 
 
-def _build_data(node: Node, path: str, keys: Node, asked: _UserLoaderKeys) -> xt.Data:
+def _build_data(node: Node, path: str, keys: Node, user_keys: _UserLoaderKeys) -> xt.Data:
     # A mistake in the test data's node must not wait for the end of training to show.
     check_targets(node, path)
     keys = {"_target_": "torch.utils.data.DataLoader", **keys}
@@ -84,12 +44,12 @@ def _build_data(node: Node, path: str, keys: Node, asked: _UserLoaderKeys) -> xt
     samplers: Node = {name: keys.pop(name) for name in ("sampler", "batch_sampler") if name in keys}
     check_targets({name: {**each, "_partial_": True} for name, each in samplers.items() if each}, "loader")
     check_targets({**keys, "_partial_": True}, "loader")
-    # The dataset is built inside the function, so that one whose generator is spent can be built again.
-    return xt.Data(functools.partial(_build_loader, node, path, keys, functions, samplers, asked), **for_engine)
+    # The dataset is built inside the function, so that an exhausted generator can be built again.
+    return xt.Data(functools.partial(_build_loader, node, path, keys, functions, samplers, user_keys), **for_engine)
 
 
 def _build_function(spec: str | Node | None, path: str) -> Any:
-    """A dotted name, a function with some arguments bound, or a callable object built from its node."""
+    """For `collate_fn` and the like: from a dotted name, a function's node, or a class's node."""
     if spec is None:
         return None
     if isinstance(spec, str):
@@ -108,11 +68,12 @@ def _build_function(spec: str | Node | None, path: str) -> Any:
 
 
 def _build_loader(
-    node: Node, path: str, keys: Node, functions: Node, samplers: Node, asked: _UserLoaderKeys
+    node: Node, path: str, keys: Node, functions: Node, samplers: Node, user_keys: _UserLoaderKeys
 ) -> Iterable[Any]:
+    """Build the dataset and its loader. `keys`, `functions` and `samplers` are all the loader's arguments."""
     dataset = build_node(node, path)
     if isinstance(dataset, DataLoader):
-        asked.check_ready(dataset, node, path)
+        user_keys.check_against_loader(dataset, node, path)
         return dataset
     if not isinstance(dataset, IterableDataset) and not _is_map_style(dataset):
         if not isinstance(dataset, Iterable):
@@ -120,11 +81,11 @@ def _build_loader(
                 f"{path} must give a dataset, an iterable or a DataLoader, but {node['_target_']} returned "
                 f"{type(dataset).__name__}. Return the data from it."
             )
-        dataset = PlainIterable(dataset)
+        dataset = _AsIterableDataset(dataset)
     samplers = {name: _build_sampler(each, f"loader.{name}", dataset) for name, each in samplers.items() if each}
     unused = _unused_keys(keys, samplers, isinstance(dataset, IterableDataset))
-    asked.check_unused(unused, path)
-    # These only tune the workers, so that num_workers=0 alone serves for debugging.
+    user_keys.check_unused(unused, path)
+    # These only tune workers, and are dropped so that num_workers=0 alone is enough for debugging.
     left_out = {*unused, *(() if keys.get("num_workers") else _WORKER_KEYS)}
     make = node_factory({key: value for key, value in keys.items() if key not in left_out}, "loader")
     try:
@@ -142,7 +103,7 @@ def _is_map_style(dataset: Any) -> bool:
 
 
 def _unused_keys(keys: Node, samplers: Node, is_stream: bool) -> dict[str, str]:
-    """Those that do not apply, and why. `DataLoader` would refuse them, also where they are only defaults."""
+    """The loader keys that do not apply, and why. `DataLoader` would refuse them, even if they are only defaults."""
     unused = {}
     if samplers:
         unused["shuffle"] = "whose order is its sampler's. Leave it out."
@@ -159,7 +120,7 @@ def _unused_keys(keys: Node, samplers: Node, is_stream: bool) -> dict[str, str]:
 
 
 def _build_sampler(node: Node, path: str, dataset: Any) -> Any:
-    """The first argument that the node leaves open is the dataset."""
+    """The dataset is passed as the first argument, if the node leaves one open."""
     if "_target_" not in node:
         raise ConfigError(f"{path} needs a _target_. Name the sampler's class: {path}._target_=module.Class.")
     make = node_factory(node, path)
@@ -168,7 +129,50 @@ def _build_sampler(node: Node, path: str, dataset: Any) -> Any:
     return make()
 
 
-class PlainIterable(IterableDataset[Any]):
+class _UserLoaderKeys:
+    """The `loader` keys that the user has set for one split. Refuses those that the built dataset makes meaningless."""
+
+    def __init__(self, job: Job, stage: str) -> None:
+        self._job = job
+        self._values = job.config.loader[stage]
+        self._keys: dict[str, str] = {}
+        main = {"fit": "train", "check": "train", "validate": "val"}.get(job.config.mode, job.config.mode)
+        for key in job.origins.under("loader"):
+            parts = key.split(".")[1:]
+            if is_referred_to(job, key) or not parts:
+                continue
+            if parts[0] == stage and len(parts) > 1:
+                self._keys[parts[1]] = key
+            elif stage == main and parts[0] not in SPLITS and parts[0] in self._values:
+                self._keys.setdefault(parts[0], key)
+
+    def refuse(self, name: str, reason: str, other_splits_may_use_it: bool) -> None:
+        """Refuse the key if the user has set it. A file's key for all splits may stay if another can use it."""
+        key = self._keys.get(name)
+        if key is None:
+            return
+        is_shared = key.split(".")[1] == name and name not in TRAINING_ONLY
+        if self._job.origins.is_typed(key) or not (is_shared and other_splits_may_use_it):
+            raise no_effect(self._job, key, reason)
+
+    def check_against_loader(self, loader: DataLoader[Any], node: Node, path: str) -> None:
+        """A `DataLoader` that the dataset's target returns is used as it is, so refuse keys that disagree with it."""
+        others_differ = any(each.get("_target_") != node["_target_"] for each in self._job.config.dataset.values())
+        actual = vars(loader) | {"shuffle": not isinstance(loader.sampler, SequentialSampler)}
+        if isinstance(loader.dataset, IterableDataset):
+            actual["shuffle"] = False
+        for name in self._keys.keys() - {*_ENGINE_KEYS}:
+            if self._values[name] is not None and self._values[name] != actual.get(name):
+                reason = f"on {path}, as {node['_target_']} returns a DataLoader. Set it there, or return the dataset."
+                self.refuse(name, reason, others_differ)
+
+    def check_unused(self, unused: dict[str, str], path: str) -> None:
+        for name, reason in unused.items():
+            if self._values.get(name):
+                self.refuse(name, f"on {path}, {reason}", len(self._job.config.dataset) > 1)
+
+
+class _AsIterableDataset(IterableDataset[Any]):
     """Lets a `DataLoader` read any iterable, such as a generator."""
 
     def __init__(self, source: Iterable[Any]) -> None:

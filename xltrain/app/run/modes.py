@@ -1,4 +1,4 @@
-"""What each `mode` does, on one of a job's processes."""
+"""What each `mode` does on one of a job's processes, and the two callbacks that the command line adds to the engine."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from pathlib import Path
 import torch
 
 import xltrain as xt
-from xltrain._utils.console import counted, logger
 from xltrain._utils.metric_direction import of_name
 from xltrain.accel import Accelerator
 from xltrain.app.config import _record
@@ -27,18 +26,17 @@ from xltrain.app.process import gc_paused
 from xltrain.app.run.build import build_epoch_policy, build_task, engine_keywords, refuse_unused_optimizer_keys
 from xltrain.app.run.hparams import write_hparams
 from xltrain.app.run.loaders import build_split
-from xltrain.app.run.output import display_path, file_name, print_results, print_resume_command, run_logging
-from xltrain.app.run.predictions import write_json_lines
+from xltrain.app.run.output import print_results, print_resume_command, run_logging
+from xltrain.app.run.predictions import write_predictions
 from xltrain.app.run.summary import mark_failed, mark_summary, result_metrics, run_result
 from xltrain.app.run.trained import export_weights
 from xltrain.checkpoint.weights import FrozenWeightsChanged
-from xltrain.storage.files import atomic_write
 from xltrain.storage.run_folder import RunFolder
 from xltrain.storage.uploader import upload_records
 
 
 def run_engine_mode(job: Job, accel: Accelerator, rank: int) -> None:
-    """Fit, test or predict. For the last two, the job's checkpoint has been chosen."""
+    """Fit, validate, test or predict. For all but the first, the job's checkpoint has been chosen already."""
     mode = {"fit": _fit, "validate": _evaluate, "test": _evaluate, "predict": _predict}[job.config.mode]
     detect_anomaly = job.config.detect_anomaly or torch.is_anomaly_enabled()
     with run_logging(rank), torch.autograd.set_detect_anomaly(detect_anomaly):
@@ -55,7 +53,7 @@ def run_engine_mode(job: Job, accel: Accelerator, rank: int) -> None:
         finally:
             if recorder.started and job.config.mode != "predict":
                 write_hparams(job)
-        # The engine has uploaded all but this command's own closing records.
+        # The engine has uploaded everything but what this command wrote after it had finished.
         if rank == 0 and job.remote is not None:
             warning = upload_records(job.folder, job.remote, strict=True)
             if warning is not None:
@@ -63,6 +61,7 @@ def run_engine_mode(job: Job, accel: Accelerator, rank: int) -> None:
 
 
 def run_export(job: Job, rank: int) -> int:
+    """`mode=export`, which only rank 0 works on. Returns the exit status."""
     if rank == 0:
         with run_logging(rank):
             export_weights(job)
@@ -71,6 +70,7 @@ def run_export(job: Job, rank: int) -> int:
 
 
 def run_check(job: Job) -> int:
+    """`mode=check`: examine every configured loader, and train nothing. Returns the exit status."""
     from xltrain.app.run.data_report import check_data
 
     splits: dict[str, xt.Data] = {}
@@ -85,10 +85,9 @@ def run_check(job: Job) -> int:
 
 
 def _fit(job: Job, engine: xt.Engine) -> None:
+    """Train, then test the best checkpoint if there is test data."""
     with gc_paused():
-        # The first optimizer and the first log would load these, with the garbage collector running.
-        for module in ("torch._dynamo", "torch.utils.tensorboard"):
-            importlib.import_module(module)
+        importlib.import_module("torch.utils.tensorboard")  # The first log would, with the garbage collector running.
     config = job.config
     train, val, test = (build_split(job, split) for split in ("train", "val", "test"))
     task = build_task(config)
@@ -103,7 +102,7 @@ def _fit(job: Job, engine: xt.Engine) -> None:
             with _recording_test_failure(job.folder, engine.rank):
                 try:
                     tested = engine.evaluate(task, test, checkpoint)
-                except FrozenWeightsChanged:  # A layer has thawed since that checkpoint.
+                except FrozenWeightsChanged:  # A frozen layer has been trained since that checkpoint.
                     tested = engine.evaluate(build_task(config), test, checkpoint)
                 metrics = {**metrics, **tested}
     except (xt.Interrupted, KeyboardInterrupt):
@@ -116,13 +115,13 @@ def _fit(job: Job, engine: xt.Engine) -> None:
 
 
 def _metric_steps(job: Job) -> dict[str, int]:
-    """The summary has the step of the weights that were last validated or tested."""
+    """From `summary.json`: the step of the weights that were last validated (`val`) and tested (`test`)."""
     result = run_result(job.folder)
     return result.metric_steps if result else {}
 
 
 def _require_objective(job: Job, result: xt.Result) -> None:
-    """One run makes nothing of a file's objective, and a sweep checks its own."""
+    """Refuse an `objective` given on the command line that the run never logged. A sweep checks its own."""
     objective = job.config.objective
     known = (None, "val/loss", "best/val/loss", *result_metrics(result))
     if job.origins.is_typed("objective") and not job.is_in_sweep and objective not in known:
@@ -132,18 +131,20 @@ def _require_objective(job: Job, result: xt.Result) -> None:
 
 @contextlib.contextmanager
 def _recording_test_failure(folder: Path, rank: int) -> Iterator[None]:
-    """`fit` has left a summary that says "completed", and that is only true once the test has run."""
+    """Correct `summary.json` if the final test fails, since `fit` has already written "completed" there."""
     try:
         yield
     except BaseException as error:
         if rank == 0 and isinstance(error, xt.Interrupted | KeyboardInterrupt):
-            mark_summary(folder, status="interrupted", reason=getattr(error, "signal", signal.SIGINT).name)
+            received = error.signal if isinstance(error, xt.Interrupted) else signal.SIGINT
+            mark_summary(folder, status="interrupted", reason=received.name)
         elif rank == 0:
             mark_failed(folder, f"{type(error).__name__}: {error}")
         raise
 
 
 def _evaluate(job: Job, engine: xt.Engine) -> None:
+    """`mode=validate` and `mode=test`."""
     split, evaluate = {"test": ("test", engine.evaluate), "validate": ("val", engine.validate)}[job.config.mode]
     data = build_split(job, split)
     _warn_if_untrained(job)
@@ -157,6 +158,7 @@ def _evaluate(job: Job, engine: xt.Engine) -> None:
 
 
 def _predict(job: Job, engine: xt.Engine) -> None:
+    """`mode=predict`, on `dataset.predict` or else on the test data."""
     split = next(split for split in ("predict", "test") if split in job.config.dataset)
     data = build_split(job, split, loader="predict")
     assert data is not None
@@ -166,32 +168,9 @@ def _predict(job: Job, engine: xt.Engine) -> None:
     _warn_if_untrained(job)
     for name, each in data.items():
         batches = list(engine._predict(task, each, job.config.checkpoint))
-        file = RunFolder(job.folder).prediction_file(file_name(name), engine.rank)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(file) as stream:
-            torch.save({"indices": [each[0] for each in batches], "outputs": [each[1] for each in batches]}, stream)
-        if engine.rank == 0:
-            _remove_other_ranks(RunFolder(job.folder), file_name(name), first=engine.world_size)
-            others = ", and the other ranks theirs beside it" * (engine.world_size > 1)
-            logger.info(f"Wrote {counted(len(batches), 'batch')} to {display_path(job, file)}{others}.")
-        lines = RunFolder(job.folder).prediction_lines(file_name(name))
-        if engine.rank == 0:
-            lines.unlink(missing_ok=True)  # It is an earlier prediction's.
-        if job.config.predictions == "jsonl":
-            count = write_json_lines(lines, batches, engine.rank, engine.world_size)
-            if engine.rank == 0:
-                logger.info(f"Wrote {counted(count, 'line')} to {display_path(job, lines)}.")
+        write_predictions(job, name, batches, engine.rank, engine.world_size)
     if engine.rank == 0:
         _record_command(job, {}, {})
-
-
-def _remove_other_ranks(folder: RunFolder, loader: str, first: int) -> None:
-    """An earlier prediction may have had more ranks."""
-    pattern = folder.prediction_file(loader, "*")
-    for file in pattern.parent.glob(pattern.name):
-        rank = file.stem.removeprefix(pattern.stem.rstrip("*"))
-        if rank.isdigit() and int(rank) >= first:
-            file.unlink(missing_ok=True)
 
 
 def _warn_if_untrained(job: Job) -> None:
@@ -201,7 +180,7 @@ def _warn_if_untrained(job: Job) -> None:
 
 
 def _record_command(job: Job, metrics: dict[str, float], steps: dict[str, int]) -> None:
-    """Record a test or a prediction. In a folder with no training, nothing else would say that it completed."""
+    """Add this command to `run.json`. In a folder with no training, also write the summary, as nothing else would."""
     _record.write(job, continues=True)
     result = run_result(job.folder)
     trained = result is not None and result.steps > 0
@@ -212,44 +191,49 @@ def _record_command(job: Job, metrics: dict[str, float], steps: dict[str, int]) 
 
 
 class _ConfigRecorder(xt.Callback):
-    """Waits until the engine has accepted the config, so that a refused override leaves the run as it was.
+    """Saves the config in `run.json`, but only once it works, so that a refused override leaves the run as it was.
 
-    A resumed run must also have made a step or ended well, as a wrong path shows only when the data is read.
+    For a new run, that is when the engine has accepted it. A resumed run must also have made a step or ended well,
+    since a wrong path shows only when the data is read.
     """
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._due = False
+        self._unsaved = False
         self.started = False
 
     def on_start(self, run: xt.Run) -> None:
-        # A try-out in a real run's folder leaves that run's record alone.
-        trying = self._job.config.engine.get("fast_dev_run") and RunFolder(self._job.folder).checkpoints.path.exists()
-        if run.rank or self.started or trying:
+        # A `fast_dev_run` in a real run's folder leaves that run's saved config alone.
+        is_trial = self._job.config.engine.get("fast_dev_run") and RunFolder(self._job.folder).checkpoints.path.exists()
+        if run.rank or self.started or is_trial:
             return
         self.started = True
         if self._job.config.mode == "fit":
-            self._due = True
+            self._unsaved = True
             if not run.step:
-                self._write()
+                self._save()
             # Indented, it is a code block, in which nothing is read as Markdown or HTML.
             run.writer.add_text("config", textwrap.indent(_record.as_yaml(self._job), "    "), run.step)
 
     def on_step_end(self, run: xt.Run) -> None:
-        self._write()
+        self._save()
 
     def on_end(self, run: xt.Run, error: BaseException | None) -> None:
         if not isinstance(error, Exception):
-            self._write()
+            self._save()
 
-    def _write(self) -> None:
-        if self._due:
-            self._due = False
+    def _save(self) -> None:
+        if self._unsaved:
+            self._unsaved = False
             _record.write(self._job, continues=self._job.config.resume is not None)
 
 
 class _ObjectiveDirection(xt.Callback):
-    """Answers a job that only asks. In any other job, it checks that the sweep was right to go by the name."""
+    """Looks up whether a sweep's objective is better lower or higher. A torchmetrics metric tells only at run time.
+
+    A job with a `direction_file` writes the answer there and ends. Any other job checks it against the direction that
+    the sweep inferred from the metric's name.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job

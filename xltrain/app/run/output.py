@@ -1,4 +1,4 @@
-"""What the command line adds to a run's output: its log file, short warnings, and the closing lines."""
+"""What the command line adds to a run's output: its log file, short warnings, and the final results."""
 
 from __future__ import annotations
 
@@ -21,90 +21,59 @@ from xltrain.app.process import print_error
 from xltrain.errors import XltrainWarning
 from xltrain.storage.run_folder import RunFolder
 
-# Hydra has every logger print at the level INFO, at which these log each request.
+# Hydra sets the root logger to INFO, at which these libraries log every request.
 _VERBOSE_LIBRARIES = ("aiobotocore", "alembic", "botocore", "httpcore", "httpcore2", "httpx", "httpx2", "urllib3")
 _TOO_MANY_WORKERS = re.compile(r"This DataLoader will create (\d+) worker.* in current system is (\d+)")
 
 
-class _RedactingStream:
-    """A stream that may be a file: a sweep's job has its output in its folder, and so in its remote copy."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        self._stream.write(redaction.redacted(text))
-        return len(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
-@contextlib.contextmanager
-def _redacting() -> Iterator[None]:
-    redact_logs()
-    with contextlib.ExitStack() as stack:
-        if redaction.known():
-            stack.enter_context(contextlib.redirect_stdout(_RedactingStream(sys.stdout)))  # type: ignore[type-var]
-            stack.enter_context(contextlib.redirect_stderr(_RedactingStream(sys.stderr)))  # type: ignore[type-var]
-        yield
-
-
 @contextlib.contextmanager
 def run_logging(rank: int) -> Iterator[None]:
-    """Copy xltrain's lines to Hydra's log file, and show its warnings from rank 0 alone, without source lines."""
+    """Copy xltrain's log to Hydra's log file, and show its warnings on rank 0 only, without source lines."""
     files = [handler for handler in logging.getLogger().handlers if isinstance(handler, logging.FileHandler)]
-    usual = warnings.showwarning
+    original = warnings.showwarning
     shown: set[str] = set()
 
-    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+    def show(message: Warning | str, category: type[Warning], *location: Any, **more: Any) -> None:
         # Python forgets what it has shown whenever a library changes the filters.
         if str(message) in shown:
             return
         shown.add(str(message))
-        crowded = _TOO_MANY_WORKERS.match(str(message))
-        if crowded:
+        workers = _TOO_MANY_WORKERS.match(str(message))
+        if workers:
             if rank == 0:
-                logger.info(f"data: {crowded[1]} workers share {counted(int(crowded[2]), 'core')}; fewer may be faster")
+                logger.info(f"data: {workers[1]} workers share {counted(int(workers[2]), 'core')}; fewer may be faster")
         elif not issubclass(category, XltrainWarning):
-            usual(message, category, *place, **more)
+            original(message, category, *location, **more)
         elif rank == 0 and sys.stderr.isatty():
             print_error(f"{CLEAR_LINE}Warning: {message}")
         elif rank == 0:
             print_error(f"Warning: {message}")
 
     warnings.showwarning = show
-    _quieten_libraries()
+    _quiet_verbose_libraries()
     for file in files:
         logger.addHandler(file)
     try:
-        with _redacting():
+        with _redacted_output():
             yield
     except Exception:
         for file in files:
             file.handle(logger.makeRecord(logger.name, logging.ERROR, "", 0, "The run failed.", (), sys.exc_info()))
         raise
     finally:
-        warnings.showwarning = usual
+        warnings.showwarning = original
         for file in files:
             logger.removeHandler(file)
-
-
-def _quieten_libraries() -> None:
-    """A level that the user has given one of them stands, as does `hydra.verbose`."""
-    for library in map(logging.getLogger, _VERBOSE_LIBRARIES):
-        if library.level == logging.NOTSET and library.getEffectiveLevel() == logging.INFO:
-            library.setLevel(logging.WARNING)
 
 
 def print_results(
     job: Job, metrics: Mapping[str, float | None], steps: Mapping[str, int], best: Mapping[str, Any] | None = None
 ) -> None:
-    """A table for each step that figures are from. `steps` has it by their prefix, and under `""` for all others."""
+    """Print a table for each step that metrics come from. `steps` has that by prefix, and under `""` for the rest."""
     shown = {name: _format_metric(value) for name, value in metrics.items() if not name.startswith(("perf/", "epoch/"))}
     width, tables = max(map(len, shown), default=0), collections.defaultdict(list)
-    for name, figure in shown.items():
-        tables[steps.get(name.partition("/")[0], steps[""])].append(f"  {name:<{width}}  {figure}")
+    for name, text in shown.items():
+        tables[steps.get(name.partition("/")[0], steps[""])].append(f"  {name:<{width}}  {text}")
     for step, lines in tables.items():
         logger.info("\n".join([f"Results at step {step:,}", *lines]))
     if not shown:
@@ -117,12 +86,6 @@ def print_results(
     logger.info(f"Curves: tensorboard --logdir {shlex.quote(display_path(job, job.folder))}")
 
 
-def _format_metric(value: float | None) -> str:
-    if value is None:
-        return "nan"
-    return f"{value:.5g}"
-
-
 def print_resume_command(job: Job) -> None:
     if RunFolder(job.folder).has_checkpoint():
         override = shlex.quote(f"resume={quoted(display_path(job, job.folder))}")
@@ -132,12 +95,44 @@ def print_resume_command(job: Job) -> None:
 
 
 def display_path(job: Job, path: Path) -> str:
-    """`path` as seen from the folder that the command was typed in."""
+    """`path` relative to the folder that the command was typed in, if it lies there."""
     if path.is_relative_to(job.project):
         return str(path.relative_to(job.project))
     return str(path)
 
 
-def file_name(name: str) -> str:
-    """A loader's name as one part of a path."""
-    return re.sub(r"^\.|[/\\%\0]", lambda match: f"%{ord(match[0]):02X}", name)
+def _quiet_verbose_libraries() -> None:
+    """A level that the user has set for one of them is kept, as is `hydra.verbose`."""
+    for library in map(logging.getLogger, _VERBOSE_LIBRARIES):
+        if library.level == logging.NOTSET and library.getEffectiveLevel() == logging.INFO:
+            library.setLevel(logging.WARNING)
+
+
+def _format_metric(value: float | None) -> str:
+    if value is None:
+        return "nan"
+    return f"{value:.5g}"
+
+
+@contextlib.contextmanager
+def _redacted_output() -> Iterator[None]:
+    redact_logs()
+    with contextlib.ExitStack() as stack:
+        if redaction.known():
+            stack.enter_context(contextlib.redirect_stdout(_RedactingStream(sys.stdout)))  # type: ignore[type-var]
+            stack.enter_context(contextlib.redirect_stderr(_RedactingStream(sys.stderr)))  # type: ignore[type-var]
+        yield
+
+
+class _RedactingStream:
+    """Redacts secrets from stdout or stderr. A sweep's job writes these into its folder, and so its remote copy."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(redaction.redacted(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

@@ -1,8 +1,9 @@
-"""`predictions=jsonl`: a line for each sample, from the outputs of whole batches."""
+"""Writes the outputs of `mode=predict`: a `.pt` file for each rank, and with `predictions=jsonl`, a line a sample."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,24 +13,46 @@ import torch
 import torch.distributed as dist
 
 from xltrain._utils.batch_size import GuessedSize, size_of
+from xltrain._utils.console import counted, logger
 from xltrain._utils.tree import branches
+from xltrain.app.config._job import Job
+from xltrain.app.run.output import display_path
 from xltrain.errors import ConfigError
 from xltrain.storage.files import atomic_write, to_json
+from xltrain.storage.run_folder import RunFolder
 
 _PredictedBatch = tuple[int, Any, int | None]
-"""Its place in the pass, its output, and its number of samples if that is known."""
+"""The batch's index in the loader, its output, and its number of samples if that is known."""
 _ARRAYS = (torch.Tensor, np.ndarray)
+
+
+def write_predictions(job: Job, loader: str, batches: list[_PredictedBatch], rank: int, world_size: int) -> None:
+    """Write the outputs for one loader, in place of any earlier ones. All ranks must call this."""
+    folder, name = RunFolder(job.folder), _as_file_name(loader)
+    file, lines = folder.prediction_file(name, rank), folder.prediction_lines(name)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(file) as stream:
+        torch.save({"indices": [each[0] for each in batches], "outputs": [each[1] for each in batches]}, stream)
+    if rank == 0:
+        _remove_files_of_ranks(folder, name, first=world_size)
+        lines.unlink(missing_ok=True)
+        others = ", and the other ranks theirs beside it" * (world_size > 1)
+        logger.info(f"Wrote {counted(len(batches), 'batch')} to {display_path(job, file)}{others}.")
+    if job.config.predictions == "jsonl":
+        count = write_json_lines(lines, batches, rank, world_size)
+        if rank == 0:
+            logger.info(f"Wrote {counted(count, 'line')} to {display_path(job, lines)}.")
 
 
 def write_json_lines(file: Path, batches: list[_PredictedBatch], rank: int, world_size: int) -> int:
     """Write the file on rank 0, and return its number of lines. All processes must call this."""
-    views: list[Any] = [batches]
+    by_rank: list[Any] = [batches]
     if world_size > 1:
-        views = [None] * world_size
-        dist.gather_object(batches, views if rank == 0 else None)
+        by_rank = [None] * world_size
+        dist.gather_object(batches, by_rank if rank == 0 else None)
     if rank:
         return 0
-    ordered = sorted((batch for view in views for batch in view), key=lambda batch: batch[0])
+    ordered = sorted((batch for own in by_rank for batch in own), key=lambda batch: batch[0])
     outputs = [output for _, output, _ in ordered]
     samples = _split_into_samples(
         outputs, [_batch_size(output, size) for _, output, size in ordered], "predict_step's output"
@@ -40,16 +63,31 @@ def write_json_lines(file: Path, batches: list[_PredictedBatch], rank: int, worl
     return len(samples)
 
 
+def _as_file_name(name: str) -> str:
+    """A loader's name, percent-escaped so that it is a single part of a path."""
+    return re.sub(r"^\.|[/\\%\0]", lambda match: f"%{ord(match[0]):02X}", name)
+
+
+def _remove_files_of_ranks(folder: RunFolder, loader: str, first: int) -> None:
+    """Remove the files of the ranks from `first` on, which an earlier prediction on more ranks has left."""
+    pattern = folder.prediction_file(loader, "*")
+    for file in pattern.parent.glob(pattern.name):
+        rank = file.stem.removeprefix(pattern.stem.rstrip("*"))
+        if rank.isdigit() and int(rank) >= first:
+            file.unlink(missing_ok=True)
+
+
 def _batch_size(output: Any, size: int | None) -> int | None:
+    """The loader's batch size where it is certain, and otherwise the size that the output suggests."""
     if size is None or isinstance(size, GuessedSize):
         return size_of(output) or size
     return size
 
 
 def _split_into_samples(parts: list[Any], sizes: list[int | None], name: str) -> list[Any]:
-    """One value a sample, from the same part of every batch's output.
+    """One value for each sample. `parts` holds the same part of every batch's output, and `name` says which.
 
-    All batches are judged together, as a list of two columns looks like the samples of a batch of two.
+    All batches are judged together, since a list of two fields looks like the samples of a batch of two.
     """
     fits = all(_length(part) == size and size is not None for part, size in zip(parts, sizes, strict=True))
     if all(isinstance(part, _ARRAYS) for part in parts) and fits:
@@ -78,7 +116,7 @@ def _split_into_samples(parts: list[Any], sizes: list[int | None], name: str) ->
 
 
 def _are_samples(parts: list[Any], children: list[dict[Any, Any]], sizes: list[int | None], name: str) -> bool:
-    """For containers that have as many entries as their batch has samples. Those may be fields all the same."""
+    """Whether containers with as many entries as their batch has samples hold samples. They may hold fields."""
     columns = [
         key
         for key in children[0]
@@ -97,7 +135,7 @@ def _are_samples(parts: list[Any], children: list[dict[Any, Any]], sizes: list[i
         return False
     if sizes[0] == 1:
         return True
-    if isinstance(parts[0], tuple):  # A tensor of one number is a figure of the whole batch, such as its loss.
+    if isinstance(parts[0], tuple):  # A tensor of one number describes the whole batch, such as its loss.
         return not any(isinstance(child, _ARRAYS) and not child.ndim for child in entries)
     return len(parts) == 1  # Keys that come again in each batch name fields.
 

@@ -1,4 +1,7 @@
-"""The project that a run's task is built in, from a process that may have started anywhere and imported anything."""
+"""For `xt.load`: finds the project folder with a run's code, and imports from it.
+
+The calling process may have started anywhere, and may have imported other modules under the same names.
+"""
 
 from __future__ import annotations
 
@@ -21,38 +24,60 @@ _RESERVED_MODULES = {"__main__", "xltrain", *sys.stdlib_module_names}
 
 
 def find_project(record: Record, folder: Path | None) -> Path:
-    """The folder with the run's code. A project that was copied or moved with its run goes before the original."""
+    """The folder with the run's code. A project that was copied or moved along with the run wins over the original."""
     trainings = [start for start in record.starts if "folder" in start and start.get("mode", "fit") == "fit"]
     start: dict[str, Any] = next(reversed(trainings), {})
     original = Path(str(start.get("folder", Path.cwd())))
-    places, others = [original], [Path.cwd()]
+    likely, others = [original], [Path.cwd()]
     if folder is not None:
-        places = [*_at_same_relative_path(start, folder), original]
+        likely = [*_at_same_relative_path(start, folder), original]
         others = [*folder.parents, Path.cwd()]
     names = modules_of_model(record.written())
-    with_code = [place for place in (*places, *others) if any(has_module(place, name) for name in names)]
+    with_code = [candidate for candidate in (*likely, *others) if any(has_module(candidate, name) for name in names)]
     if with_code:
         return _choose_by_digest(
             with_code[0], original, names, start.get("code") if start.get("mode") == "fit" else None
         )
-    with_configs = [place for place in places if (place / "conf").is_dir()]
-    return next(place for place in (*with_configs, original, Path.cwd()) if place.is_dir())
+    with_configs = [candidate for candidate in likely if (candidate / "conf").is_dir()]
+    return next(candidate for candidate in (*with_configs, original, Path.cwd()) if candidate.is_dir())
+
+
+@contextlib.contextmanager
+def inside_project(project: Path) -> Iterator[None]:
+    """Make imports and relative paths mean what they did in training, until the block ends.
+
+    A module whose name this process has given to other code is refused. Both cannot be loaded at once: an import inside
+    a method would later get whichever one holds the name.
+    """
+    finder, previous_cwd = _NameConflictFinder(project), os.getcwd()
+    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in finder.conflicts}
+    sys.meta_path.insert(0, finder)
+    sys.path.insert(0, str(project))
+    try:
+        os.chdir(project)
+        yield
+    finally:
+        sys.modules.update(hidden)
+        sys.meta_path.remove(finder)
+        sys.path.remove(str(project))
+        os.chdir(previous_cwd)
 
 
 def _at_same_relative_path(start: dict[str, Any], folder: Path) -> list[Path]:
+    """Where the project is now, if it has moved along with the run's `folder`."""
     project, run = start.get("folder"), start.get("run_dir")
-    if run is None:  # Only Hydra has noted where a run of the first release lay.
+    if run is None:  # For a run of the first release, only Hydra's files record its folder.
         try:
             runtime = yaml.safe_load((RunFolder(folder).hydra / "hydra.yaml").read_bytes())["hydra"]["runtime"]
             project, run = runtime["cwd"], runtime["output_dir"]
         except (OSError, yaml.YAMLError, LookupError, TypeError):
             return []
-    way = os.path.relpath(str(project), str(run))
-    return [Path(os.path.normpath(each / way)) for each in (folder, folder.resolve())]
+    relative = os.path.relpath(str(project), str(run))
+    return [Path(os.path.normpath(each / relative)) for each in (folder, folder.resolve())]
 
 
 def _differing_files(one: Path, other: Path) -> tuple[Path, Path] | None:
-    """Two files in which two modules or packages differ, if they do."""
+    """The first pair of files in which two modules or packages differ, or None."""
     if one.resolve() == other.resolve():
         return None
     pairs = [(one, other)]
@@ -66,55 +91,42 @@ def _differing_files(one: Path, other: Path) -> tuple[Path, Path] | None:
 
 
 def _choose_by_digest(beside: Path, original: Path, names: list[str], trained: str | None) -> Path:
-    """A run that was copied into another project looks just like a project that was copied with its run."""
+    """Choose between the project `beside` the run and the `original`, by the digest of the code that was `trained`.
+
+    A run that was copied into another project looks just like a project that was copied with its run.
+    """
     shared = [name for name in names if has_module(beside, name) and has_module(original, name)]
     differences = (_differing_files(source_of(beside, name), source_of(original, name)) for name in shared)
     files = next(filter(None, differences), None)
     if files is None:
         return beside
-    doubt = f"{files[0]}, beside the run, differs from {files[1]}, where it was trained"
-    if trained is None:  # Earlier releases have noted no digest.
-        text = f"{doubt}. The task is built with the first; for the other, build it yourself and pass task=..."
+    conflict = f"{files[0]}, beside the run, differs from {files[1]}, where it was trained"
+    if trained is None:  # Earlier releases recorded no digest.
+        text = f"{conflict}. The task is built with the first; for the other, build it yourself and pass task=..."
         warnings.warn(text, XltrainWarning, 1)
         return beside
-    for place in (beside, original):
-        if digest(place, names) == trained:
-            return place
-    raise ConfigError(f"{doubt}, and neither is as it was then. Build the task yourself, and pass task=...")
+    for candidate in (beside, original):
+        if digest(candidate, names) == trained:
+            return candidate
+    raise ConfigError(f"{conflict}, and neither is as it was then. Build the task yourself, and pass task=...")
 
 
-@contextlib.contextmanager
-def inside_project(project: Path) -> Iterator[None]:
-    """Imports and relative paths mean what they did in training. Another project's module of the same name is refused.
+class _NameConflictFinder:
+    """A `sys.meta_path` finder that refuses the project's modules whose names this process has given to other code.
 
-    Both cannot be had at once: an import inside a method would later get whichever one holds the name.
+    Only a finder can refuse just those that the task imports, and before they run. A look at `sys.modules` afterwards
+    is too late for a module that registers something, and a None there raises `ImportError`, which code often catches.
     """
-    guard, caller = _Namesakes(project), os.getcwd()
-    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in guard.files}
-    sys.meta_path.insert(0, guard)
-    sys.path.insert(0, str(project))
-    try:
-        os.chdir(project)
-        yield
-    finally:
-        sys.modules.update(hidden)
-        sys.meta_path.remove(guard)
-        sys.path.remove(str(project))
-        os.chdir(caller)
-
-
-class _Namesakes:
-    """A finder that refuses the project's modules whose names this process has given to other code."""
 
     def __init__(self, project: Path) -> None:
-        self.files: dict[str, tuple[Path, Path]] = {}
+        self.conflicts: dict[str, tuple[Path, Path]] = {}
         own = {entry.name.removesuffix(".py") for entry in project.iterdir()} - _RESERVED_MODULES
         for name, module in list(sys.modules.items()):
             top = name.partition(".")[0]
-            if top not in own or top in self.files or not getattr(module, "__file__", None):
+            if top not in own or top in self.conflicts or not getattr(module, "__file__", None):
                 continue
             imported, source = Path(str(module.__file__)), source_of(project, name)
-            # A mere folder, such as a run's `wandb/`, does not take the place of an installed library.
+            # A folder that is no package, such as a run's `wandb/`, does not shadow an installed library.
             is_installed = not {"site-packages", "dist-packages"}.isdisjoint(imported.parts)
             if not source.exists() or (is_installed and not has_module(project, top)):
                 continue
@@ -124,11 +136,11 @@ class _Namesakes:
                 imported = imported.parent
             files = _differing_files(source, imported)
             if files is not None:
-                self.files[top] = files
+                self.conflicts[top] = files
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in self.files:
-            wanted, imported = self.files[name]
+        if name in self.conflicts:
+            wanted, imported = self.conflicts[name]
             raise ConfigError(
                 f"The run's task needs {wanted}, but this process has imported {name} from elsewhere, and {imported} "
                 "differs. A name stands for one module at a time. Load the run in a new process, or build the task "

@@ -1,4 +1,4 @@
-"""The command line's dealings with `summary.json`: what the engine could not record, and reading it back."""
+"""`summary.json` for the command line: records what the engine could not, and reads it back for tables. No torch."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def mark_summary(folder: Path, **fields: Any) -> None:
 
 
 def run_result(folder: Path) -> Result | None:
+    """The `Result` in a run's folder, or None."""
     return read_result(RunFolder(folder).summary)
 
 
@@ -53,8 +54,36 @@ def read_result(file: Path) -> Result | None:
     )
 
 
+def result_metrics(result: Result | None) -> dict[str, float]:
+    """Each metric's last value; and under `best/`, its value at the best checkpoint, or else its last again."""
+    if result is None:
+        return {}
+    at_best = result.metrics
+    if result.best is not None:
+        at_best = at_best | result.best["metrics"] | {"step": result.best["step"]}
+    return {f"best/{name}": value for name, value in at_best.items()} | result.metrics
+
+
+def step_columns(result: Result | None, names: Iterable[str]) -> dict[str, int | None]:
+    """For a table of the metrics `names`, the steps that they come from: `best/step`, `val/step` and `test/step`."""
+    known: dict[str, int] = {}
+    if result is not None:
+        known = dict(result.metric_steps)
+        if result.best is not None or "val" in known:
+            known["best"] = result.best["step"] if result.best else known["val"]
+    kinds = {"test" if name.startswith("best/test/") else name.partition("/")[0] for name in names}
+    return {f"{kind}/step": known.get(kind) for kind in ("best", "val", "test") if kind in kinds}
+
+
+def error_line(result: Result | None) -> str:
+    """The first line of a failed run's error."""
+    if result is None or result.error is None:
+        return ""
+    return result.error.strip().partition("\n")[0]
+
+
 def _logged_steps(file: Path, metrics: dict[str, float]) -> dict[str, int]:
-    """For a summary of an earlier release, which has no `metric_steps`."""
+    """`metric_steps` from the metrics log, for a summary of an earlier release, which lacks it."""
     step = last_step_with(file, "val/") if any(name.startswith("val/") for name in metrics) else None
     return {} if step is None else {"val": step}
 
@@ -67,34 +96,6 @@ def _checked_best(best: Any) -> dict[str, Any] | None:
     return best
 
 
-def result_metrics(result: Result | None) -> dict[str, float]:
-    """The last value of each metric; and under `best/`, its value at the best checkpoint, or else its last too."""
-    if result is None:
-        return {}
-    at_best = result.metrics
-    if result.best is not None:
-        at_best = at_best | result.best["metrics"] | {"step": result.best["step"]}
-    return {f"best/{name}": value for name, value in at_best.items()} | result.metrics
-
-
-def step_columns(result: Result | None, names: Iterable[str]) -> dict[str, int | None]:
-    """For the figures called `names`, the steps of their weights: `best/step`, `val/step` and `test/step`."""
-    known: dict[str, int] = {}
-    if result is not None:
-        known = dict(result.metric_steps)
-        if result.best is not None or "val" in known:
-            known["best"] = result.best["step"] if result.best else known["val"]
-    kinds = {"test" if name.startswith("best/test/") else name.partition("/")[0] for name in names}
-    return {f"{kind}/step": known.get(kind) for kind in ("best", "val", "test") if kind in kinds}
-
-
 def _is_metric_value(value: Any) -> bool:
-    """NaN is stored as null."""
+    """Whether it is a number that a table can show. NaN is stored as null."""
     return value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < sys.maxsize)
-
-
-def error_line(result: Result | None) -> str:
-    """The first line of a failed run's error."""
-    if result is None or result.error is None:
-        return ""
-    return result.error.strip().partition("\n")[0]

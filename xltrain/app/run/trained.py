@@ -1,4 +1,4 @@
-"""A run's trained task on the CPU, with no engine."""
+"""A run's trained task on the CPU, with no engine: for `xt.load`, and for `mode=export`."""
 
 from __future__ import annotations
 
@@ -42,29 +42,8 @@ from xltrain.storage.run_folder import RunFolder, is_checkpoint_folder, likelies
 _Location = str | os.PathLike[str]
 
 
-def _read_checkpoint(checkpoint: _Location, folder: Path | None, remote: str | None = None) -> LoadedCheckpoint:
-    """The checkpoint that `checkpoint` means for the run in `folder`."""
-    resolver = CheckpointResolver(
-        folder, remote, None, Communicator(), lambda cause, text: warnings.warn(text, xt.XltrainWarning, 2)
-    )
-    saved = resolver.resolve("checkpoint", checkpoint, None)
-    assert saved is not None
-    return saved
-
-
-def _with_weights(task: xt.Task, saved: LoadedCheckpoint) -> xt.Task:
-    accel = choose("cpu")
-    if parameters.would_round(task, saved.state["model"]):
-        parameters.to_fp32(task)
-    weights = Weights(task.cpu(), accel)
-    weights.load(weights_to_load(saved, weights.state_dict()).weights, saved.origin)
-    run = vars(task).get("run")
-    if run is None or is_idle(run):  # One that an engine gave it may be in progress.
-        task.run = idle_run(task, accel, saved.state)
-    return task.eval()
-
-
 def load_trained_task(run: _Location, checkpoint: _Location, task: xt.Task | None) -> xt.Task:
+    """The body of `xt.load`, which documents the arguments."""
     if not isinstance(run, (str, os.PathLike)):
         raise ConfigError(f"load needs the path of a run folder, but got a {type(run).__name__}. Pass its run_dir.")
     if not isinstance(task, xt.Task | None):
@@ -74,13 +53,13 @@ def load_trained_task(run: _Location, checkpoint: _Location, task: xt.Task | Non
     path = stored_path(Path(os.path.abspath(os.path.expanduser(run))))
     folder: Path | None = None
     if path.is_file() or is_checkpoint_folder(path):
-        around = RunFolder.around(path)
-        if around is not None:
-            folder = around.path
+        enclosing = RunFolder.around(path)
+        if enclosing is not None:
+            folder = enclosing.path
         if checkpoint == "best":
             checkpoint = path
     else:
-        folder = _run_folder(path)
+        folder = _checked_run_folder(path)
     saved = _read_checkpoint(checkpoint, folder)
     if task is None:
         record = None if folder is None else _record.read(folder)
@@ -88,62 +67,11 @@ def load_trained_task(run: _Location, checkpoint: _Location, task: xt.Task | Non
     return _with_weights(task, saved)
 
 
-def _load_from_url(url: str, checkpoint: _Location, task: xt.Task | None) -> xt.Task:
-    if checkpoint == "average":
-        raise ConfigError(f"checkpoint=average needs the run on a disk, but {url} is a URL. Download that folder.")
-    if checkpoint == "best":
-        checkpoint = _remote.checkpoint_under(url, None)
-    elif checkpoint == "last":
-        checkpoint = _remote.checkpoint_under(url, "last")
-    saved = _read_checkpoint(checkpoint, None)
-    if task is None:
-        task = _build_saved_task(_remote.record_under(url), None, url)
-    return _with_weights(task, saved)
-
-
-def _run_folder(path: Path) -> Path:
-    if RunFolder(path).checkpoints.path.is_dir():
-        return path
-    if not path.exists():
-        raise ConfigError(f"{path} does not exist. Give a run folder.")
-    inner = likeliest_run(path)
-    if inner:
-        raise ConfigError(f"{path} is no run, but holds some. Give one of them, such as {inner}.")
-    raise ConfigError(f"{path} is no run that has saved a checkpoint. Give the folder that holds checkpoints/.")
-
-
-def _build_saved_task(record: _record.Record | None, folder: Path | None, origin: str) -> xt.Task:
-    if record is None:
-        raise ConfigError(
-            f"{origin} has no saved config to build the task from, as only runs from the command line have. "
-            "Build it yourself, and pass task=..."
-        )
-    project = find_project(record, folder)
-    places = {"cwd": str(project), "output_dir": str(folder or origin)}
-    written = map_leaves(lambda leaf: _with_runtime_paths(leaf, places), record.values())
-    generators = random_state.capture()
-    try:
-        with inside_project(project):
-            cfg = OmegaConf.create(written)
-            _resolvers.import_missing(cfg, written)
-            # Only what the model needs is resolved: the data's variables need not be set here.
-            with resolving():
-                model, seed = OmegaConf.to_container(cfg.model, resolve=True), OmegaConf.select(cfg, "engine.seed")
-            with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-                return build_task(Config(model=model, engine={"seed": seed or 0}))
-    finally:
-        random_state.restore(generators)
-
-
-def _with_runtime_paths(leaf: Any, places: dict[str, str]) -> Any:
-    """No Hydra job is running to answer `${hydra:runtime.cwd}`."""
-    if not isinstance(leaf, str):
-        return leaf
-    return re.sub(r"\$\{hydra:runtime\.(cwd|output_dir)\}", lambda match: literal(places[match[1]]), leaf)
-
-
 def export_weights(job: Job) -> None:
-    """The folder appears only once it is whole, and an earlier one moves to the run's archive."""
+    """Write the weights to `export/`, in a form that needs no xltrain.
+
+    The folder appears only once it is complete, and an earlier one moves to the run's archive.
+    """
     if job.config.checkpoint is None:
         raise ConfigError("mode=export needs a run's weights, and there are none. Add resume=FOLDER.")
     saved = _read_checkpoint(job.config.checkpoint, job.folder, job.remote)
@@ -171,6 +99,84 @@ def export_weights(job: Job) -> None:
     logger.info(f"Exported {display_path(job, Path(saved.origin))} to {display_path(job, folder.export)}: {files}")
 
 
+def _read_checkpoint(checkpoint: _Location, folder: Path | None, remote: str | None = None) -> LoadedCheckpoint:
+    """The checkpoint that `checkpoint` means for the run in `folder`."""
+    resolver = CheckpointResolver(
+        folder, remote, None, Communicator(), lambda cause, text: warnings.warn(text, xt.XltrainWarning, 2)
+    )
+    saved = resolver.resolve("checkpoint", checkpoint, None)
+    assert saved is not None
+    return saved
+
+
+def _with_weights(task: xt.Task, saved: LoadedCheckpoint) -> xt.Task:
+    """Load the checkpoint's weights into `task`, and return it on the CPU and in `eval()` mode."""
+    accel = choose("cpu")
+    if parameters.would_round(task, saved.state["model"]):
+        parameters.to_fp32(task)
+    weights = Weights(task.cpu(), accel)
+    weights.load(weights_to_load(saved, weights.state_dict()).weights, saved.origin)
+    run = vars(task).get("run")
+    if run is None or is_idle(run):  # A run that an engine gave it may be in progress.
+        task.run = idle_run(task, accel, saved.state)
+    return task.eval()
+
+
+def _load_from_url(url: str, checkpoint: _Location, task: xt.Task | None) -> xt.Task:
+    if checkpoint == "average":
+        raise ConfigError(f"checkpoint=average needs the run on a disk, but {url} is a URL. Download that folder.")
+    if checkpoint == "best":
+        checkpoint = _remote.checkpoint_under(url, None)
+    elif checkpoint == "last":
+        checkpoint = _remote.checkpoint_under(url, "last")
+    saved = _read_checkpoint(checkpoint, None)
+    if task is None:
+        task = _build_saved_task(_remote.record_under(url), None, url)
+    return _with_weights(task, saved)
+
+
+def _checked_run_folder(path: Path) -> Path:
+    if RunFolder(path).checkpoints.path.is_dir():
+        return path
+    if not path.exists():
+        raise ConfigError(f"{path} does not exist. Give a run folder.")
+    inner = likeliest_run(path)
+    if inner:
+        raise ConfigError(f"{path} is no run, but holds some. Give one of them, such as {inner}.")
+    raise ConfigError(f"{path} is no run that has saved a checkpoint. Give the folder that holds checkpoints/.")
+
+
+def _build_saved_task(record: _record.Record | None, folder: Path | None, origin: str) -> xt.Task:
+    """Build the task from a run's saved config, in the run's project, leaving the caller's RNG state as it was."""
+    if record is None:
+        raise ConfigError(
+            f"{origin} has no saved config to build the task from, as only runs from the command line have. "
+            "Build it yourself, and pass task=..."
+        )
+    project = find_project(record, folder)
+    paths = {"cwd": str(project), "output_dir": str(folder or origin)}
+    written = map_leaves(lambda leaf: _with_runtime_paths(leaf, paths), record.values())
+    rng_state = random_state.capture()
+    try:
+        with inside_project(project):
+            cfg = OmegaConf.create(written)
+            _resolvers.import_missing(cfg, written)
+            # Only what the model needs is resolved: the data's environment variables need not be set here.
+            with resolving():
+                model, seed = OmegaConf.to_container(cfg.model, resolve=True), OmegaConf.select(cfg, "engine.seed")
+            with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+                return build_task(Config(model=model, engine={"seed": seed or 0}))
+    finally:
+        random_state.restore(rng_state)
+
+
+def _with_runtime_paths(leaf: Any, paths: dict[str, str]) -> Any:
+    """Fill in `${hydra:runtime.cwd}` and `${hydra:runtime.output_dir}`, as no Hydra job is running to resolve them."""
+    if not isinstance(leaf, str):
+        return leaf
+    return re.sub(r"\$\{hydra:runtime\.(cwd|output_dir)\}", lambda match: literal(paths[match[1]]), leaf)
+
+
 def _follow_umask(folder: Path) -> None:
     """safetensors makes files that only their owner can read. The new folder's mode tells what the umask allows."""
     for file in folder.rglob("*.safetensors"):
@@ -180,14 +186,14 @@ def _follow_umask(folder: Path) -> None:
 
 
 def _has_export_method(task: xt.Task) -> bool:
-    """A task may have used the name for something else, such as a layer or a method with other arguments."""
+    """Whether it has `export(folder)`. The name may be taken by a layer, or by a method with other arguments."""
     method = getattr(task, "export", None)
     if isinstance(method, nn.Module) or not callable(method):
         return False
     try:
         inspect.signature(method).bind(Path())
     except TypeError:
-        text = f"{type(task).__name__}.export is passed over, as it cannot be called as export(folder)."
+        text = f"{type(task).__name__}.export is ignored, as it cannot be called as export(folder)."
         warnings.warn(text, xt.XltrainWarning, 1)
         return False
     return True

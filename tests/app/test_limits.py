@@ -195,9 +195,9 @@ def test_a_sweeps_records_of_any_shape_give_a_table_or_a_refusal(tmp_path_factor
     (folder / "jobs.json").write_text(json.dumps({"format": 1, "seed": 1, "jobs": [JOB | damage]} | damage))
     (folder / "0/result.json").write_text(json.dumps({"status": "completed", "metrics": {"a": 1.0}} | damage))
     try:
-        ledger = JobIndex(folder)
+        index = JobIndex(folder)
     except ConfigError as error:
         assert "jobs.json" in str(error)
     else:
-        print_table(ledger, Objective("a", maximize=False))
-        assert all(entry.status in ("completed", "interrupted", "pending") for entry in ledger.entries)
+        print_table(index, Objective("a", maximize=False))
+        assert all(entry.status in ("completed", "interrupted", "pending") for entry in index.jobs)

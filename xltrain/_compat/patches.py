@@ -16,6 +16,8 @@ PATCHES: dict[str, str] = {
     # Distributed training
     # Configs
     # The command line
+    # After the last trial it stops the study, which raises if that trial failed. Hydra's sweeper takes no subclass.
+    "optuna.samplers:GridSampler.after_trial": "A search with Optuna's grid sampler",
     # The engine and trackers
 }
 """By the patched name: the feature that needs it. The comment above each says why no public API serves."""

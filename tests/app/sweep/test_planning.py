@@ -180,7 +180,7 @@ def test_gpus_that_are_named_twice_reach_cuda_once(project, monkeypatch, n_jobs,
         """CUDA sees no device at all in a list with repeats."""
         assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1"
 
-    monkeypatch.setattr("xltrain.app.sweep.pool._accelerator_type", choose)
+    monkeypatch.setattr("xltrain.app.sweep.device_allocator._accelerator_type", choose)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,0,1")
     jobs = "accel=gpu", f"hydra.launcher.n_jobs={n_jobs}", "engine.seed=range(4)", "model.fault=notes_gpu"
     assert project.run(*jobs, f"+vars.together={n_jobs}") == 0

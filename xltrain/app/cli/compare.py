@@ -101,7 +101,7 @@ def _sweep_jobs(folder: Path) -> list[SweepJob]:
     if not os.path.isfile(folder / SWEEP_JOBS):
         return []
     try:
-        return JobIndex(folder).entries
+        return JobIndex(folder).jobs
     except ConfigError as error:
         print_error(f"Warning: {_first_line(error)} Its jobs are shown as single runs.")
         return []

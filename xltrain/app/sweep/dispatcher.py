@@ -1,10 +1,9 @@
-"""Stands between any sweeper and any launcher: skips finished jobs, and keeps a failure from ending the sweep."""
+"""Sits between any sweeper and any launcher: skips finished jobs, and keeps a failed job from ending the sweep."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus, filter_overrides
 from hydra.plugins.launcher import Launcher
@@ -14,77 +13,82 @@ from xltrain._utils.console import counted, logger
 from xltrain.app.config import _identity
 from xltrain.app.config._quoting import quoted
 from xltrain.app.run.summary import mark_failed
+from xltrain.app.sweep.device_allocator import DeviceAllocator
 from xltrain.app.sweep.job_index import JobIndex, SweepJob
 from xltrain.app.sweep.objective import NoResultError, Objective
-from xltrain.app.sweep.pool import DeviceAllocator, JobPool
+from xltrain.app.sweep.pool import JobPool
 from xltrain.app.sweep.search_space import JobComposer
 from xltrain.app.sweep.table import write_csv
 from xltrain.errors import ConfigError
 
 
 class Dispatcher:
-    """Has a launcher's `launch`, which is all that a sweeper calls."""
+    """Takes the launcher's place in the sweeper, which only ever calls `launch`."""
 
-    def __init__(self, composer: JobComposer, ledger: JobIndex, objective: Objective, searching: bool) -> None:
-        self.entries: list[SweepJob] = []
+    def __init__(self, composer: JobComposer, index: JobIndex, objective: Objective, is_search: bool) -> None:
+        self.jobs: list[SweepJob] = []
+        """Those that the sweeper has proposed in this command. The index may hold more."""
         self._composer = composer
-        self._ledger = ledger
+        self._index = index
         self._objective = objective
-        self._searching = searching
-        self._refused: set[int] = set()
-        self._due: dict[tuple[str, ...], tuple[SweepJob, Sequence[str]]] = {}
+        self._is_search = is_search
+        self._invalid: set[int] = set()
+        self._to_launch: dict[tuple[str, ...], tuple[SweepJob, Sequence[str]]] = {}
 
-    def in_front_of(self, launcher: Launcher, devices: DeviceAllocator) -> Any:
+    def wrap(self, launcher: Launcher, devices: DeviceAllocator | None) -> Dispatcher:
+        """Pass jobs on to `launcher`. `devices` is given for xltrain's own launcher, and None for any other."""
         self._launcher = launcher
-        pool = getattr(launcher, "pool", None)
-        if isinstance(pool, JobPool):
-            pool.compose, pool.on_job_end, pool.devices = self._composed, self._write_table, devices
+        if devices is not None:
+            pool: JobPool = launcher.pool  # type: ignore[attr-defined]
+            pool.compose, pool.on_job_end, pool.devices = self._launch_config, self._write_table, devices
             pool.objective = self._objective.name
         return self
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
-        entries = [self._enter(overrides) for overrides in job_overrides]
-        self._ledger.save()
+        """Launch those of the proposed jobs that have not completed, and return a result for every one."""
+        jobs = [self._find_or_add(overrides) for overrides in job_overrides]
+        self._index.save()
         self._write_table()
-        finished = {entry.number for entry in entries if entry.status == "completed" and not entry.is_stale}
+        finished = {job.number for job in jobs if job.status == "completed" and not job.is_stale}
         if finished:
             numbers = ", ".join(f"#{number}" for number in sorted(finished))
             logger.info(f"Skipping {counted(len(finished), 'finished job')}: {numbers}")
-        self._due = {
-            (*overrides, *self._placed(entry)): (entry, overrides)
-            for entry, overrides in zip(entries, job_overrides, strict=True)
-            if entry.number not in finished | self._refused
+        self._to_launch = {
+            (*overrides, *self._folder_overrides(job)): (job, overrides)
+            for job, overrides in zip(jobs, job_overrides, strict=True)
+            if job.number not in finished | self._invalid
         }
-        if self._due:
-            self._launcher.launch(list(self._due), initial_job_idx=initial_job_idx)
+        if self._to_launch:
+            self._launcher.launch(list(self._to_launch), initial_job_idx=initial_job_idx)
             self._write_table()
-        return [self._result(entry) for entry in entries]
+        return [self._result(job) for job in jobs]
 
-    def _enter(self, proposed: Sequence[str]) -> SweepJob:
+    def _find_or_add(self, proposed: Sequence[str]) -> SweepJob:
+        """The index's job for these overrides. One whose config is invalid is recorded as failed."""
         overrides = list(filter_overrides(proposed))
-        used = {entry.number for entry in self.entries}
-        number = len(self._ledger.entries)
+        used = {job.number for job in self.jobs}
+        number = len(self._index.jobs)
         try:
-            proposal = self._composer.compose(proposed)
+            proposed_job = self._composer.compose(proposed)
         except ConfigError as error:
             # A search can draw a bad mix of values that are each good.
             settings = {"overrides": overrides}
-            entry = self._ledger.find(settings, used) or self._ledger.add(str(number), overrides, settings)
-            entry.folder.mkdir(parents=True, exist_ok=True)
-            mark_failed(entry.folder, str(error))
-            logger.error(f"#{entry.number} failed: {error}")
-            self._refused.add(entry.number)
+            job = self._index.find(settings, used) or self._index.add(str(number), overrides, settings)
+            job.folder.mkdir(parents=True, exist_ok=True)
+            mark_failed(job.folder, str(error))
+            logger.error(f"#{job.number} failed: {error}")
+            self._invalid.add(job.number)
         else:
-            settings = proposal.settings()
-            found = self._ledger.find(settings, used)
-            entry = found or self._ledger.add(proposal.subdir(number), overrides, settings)
+            settings = proposed_job.settings()
+            found = self._index.find(settings, used)
+            job = found or self._index.add(proposed_job.subdir(number), overrides, settings)
             if not found:
-                self._explain_namesake(entry)
-        self.entries.append(entry)
-        return entry
+                self._explain_changed_config(job)
+        self.jobs.append(job)
+        return job
 
-    def _explain_namesake(self, new: SweepJob) -> None:
-        for old in reversed(self._ledger.entries):
+    def _explain_changed_config(self, new: SweepJob) -> None:
+        for old in reversed(self._index.jobs):
             if old.overrides == new.overrides and old.fingerprint != new.fingerprint:
                 keys = sorted(_identity.differences(_identity.settings(old.settings), new.settings))
                 logger.info(
@@ -93,30 +97,34 @@ class Dispatcher:
                 )
                 return
 
-    def _placed(self, entry: SweepJob) -> list[str]:
-        """Overrides that give the job its own folder, whatever the launcher would count."""
+    def _folder_overrides(self, job: SweepJob) -> list[str]:
+        """Overrides that give the job its folder from the index, whatever number the launcher would give it."""
         return [
-            f"hydra.sweep.dir={quoted(str(self._ledger.folder))}",
-            f"hydra.sweep.subdir={quoted(self._ledger.subdir(entry))}",
+            f"hydra.sweep.dir={quoted(str(self._index.folder))}",
+            f"hydra.sweep.subdir={quoted(self._index.subdir(job))}",
         ]
 
-    def _composed(self, placed: Sequence[str]) -> DictConfig:
-        """What composing `placed` would give. Composing is slow, and the job's check has done it already."""
-        entry, overrides = self._due[tuple(placed)]
-        return self._composer.compose(overrides).placed(entry.number, self._ledger.folder, self._ledger.subdir(entry))
+    def _launch_config(self, launched: Sequence[str]) -> DictConfig:
+        """What composing the `launched` overrides would give, from the composer's cache."""
+        job, overrides = self._to_launch[tuple(launched)]
+        return self._composer.compose(overrides).config_in_folder(
+            job.number, self._index.folder, self._index.subdir(job)
+        )
 
     def _write_table(self) -> None:
-        write_csv(self._ledger, self._objective)
+        write_csv(self._index, self._objective)
 
-    def _result(self, entry: SweepJob) -> JobReturn:
-        objective = self._objective.among(self.entries)
-        value = objective.value(entry)
-        result = JobReturn(overrides=entry.overrides, status=JobStatus.COMPLETED, _return_value=value)
-        # A grid stops at a failed result, and has no use for values. A search must hear of a failure.
-        if self._searching and (value is None or not math.isfinite(value)):
-            complaint = objective.complaint([entry])
-            if complaint:
-                raise ConfigError(complaint)
+    def _result(self, job: SweepJob) -> JobReturn:
+        """The job's result for the sweeper, read from its folder."""
+        objective = self._objective.resolved_for(self.jobs)
+        value = objective.value(job)
+        result = JobReturn(overrides=job.overrides, status=JobStatus.COMPLETED)
+        result.return_value = value
+        # A grid stops at a failed result, and has no use for values. A search must be told of a failure.
+        if self._is_search and (value is None or not math.isfinite(value)):
+            message = objective.missing_metric_message([job])
+            if message:
+                raise ConfigError(message)
             result.status = JobStatus.FAILED
-            result.return_value = NoResultError(f"#{entry.number} gave no {objective.name}")
+            result.return_value = NoResultError(f"#{job.number} gave no {objective.name}")
         return result

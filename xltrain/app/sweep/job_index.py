@@ -1,4 +1,7 @@
-"""`jobs.json`: which job has which folder, so that a second run finds its jobs in any order and in a grown grid."""
+"""A sweep's `jobs.json`: each job's settings and folder.
+
+A repeated command looks its jobs up by their settings, so it finds them in any order, and in a larger grid.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +26,64 @@ _FORMAT = 1
 _SEEDS = range(2**31)
 
 
+class JobIndex:
+    """The jobs of the sweep in `folder`, read from its `jobs.json` if there is one. `seed` is for the sampler."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.seed = random.SystemRandom().choice(_SEEDS)
+        self.default_objective = "best/val/loss"
+        self.jobs: list[SweepJob] = []
+        self._path = folder / SWEEP_JOBS
+        if self._path.exists():
+            self._read()
+
+    def _read(self) -> None:
+        try:
+            stored = _stored.read(self._path, _StoredSweep, _FORMAT)
+            _check_stored(stored)
+        except _stored.LaterFormatError:
+            raise
+        except ConfigError as error:
+            raise ConfigError(
+                f"{self._path} must list this sweep's jobs, but cannot be read: {error}\n"
+                "Restore it, or choose another hydra.sweep.dir."
+            ) from None
+        self.seed, self.default_objective = stored.seed, stored.objective or "val/loss"
+        redacted = _secrets.left_out(stored.jobs)
+        self.jobs = [SweepJob(job.number, self.folder / job.folder, job.overrides, job.settings) for job in redacted]
+
+    def save(self) -> None:
+        jobs = [_StoredJob(each.number, self.subdir(each), each.overrides, each.settings) for each in self.jobs]
+        stored = _StoredSweep(self.seed, jobs, self.default_objective)
+        with atomic_write(self._path) as file:
+            file.write(json.dumps({"format": _FORMAT, **asdict(stored)}, indent=1).encode())
+
+    def subdir(self, job: SweepJob) -> str:
+        if job.folder.is_relative_to(self.folder):
+            return str(job.folder.relative_to(self.folder))
+        return str(job.folder)
+
+    def find(self, settings: dict[str, Any], exclude: Collection[int]) -> SweepJob | None:
+        """The first job with these settings whose number is not in `exclude`."""
+        wanted = _identity.fingerprint(settings)
+        return next((each for each in self.jobs if each.fingerprint == wanted and each.number not in exclude), None)
+
+    def add(self, subdir: str, overrides: list[str], settings: dict[str, Any]) -> SweepJob:
+        """Add a new job, in `subdir` or, if another job or run has that folder, beside it."""
+        number = len(self.jobs)
+        taken = {job.folder for job in self.jobs} | {self.folder}
+        folder = self.folder / subdir
+        while folder in taken or folder.exists():
+            subdir = f"{subdir}_{number}"
+            folder = self.folder / subdir
+        self.jobs.append(SweepJob(number, folder, overrides, settings))
+        return self.jobs[-1]
+
+
 @dataclass(frozen=True)
 class SweepJob:
-    """One job. Its state is read from its folder, where it is up to date even if the sweep was killed."""
+    """One job of the index. Its status is read from its folder, where it is up to date even if the sweep was killed."""
 
     number: int
     folder: Path
@@ -64,7 +122,10 @@ class SweepJob:
         return "pending"
 
     def _final_result(self) -> Result | None:
-        """A copy of the summary, which itself says "completed" before the final test and changes on a later resume."""
+        """The copy of the summary made when the job completed.
+
+        The summary itself says "completed" before the final test, and changes if the run is resumed later.
+        """
         return read_result(RunFolder(self.folder).job_result)
 
 
@@ -81,63 +142,10 @@ class _StoredSweep:
     seed: int
     jobs: list[_StoredJob]
     objective: Any
-    """The folder's default. One that records none ranks by the last validation loss."""
+    """The sweep's default objective. The first release recorded none, and ranked by the last validation loss."""
 
 
-class JobIndex:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.seed = random.SystemRandom().choice(_SEEDS)
-        self.default_objective = "best/val/loss"
-        self.entries: list[SweepJob] = []
-        self._path = folder / SWEEP_JOBS
-        if self._path.exists():
-            self._read()
-
-    def _read(self) -> None:
-        try:
-            stored = _stored.read(self._path, _StoredSweep, _FORMAT)
-            _verify(stored)
-        except _stored.LaterFormatError:
-            raise
-        except ConfigError as error:
-            raise ConfigError(
-                f"{self._path} must list this sweep's jobs, but cannot be read: {error}\n"
-                "Restore it, or choose another hydra.sweep.dir."
-            ) from None
-        self.seed, self.default_objective = stored.seed, stored.objective or "val/loss"
-        jobs = _secrets.left_out(stored.jobs)
-        self.entries = [SweepJob(job.number, self.folder / job.folder, job.overrides, job.settings) for job in jobs]
-
-    def save(self) -> None:
-        jobs = [_StoredJob(each.number, self.subdir(each), each.overrides, each.settings) for each in self.entries]
-        stored = _StoredSweep(self.seed, jobs, self.default_objective)
-        with atomic_write(self._path) as file:
-            file.write(json.dumps({"format": _FORMAT, **asdict(stored)}, indent=1).encode())
-
-    def subdir(self, entry: SweepJob) -> str:
-        if entry.folder.is_relative_to(self.folder):
-            return str(entry.folder.relative_to(self.folder))
-        return str(entry.folder)
-
-    def find(self, settings: dict[str, Any], but: Collection[int]) -> SweepJob | None:
-        """The first job with these settings whose number is not in `but`."""
-        wanted = _identity.fingerprint(settings)
-        return next((each for each in self.entries if each.fingerprint == wanted and each.number not in but), None)
-
-    def add(self, subdir: str, overrides: list[str], settings: dict[str, Any]) -> SweepJob:
-        """Enter a new job, in `subdir` or, if another job or run has that folder, beside it."""
-        number = len(self.entries)
-        taken = {entry.folder for entry in self.entries} | {self.folder}
-        folder = self.folder / subdir
-        while folder in taken or folder.exists():
-            subdir = f"{subdir}_{number}"
-            folder = self.folder / subdir
-        self.entries.append(SweepJob(number, folder, overrides, settings))
-        return self.entries[-1]
-
-
-def _verify(stored: _StoredSweep) -> None:
+def _check_stored(stored: _StoredSweep) -> None:
     if stored.seed not in _SEEDS:
         raise ConfigError(f"seed must be from 0 to {_SEEDS[-1]}.")
     if not isinstance(stored.objective, str | None):
@@ -146,14 +154,14 @@ def _verify(stored: _StoredSweep) -> None:
     for index, job in enumerate(stored.jobs):
         if job.number != index:
             raise ConfigError(f"jobs[{index}].number must be {index}.")
-        if not _is_path(job.folder) or os.path.normpath(job.folder) in taken:
+        if not _is_valid_path(job.folder) or os.path.normpath(job.folder) in taken:
             raise ConfigError(f"jobs[{index}].folder must name a folder of that job's own.")
         taken.add(os.path.normpath(job.folder))
     for line in {line for job in stored.jobs for line in job.overrides}:
         _overrides.parse(line)
 
 
-def _is_path(text: str) -> bool:
+def _is_valid_path(text: str) -> bool:
     try:
         os.stat(text)
     except ValueError:

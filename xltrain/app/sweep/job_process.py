@@ -1,4 +1,7 @@
-"""One try at a job, in a child process, so that even a hard crash costs that job alone."""
+"""Runs one job of a sweep in a child process, so that even a hard crash costs only that job.
+
+`JobPool` uses `JobProcess` directly. Other launchers, such as submitit, call `run_under_launcher`.
+"""
 
 from __future__ import annotations
 
@@ -26,18 +29,21 @@ from xltrain.storage.files import write_json
 from xltrain.storage.records import read_summary
 from xltrain.storage.run_folder import RunFolder, lock
 
-_STOPPED = (*INTERRUPTED, *(-number for number in stop_signals.ALL))
+_STOPPED_CODES = (*INTERRUPTED, *(-number for number in stop_signals.ALL))
 
 
 class JobProcess:
-    """Starts the job at once, from its newest checkpoint if it has one. Call `finish` to let go of it."""
+    """Starts the job at once, from its newest checkpoint if it has one. `finish` releases its folder's lock.
+
+    `env` is added to the environment. A `quiet` job's output goes to a file in its folder.
+    """
 
     def __init__(self, job: Job, env: Mapping[str, str] | None = None, quiet: bool = False) -> None:
         self.job = job
         with contextlib.ExitStack() as stack:
             stack.enter_context(lock(job.folder))
             files = RunFolder(job.folder)
-            # How the last attempt ended must not be taken for how this one did.
+            # An earlier attempt's outcome must not be taken for this one's.
             files.job_result.unlink(missing_ok=True)
             files.summary.unlink(missing_ok=True)
             remove_hparams(job.folder)
@@ -45,20 +51,20 @@ class JobProcess:
             if quiet:
                 output = stack.enter_context(open(files.job_output, "ab"))
                 streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            command = stack.enter_context(child_command(_resuming(job)))
+            command = stack.enter_context(child_command(_resumed_if_possible(job)))
             self._process = subprocess.Popen(
                 command,
                 env={**os.environ, **(env or {})},
-                # A terminal's Ctrl-C would otherwise arrive twice, directly and passed on, which means "don't save".
+                # A terminal's Ctrl-C would otherwise arrive twice, directly and forwarded, which means "don't save".
                 start_new_session=True,
                 **streams,
             )
             self._resources = stack.pop_all()
 
-    def send(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
 
-    def is_over(self) -> bool:
+    def has_exited(self) -> bool:
         return self._process.poll() is not None
 
     def wait(self) -> None:
@@ -67,77 +73,69 @@ class JobProcess:
     def finish(self) -> str:
         """Stop the job if it still runs, record what it could not record itself, and return its status."""
         with self._resources:
-            self.send(signal.SIGTERM)
+            self.send_signal(signal.SIGTERM)
             code = self._process.wait()
             # After a hard crash the job's workers and ranks may live on, holding its GPU.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            return self._record(code)
+            return self._record_outcome(code)
 
-    def _record(self, code: int) -> str:
+    def _record_outcome(self, code: int) -> str:
         folder = self.job.folder
         summary = read_summary(folder) or {}
-        said = summary.get("status")
-        # User code can call os._exit(0), so a job that trains or tests must also have said that it is done.
-        if code == 0 and (said == "completed" or self.job.config.mode not in ("fit", "validate", "test")):
+        recorded = summary.get("status")
+        # User code can call os._exit(0), so a job that trains or tests must also have a summary that says so.
+        if code == 0 and (recorded == "completed" or self.job.config.mode not in ("fit", "validate", "test")):
             write_json(RunFolder(folder).job_result, {**summary, "status": "completed"})
             return "completed"
-        if code in _STOPPED and said != "failed":
+        if code in _STOPPED_CODES and recorded != "failed":
             return "interrupted"
-        if said != "failed":
+        if recorded != "failed":
             mark_failed(folder, _describe_exit(code))
         write_hparams(self.job)
         return "failed"
 
 
-def _resuming(job: Job) -> Job:
-    if job.config.mode == "fit" and RunFolder(job.folder).has_checkpoint():
-        return job.resuming()
-    return job
-
-
-def _describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "The job's process was killed by SIGKILL, which often means that memory ran out."
-    if code < 0:
-        return f"The job's process was killed by signal {-code} ({signal.strsignal(-code)})."
-    return f"The job's process exited with status {code} before the run was over."
-
-
 def run_under_launcher(config: DictConfig) -> None:
-    """The launcher's task function. The result is read from the job's folder."""
+    """The task function for other launchers. On a stop signal the job saves, and is then requeued if it can be.
+
+    It returns nothing: the sweep reads the result from the job's folder.
+    """
     try:
-        attempt = JobProcess(Job.from_config(config).in_sweep(str(HydraConfig.get().sweep.subdir)))
+        process = JobProcess(Job.from_config(config).in_sweep(str(HydraConfig.get().sweep.subdir)))
     except ConfigError as error:
         logger.error(f"The job cannot start: {error}")
         return
-    submitits = list(filter(stop_signals.is_handled_by_submitit, stop_signals.TIME_LIMIT_WARNINGS))
+    submitit_signals = list(filter(stop_signals.is_handled_by_submitit, stop_signals.TIME_LIMIT_WARNINGS))
     received: list[int] = []
 
-    def pass_on(number: int, frame: object) -> None:
+    def forward(number: int, frame: object) -> None:
         received.append(number)
-        if number in submitits:
+        if number in submitit_signals:
             number = signal.SIGTERM
-        attempt.send(number)
+        process.send_signal(number)
 
-    with stop_signals.handled(dict.fromkeys(stop_signals.to_handle(), pass_on)):
+    with stop_signals.handled(dict.fromkeys(stop_signals.to_handle(), forward)):
         try:
-            attempt.wait()
+            process.wait()
         finally:
-            status = attempt.finish()
-    if received and not submitits:
+            status = process.finish()
+    if received and not submitit_signals:
         signal.raise_signal(received[0])  # It was meant for the launcher too.
     elif received and status == "interrupted":
-        _hand_back_to_submitit(received, submitits[0])
+        _hand_back_to_submitit(received, submitit_signals[0])
 
 
 def is_from_submitit(error: Exception) -> bool:
-    """Told by name, since submitit is optional."""
+    """Goes by the module's name, since submitit is optional."""
     return type(error).__module__.startswith("submitit.")
 
 
 def _hand_back_to_submitit(received: list[int], warning: signal.Signals) -> None:
-    """To submitit a job that returns has ended, so one that is to carry on must exit instead."""
+    """After an interrupted job has saved: requeue it, or pass the signal to submitit's handler, which may do so.
+
+    submitit takes a job that returns to have ended, so one that is to resume must exit instead.
+    """
     # Requeueing sends SIGTERM to all of the job's processes, the `scontrol` that asks for it included.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     job = {}
@@ -163,3 +161,17 @@ def _hand_back_to_submitit(received: list[int], warning: signal.Signals) -> None
         if not is_from_submitit(error):
             raise
         logger.error(str(error))
+
+
+def _resumed_if_possible(job: Job) -> Job:
+    if job.config.mode == "fit" and RunFolder(job.folder).has_checkpoint():
+        return job.resuming()
+    return job
+
+
+def _describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "The job's process was killed by SIGKILL, which often means that memory ran out."
+    if code < 0:
+        return f"The job's process was killed by signal {-code} ({signal.strsignal(-code)})."
+    return f"The job's process exited with status {code} before the run was over."

@@ -1,4 +1,4 @@
-"""The metric that a sweep ranks its jobs by."""
+"""The metric that a sweep ranks its jobs by, and whether lower or higher is better."""
 
 from __future__ import annotations
 
@@ -20,19 +20,17 @@ from xltrain.errors import ConfigError, XltrainError
 _LOSSES = ("val/loss", "best/val/loss")
 
 
-class NoResultError(XltrainError):
-    """A trial, or a whole search, gave no value for the objective."""
-
-
 @dataclass(frozen=True)
 class Objective:
+    """The metric and its direction. An empty name means that the jobs are not ranked."""
+
     names: tuple[str, ...]
-    """The metric; or for the loss of named validation data, each loader's, of which the first that exists counts."""
+    """The metric; or for the loss of several validation loaders, each one's. The first that jobs have counts."""
     maximize: bool
 
     @classmethod
-    def of(cls, config: DictConfig, first: ProposedJob, may_run: bool) -> Objective:
-        """The direction is `direction`, else the sweeper's, else the name's, else the task's if it `may_run` here."""
+    def of(cls, config: DictConfig, first: ProposedJob, can_run_jobs: bool) -> Objective:
+        """The direction comes from `direction`, else the sweeper, else the metric's name, else a trial of the task."""
         name = first.job.config.objective or ""
         if not name and not is_grid(config):
             raise ConfigError("objective=null, but a search needs a metric to go by. Set objective=val/loss, say.")
@@ -40,23 +38,23 @@ class Objective:
         if direction not in (None, "minimize", "maximize"):
             raise ConfigError(f"hydra.sweeper.direction={direction}, but it must be minimize or maximize.")
         if direction is None and name:
-            direction = of_name(name) or (_direction_from_task(first) if may_run else None)
+            direction = of_name(name) or (_direction_from_task(first) if can_run_jobs else None)
             if direction is None:
                 raise ConfigError(
                     f"objective={name} does not tell whether lower or higher is better, by its name or by a "
                     "torchmetrics metric. Check the name, and add direction=minimize or direction=maximize."
                 )
-        return cls(_for_each_loader(name, first.job), direction in ("max", "maximize"))
+        return cls(_candidate_names(name, first.job), direction in ("max", "maximize"))
 
-    def named(self, name: str, job: Job) -> Objective:
+    def with_name(self, name: str, job: Job) -> Objective:
         """The same direction, by another metric."""
-        return Objective(_for_each_loader(name, job), self.maximize)
+        return Objective(_candidate_names(name, job), self.maximize)
 
-    def among(self, entries: list[SweepJob]) -> Objective:
-        """With the one name that these jobs are ranked by."""
+    def resolved_for(self, jobs: list[SweepJob]) -> Objective:
+        """The same objective with just one name: the first of `names` that these jobs have."""
         if len(self.names) == 1:
             return self
-        known = {name for entry in entries if entry.status == "completed" for name in entry.metrics}
+        known = {name for job in jobs if job.status == "completed" for name in job.metrics}
         return replace(self, names=(next((name for name in self.names if name in known), self.name),))
 
     @property
@@ -69,21 +67,25 @@ class Objective:
             return "maximize"
         return "minimize"
 
-    def value(self, entry: SweepJob) -> float | None:
+    def value(self, job: SweepJob) -> float | None:
         """The job's result. A job that did not complete has none, whatever it logged on the way."""
-        if entry.status != "completed":
+        if job.status != "completed":
             return None
-        return entry.metrics.get(self.name)
+        return job.metrics.get(self.name)
 
-    def complaint(self, entries: list[SweepJob]) -> str | None:
+    def missing_metric_message(self, jobs: list[SweepJob]) -> str | None:
         """What to tell the user if jobs have completed and none of them has this metric."""
-        names = {name for entry in entries if entry.status == "completed" for name in entry.metrics}
+        names = {name for job in jobs if job.status == "completed" for name in job.metrics}
         if not names or not self.name or self.name in names:
             return None
         own = sorted(name for name in names if not name.startswith("best/"))
         return (
             f"objective={self.name} must be one of the jobs' metrics: {', '.join(own)}. Each may have best/ in front."
         )
+
+
+class NoResultError(XltrainError):
+    """A trial, or a whole search, gave no value for the objective."""
 
 
 def require_objective_data(jobs: list[Job]) -> None:
@@ -98,17 +100,17 @@ def require_objective_data(jobs: list[Job]) -> None:
 
 
 def _direction_from_task(first: ProposedJob) -> str | None:
-    """Start the first job in a scratch folder, and end it before its first step."""
+    """Start the first job in a scratch folder, where it writes down the direction and ends before its first step."""
     logger.info(f"Asking the task whether a higher {first.job.config.objective} is better.")
     with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
         job, answer = Job.from_config(first.config, Path(scratch, "job")), Path(scratch, "direction")
         engine = job.config.engine | {"remote": None, "num_sanity_val_steps": 2, "limit_test_batches": 1}
         config = replace(job.config, engine=engine, tracker={})
-        attempt = JobProcess(replace(job, config=config, is_in_sweep=True, direction_file=answer), quiet=True)
+        process = JobProcess(replace(job, config=config, is_in_sweep=True, direction_file=answer), quiet=True)
         try:
-            attempt.wait()
+            process.wait()
         finally:
-            status = attempt.finish()
+            status = process.finish()
         if answer.exists():
             return answer.read_text() or None
         if status == "failed":
@@ -116,7 +118,7 @@ def _direction_from_task(first: ProposedJob) -> str | None:
         return None
 
 
-def _for_each_loader(name: str, job: Job) -> tuple[str, ...]:
+def _candidate_names(name: str, job: Job) -> tuple[str, ...]:
     loaders = job.config.dataset.get("val")
     if name in _LOSSES and loaders and "_target_" not in loaders:
         return tuple(f"{name.removesuffix('loss')}{loader}/loss" for loader in loaders)

@@ -1,4 +1,4 @@
-"""The overrides that a sweep ranges over: how many jobs they make, and which to check before any runs."""
+"""From a sweep's overrides to checked jobs: which to check before any runs, and how each is composed."""
 
 from __future__ import annotations
 
@@ -27,6 +27,65 @@ from xltrain.app.config._refusals import resolving
 from xltrain.errors import ConfigError
 
 
+class JobComposer:
+    """Composes and checks a job from its overrides. Composing is slow, so each result is cached."""
+
+    def __init__(self, loader: ConfigLoader, sweep_config: DictConfig) -> None:
+        self._loader = loader
+        self._sweep_config = sweep_config
+        self._cache: dict[tuple[str, ...], ProposedJob] = {}
+
+    def compose(self, overrides: Sequence[str]) -> ProposedJob:
+        key = tuple(overrides)
+        if key not in self._cache:
+            try:
+                config = set_job_number(self._loader.load_sweep_config(self._sweep_config, list(overrides)), 0)
+                _refuse_resume(config)
+                with resolving():
+                    folder = Path(self._sweep_config.hydra.sweep.dir, "0")
+                job = Job.from_config(config, folder)
+            except ConfigError as error:
+                raise ConfigError(f"{error}\nIn the sweep's job: {' '.join(filter_overrides(overrides))}") from None
+            self._cache[key] = ProposedJob(config, job)
+        return self._cache[key]
+
+
+@dataclass(frozen=True)
+class ProposedJob:
+    """A job that the sweeper has proposed, before it has a number and a folder."""
+
+    config: DictConfig
+    job: Job
+
+    def settings(self) -> dict[str, Any]:
+        """What identifies the job in the `JobIndex`."""
+        return _identity.settings(as_written(self.config))
+
+    def subdir(self, number: int) -> str:
+        """What `hydra.sweep.subdir` resolves to if this job gets that `number`."""
+        with resolving():
+            return as_folder_name(str(set_job_number(self.config, number).hydra.sweep.subdir))
+
+    def config_in_folder(self, number: int, sweep_dir: Path, subdir: str) -> DictConfig:
+        """A copy of the config, with the job's number and folder set."""
+        config = set_job_number(copy.deepcopy(self.config), number)
+        with read_write(config.hydra):
+            config.hydra.sweep.update(dir=literal(str(sweep_dir)), subdir=literal(subdir))
+        return config
+
+
+def overrides_to_check(config: DictConfig, loader: ConfigLoader) -> list[list[str]]:
+    """The jobs to check before any runs. Of a grid, all; of a search, each choice once and each range's middle."""
+    overrides = _parse_overrides(config, loader)
+    _refuse_too_many(config, overrides)
+    grid = is_grid(config)
+    axes = [[f"{each.get_key_element()}={value}" for value in _values_to_check(each, grid)] for each in overrides]
+    if grid:
+        return [list(job) for job in itertools.product(*axes)]
+    base = [axis[0] for axis in axes]
+    return [base, *([*base[:n], other, *base[n + 1 :]] for n, axis in enumerate(axes) for other in axis[1:])]
+
+
 def is_grid(config: DictConfig) -> bool:
     return str(config.hydra.sweeper._target_).endswith(".BasicSweeper")
 
@@ -40,16 +99,10 @@ def task_overrides(config: DictConfig) -> list[str]:
     return cast(list[str], OmegaConf.to_container(config.hydra.overrides.task))
 
 
-def overrides_to_check(config: DictConfig, loader: ConfigLoader) -> list[list[str]]:
-    """The jobs to check before any runs: all of a grid; of a search, each choice once and the middle of each range."""
-    overrides = _parse_overrides(config, loader)
-    _refuse_too_many(config, overrides)
-    grid = is_grid(config)
-    axes = [[f"{each.get_key_element()}={value}" for value in _values_to_check(each, grid)] for each in overrides]
-    if grid:
-        return [list(job) for job in itertools.product(*axes)]
-    base = [axis[0] for axis in axes]
-    return [base, *([*base[:n], other, *base[n + 1 :]] for n, axis in enumerate(axes) for other in axis[1:])]
+def set_job_number(config: DictConfig, number: int) -> DictConfig:
+    with read_write(config.hydra):
+        config.hydra.job.id = config.hydra.job.num = number
+    return config
 
 
 def _parse_overrides(config: DictConfig, loader: ConfigLoader) -> list[Override]:
@@ -71,7 +124,7 @@ def _refuse_too_many(config: DictConfig, overrides: list[Override]) -> None:
     listed = [each for each in overrides if each.is_sweep_override() and not each.is_interval_sweep()]
     if not is_grid(config) and not has_grid_sampler(config):
         listed = [each for each in listed if each.is_range_sweep() and cast(RangeSweep, each.value()).shuffle]
-    counts = {each.get_key_element(): _count(each) for each in listed}
+    counts = {each.get_key_element(): _value_count(each) for each in listed}
     jobs = math.prod(counts.values())
     if max([jobs, *counts.values()]) > JOBS:
         sizes = ", ".join(f"{count:,} of {key}" for key, count in counts.items())
@@ -81,7 +134,7 @@ def _refuse_too_many(config: DictConfig, overrides: list[Override]) -> None:
         )
 
 
-def _count(override: Override) -> int:
+def _value_count(override: Override) -> int:
     """How many values it has, without listing a range."""
     sweep: Any = override.value()
     if not isinstance(sweep, RangeSweep):
@@ -95,7 +148,7 @@ def _count(override: Override) -> int:
 
 
 def _values_to_check(override: Override, grid: bool) -> list[Any]:
-    """The values of it that are checked."""
+    """The override's values that `overrides_to_check` combines."""
     if not override.is_sweep_override():
         return [override.get_value_element_as_str()]
     sweep: Any = override.value()
@@ -106,10 +159,10 @@ def _values_to_check(override: Override, grid: bool) -> list[Any]:
         )
     if override.is_interval_sweep():
         return [_middle(sweep)]
-    if _count(override) == 0:
+    if _value_count(override) == 0:
         raise ConfigError(f"{override.input_line} has no values, so the sweep has no jobs. Give at least one.")
     if override.is_range_sweep() and not grid:
-        return [sweep.start + _count(override) // 2 * sweep.step]
+        return [sweep.start + _value_count(override) // 2 * sweep.step]
     return list(override.sweep_string_iterator())
 
 
@@ -121,50 +174,6 @@ def _middle(interval: IntervalSweep) -> float:
     return total / 2
 
 
-@dataclass(frozen=True)
-class ProposedJob:
-    config: DictConfig
-    job: Job
-
-    def settings(self) -> dict[str, Any]:
-        return _identity.settings(as_written(self.config))
-
-    def subdir(self, number: int) -> str:
-        """`hydra.sweep.subdir`, were this job number `number`."""
-        with resolving():
-            return as_folder_name(str(set_job_number(self.config, number).hydra.sweep.subdir))
-
-    def placed(self, number: int, sweep_dir: Path, subdir: str) -> DictConfig:
-        """The config of job `number`, in that folder."""
-        config = set_job_number(copy.deepcopy(self.config), number)
-        with read_write(config.hydra):
-            config.hydra.sweep.update(dir=literal(str(sweep_dir)), subdir=literal(subdir))
-        return config
-
-
-class JobComposer:
-    """Composes and checks each list of overrides once."""
-
-    def __init__(self, loader: ConfigLoader, sweep_config: DictConfig) -> None:
-        self._loader = loader
-        self._sweep_config = sweep_config
-        self._known: dict[tuple[str, ...], ProposedJob] = {}
-
-    def compose(self, overrides: Sequence[str]) -> ProposedJob:
-        key = tuple(overrides)
-        if key not in self._known:
-            try:
-                config = set_job_number(self._loader.load_sweep_config(self._sweep_config, list(overrides)), 0)
-                _refuse_resume(config)
-                with resolving():
-                    folder = Path(self._sweep_config.hydra.sweep.dir, "0")
-                job = Job.from_config(config, folder)
-            except ConfigError as error:
-                raise ConfigError(f"{error}\nIn the sweep's job: {' '.join(filter_overrides(overrides))}") from None
-            self._known[key] = ProposedJob(config, job)
-        return self._known[key]
-
-
 def _refuse_resume(config: DictConfig) -> None:
     resume = dict(config.items_ex(resolve=False)).get("resume")
     if resume not in (None, "auto"):
@@ -172,9 +181,3 @@ def _refuse_resume(config: DictConfig) -> None:
             f"resume={resume} names one run, but each job of a sweep is a run of its own. To carry a sweep on, repeat "
             "its command with hydra.sweep.dir=FOLDER. To use a run's weights, give init= or checkpoint=."
         )
-
-
-def set_job_number(config: DictConfig, number: int) -> DictConfig:
-    with read_write(config.hydra):
-        config.hydra.job.id = config.hydra.job.num = number
-    return config

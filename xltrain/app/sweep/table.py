@@ -1,4 +1,4 @@
-"""A sweep's results, best first: the table on the screen and `sweep.csv`."""
+"""A sweep's results, best first, on the screen and in `sweep.csv`; and the text tables that `compare` prints too."""
 
 from __future__ import annotations
 
@@ -23,15 +23,77 @@ from xltrain.storage.files import atomic_write
 from xltrain.storage.records import Result
 from xltrain.storage.run_folder import SWEEP_TABLE
 
-_MOST_METRICS_SHOWN = 5
+_MAX_METRICS_SHOWN = 5
 # Spreadsheets skip blanks and control characters, and some take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0-\x1f\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _OWN_COLUMNS = ("job", "status", "steps", "seconds", "error", "folder", "overrides")
 
 
+def print_table(index: JobIndex, objective: Objective) -> None:
+    """Write `sweep.csv`, and print a table of the settings that differ, the status and the main metrics."""
+    objective = objective.resolved_for(index.jobs)
+    rows = _rows(index, objective)
+    if not rows:
+        return
+    write_csv(index, objective)
+    keys, metrics = _columns(rows, objective)
+    keys = [key for key in keys if len({row.overrides.get(key) for row in rows}) > 1]
+    metrics = _shown_metrics(metrics, objective)
+    table, completed = [["job", *keys, "status", *metrics, *step_columns(None, metrics), "steps"]], []
+    for row in rows:
+        cells = {key: format_setting(row.overrides.get(key, "")) for key in keys}
+        values = [format_metric(row.metrics.get(name)) for name in metrics]
+        steps = step_columns(row.result, metrics) | {"steps": row.outcome[0]}
+        table.append([str(row.job.number), *cells.values(), row.status, *values, *map(format_step, steps.values())])
+        if row.status == "completed":
+            completed.append(CompletedRun(json.loads(row.job.fingerprint), cells, row.metrics, steps))
+    lines = [
+        "",
+        objective.missing_metric_message(index.jobs) or _title(objective),
+        *align_columns(table),
+        *seed_table(completed, keys, metrics),
+        *(f"#{row.job.number} failed: {error_line(row.result)}" for row in rows if row.status == "failed"),
+        f"Table: {relative_to_cwd(index.folder / SWEEP_TABLE)}",
+        f"Curves: tensorboard --logdir {shlex.quote(relative_to_cwd(index.folder))}",
+    ]
+    logger.info("\n".join(lines))
+
+
+def write_csv(index: JobIndex, objective: Objective) -> None:
+    """Write `sweep.csv`, with every override and metric."""
+    objective = objective.resolved_for(index.jobs)
+    rows = _rows(index, objective)
+    keys, metrics = _columns(rows, objective)
+    steps = [name for name in step_columns(None, metrics) if name not in metrics]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_escape_formula, ["job", *keys, "status", *metrics, *steps, *_OWN_COLUMNS[2:]]))
+    for row in rows:
+        cells = [
+            row.job.number,
+            *map(row.overrides.get, keys),
+            row.status,
+            *map(row.metrics.get, metrics),
+            *map(step_columns(row.result, metrics).get, steps),
+            *row.outcome,
+            index.subdir(row.job),
+            shlex.join(row.job.overrides),
+        ]
+        writer.writerow(map(_escape_formula, cells))
+    with atomic_write(index.folder / SWEEP_TABLE) as file:
+        file.write(text.getvalue().encode(errors="backslashreplace"))
+
+
+def relative_to_cwd(path: Path) -> str:
+    """`path` as the user would type it."""
+    if path.is_relative_to(Path.cwd()):
+        return str(path.relative_to(Path.cwd()))
+    return str(path)
+
+
 @dataclass(frozen=True)
 class _Row:
-    entry: SweepJob
+    job: SweepJob
     status: str
     value: float | None
     overrides: dict[str, str]
@@ -39,7 +101,7 @@ class _Row:
     metrics: dict[str, float]
 
     @property
-    def ending(self) -> list[Any]:
+    def outcome(self) -> list[Any]:
         """Its steps, seconds and error."""
         if self.result is None:
             return [None, None, None]
@@ -48,18 +110,18 @@ class _Row:
         return [self.result.steps, self.result.seconds, None]
 
 
-def _rows(ledger: JobIndex, objective: Objective) -> list[_Row]:
+def _rows(index: JobIndex, objective: Objective) -> list[_Row]:
+    """Completed jobs first, by the objective."""
     rows = [
-        _Row(
-            entry, entry.status, objective.value(entry), dict(map(_cell, entry.overrides)), entry.result, entry.metrics
-        )
-        for entry in ledger.entries
+        _Row(job, job.status, objective.value(job), dict(map(_override_cell, job.overrides)), job.result, job.metrics)
+        for job in index.jobs
     ]
     rows.sort(key=lambda row: row.value or 0, reverse=objective.maximize)
     return sorted(rows, key=lambda row: (row.status != "completed", row.value is None))
 
 
-def _cell(override: str) -> tuple[str, str]:
+def _override_cell(override: str) -> tuple[str, str]:
+    """The override's column and value. A key that is named like one of the table's own columns gets a `=`."""
     key, _, value = override.partition("=")
     if key.startswith("~"):
         value = "(removed)"
@@ -73,7 +135,7 @@ def _cell(override: str) -> tuple[str, str]:
 
 def _columns(rows: list[_Row], objective: Objective) -> tuple[list[str], list[str]]:
     """The keys that were overridden, in the order typed, and the metrics, the objective first."""
-    keys = dict.fromkeys(key for row in sorted(rows, key=lambda row: row.entry.number) for key in row.overrides)
+    keys = dict.fromkeys(key for row in sorted(rows, key=lambda row: row.job.number) for key in row.overrides)
     metrics = {name for row in rows for name in row.metrics}
     own = {name for row in rows if row.result for name in row.result.metrics}
     kept = [name for name in metrics if name in (*own, objective.name, "best/step") or name.startswith("best/val/")]
@@ -88,31 +150,7 @@ def _shown_metrics(metrics: list[str], objective: Objective) -> list[str]:
         prefixes = ("best/val/", "test/")
     always = (objective.name, objective.name.removeprefix("best/"))
     chosen = [name for name in metrics if name in always or name.startswith(prefixes)]
-    return (chosen or [name for name in metrics if name != "best/step"])[:_MOST_METRICS_SHOWN]
-
-
-def write_csv(ledger: JobIndex, objective: Objective) -> None:
-    objective = objective.among(ledger.entries)
-    rows = _rows(ledger, objective)
-    keys, metrics = _columns(rows, objective)
-    steps = [name for name in step_columns(None, metrics) if name not in metrics]
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_escape_formula, ["job", *keys, "status", *metrics, *steps, *_OWN_COLUMNS[2:]]))
-    for row in rows:
-        cells = [
-            row.entry.number,
-            *map(row.overrides.get, keys),
-            row.status,
-            *map(row.metrics.get, metrics),
-            *map(step_columns(row.result, metrics).get, steps),
-            *row.ending,
-            ledger.subdir(row.entry),
-            shlex.join(row.entry.overrides),
-        ]
-        writer.writerow(map(_escape_formula, cells))
-    with atomic_write(ledger.folder / SWEEP_TABLE) as file:
-        file.write(text.getvalue().encode(errors="backslashreplace"))
+    return (chosen or [name for name in metrics if name != "best/step"])[:_MAX_METRICS_SHOWN]
 
 
 def _escape_formula(cell: Any) -> Any:
@@ -120,36 +158,6 @@ def _escape_formula(cell: Any) -> Any:
     if isinstance(cell, str) and _FORMULA.match(cell) and not re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", cell):
         return f"'{cell}"
     return cell
-
-
-def print_table(ledger: JobIndex, objective: Objective) -> None:
-    """Write the file, and print what tells the jobs apart."""
-    objective = objective.among(ledger.entries)
-    rows = _rows(ledger, objective)
-    if not rows:
-        return
-    write_csv(ledger, objective)
-    keys, metrics = _columns(rows, objective)
-    keys = [key for key in keys if len({row.overrides.get(key) for row in rows}) > 1]
-    metrics = _shown_metrics(metrics, objective)
-    table, trials = [["job", *keys, "status", *metrics, *step_columns(None, metrics), "steps"]], []
-    for row in rows:
-        cells = {key: format_setting(row.overrides.get(key, "")) for key in keys}
-        figures = [format_metric(row.metrics.get(name)) for name in metrics]
-        steps = step_columns(row.result, metrics) | {"steps": row.ending[0]}
-        table.append([str(row.entry.number), *cells.values(), row.status, *figures, *map(format_step, steps.values())])
-        if row.status == "completed":
-            trials.append(CompletedRun(json.loads(row.entry.fingerprint), cells, row.metrics, steps))
-    lines = [
-        "",
-        objective.complaint(ledger.entries) or _title(objective),
-        *align_columns(table),
-        *seed_table(trials, keys, metrics),
-        *(f"#{row.entry.number} failed: {error_line(row.result)}" for row in rows if row.status == "failed"),
-        f"Table: {relative_to_cwd(ledger.folder / SWEEP_TABLE)}",
-        f"Curves: tensorboard --logdir {shlex.quote(relative_to_cwd(ledger.folder))}",
-    ]
-    logger.info("\n".join(lines))
 
 
 def _title(objective: Objective) -> str:
@@ -160,11 +168,24 @@ def _title(objective: Objective) -> str:
     return f"Jobs by {objective.name}, lowest first:"
 
 
-def relative_to_cwd(path: Path) -> str:
-    """`path` as the user would type it."""
-    if path.is_relative_to(Path.cwd()):
-        return str(path.relative_to(Path.cwd()))
-    return str(path)
+def seed_table(completed: Sequence[CompletedRun], keys: Sequence[str], metrics: Sequence[str]) -> list[str]:
+    """A table of means, with a row for each set of runs that differ only in their seed. Empty if there is none."""
+    groups: dict[str, dict[str, CompletedRun]] = {}
+    for run in completed:
+        seeds = {key: value for key, value in run.settings.items() if _is_seed(key)}
+        others = {key: value for key, value in run.settings.items() if key not in seeds}
+        # A repeat with the same seed is no further sample.
+        groups.setdefault(_as_key(others), {}).setdefault(_as_key(seeds), run)
+    keys = [key for key in keys if not _is_seed(key)]
+    rows = []
+    for group in (list(each.values()) for each in groups.values() if len(each) > 1):
+        spreads = [_mean_and_std([run.metrics.get(name) for run in group]) for name in metrics]
+        steps = [_step_range([run.steps[name] for run in group]) for name in group[0].steps]
+        rows.append([*(group[0].cells.get(key, "") for key in keys), str(len(group)), *spreads, *steps])
+    if not rows:
+        return []
+    header = [*keys, "seeds", *metrics, *completed[0].steps]
+    return ["", "Mean +/- standard deviation over seeds:", *align_columns([header, *rows])]
 
 
 @dataclass(frozen=True)
@@ -172,12 +193,12 @@ class CompletedRun:
     """A completed run, for the table of means."""
 
     settings: Mapping[str, Any]
-    """All that tells it from other runs, by dotted key."""
+    """All that distinguishes it from other runs, by dotted key."""
     cells: Mapping[str, str]
     """Its settings as the table shows them."""
-    figures: Mapping[str, float | None]
+    metrics: Mapping[str, float | None]
     steps: Mapping[str, int | None]
-    """The steps of the figures, by column."""
+    """The steps of the metrics, by column."""
 
 
 def format_metric(value: float | None) -> str:
@@ -191,14 +212,14 @@ def format_step(value: int | None) -> str:
 
 
 def format_setting(value: str) -> str:
-    """A search draws numbers of 17 digits; the files keep them all."""
+    """Shorten a long float, as a search draws numbers of 17 digits. The files keep them all."""
     if re.fullmatch(r"-?\d+\.\d{8,}(e[-+]?\d+)?", value):
         return format_metric(float(value))
     return value
 
 
 def printable(text: str) -> str:
-    """A line break or a terminal's escape code in users' text is shown, not obeyed."""
+    """Escape line breaks and terminal control codes in users' text."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
@@ -206,26 +227,6 @@ def align_columns(table: Sequence[Sequence[str]]) -> list[str]:
     rows = [list(map(printable, row)) for row in table]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def seed_table(trials: Sequence[CompletedRun], keys: Sequence[str], metrics: Sequence[str]) -> list[str]:
-    """The lines of a table with a row for the runs that differ only in their seed; none if no two runs do."""
-    groups: dict[str, dict[str, CompletedRun]] = {}
-    for trial in trials:
-        seeds = {key: value for key, value in trial.settings.items() if _is_seed(key)}
-        others = {key: value for key, value in trial.settings.items() if key not in seeds}
-        # A repeat with the same seed is no further sample.
-        groups.setdefault(_as_key(others), {}).setdefault(_as_key(seeds), trial)
-    keys = [key for key in keys if not _is_seed(key)]
-    rows = []
-    for group in (list(each.values()) for each in groups.values() if len(each) > 1):
-        spreads = [_mean_and_std([trial.figures.get(name) for trial in group]) for name in metrics]
-        steps = [_step_range([trial.steps[name] for trial in group]) for name in group[0].steps]
-        rows.append([*(group[0].cells.get(key, "") for key in keys), str(len(group)), *spreads, *steps])
-    if not rows:
-        return []
-    header = [*keys, "seeds", *metrics, *trials[0].steps]
-    return ["", "Mean +/- standard deviation over seeds:", *align_columns([header, *rows])]
 
 
 def _is_seed(key: str) -> bool:
@@ -242,7 +243,7 @@ def _step_range(steps: list[int | None]) -> str:
 
 
 def _mean_and_std(values: list[float | None]) -> str:
-    """A mean that left out the run that diverged would flatter the others."""
+    """ "nan" if any run diverged, since a mean that left it out would flatter the setting."""
     finite = [value for value in values if value is not None and math.isfinite(value)]
     if not finite:
         return ""

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
-from xltrain.distributed.fsdp import _on_the_cpu
 from xltrain.distributed.fsdp._former import Slot, reinstate, retire
 from xltrain.distributed.fsdp._groups import Groups
 from xltrain.distributed.fsdp._split_tensors import own_rows
@@ -44,9 +43,6 @@ class Unit(nn.Module):
         if originals:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        if originals and groups.mesh.device_type == "cpu":
-            unit.set_custom_all_gather(_on_the_cpu.AllGather(groups))
-            unit.set_custom_reduce_scatter(_on_the_cpu.ReduceScatter(groups))
         self.shares: list[Any] = list(self.parameters(recurse=False))
         for share, original in zip(self.shares, originals, strict=True):
             vars(share).update({key: value for key, value in vars(original).items() if key not in vars(share)})

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 import xltrain as xt
 from benchmarks.contenders import Figures
 from benchmarks.turns import Stopwatch
-from xltrain.distributed._building import parameters_on_disk
+from xltrain.distributed.model_init import parameters_on_disk
 
 _ROWS = 32
 _ADAMW = functools.partial(torch.optim.AdamW, lr=1e-4, fused=True)

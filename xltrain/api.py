@@ -17,8 +17,8 @@ from xltrain import callbacks as built_in
 from xltrain._utils.weight_names import as_patterns
 from xltrain.accel import Accelerator, ProcessInfo, choose
 from xltrain.data.spec import Data, as_data, by_name
-from xltrain.distributed._launch import Launch
-from xltrain.distributed.setup import check_settings
+from xltrain.distributed.factory import check_settings
+from xltrain.distributed.mesh import Launch
 from xltrain.engine import inference
 from xltrain.engine._remote_copy import check_remote
 from xltrain.engine.context import Setup

@@ -9,8 +9,8 @@ import xltrain as xt
 from tests.engine.test_processes import POLICIES, UNEQUAL, own_batches, train
 from tests.ranks import Ranks, on_ranks
 from tests.support import SGD, At, Claims, Net, assert_same, batches, engine, place, saved, summary, told
-from xltrain.distributed._launch import Launch
-from xltrain.distributed._spmd import share
+from xltrain.distributed.mesh import Launch
+from xltrain.distributed.spmd import combine_host_batches
 
 xla = pytest.mark.xla
 
@@ -151,7 +151,9 @@ def turns_of_a_pass(lengths):
     comm = launch.new_communicator(lambda: "testing")
     own = [torch.full((length,), place()[0]) for length in lengths[place()[0]]]
     feed = Feed(xt.Data(own, shard="self"), "train", data_group=comm, compare_shapes=True)
-    turns = [share(comm, window.batches, window.sizes, window.same_shapes, 4) for window in feed.one_pass()]
+    turns = [
+        combine_host_batches(comm, window.batches, window.sizes, window.same_shapes, 4) for window in feed.one_pass()
+    ]
     return [(each.joined, [(int(batch[0]), len(batch)) for batch in each.batches], each.sizes) for each in turns]
 
 
@@ -172,7 +174,10 @@ def test_only_batches_of_tensors_with_the_same_trimmings_are_joined():
 
     first, other_values, other_number = ({"x": torch.full((8,), x), "tokens": n} for x, n in ((0, 3), (1, 3), (0, 4)))
     assert signature(first) == signature(other_values) != signature(other_number)
-    assert [share(Communicator(), [batch], [8], True, 4).joined for batch in (first, ["text"] * 8)] == [True, False]
+    assert [combine_host_batches(Communicator(), [batch], [8], True, 4).joined for batch in (first, ["text"] * 8)] == [
+        True,
+        False,
+    ]
 
 
 def cpu_then_xla():

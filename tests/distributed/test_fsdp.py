@@ -245,7 +245,7 @@ def refusals():
         assert any(re.search(remedy, text) for text in said), (remedy, said)
     from torch.distributed.fsdp import fully_shard
 
-    with pytest.raises(xt.ConfigError, match="split its own weights"):
+    with pytest.raises(xt.ConfigError, match="sharded its own weights"):
         fit(fully_shard(Deep()))
     return fit(with_step(penalty), val=None, parallel=xt.Fsdp(blocks=[]))[0]
 

@@ -16,8 +16,8 @@ from tests.ranks import on_ranks
 from tests.support import assert_same, summary
 from xltrain.app import main
 from xltrain.checkpoint.formats import read_checkpoint
-from xltrain.distributed import _building
-from xltrain.distributed._building import parameters_on_disk
+from xltrain.distributed import model_init
+from xltrain.distributed.model_init import parameters_on_disk
 
 LM = "experiment=lm accel=cpu dataset.length=16 dataset.batch_size=8 model.width=16 model.layers=2"
 LM += " callbacks.samples.tokens=2 engine.limit_val_batches=2 engine.max_tokens=null schedule=none"
@@ -55,7 +55,7 @@ def test_the_language_model_trains_resumes_and_is_tested_as_if_it_were_whole(tmp
     assert_same(weights("split"), weights("whole"), 1e-4)
     found, expected = (summary(tmp_path / name)["metrics"] for name in ("split", "whole"))
     assert found["val/loss"] == pytest.approx(expected["val/loss"], abs=1e-5) and "test/loss" in found
-    assert "parallel: fsdp, weights split over 2 devices; 2 blocks" in Path("split/xltrain.log").read_text()
+    assert "parallel: fsdp, weights sharded over 2 devices; 2 blocks" in Path("split/xltrain.log").read_text()
     assert json.loads(Path("split/checkpoints/last/manifest.json").read_text())["step"] == 4
 
 
@@ -88,7 +88,7 @@ def test_bad_settings_are_refused(overrides, remedy, capsys):
 @pytest.mark.parametrize("parallel", ["fsdp", "replicate"])
 def test_the_command_line_builds_a_model_on_disk_only_to_split_it(parallel, monkeypatch):
     moved = []
-    monkeypatch.setattr(_building, "_move_to_a_file", lambda module, name, param: moved.append(name))
+    monkeypatch.setattr(model_init, "_move_to_file", lambda module, name, param: moved.append(name))
     assert main(f"{LM} engine.max_steps=0 engine.limit_val_batches=0 parallel={parallel}".split()) == 0
     assert bool(moved) == (parallel == "fsdp")
 

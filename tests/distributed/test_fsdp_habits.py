@@ -11,8 +11,8 @@ import xltrain as xt
 from tests.distributed.models import UNEQUAL, Block, Changing, Deep, Toggling, fit, own, place, whole
 from tests.ranks import on_ranks
 from tests.support import SGD, At, engine, features
-from xltrain.distributed._blocks import find_blocks
-from xltrain.distributed.fsdp._splitting import _ELEMENTWISE
+from xltrain.distributed.blocks import find_blocks
+from xltrain.distributed.fsdp.checks import ELEMENTWISE_OPTIMIZERS
 
 
 def train(task, **settings):
@@ -171,7 +171,7 @@ def habits(folder):
     for recompute in (False, True):
         for task in (Recurrent(), Toggling(depth=2), Changing("list")):
             found[type(task).__name__, recompute] = train(task, recompute=recompute and place()[1] > 1)
-    for kind in (*_ELEMENTWISE, Signs):
+    for kind in (*ELEMENTWISE_OPTIMIZERS, Signs):
         found[kind.__name__] = train(Deep(depth=0), optimizer=functools.partial(kind, lr=0.01))
     return found | {"history": resumed_history(folder)}
 

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import xltrain as xt
-from xltrain.distributed import _interface
+from xltrain.distributed import network
 
 FIRST, SECOND = "10.0.0.1", "10.0.0.2"
 
@@ -20,13 +20,13 @@ def chosen(monkeypatch):
 
     def choose(rank, own_name, routes, others_address, **env):
         monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "first", "LOCAL_WORLD_SIZE": "1", **env})
-        monkeypatch.setattr(_interface, "_address_of_own_name", lambda: own_name)
-        monkeypatch.setattr(_interface, "_own_address_towards", routes.__getitem__)
+        monkeypatch.setattr(network, "_hostname_address", lambda: own_name)
+        monkeypatch.setattr(network, "_source_address_for", routes.__getitem__)
         interfaces = {"172.17.0.1": "docker0", FIRST: "eth0", SECOND: "eth1"}
-        monkeypatch.setattr(_interface, "_interfaces", lambda: {socket.inet_aton(a): n for a, n in interfaces.items()})
+        monkeypatch.setattr(network, "_interfaces", lambda: {socket.inet_aton(a): n for a, n in interfaces.items()})
         store = dist.HashStore()
         store.set(f"address/{1 - rank}", others_address)
-        _interface.choose_interface(store, rank, 2)
+        network.choose_gloo_interface(store, rank, 2)
         assert store.get(f"address/{rank}").decode() == routes["first"], "the others may be waiting for it"
         return os.environ.get("GLOO_SOCKET_IFNAME")
 
@@ -53,7 +53,7 @@ def test_an_address_of_no_known_interface_names_the_variable(chosen):
 
 
 def test_the_real_route_to_loopback_has_the_loopback_interface():
-    assert _interface._interface_with(_interface._own_address_towards("127.0.0.1")) in ("lo", "lo0")
+    assert network._interface_with(network._source_address_for("127.0.0.1")) in ("lo", "lo0")
 
 
 LEAVING = """

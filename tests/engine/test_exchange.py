@@ -9,7 +9,7 @@ from torch import nn
 from tests.engine.test_processes import UNEQUAL, Branches, own_batches, train
 from tests.ranks import Ranks, on_ranks
 from tests.support import SGD, Net, assert_same, batches, engine, features, place, plain_loop
-from xltrain.distributed import _exchange
+from xltrain.distributed import ddp
 from xltrain.engine import step
 
 
@@ -29,7 +29,7 @@ class Mixed(Branches):
 
 
 def in_small_buckets(*args, **settings):
-    _exchange._BUCKET_BYTES = 16
+    ddp._BUCKET_BYTES = 16
     return train(*args, **settings)[0]
 
 

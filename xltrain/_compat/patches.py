@@ -14,6 +14,14 @@ PATCHES: dict[str, str] = {
     # Data loading
     # Devices
     # Distributed training
+    # On a DTensor, these read one rank's part of a sum or a norm, and assigning to `data` does nothing. They are fixed
+    # for xltrain's own meshes, and are the only patches that outlast the run, as the task's DTensors do (fsdp2.py).
+    "torch.distributed.tensor:DTensor.item": "parallel=fsdp",
+    "torch.distributed.tensor:DTensor.tolist": "parallel=fsdp",
+    "torch.distributed.tensor:DTensor.__float__": "parallel=fsdp",
+    "torch.distributed.tensor:DTensor.__int__": "parallel=fsdp",
+    "torch.distributed.tensor:DTensor.__bool__": "parallel=fsdp",
+    "torch.distributed.tensor:DTensor.data": "parallel=fsdp",
     # Configs
     # The command line
     # After the last trial it stops the study, which raises if that trial failed. Hydra's sweeper takes no subclass.

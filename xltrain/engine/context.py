@@ -26,10 +26,10 @@ from xltrain.checkpoint.resolve import CheckpointResolver
 from xltrain.data._worker_process import protecting_hidden_workers
 from xltrain.data.feed import Feed, FeedFactory
 from xltrain.data.spec import Data
-from xltrain.distributed._base import Strategy
-from xltrain.distributed._launch import Launch
 from xltrain.distributed.comm import SAVE, STOP, Communicator, LoaderWait, SyncedFlags
-from xltrain.distributed.setup import create_strategy
+from xltrain.distributed.factory import create_strategy
+from xltrain.distributed.mesh import Launch
+from xltrain.distributed.strategy import Strategy
 from xltrain.engine._activity import Activity
 from xltrain.engine._generators import StepRng
 from xltrain.engine._remote_copy import RemoteCopy

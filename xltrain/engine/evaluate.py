@@ -17,9 +17,8 @@ from xltrain._utils.batches import copy_of
 from xltrain.data._window import MicroBatches
 from xltrain.data.feed import Feed, FeedFactory, closing
 from xltrain.data.spec import Data
-from xltrain.distributed._base import Strategy
-from xltrain.distributed._gradients import Batches
 from xltrain.distributed.comm import Communicator
+from xltrain.distributed.strategy import Batches, Strategy
 from xltrain.engine._activity import Activity
 from xltrain.engine._generators import StepRng
 from xltrain.engine.capture._capture import Capture

@@ -27,8 +27,8 @@ from xltrain.checkpoint.state import RunState
 from xltrain.checkpoint.weights import mark_as_fitted, weights_to_load
 from xltrain.data.feed import closing
 from xltrain.data.spec import Data
-from xltrain.distributed._gradients import LossScaler
-from xltrain.distributed._recompute import activation_checkpointing
+from xltrain.distributed.activation_checkpoint import activation_checkpointing
+from xltrain.distributed.strategy import LossScaler
 from xltrain.engine._split_saving import depot_for, in_pieces
 from xltrain.engine.context import Basics, Setup, no_version, opened, status_after
 from xltrain.engine.controller import Budget, Controller, ValidationTiming
@@ -376,7 +376,7 @@ class _Fit:
 
     def _look_over(self, loop: Loop) -> None:
         run = self._run
-        for name, part in self._basics.strategy.weights.parts():
+        for name, part in self._basics.strategy.weights.local_items():
             self._finite.exempt({name: part})
         trained = {id(param) for each in run.optimizers for param in params_of(each) if param.requires_grad}
         names = _in_eval_mode(run.task, type(run.task).__name__, trained)
@@ -434,7 +434,7 @@ class _Fit:
         hooks.call("on_start")
         mark_as_fitted(run.task)
         own = state.resumed_rank_value("callbacks") or {}
-        fitted = functools.partial(basics.strategy.weights.fitted, own=hooks.state_dict)
+        fitted = functools.partial(basics.strategy.weights.reshard_state, current_state=hooks.state_dict)
         state.register_value("callbacks", hooks.state_dict, lambda shared: hooks.load_state_dict(fitted(shared | own)))
         state.register_per_process("callbacks", lambda: hooks.rank_local_states(basics.comm))
         state.register_value("warnings", self._warnings, self._earlier_warnings.update)

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from xltrain._utils.weight_names import uncompiled_name
-from xltrain.distributed._base import Strategy
+from xltrain.distributed.strategy import Strategy
 from xltrain.engine.optim import Modes
 
 

@@ -18,7 +18,7 @@ from xltrain import schedules
 from xltrain._utils import serialization
 from xltrain._utils.metric_direction import mode_conflict, require_direction
 from xltrain._utils.weight_names import names_matching, uncompiled_name
-from xltrain.distributed._base import Strategy
+from xltrain.distributed.strategy import Strategy
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
 from xltrain.task import Phase, Schedule, Task
@@ -109,7 +109,7 @@ class Schedules:
             )
         for (optimizer, scheduled), state in zip(self._pairs.items(), states, strict=True):
             scheduled.load_state_dict({**state, "optimizer": by_place(state["optimizer"], optimizer, self._task)})
-            self._strategy.weights.read_state(optimizer)
+            self._strategy.weights.reshard_optimizer_state(optimizer)
 
 
 class Modes:

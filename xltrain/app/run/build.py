@@ -22,7 +22,7 @@ from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
 from xltrain.app.config._unused import is_referred_to, no_effect
 from xltrain.app.process import gc_paused
 from xltrain.app.run.instantiate import accepts_argument, build_node, missing_arguments, node_factory
-from xltrain.distributed._building import parameters_on_disk
+from xltrain.distributed.model_init import parameters_on_disk
 from xltrain.engine.optim import NoDecay
 from xltrain.errors import ConfigError
 

@@ -34,8 +34,8 @@ from xltrain.app.run.project import find_project, inside_project
 from xltrain.checkpoint._finding import LoadedCheckpoint
 from xltrain.checkpoint.resolve import CheckpointResolver
 from xltrain.checkpoint.weights import weights_to_load
-from xltrain.distributed._weights import Weights
 from xltrain.distributed.comm import Communicator
+from xltrain.distributed.model_state import Weights
 from xltrain.errors import ConfigError
 from xltrain.storage.run_folder import RunFolder, is_checkpoint_folder, likeliest_run, stored_path
 

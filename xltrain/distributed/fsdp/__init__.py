@@ -1,1 +1,191 @@
-"""`parallel=fsdp` on GPUs and the CPU, by torch's FSDP2. It is slow to import, so only a run that uses it does."""
+"""`parallel=fsdp` on GPUs and the CPU, built on torch's FSDP2.
+
+Each rank has its own batches, and a shard of the parameters, their gradients and the optimizer's state. This file has
+the `Strategy`. `model` shards the task and keeps the ranks' collectives in the same order, and `unit` is what FSDP2
+itself wraps. `groups` has the process groups, `dtensor` and `proxy` what users' code sees of sharded parameters, and
+`checks` the refusals.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam, AdamW, Optimizer
+
+from xltrain._compat.fsdp2 import require_fsdp_internals
+from xltrain.accel import Accelerator, OptimizerStep, Scalar
+from xltrain.accel._adam import is_plain_adam_group, params_of
+from xltrain.distributed.blocks import find_blocks
+from xltrain.distributed.comm import Communicator
+from xltrain.distributed.ddp import DDPStrategy
+from xltrain.distributed.fsdp.checks import check_no_dtensors, check_optimizer
+from xltrain.distributed.fsdp.dtensor import DTensorWeights, to_local
+from xltrain.distributed.fsdp.groups import get_groups
+from xltrain.distributed.fsdp.model import ShardedModel
+from xltrain.distributed.fsdp.unit import FSDPUnit
+from xltrain.distributed.model_state import describe_sharding
+from xltrain.distributed.strategy import Batches, Forward, GradientAccumulator, LossScaler
+from xltrain.errors import ConfigError, Interrupted, NonFiniteError
+from xltrain.settings import UNITS, Fsdp
+
+
+class FSDPStrategy(DDPStrategy):
+    """Shards the parameters. Buffers are not sharded, and are treated as under `DDPStrategy`.
+
+    The task stays sharded after the run, and keeps its `ShardedModel` for later runs, until `Fsdp.gather`.
+    """
+
+    is_sharded = True
+
+    def __init__(self, task: nn.Module, accel: Accelerator, comm: Communicator, fsdp: Fsdp, timeout: float) -> None:
+        require_fsdp_internals()
+        super().__init__(task, accel, comm)
+        self.weights = DTensorWeights(task, accel)
+        self._blocks = list(find_blocks(task, fsdp.blocks).values())
+        with comm.translate_errors():
+            self._groups = get_groups(accel, fsdp.shards_among(comm.world_size), timeout)
+        self._has_begun_steps = False
+
+    @property
+    def _model(self) -> ShardedModel:
+        return vars(self._task)[UNITS]
+
+    def to_device(self) -> None:
+        if UNITS not in vars(self._task):
+            vars(self._task)[UNITS] = ShardedModel(self._task, self._blocks, self._groups, self._accel, self._comm)
+        elif self._model.groups.is_aborted:
+            raise ConfigError(
+                "The task was sharded by a run that failed, and its process groups are closed. Build the task anew, "
+                "and resume from a checkpoint."
+            )
+        elif self._model.groups is not self._groups or self._model.blocks != self._blocks:
+            raise ConfigError(
+                "An earlier run has sharded the task with other shards or blocks. Call xltrain.Fsdp.gather(task) first."
+            )
+        else:
+            self._model.begin_another_run()
+
+    def describe(self) -> str:
+        params = list(self._task.parameters())
+        local_bytes = sum(shard.numel() * shard.element_size() for shard in map(to_local, params))
+        total_bytes = sum(param.numel() * param.element_size() for param in params)
+        return describe_sharding(self._groups.shards, self.devices, len(self._blocks), local_bytes, total_bytes)
+
+    def broadcast_weights(self) -> None:
+        """`to_device` has done that, before it sharded them."""
+
+    def prepare_step(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
+        prepared = super().prepare_step(step, precision, compile)
+        unit_calls: Counter[FSDPUnit] = Counter()
+
+        def sharded_step(batch: Any) -> Any:
+            output = self._run_forward(functools.partial(prepared, batch), unit_calls)
+            check_no_dtensors(output)
+            return output
+
+        return sharded_step
+
+    def batches_to_device(self, batches: list[Any], sizes: list[int | None], same_shapes: bool) -> Batches:
+        if not torch.is_grad_enabled():  # In training, the accumulator runs these passes, each with its backward pass.
+            for _ in range(self._count_idle_passes(len(batches))):
+                self._run_forward(lambda: None)
+        return super().batches_to_device(batches, sizes, same_shapes)
+
+    def gradient_accumulator(
+        self, forward: Forward, only_given_params: bool, loss_scaler: LossScaler | None
+    ) -> GradientAccumulator:
+        return _FSDPAccumulator(
+            forward, only_given_params, self._model, self._count_idle_passes, self._accel, self._comm
+        )
+
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> OptimizerStep:
+        check_optimizer(optimizer)
+        self._model.check_owns(params_of(optimizer))
+        if self._accel.device.type in ("cpu", "cuda"):
+            _prefer_fused_adam(optimizer)
+        return super().stepper(optimizer, must_hold, fuse=False)
+
+    def local_grads(self, grads: list[Tensor]) -> list[Tensor]:
+        return list(map(to_local, grads))
+
+    def grad_norm(self, grads: list[Tensor]) -> Scalar:
+        local_norm = torch.zeros((), dtype=torch.float64, device=self._accel.device)
+        nonempty = [grad for grad in grads if grad.numel()]
+        if nonempty:
+            local_norm += self._accel.norm(nonempty)
+        with self._comm.translate_errors():
+            norm = self._groups.sum_over_shards(local_norm.square()).sqrt()
+        if norm.is_cpu:
+            return norm.item()
+        return norm.float()
+
+    def close(self, error: BaseException | None) -> None:
+        all_ranks_end = error is None or isinstance(error, (Interrupted, NonFiniteError, GeneratorExit))
+        if self._has_begun_steps and not all_ranks_end:
+            self._groups.abort()
+
+    def _count_idle_passes(self, local_batches: int) -> int:
+        """How many more micro-batches the busiest rank has in this step. This rank must join in their collectives."""
+        self._has_begun_steps = True
+        with self._comm.translate_errors():
+            return self._groups.max_over_ranks([local_batches])[0] - local_batches
+
+    def _run_forward(self, function: Callable[[], Any], unit_calls: Counter[FSDPUnit] | None = None) -> Any:
+        with self._comm.translate_errors():
+            return self._model.run_forward(function, unit_calls)
+
+
+class _FSDPAccumulator(GradientAccumulator):
+    """Accumulates this rank's shard of the gradients of all ranks' micro-batches, with a reduce-scatter for each."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        only_given_params: bool,
+        model: ShardedModel,
+        count_idle_passes: Callable[[int], int],
+        accel: Accelerator,
+        comm: Communicator,
+    ) -> None:
+        super().__init__(forward, only_given_params, None)
+        self._model = model
+        self._count_idle_passes = count_idle_passes
+        self._accel = accel
+        self._comm = comm
+
+    def compute(self, batches: Batches, params: list[Tensor]) -> tuple[Scalar, Scalar]:
+        self._model.check_owns(params)  # A callback may have added a parameter group.
+        inputs = params if self._only_given_params else None
+        idle_passes = self._count_idle_passes(len(batches))
+        dtype = torch.promote_types(params[0].dtype, torch.float32)
+        local_weight = torch.zeros((), dtype=dtype, device=self._accel.device)
+        with self._comm.translate_errors():
+            for batch, size in batches:
+                loss, value, weight = self._forward(batch, size)
+                # The host waits in each backward pass anyway, so it can read the weight and skip a batch that has none.
+                objective, weight = self._weighted_loss(loss, float(weight))
+                if objective is not None:
+                    # A loss that is not finite makes the total weight NaN, which is how every rank learns of it.
+                    local_weight += weight + 0 * value
+                self._model.run_backward(objective, inputs)
+            for _ in range(idle_passes):
+                self._model.run_forward(lambda: None)
+                self._model.run_backward(None, inputs)
+            total_weight = self._accel.keep(self._model.groups.sum_over_ranks(local_weight))
+        return total_weight, total_weight
+
+
+def _prefer_fused_adam(optimizer: Optimizer) -> None:
+    """Switch Adam or AdamW to torch's fused kernel, unless the user has chosen an implementation."""
+    groups = optimizer.param_groups
+    if type(optimizer) not in (Adam, AdamW):
+        return
+    is_default = all(group["fused"] is group["foreach"] is None and not group["differentiable"] for group in groups)
+    if is_default and all(map(is_plain_adam_group, groups)):
+        for group in groups:
+            group["fused"] = True

@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 
 from xltrain.accel._recorder import GroupSettings, Recording, StepInputs, StepRecorder, Trace, settings_of
 from xltrain.data._window import MicroBatches
-from xltrain.distributed._base import Strategy
-from xltrain.distributed._gradients import Batches
+from xltrain.distributed.strategy import Batches, Strategy
 from xltrain.engine.capture import _warnings
 from xltrain.engine.capture._account import Account
 from xltrain.engine.capture._guards import Guards

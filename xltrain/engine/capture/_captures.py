@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from xltrain.accel._placement import check_ties
-from xltrain.distributed._base import Strategy
+from xltrain.distributed.strategy import Strategy
 from xltrain.engine.capture._account import Account
 from xltrain.engine.capture._capture import Capture
 from xltrain.engine.hooks import HookRunner

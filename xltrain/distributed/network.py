@@ -1,6 +1,7 @@
 """Tells gloo which network interface reaches the other hosts.
 
-Gloo listens at the address of its host's name. Debian and Ubuntu give that name 127.0.1.1, which others cannot call.
+Gloo listens at the address that the hostname resolves to. On Debian and Ubuntu that is 127.0.1.1, which other hosts
+cannot reach. In that case, GLOO_SOCKET_IFNAME is set to the interface that has the route to them.
 """
 
 from __future__ import annotations
@@ -12,29 +13,31 @@ import os
 import socket
 import sys
 from pathlib import Path
-from typing import Any
+
+import torch.distributed as dist
 
 from xltrain.errors import ConfigError
 
 _VARIABLE = "GLOO_SOCKET_IFNAME"
 _SIOCGIFADDR = {"darwin": 0xC0206921}.get(sys.platform, 0x8915)
+"""The ioctl that gives an interface's IPv4 address."""
 
 
-def choose_interface(store: Any, rank: int, world_size: int) -> None:
-    """Set gloo's variable, where the user has not and the host's name would not serve. All ranks call it."""
+def choose_gloo_interface(store: dist.Store, rank: int, world_size: int) -> None:
+    """Set GLOO_SOCKET_IFNAME, if it is unset and the hostname resolves to loopback. All ranks must call this."""
     if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
         return
-    address = _own_address_towards(os.environ["MASTER_ADDR"])
+    address = _source_address_for(os.environ["MASTER_ADDR"])
     store.set(f"address/{rank}", address)
-    if _VARIABLE in os.environ or not _is_loopback(_address_of_own_name()):
+    if _VARIABLE in os.environ or not _is_loopback(_hostname_address()):
         return
     if _is_loopback(address):
-        # This is the first host, whose way to itself says nothing. Its way to any other host does.
-        theirs = (store.get(f"address/{other}").decode() for other in range(world_size))
-        other_host = next((each for each in theirs if not _is_loopback(each)), None)
+        # This host is the master, so its route to MASTER_ADDR is loopback. Use its route to any other host.
+        addresses = (store.get(f"address/{other}").decode() for other in range(world_size))
+        other_host = next((each for each in addresses if not _is_loopback(each)), None)
         if other_host is None:
             return
-        address = _own_address_towards(other_host)
+        address = _source_address_for(other_host)
     os.environ[_VARIABLE] = _interface_with(address)
 
 
@@ -42,8 +45,8 @@ def _is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def _address_of_own_name() -> str:
-    """Gloo takes the first that it can listen at, and loopback if there is none."""
+def _hostname_address() -> str:
+    """The address that gloo would use: the hostname's first that can be bound, or else loopback."""
     with contextlib.suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM):
             with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
@@ -52,8 +55,8 @@ def _address_of_own_name() -> str:
     return "127.0.0.1"
 
 
-def _own_address_towards(host: str) -> str:
-    """Connecting a UDP socket looks up the route, and sends nothing."""
+def _source_address_for(host: str) -> str:
+    """This host's address on the route to `host`. Connecting a UDP socket looks the route up, and sends nothing."""
     for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
         with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
             probe.connect(address)
@@ -65,14 +68,14 @@ def _interface_with(address: str) -> str:
     name = _interfaces().get(ipaddress.ip_address(address).packed)
     if name is None:
         raise ConfigError(
-            f"The name {socket.gethostname()} stands for a loopback address here, so other hosts cannot call this one "
-            f"by it. Set {_VARIABLE} to the network interface that has the address {address}."
+            f"The hostname {socket.gethostname()} resolves to a loopback address here, which other hosts cannot "
+            f"reach. Set {_VARIABLE} to the network interface that has the address {address}."
         )
     return name
 
 
 def _interfaces() -> dict[bytes, str]:
-    """This host's interfaces, by address."""
+    """The names of this host's network interfaces, by packed IP address."""
     names = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():

@@ -1,0 +1,143 @@
+"""Sharded parameters as they are outside a step: `DTensor`s, of which each rank holds some rows.
+
+This file saves and loads them, and fixes two things that `DTensor` does silently wrong when a callback treats it as a
+plain tensor: `item()` gives only this rank's part of a sum or a norm, and `tensor.data = ...` has no effect.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from xltrain._compat.fsdp2 import install_dtensor_patches, set_local_tensor
+from xltrain._utils import serialization
+from xltrain._utils.shards import ShardedTensor, TensorShard
+from xltrain.distributed.fsdp.checks import USED_OUTSIDE_BLOCK
+from xltrain.distributed.fsdp.groups import groups_of
+from xltrain.distributed.fsdp.proxy import resolve_proxy
+from xltrain.distributed.model_state import ShardedWeights
+from xltrain.errors import CheckpointError, ConfigError
+
+
+class DTensorWeights(ShardedWeights):
+    """The weights of a task under FSDP2. Each rank saves and loads only its own rows, with no collective."""
+
+    def is_sharded(self, tensor: object) -> bool:
+        return isinstance(tensor, DTensor)
+
+    def local_items(self) -> Iterator[tuple[str, Any]]:
+        return ((name, to_local(value)) for name, value in super().local_items())
+
+    def on_host(self) -> dict[str, Any]:
+        return serialization.pack(self.state_dict(), lambda tensors: _copy_shards(tensors, self._accel.to_host))
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[Any]:
+        return _copy_shards(tensors, self._accel.snapshot)
+
+    def shard_like(self, saved: ShardedTensor, like: Tensor) -> Tensor:
+        assert isinstance(like, DTensor)
+        rows, (_, *other_dims) = local_rows(saved.shape[0], like.device_mesh), saved.shape
+        shard = saved.read_region([rows.start] + [0] * len(other_dims), [rows.stop - rows.start, *other_dims])
+        stride = torch.empty(saved.shape, device="meta").stride()
+        return DTensor.from_local(
+            shard.to(self._accel.device), like.device_mesh, like.placements, shape=saved.shape, stride=stride
+        )
+
+    def read_as_saved(self, saved: Tensor | ShardedTensor) -> Tensor:
+        if isinstance(saved, ShardedTensor) and saved.was_sharded:
+            return self.shard_like(saved, next(self._task.parameters()))
+        return super().read_as_saved(saved)
+
+
+def to_local(value: Any) -> Any:
+    """This rank's shard of a `DTensor`, in the same memory. Any other value is returned as it is."""
+    if isinstance(value, DTensor):
+        return cast(DTensor, value.detach()).to_local()
+    return value
+
+
+def local_rows(rows: int, mesh: DeviceMesh) -> slice:
+    """Which of a sharded tensor's `rows` this rank holds. They are divided as by `torch.chunk`."""
+    chunk = -(-rows // mesh.shape[-1])
+    start = chunk * (mesh.get_coordinate() or [0])[-1]
+    return slice(min(rows, start), min(rows, start + chunk))
+
+
+def _is_sharded_by_rows(tensor: DTensor) -> bool:
+    """Whether it has the placements of a parameter, and is not a partial sum, for example."""
+    *replica_dims, shard_dim = tensor.placements
+    return shard_dim.is_shard(0) and all(placement.is_replicate() for placement in replica_dims)
+
+
+def _copy_shards(tensors: Sequence[Tensor], to_host: Callable[[list[Tensor]], list[Any]]) -> list[Any]:
+    """Copies in host memory. A `DTensor` becomes a `ShardedTensor` with this rank's shard."""
+    tensors = list(map(resolve_proxy, tensors))
+    copies = to_host([to_local(tensor) for tensor in tensors])
+    for index, tensor in enumerate(tensors):
+        if not isinstance(tensor, DTensor):
+            continue
+        if not _is_sharded_by_rows(tensor):
+            raise CheckpointError(
+                f"The state to be saved has a tensor of shape {list(tensor.shape)} that is spread over the processes "
+                f"as {tensor.placements}, unlike the weights. Keep its full_tensor() instead."
+            )
+        offset = (local_rows(len(tensor), tensor.device_mesh).start,) + (0,) * (tensor.dim() - 1)
+        is_replica = any((tensor.device_mesh.get_coordinate() or ())[:-1])
+        copies[index] = ShardedTensor(tensor.shape, tensor.dtype, [TensorShard.of(offset, copies[index])], is_replica)
+    return copies
+
+
+@functools.cache
+def patch_dtensor() -> None:
+    """Fix `item()`, its relatives and `.data = ...` for tensors on xltrain's meshes. Other meshes are not affected."""
+    install_dtensor_patches(_reading_full_tensor, _set_data)
+
+
+def _reading_full_tensor(name: str, original: Callable[[DTensor], Any]) -> Callable[[DTensor], Any]:
+    """The replacement for a method such as `item`. It is a collective, unless the tensor is replicated."""
+
+    def read(tensor: DTensor) -> Any:
+        groups = groups_of(tensor.device_mesh)
+        if groups is None or all(placement.is_replicate() for placement in tensor.placements):
+            return original(tensor)
+        if groups.in_forward:
+            raise ConfigError(USED_OUTSIDE_BLOCK)
+        groups.barrier("reads a value of sharded weights or gradients")
+        with torch.no_grad():
+            return getattr(tensor.full_tensor(), name)()
+
+    return read
+
+
+def _set_data(tensor: DTensor, value: Tensor) -> None:
+    """`tensor.data = value`. As a plain tensor would, it uses the memory of `value`, and leaves its own unchanged."""
+    groups = groups_of(tensor.device_mesh)
+    if groups is None:
+        Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+        return
+    if groups.in_forward:
+        raise ConfigError(
+            "The step assigns to the .data of a parameter that parallel=fsdp has sharded. Make the change in a "
+            "callback's on_update, or make that a buffer."
+        )
+    new: Any = resolve_proxy(value).detach()
+    before, after = (f"{list(each.shape)}, {each.dtype}, on {each.device}" for each in (tensor, new))
+    if before != after:
+        raise ConfigError(
+            f"The .data of a sharded tensor ({before}) is set to another kind of tensor ({after}), but parallel=fsdp "
+            "keeps its shape, type and device. Convert the value, or call xltrain.Fsdp.gather(task) between runs first."
+        )
+    if isinstance(new, DTensor):
+        if new.placements != tensor.placements:
+            new = new.redistribute(placements=tensor.placements)
+        set_local_tensor(tensor, new.to_local().contiguous())
+    elif _is_sharded_by_rows(tensor):
+        set_local_tensor(tensor, new[local_rows(len(new), tensor.device_mesh)].contiguous())
+    else:
+        raise ConfigError("The .data of a sum over sharded tensors is set to a plain tensor. Use its full_tensor().")

@@ -1,0 +1,106 @@
+"""The device mesh and process groups of sharded tasks. They outlast a run, as a task stays sharded after it."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from xltrain.accel import Accelerator
+from xltrain.distributed.process_group import collective_timeout, destroy_group, new_process_group
+from xltrain.errors import PeerError
+
+_cache: dict[tuple[object, ...], FSDPGroups] = {}
+_serial_numbers = itertools.count()
+
+
+class FSDPGroups:
+    """A mesh of replicas by shards, and two gloo groups over which the hosts coordinate without waiting for a device.
+
+    Neighbouring ranks, which are likely to be on one host, hold the shards of one replica. With several replicas, this
+    is hybrid sharding (HSDP).
+
+    Attributes:
+        mesh: The mesh for `fully_shard`. It has no replica dimension if there is only one replica.
+        shards: Over how many ranks one replica is sharded.
+        is_aborted: Whether a failed run has closed the groups.
+        in_forward: Whether a task's own code is running. The ranks may then be at different points, so a collective
+            that this code starts would not be matched.
+    """
+
+    def __init__(self, accel: Accelerator, shards: int, timeout: float) -> None:
+        ranks = torch.arange(dist.get_world_size(), device="cpu").view(-1, shards)
+        world = ranks.view(1, -1).tolist()
+        self.shards = shards
+        self.is_aborted = False
+        self.in_forward = False
+        self._step_group = new_process_group(world, "gloo", timeout)
+        self._barrier_group = new_process_group(world, "gloo", timeout)
+        self._mesh_groups = [new_process_group(ranks.tolist(), accel.gradient_backend, timeout)]
+        # torch caches by a mesh's dimension names, and must not take an aborted mesh for this one.
+        serial, device_type = next(_serial_numbers), accel.device.type
+        names = f"replicate{serial}", f"shard{serial}"
+        if len(ranks) == 1:
+            self.mesh = DeviceMesh.from_group(self._mesh_groups[0], device_type, mesh_dim_names=names[1:])
+        else:
+            self._mesh_groups.insert(0, new_process_group(ranks.t().tolist(), accel.gradient_backend, timeout))
+            self.mesh = DeviceMesh.from_group(list(self._mesh_groups), device_type, ranks, mesh_dim_names=names)
+
+    def set_timeout(self, timeout: float) -> None:
+        for group in (self._step_group, self._barrier_group, *self._mesh_groups):
+            group.set_timeout(collective_timeout(timeout))
+
+    def max_over_ranks(self, numbers: list[int]) -> list[int]:
+        """The elementwise maximum of all ranks' `numbers`, by an all-reduce on the CPU."""
+        tensor = torch.tensor(numbers, dtype=torch.int32, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._step_group)
+        return tensor.tolist()
+
+    def sum_over_shards(self, value: Tensor) -> Tensor:
+        """All-reduce `value` in place within this rank's replica."""
+        dist.all_reduce(value, group=self._mesh_groups[-1])
+        return value
+
+    def sum_over_ranks(self, value: Tensor) -> Tensor:
+        """All-reduce `value` in place over all ranks."""
+        for group in self._mesh_groups:
+            dist.all_reduce(value, group=group)
+        return value
+
+    def barrier(self, action: str) -> None:
+        """Wait for all ranks before users' code starts a collective outside a step. `action` is for the error.
+
+        The barrier has a group of its own, so it cannot be matched with another rank's collective inside a step.
+        """
+        try:
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self._barrier_group)
+        except RuntimeError as error:
+            raise PeerError(
+                f"Rank {dist.get_rank()} {action} outside a step, and another process has not joined in. Under "
+                "parallel=fsdp, all processes must do that equally often: not on rank 0 alone, and in generation, on "
+                "the same prompts or for a fixed number of tokens. If they do, see the other process's error."
+            ) from error
+
+    def abort(self) -> None:
+        """Close the groups after an error on this rank, so that the other ranks' collectives fail at once."""
+        if not self.is_aborted:
+            self.is_aborted = True
+            for group in (self._step_group, self._barrier_group, *self._mesh_groups):
+                destroy_group(group, abruptly=True)
+
+
+def get_groups(accel: Accelerator, shards: int, timeout: float) -> FSDPGroups:
+    """The groups for this layout: an earlier run's, unless they are aborted. All ranks must call this."""
+    key = id(dist.group.WORLD), accel.device, accel.gradient_backend, shards
+    if key not in _cache or _cache[key].is_aborted:
+        _cache[key] = FSDPGroups(accel, shards, timeout)
+    _cache[key].set_timeout(timeout)
+    return _cache[key]
+
+
+def groups_of(mesh: DeviceMesh) -> FSDPGroups | None:
+    """The groups that `mesh` belongs to; None for a mesh that xltrain has not made."""
+    return next((each for each in _cache.values() if each.mesh.mesh_dim_names == mesh.mesh_dim_names), None)

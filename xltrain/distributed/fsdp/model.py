@@ -1,0 +1,346 @@
+"""Shards a task, and runs it so that all ranks all-gather the same parameters in the same order.
+
+FSDP2 assumes that every rank calls the same blocks in the same order, and is silently wrong otherwise. Here the ranks
+agree before each block on which one is all-gathered next. A rank that needs another block, has finished, or has no
+batch at all joins in the collectives without computing anything.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from xltrain._compat.fsdp2 import rnn_weight_refresher
+from xltrain._compat.modules import parameters_of, version_of, view_base_of
+from xltrain._utils.batches import columns, map_tensors
+from xltrain._utils.digests import digest
+from xltrain.accel import Accelerator
+from xltrain.distributed.blocks import has_forward, wrap_forward
+from xltrain.distributed.comm import Communicator
+from xltrain.distributed.fsdp import checks
+from xltrain.distributed.fsdp.dtensor import patch_dtensor
+from xltrain.distributed.fsdp.groups import FSDPGroups
+from xltrain.distributed.fsdp.proxy import Slot
+from xltrain.distributed.fsdp.unit import FSDPUnit
+from xltrain.errors import ConfigError
+from xltrain.settings import UNITS
+
+_CALLS_COMPARED = 3
+"""A write through `.data` bumps no version counter, so a step function's first calls compare the values themselves."""
+
+_FINISHED = 0
+"""The request of a rank that has finished its forward pass. See `_wait_for`."""
+
+
+class ShardedModel:
+    """A sharded task: one `FSDPUnit` for each block, and a root unit for all other parameters.
+
+    Creating it shards the task, on all ranks together. The root's parameters are unsharded for a whole forward and
+    backward pass, and a block's only while that block runs.
+    """
+
+    def __init__(
+        self, task: nn.Module, blocks: list[nn.Module], groups: FSDPGroups, accel: Accelerator, comm: Communicator
+    ) -> None:
+        *block_slots, root_slots = slots = _assign_to_units(task, blocks)
+        checks.check_task(task, slots, comm)
+        rnns = [(each, rnn_weight_refresher(each)) for each in task.modules() if isinstance(each, nn.RNNBase)]
+        _broadcast_from_rank_zero([*task.parameters(), *task.buffers()], comm)
+        patch_dtensor()
+        self.groups = groups
+        self.blocks = blocks
+        self._task = task
+        self._block_units = [FSDPUnit(each, groups, None) for each in block_slots]
+        self._root = FSDPUnit(root_slots, groups, self._block_units)
+        self._units = [*self._block_units, self._root]
+        self._sharded_ids = {id(param) for unit in self._units for param in unit.sharded}
+        self._unit_calls_outside_steps: Counter[FSDPUnit] = Counter()
+        self._unit_calls: Counter[FSDPUnit] | None = None
+        self._used_units: set[FSDPUnit] = set()
+        self._input_token = torch.zeros((), device=accel.device, requires_grad=True)
+        self._output_tokens: list[Tensor] = []
+        self._in_forward = self._in_block = self._in_backward = False
+        self._move_buffers_to_device(accel)
+        self._undo = self._wrap_modules()
+        for rnn, refresh_weights in rnns:
+            # cuDNN's flattening would move the unsharded weights to memory that no all-gather updates.
+            vars(rnn)["flatten_parameters"] = lambda: None
+            self._undo.append(functools.partial(vars(rnn).pop, "flatten_parameters"))
+            refresh_weights()  # The RNN has cached the empty slots of `_move_buffers_to_device`.
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise ConfigError(
+            "A module that parallel=fsdp has sharded cannot be copied or pickled. Make the copy in the task's __init__ "
+            "and keep it as an attribute, so that it is sharded too; or call xltrain.Fsdp.gather(task) after the run."
+        )
+
+    def begin_another_run(self) -> None:
+        """Refuse a task whose parameters are no longer those that were sharded."""
+        self._unit_calls_outside_steps.clear()
+        for unit in self._units:
+            unit.check_slots()
+        for name, param in self._task.named_parameters():
+            if id(param) not in self._sharded_ids:
+                raise checks.replaced_parameter_error(name)
+
+    def check_owns(self, params: list[Tensor]) -> None:
+        """Refuse an optimizer's parameters unless all are this task's sharded ones."""
+        if not self._sharded_ids.issuperset(map(id, params)):
+            raise ConfigError(
+                "The optimizer has a parameter that is not one of those that parallel=fsdp has sharded, so it would "
+                "not be trained. Make the optimizer inside optimizers(), and ask the task for its parameters there."
+            )
+
+    def run_forward(self, function: Callable[[], Any], unit_calls: Counter[FSDPUnit] | None = None) -> Any:
+        """Call `function`, which uses the task, as one forward pass. With gradients on, `run_backward` must follow.
+
+        All ranks must run each pass. One that has no batch passes a function that does nothing.
+
+        Args:
+            function: What to run. Its result is returned.
+            unit_calls: In how many passes the same function has used each unit so far. It is updated.
+        """
+        results = []
+
+        def run_and_wait_for_others() -> None:
+            versions = [list(map(version_of, unit.sharded)) for unit in self._block_units]
+            with checks.translate_mixed_tensor_errors():
+                results.append(function())
+            for unit, before in zip(self._block_units, versions, strict=True):
+                for name, param, version in zip(unit.names, unit.sharded, before, strict=True):
+                    if version_of(param) != version:
+                        raise checks.changed_parameter_error(name)
+            self._wait_for(_FINISHED)
+
+        for unit in self._units:
+            unit.all_gather_inputs.follow_data_assignments()
+        self._output_tokens, self._used_units, self._unit_calls = [], set(), unit_calls
+        was_in_forward, self.groups.in_forward, self._in_forward = self.groups.in_forward, True, True
+        try:
+            self._call_unit(self._root, run_and_wait_for_others)
+        except BaseException:
+            self._reshard_root()
+            raise
+        finally:
+            self.groups.in_forward, self._in_forward = was_in_forward, False
+        if unit_calls is not None:
+            unit_calls.update(self._used_units)
+        if not torch.is_grad_enabled():
+            self._reshard_root()
+        return results[0]
+
+    def run_backward(self, objective: Tensor | None, inputs: list[Tensor] | None) -> None:
+        """Add the last forward pass's gradients, summed over the ranks, to the sharded parameters' `.grad`.
+
+        Args:
+            objective: This rank's loss, or None if it only joins in the collectives.
+            inputs: The sharded parameters that may get gradients, or None for all.
+        """
+        tokens, self._output_tokens = self._output_tokens, []
+        outputs, reached = tokens, set()
+        if objective is not None and objective.requires_grad:
+            outputs, reached = [objective, *tokens], checks.checked_leaf_ids(objective)
+        for unit in self._units:
+            checks.check_no_gradient_hooks(unit.names, unit.sharded)
+        params = self._params_used_on_any_rank(reached, inputs)
+        self._in_backward = True
+        try:
+            # On one thread, autograd runs nodes strictly from the newest to the oldest. So each block's own nodes run
+            # between those of its unit's tokens, which trigger the all-gather and the reduce-scatter.
+            with torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.backward(outputs, inputs=[self._input_token, *params])
+        finally:
+            self._in_backward = False
+            self._input_token.grad = None
+            for unit in self._units:
+                unit.expose_sharded()
+
+    def dissolve(self) -> None:
+        """Undo the sharding: all-gather the parameters onto the CPU, and restore the task's modules."""
+        full = {key: param for unit in self._units for key, param in unit.full_parameters().items()}
+        for params in map(parameters_of, self._task.modules()):
+            params.update({name: full[id(param)] for name, param in params.items() if id(param) in full})
+        for undo in self._undo:
+            undo()
+        del vars(self._task)[UNITS]
+        self._task.cpu()
+
+    def _move_buffers_to_device(self, accel: Accelerator) -> None:
+        """Move all but the parameters, whose shards FSDP2 has put on the device."""
+        for unit in self._units:
+            unit.fill_slots([None] * len(unit.sharded))
+        try:
+            accel.place(self._task)
+        finally:
+            for unit in self._units:
+                unit.fill_slots(unit.sharded)
+
+    def _wrap_modules(self) -> list[Callable[[], Any]]:
+        """Route the calls of blocks, and of other modules with parameters, through here. Returns what undoes that."""
+        undo = [
+            wrap_forward(block, functools.partial(self._call_block, index)) for index, block in enumerate(self.blocks)
+        ]
+        in_blocks = {id(module) for block in self.blocks for module in block.modules()}
+        for module in self._task.modules():
+            if id(module) not in in_blocks and has_forward(module) and list(module.parameters()):
+                undo.append(wrap_forward(module, self._call_module))
+        return undo
+
+    def _params_used_on_any_rank(self, reached: set[int], inputs: list[Tensor] | None) -> list[Tensor]:
+        """The unsharded parameters to differentiate, given the ids of those that this rank's loss has `reached`.
+
+        A reduce-scatter needs a gradient on all ranks or on none, so a rank that has not used a parameter adds zeros.
+        A parameter that no rank has used keeps a gradient of None, and so gets no update.
+        """
+        candidates = [(unit, index) for unit in self._units for index in range(len(unit.unsharded))]
+        if inputs is not None:
+            input_ids = set(map(id, inputs))
+            candidates = [(unit, index) for unit, index in candidates if id(unit.sharded[index]) in input_ids]
+        used_here = [
+            int(id(unit.unsharded[index]) in reached and unit.sharded[index].requires_grad)
+            for unit, index in candidates
+        ]
+        used_anywhere = self.groups.max_over_ranks([*used_here, 0])  # The 0 keeps the tensor from being empty.
+        params = []
+        for (unit, index), here, anywhere in zip(candidates, used_here, used_anywhere, strict=False):
+            if not anywhere:
+                continue
+            if not unit.sharded[index].requires_grad:
+                raise ConfigError(
+                    f"{unit.names[index]} is frozen on some processes only. Freeze it on all, or on none."
+                )
+            params.append(unit.unsharded[index].requires_grad_())  # It may have been frozen for its latest call.
+            if not here:
+                unit.need_zero_grads.add(index)
+        return params
+
+    def _reshard_root(self) -> None:
+        """Free the root's unsharded parameters, which would be stale after the next change of the shards."""
+        self._root.expose_sharded()
+        self._root.reshard()  # type: ignore[operator]
+
+    def _call_unit(self, unit: FSDPUnit, function: Callable[[], None] | None) -> None:
+        """All-gather the unit's parameters and run `function` on them. With None, only join in the collective."""
+        grad_enabled = torch.is_grad_enabled()
+        if function is not None:
+            self._used_units.add(unit)
+        compare_values = self._unit_calls is not None and self._unit_calls[unit] < _CALLS_COMPARED
+        # FSDP2 creates the unsharded parameters only once, so they must not be inference tensors.
+        with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+            token = unit(self._input_token, function, compare_values)
+        torch.clear_autocast_cache()  # It would keep a copy of each block's weights.
+        if grad_enabled:
+            self._output_tokens.append(token)
+
+    def _wait_for(self, request: int) -> None:
+        """Join in other ranks' all-gathers until this rank's `request` is the highest.
+
+        A request is `2 * (the block's position from the end) + grad_enabled`, so earlier blocks go first.
+        """
+        while True:
+            (highest,) = self.groups.max_over_ranks([request])
+            if highest == request:
+                return
+            position_from_end, grad_enabled = divmod(highest, 2)
+            with torch.set_grad_enabled(bool(grad_enabled)):
+                self._call_unit(self._block_units[-position_from_end], None)
+
+    def _call_module(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wraps a module's `forward`. A call outside a step, by a callback or after the run, is a pass of its own."""
+        if self._in_forward or self._in_backward:
+            return forward(*args, **kwargs)
+        self.groups.barrier("calls the task or one of its modules")
+        with torch.no_grad():
+            return self.run_forward(functools.partial(forward, *args, **kwargs), self._unit_calls_outside_steps)
+
+    @torch.compiler.disable
+    def _call_block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wraps a block's `forward`, to run it with its parameters all-gathered."""
+        unit = self._block_units[index]
+        if unit.exposes_unsharded:  # The block is being recomputed, or calls itself.
+            return forward(*args, **kwargs)
+        if self._in_backward:
+            raise ConfigError(
+                "The task recomputes more than one block at a time, which parallel=fsdp does not support. Use "
+                "engine.recompute=true in place of the task's own activation checkpointing."
+            )
+        if not self._in_forward:
+            return self._call_module(functools.partial(self._call_block, index, forward), *args, **kwargs)
+        if self._in_block:
+            raise ConfigError(f"A block calls another block, the one with {unit.names[0]}. {checks.USE_OTHER_BLOCKS}")
+        self._wait_for(2 * (len(self._block_units) - index) + torch.is_grad_enabled())
+        outputs = []
+        self._in_block = True
+        try:
+            self._call_unit(unit, lambda: outputs.append(self._guard_output(forward(*args, **kwargs), unit)))
+        finally:
+            self._in_block = False
+        return outputs[0]
+
+    def _guard_output(self, output: Any, unit: FSDPUnit) -> Any:
+        """The block's unsharded parameters are about to be freed, so its output must not give access to them.
+
+        Views of them are cloned, and any backward pass through the output but `run_backward` is refused.
+        """
+        param_ids = set(map(id, unit.unsharded))
+
+        def is_param(tensor: Tensor) -> bool:
+            return id(tensor) in param_ids or id(view_base_of(tensor)) in param_ids
+
+        if any(isinstance(leaf, Tensor) and is_param(leaf) for leaf in columns(output)):
+            output = map_tensors(lambda tensor: tensor.clone() if is_param(tensor) else tensor, output)
+        for leaf in columns(output):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(self._check_in_backward)
+        return output
+
+    def _check_in_backward(self, grad: Tensor) -> None:
+        if not self._in_backward:
+            raise ConfigError(
+                "The step differentiates through a block by itself, as a gradient penalty does. "
+                + checks.USE_OTHER_BLOCKS
+            )
+
+
+def _assign_to_units(task: nn.Module, blocks: list[nn.Module]) -> list[dict[str, list[Slot]]]:
+    """For each block and then for the root, the slots of its parameters, by parameter name.
+
+    The root gets the parameters outside the blocks, and those that are tied across blocks.
+    """
+    root = len(blocks)
+    block_indices = {id(block): index for index, block in enumerate(blocks)}
+    names = {id(param): name for name, param in task.named_parameters()}
+    slots: dict[str, list[Slot]] = defaultdict(list)
+    used_in: dict[str, set[int]] = defaultdict(set)
+
+    def visit(module: nn.Module, unit: int) -> None:
+        unit, params = block_indices.get(id(module), unit), parameters_of(module)
+        for key, param in params.items():
+            if param is not None:
+                slots[names[id(param)]].append((params, key))
+                used_in[names[id(param)]].add(unit)
+        for child in module.children():
+            visit(child, unit)
+
+    visit(task, root)
+    units: list[dict[str, list[Slot]]] = [{} for _ in range(root + 1)]
+    for name in slots:
+        unit = min(used_in[name]) if len(used_in[name]) == 1 else root
+        units[unit][name] = slots[name]
+    return units
+
+
+@torch.no_grad()
+def _broadcast_from_rank_zero(tensors: list[Tensor], comm: Communicator) -> None:
+    """FSDP2 would take each rank's shard from that rank's own model, however it was seeded."""
+    digests_by_rank = comm.all_gather([digest(tensor) for tensor in tensors])
+    for tensor, digests in zip(tensors, zip(*digests_by_rank, strict=True), strict=True):
+        if len(set(digests)) > 1:
+            values = comm.broadcast(None if comm.rank else tensor.detach().cpu())
+            if comm.rank:
+                tensor.copy_(values)  # type: ignore[arg-type]

@@ -1,0 +1,173 @@
+"""`FSDPUnit`: a set of parameters that FSDP2 all-gathers and reduce-scatters together.
+
+`fully_shard` is applied to the unit, and not to the task's own modules, which keep their classes. FSDP2 sees only one
+input and one output of a call: a scalar dummy tensor, the token, on which it registers its backward hooks. So it acts
+alike on all ranks, whatever a block takes and returns, and also on a rank that does not run the block at all.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+
+from xltrain._compat.fsdp2 import AllGatherInputs
+from xltrain._compat.modules import version_of
+from xltrain.distributed.fsdp.checks import changed_parameter_error, replaced_parameter_error
+from xltrain.distributed.fsdp.dtensor import local_rows
+from xltrain.distributed.fsdp.groups import FSDPGroups
+from xltrain.distributed.fsdp.proxy import Slot, make_proxy, restore_parameter
+
+
+class FSDPUnit(nn.Module):
+    """Takes over some of the task's parameters, and puts their sharded or unsharded form into the task's modules.
+
+    Args:
+        slots: By parameter name, where the task's modules hold that parameter: in several slots, if it is tied.
+        groups: The process groups to shard over.
+        block_units: For the root unit, all other units. For a block's unit, None.
+
+    Attributes:
+        names: The parameters' names in the task.
+        sharded: The parameters as `DTensor`s, which the optimizer updates. The slots hold these between calls.
+        unsharded: The all-gathered parameters. They have memory only during a call and during its backward pass.
+        exposes_unsharded: Whether the slots hold the unsharded parameters now.
+        need_zero_grads: The indices of the parameters that only other ranks have used in the last forward pass.
+    """
+
+    def __init__(
+        self, slots: dict[str, list[Slot]], groups: FSDPGroups, block_units: Sequence[FSDPUnit] | None
+    ) -> None:
+        super().__init__()
+        self.names = list(slots)
+        self.unsharded: list[Tensor] = []
+        self.exposes_unsharded = False
+        self.need_zero_grads: set[int] = set()
+        self._slots = list(slots.values())
+        self._is_root = block_units is not None
+        originals = [params[key] for (params, key), *_ in self._slots]
+        for index, original in enumerate(originals):
+            self.register_parameter(str(index), nn.Parameter(original.detach().contiguous(), original.requires_grad))
+        self.block_units = nn.ModuleList(block_units)
+        fsdp_module: Any = fully_shard(self, mesh=groups.mesh, reshard_after_forward=not self._is_root)
+        if originals:  # Gradients are summed, not averaged: the engine divides them by the batches' total weight.
+            fsdp_module.set_gradient_divide_factor(1.0)
+            fsdp_module.set_force_sum_reduction_for_comms(True)
+        self.sharded: list[Any] = list(self.parameters(recurse=False))
+        self.all_gather_inputs = AllGatherInputs(fsdp_module, self.sharded)
+        for param, original in zip(self.sharded, originals, strict=True):  # Keep the user's own attributes.
+            vars(param).update({key: value for key, value in vars(original).items() if key not in vars(param)})
+        self.fill_slots(self.sharded)
+        self._originals = list(map(weakref.ref, originals))
+        for original, (slot, *_) in zip(originals, self._slots, strict=True):
+            make_proxy(original, slot)
+
+    def forward(self, token: Tensor, function: Callable[[], None] | None, compare_values: bool) -> Tensor:
+        """Run `function` with the parameters all-gathered. A backward pass from the result reduce-scatters gradients.
+
+        A function that changes a parameter is refused. `compare_values` is slow, but finds a write through `.data` too.
+        """
+        self.unsharded = list(self.parameters(recurse=False))
+        token = self._add_entry_node(token)
+        if function is not None:
+            before = self._param_states()
+            self.check_slots()
+            self.expose_unsharded()
+            try:
+                function()
+                self.check_slots()
+            finally:
+                if not self._is_root:
+                    self.expose_sharded()
+            self._check_unchanged(before, compare_values)
+        token = token.clone()
+        if token.requires_grad:  # A block that is recomputed needs its parameters in the backward pass too.
+            token.register_hook(lambda grad: self.expose_unsharded())
+        return token
+
+    def expose_unsharded(self) -> None:
+        """Put the all-gathered parameters into the task's modules."""
+        if not self.exposes_unsharded:
+            self.fill_slots(self.unsharded)
+            self.exposes_unsharded = True
+
+    def expose_sharded(self) -> None:
+        """Put the sharded parameters back into the task's modules."""
+        if self.exposes_unsharded:
+            self.fill_slots(self.sharded)
+            self.exposes_unsharded = False
+
+    def fill_slots(self, values: Sequence[Tensor | None]) -> None:
+        for slots, value in zip(self._slots, values, strict=True):
+            for params, key in slots:
+                params[key] = value
+
+    def check_slots(self) -> None:
+        """Refuse a parameter that the user has put into a slot, as `fill_slots` would overwrite it."""
+        expected = self.unsharded if self.exposes_unsharded else self.sharded
+        for name, slots, param in zip(self.names, self._slots, expected, strict=True):
+            for params, key in slots:
+                if params.get(key) is not param:
+                    raise replaced_parameter_error(name)
+
+    def full_parameters(self) -> dict[int, nn.Parameter]:
+        """By the id of each sharded parameter, the full one on the CPU: the original object, if that is still alive."""
+        full = {}
+        for param, reference in zip(self.sharded, self._originals, strict=True):
+            values, original = param.detach().full_tensor().cpu(), reference()
+            if original is None:
+                full[id(param)] = nn.Parameter(values, param.requires_grad)
+            else:
+                full[id(param)] = restore_parameter(original, values, param.requires_grad)
+        self._originals.clear()  # torch cannot move a parameter to XLA that has a weak reference.
+        return full
+
+    def _add_entry_node(self, token: Tensor) -> Tensor:
+        """Pass the token through `_EntryNode`, with all parameters as its inputs.
+
+        That includes the frozen ones, as a step may freeze them for one call only. A gradient is accumulated after the
+        earliest entry node that leads to its parameter, which must be the same one on all ranks.
+        """
+        frozen = [param for param in self.unsharded if torch.is_grad_enabled() and not param.requires_grad]
+        for param in frozen:
+            param.requires_grad_(True)
+        token = _EntryNode.apply(token, self, *self.unsharded)
+        for param in frozen:
+            param.requires_grad_(False)
+        return token
+
+    def _param_states(self) -> list[tuple[int, int, bool]]:
+        return [(version_of(param), param.data_ptr(), param.requires_grad) for param in self.unsharded]
+
+    def _check_unchanged(self, states_before: list[tuple[int, int, bool]], compare_values: bool) -> None:
+        for index, (before, now) in enumerate(zip(states_before, self._param_states(), strict=True)):
+            if before != now or (compare_values and not self._equals_shard(index)):
+                raise changed_parameter_error(self.names[index])
+
+    @torch.no_grad()
+    def _equals_shard(self, index: int) -> bool:
+        """Whether this rank's rows of an unsharded parameter still have the values of its shard."""
+        sharded = self.sharded[index]
+        rows = self.unsharded[index][local_rows(len(sharded), sharded.device_mesh)]
+        return torch.equal(rows.nan_to_num(), sharded.to_local().nan_to_num())
+
+
+class _EntryNode(torch.autograd.Function):
+    """The first autograd node of a unit's call, and so the last of its backward pass. It adds the zero gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, unit: FSDPUnit, *params: Tensor) -> Tensor:
+        ctx.unit = unit
+        return token.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        unit = ctx.unit
+        needed, unit.need_zero_grads = unit.need_zero_grads, set()
+        unit.expose_sharded()
+        zeros = (torch.zeros_like(param) if index in needed else None for index, param in enumerate(unit.unsharded))
+        return grad, None, *zeros

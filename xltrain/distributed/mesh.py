@@ -1,0 +1,98 @@
+"""Which processes a run has, and how they are grouped.
+
+`Launch` reads this process's rank from torchrun's environment variables and starts the default process group. It
+then gives each run a `Mesh`, with a communicator for each way in which the ranks work together.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from xltrain.distributed.comm import Communicator
+from xltrain.distributed.network import choose_gloo_interface
+from xltrain.distributed.process_group import GlooCommunicator, RankGroups, rendezvous_timeout
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """The groups that this process is in during one run.
+
+    Every process reads batches of its own, so the two are one communicator for now. Under tensor parallelism, several
+    processes would read the same batches, and so have the same data-parallel rank.
+
+    Attributes:
+        world: All processes. For signals, requests to stop, checkpoints, and work that only rank 0 does.
+        data_parallel: The processes among which the data is sharded, and whose gradients and metrics are summed.
+    """
+
+    world: Communicator
+    data_parallel: Communicator
+
+    def close(self, abruptly: bool) -> None:
+        """As `Communicator.close`, for each group."""
+        self.data_parallel.close(abruptly)
+        self.world.close(abruptly)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """This process's position among those that a launcher has started.
+
+    Attributes:
+        rank: Its rank among all processes.
+        world_size: The number of all processes.
+        local_rank: Its rank on its host.
+        local_size: The number of processes on its host.
+        timeout: How many seconds it may wait for another process.
+    """
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    timeout: float
+
+    @classmethod
+    def detect(cls, timeout: float) -> Launch:
+        """Read the default process group if there is one, or else the environment."""
+        rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        if dist.is_available() and dist.is_initialized():
+            rank, world_size = dist.get_rank(), dist.get_world_size()
+        local_rank = 0
+        if world_size > 1:
+            local_rank = int(os.environ.get("LOCAL_RANK", rank))
+        return cls(rank, world_size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)), timeout)
+
+    def join(self, backend: str) -> None:
+        """Initialize the default process group. It lasts until exit, for later runs and the user's own code."""
+        if self.world_size == 1 or dist.is_initialized():
+            return
+        timeout = rendezvous_timeout(self.timeout)
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+        # The launcher's store survives an elastic restart, with the addresses of the dead processes in it.
+        store = dist.PrefixStore(f"xltrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        choose_gloo_interface(store, self.rank, self.world_size)
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world_size, timeout=timeout)
+        atexit.register(_destroy_default_group, os.getpid())
+
+    def new_mesh(self, activity: Callable[[], str]) -> Mesh:
+        """The communicators for one run. `activity` says what this process is doing, for error messages."""
+        world = self.new_communicator(activity)
+        return Mesh(world=world, data_parallel=world)
+
+    def new_communicator(self, activity: Callable[[], str], rank_groups: RankGroups | None = None) -> Communicator:
+        """A communicator over all processes, or over this process's group among `rank_groups`. All must call this."""
+        if self.world_size == 1:
+            return Communicator()
+        return GlooCommunicator(rank_groups or [range(self.world_size)], self.local_rank, self.timeout, activity)
+
+
+def _destroy_default_group(owner_pid: int) -> None:
+    """NCCL warns about a group that is still alive at exit. A forked child must leave its parent's group alone."""
+    if os.getpid() == owner_pid and dist.is_initialized():
+        dist.destroy_process_group()

@@ -20,10 +20,10 @@ from xltrain.data.spec import Data, as_data, by_name
 from xltrain.distributed.factory import check_settings
 from xltrain.distributed.mesh import Launch
 from xltrain.engine import inference
-from xltrain.engine._remote_copy import check_remote
 from xltrain.engine.context import Setup
 from xltrain.engine.fit import fit
 from xltrain.engine.optim import as_schedule
+from xltrain.engine.remote_copy import check_remote
 from xltrain.epochs import Exhaust, Length, Steps
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Tracker

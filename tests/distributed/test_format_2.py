@@ -1,4 +1,4 @@
-"""Checkpoints in pieces: resuming on any layout, retention, damage, and the remote copy."""
+"""Sharded checkpoints: resuming on any layout, retention, damage, and the remote copy."""
 
 import errno
 import json
@@ -17,7 +17,7 @@ from tests.ranks import on_ranks
 from tests.support import At, assert_same, engine, summary
 from xltrain._utils.shards import ShardedTensor
 from xltrain.callbacks import EMA, Checkpoint
-from xltrain.checkpoint import _transfer, retention, shard_writer, sharded
+from xltrain.checkpoint import retention, shard_writer, sharded, transfer
 from xltrain.checkpoint.formats import read_checkpoint
 
 slow = pytest.mark.slow
@@ -78,7 +78,7 @@ def test_the_stored_run_names_its_state_and_serves_init_and_checkpoint(stored):
 
 
 def test_a_split_run_loads_one_tensor_at_a_time(stored, monkeypatch):
-    read, pieces, held = sharded._read_piece, [], []
+    read, pieces, held = sharded._read_shard, [], []
 
     def reading(files, entry):
         held.append(sum(piece() is not None for piece in pieces))
@@ -86,7 +86,7 @@ def test_a_split_run_loads_one_tensor_at_a_time(stored, monkeypatch):
         pieces.append(weakref.ref(values))
         return values
 
-    made, whole = [], ShardedTensor.whole
+    made, whole = [], ShardedTensor.read_full
 
     def making_whole(self):
         held.append(sum(tensor() is not None for tensor in made))
@@ -94,8 +94,8 @@ def test_a_split_run_loads_one_tensor_at_a_time(stored, monkeypatch):
         made.append(weakref.ref(tensor))
         return tensor
 
-    monkeypatch.setattr(sharded, "_read_piece", reading)
-    monkeypatch.setattr(ShardedTensor, "whole", making_whole)
+    monkeypatch.setattr(sharded, "_read_shard", reading)
+    monkeypatch.setattr(ShardedTensor, "read_full", making_whole)
     fit(Tied(8), init=stored, max_steps=0, parallel="fsdp")
     assert len(made) > 10 and max(held) <= 2
 
@@ -204,7 +204,7 @@ def test_the_best_few_their_average_and_a_lean_start_are_as_on_one_process(tmp_p
 
 
 def with_a_full_disk(folder):
-    write, state = shard_writer._write_pieces, {"full": False}
+    write, state = shard_writer._write_shards, {"full": False}
 
     def failing(*args):
         if state["full"] and place()[0] == 1:
@@ -215,7 +215,7 @@ def with_a_full_disk(folder):
         def on_step_end(self, run):
             state["full"] = run.step == 2
 
-    shard_writer._write_pieces = failing
+    shard_writer._write_shards = failing
     settings = {"accumulate_grad_batches": 3, "max_epochs": 3, "parallel": "fsdp", "run_dir": folder}
     task = Tied(8)
     task.finalize = lambda metrics: {"odd": float(task.run.step != 2)}
@@ -235,8 +235,8 @@ def test_a_process_that_cannot_write_costs_one_checkpoint_and_not_the_best(tmp_p
 
 def on_hosts_of_their_own(folder):
     if place()[0]:
-        shard_writer._sees = lambda path: False
-        _transfer._fingerprint = lambda path: None
+        transfer._is_visible = lambda path: False
+        transfer._fingerprint = lambda path: None
     with pytest.raises(xt.ConfigError, match=r"Rank 1 does not see .* engine\.remote"):
         job(folder / "refused", "fsdp")
     remote = (folder / "bucket").as_uri()

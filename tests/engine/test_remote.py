@@ -29,8 +29,8 @@ from xltrain.callbacks import Checkpoint
 from xltrain.data import records
 from xltrain.data.stages import _gcs
 from xltrain.data.stages._gcs import avoid_grpc
-from xltrain.storage import _traffic
 from xltrain.storage import remote as _remote
+from xltrain.storage import remote_process
 from xltrain.storage.remote import Remote
 
 
@@ -428,22 +428,22 @@ def test_s3_gives_up_a_stalled_upload_and_the_next_one_works(tmp_path, server, m
     file.write_bytes(bytes(1 << 20))
     with contextlib.closing(Remote(f"s3://{s3.BUCKET}/stalled")) as remote:
         remote.check_access()
-        with monkeypatch.context() as patch, pytest.raises(_remote.RemoteError, match="stalled"):
+        with monkeypatch.context() as patch, pytest.raises(remote_process.RemoteError, match="stalled"):
             patch.setattr(server, "cuts_checkpoints", True)
             patch.setattr(_remote, "_STALLED_SECONDS", 1)
-            remote.put(file, name)
+            remote.upload(file, name)
         server.restore()
-        remote.put(file, name)
+        remote.upload(file, name)
         assert remote.list_files() == {name: 1 << 20}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a connection's bytes")
 def test_a_slow_transfer_is_not_taken_for_a_stalled_one(monkeypatch):
-    monkeypatch.setattr(_traffic, "monotonic", lambda: now)
+    monkeypatch.setattr(remote_process, "monotonic", lambda: now)
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as near:
         now, far = 0, listener.accept()[0]
         with far:
-            traffic = _traffic.Traffic()
+            traffic = remote_process._TrafficMonitor()
             for now in range(100, 1000, 100):  # noqa: B007
                 near.sendall(bytes(30_000))
                 far.recv(30_000, socket.MSG_WAITALL)

@@ -1,6 +1,7 @@
-"""Turns state into what `torch.load(weights_only=True)` opens on any machine, and back.
+"""Converts a run's state to the types that `torch.load(weights_only=True)` accepts on any machine, and back.
 
-torch's pytrees don't serve here: they take sets and most mappings for leaves, and drop a `state_dict`'s `_metadata`.
+NumPy arrays, bytes, deques, defaultdicts and paths become tagged dictionaries, and other objects are refused. torch's
+pytrees don't serve here: they take sets and most mappings for leaves, and drop a `state_dict`'s module versions.
 """
 
 from __future__ import annotations
@@ -14,62 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xltrain._compat.state_dict import module_versions, set_module_versions
 from xltrain.errors import CheckpointError
 
-_PLAIN = {int, float, bool, str, complex, type(None), torch.dtype, torch.device, torch.Size}
+_PLAIN_TYPES = {int, float, bool, str, complex, type(None), torch.dtype, torch.device, torch.Size}
 _TAG = "__xltrain__"
-_FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, tuple, set, dict, deque, Counter)}
-
-
-def rebuilt(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    if isinstance(mapping, Counter):
-        return Counter(items)
-    if not isinstance(mapping, OrderedDict):
-        return items
-    ordered = OrderedDict(items)
-    if hasattr(mapping, "_metadata"):  # A state_dict's module versions.
-        ordered._metadata = mapping._metadata  # type: ignore[attr-defined]
-    return ordered
-
-
-def _convert(value: Any, tensor: Callable[[Tensor], Any], path: str) -> Any:
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, Tensor):
-        return tensor(value)
-    if isinstance(value, Mapping):
-        items = {_convert(key, tensor, path): _convert(each, tensor, f"{path}[{key!r}]") for key, each in value.items()}
-        if isinstance(value, defaultdict):
-            for name, factory in _FACTORIES.items():
-                if value.default_factory is factory:
-                    return {_TAG: "defaultdict", "items": items, "factory": name}
-        return rebuilt(value, items)
-    if isinstance(value, (list, tuple, set, deque)):
-        parts = [each if type(each) in _PLAIN else _convert(each, tensor, path) for each in value]
-        if isinstance(value, deque):
-            return {_TAG: "deque", "items": parts, "maxlen": value.maxlen}
-        return next(kind for kind in (list, set, tuple) if isinstance(value, kind))(parts)
-    if isinstance(value, np.generic):
-        return _convert(value.item(), tensor, path)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return {
-            _TAG: "array",
-            "dtype": value.dtype.str,
-            "shape": value.shape,
-            "bytes": value.tobytes().decode("latin-1"),
-        }
-    if isinstance(value, bytes):
-        return {_TAG: "bytes", "bytes": value.decode("latin-1")}
-    if isinstance(value, PurePath):
-        return {_TAG: "path", "text": str(value)}
-    raise CheckpointError(
-        f"The checkpoint's {path} holds a {type(value).__name__}, which only pickled code could restore. "
-        "Keep to tensors, arrays, numbers, strings and containers of them in state_dict()."
-    )
+_DEFAULT_FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, tuple, set, dict, deque, Counter)}
 
 
 def pack(state: Any, to_host: Callable[[Sequence[Tensor]], list[Tensor]]) -> Any:
-    """A copy of `state` on the CPU. A tensor that appears twice is copied once."""
+    """A portable copy of `state`. One call of `to_host` copies all tensors to the CPU, and each only once."""
     found: dict[int, Tensor] = {}
     plain = _convert(state, lambda tensor: found.setdefault(id(tensor), tensor), "state")
     copies = dict(zip(found, to_host(list(found.values())), strict=True))
@@ -77,11 +32,12 @@ def pack(state: Any, to_host: Callable[[Sequence[Tensor]], list[Tensor]]) -> Any
 
 
 def check(state: Any) -> None:
-    """Raise what `pack` would."""
+    """Raise the `CheckpointError` that `pack` would, without copying any tensor."""
     _convert(state, lambda tensor: tensor, "state")
 
 
 def is_portable(state: Any) -> bool:
+    """Whether `pack` accepts `state`."""
     try:
         check(state)
     except CheckpointError:
@@ -103,7 +59,58 @@ def unpack(value: Any) -> Any:
     if kind == "deque":
         return deque(unpack(value["items"]), value["maxlen"])
     if kind == "defaultdict":
-        return defaultdict(_FACTORIES[value["factory"]], unpack(value["items"]))
+        return defaultdict(_DEFAULT_FACTORIES[value["factory"]], unpack(value["items"]))
     if kind == "path":
         return Path(value["text"])
-    return rebuilt(value, {key: unpack(each) for key, each in value.items()})
+    return mapping_like(value, {key: unpack(each) for key, each in value.items()})
+
+
+def mapping_like(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """`items` as a `Counter` or an `OrderedDict` if `original` is one. A `state_dict` keeps its module versions."""
+    if isinstance(original, Counter):
+        return Counter(items)
+    if not isinstance(original, OrderedDict):
+        return items
+    ordered = OrderedDict(items)
+    if (versions := module_versions(original)) is not None:
+        set_module_versions(ordered, versions)
+    return ordered
+
+
+def _convert(value: Any, on_tensor: Callable[[Tensor], Any], path: str) -> Any:
+    """`value` in portable types, with `on_tensor(tensor)` for each tensor. An error names `path`."""
+    if type(value) in _PLAIN_TYPES:
+        return value
+    if isinstance(value, Tensor):
+        return on_tensor(value)
+    if isinstance(value, Mapping):
+        items = {
+            _convert(key, on_tensor, path): _convert(each, on_tensor, f"{path}[{key!r}]") for key, each in value.items()
+        }
+        if isinstance(value, defaultdict):
+            for name, factory in _DEFAULT_FACTORIES.items():
+                if value.default_factory is factory:
+                    return {_TAG: "defaultdict", "items": items, "factory": name}
+        return mapping_like(value, items)
+    if isinstance(value, (list, tuple, set, deque)):
+        parts = [each if type(each) in _PLAIN_TYPES else _convert(each, on_tensor, path) for each in value]
+        if isinstance(value, deque):
+            return {_TAG: "deque", "items": parts, "maxlen": value.maxlen}
+        return next(kind for kind in (list, set, tuple) if isinstance(value, kind))(parts)
+    if isinstance(value, np.generic):
+        return _convert(value.item(), on_tensor, path)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return {
+            _TAG: "array",
+            "dtype": value.dtype.str,
+            "shape": value.shape,
+            "bytes": value.tobytes().decode("latin-1"),
+        }
+    if isinstance(value, bytes):
+        return {_TAG: "bytes", "bytes": value.decode("latin-1")}
+    if isinstance(value, PurePath):
+        return {_TAG: "path", "text": str(value)}
+    raise CheckpointError(
+        f"The checkpoint's {path} holds a {type(value).__name__}, which only pickled code could restore. "
+        "Keep to tensors, arrays, numbers, strings and containers of them in state_dict()."
+    )

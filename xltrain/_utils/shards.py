@@ -1,4 +1,7 @@
-"""A tensor of which a process has only some pieces, or has not read them yet."""
+"""`ShardedTensor`: how a checkpoint's state holds a tensor of which a rank has, or wants, only some shards.
+
+The sharded strategies make them when a run saves, and take their own shards from them when it loads.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xltrain._utils.serialization import rebuilt
+from xltrain._utils.serialization import mapping_like
 from xltrain.errors import CheckpointError
 
 
 @dataclass(frozen=True)
 class TensorShard:
-    """A box of a tensor's elements, which begins at the index `offset`. `read` gives them, on the CPU."""
+    """A rectangular region of a tensor, which begins at the index `offset`. `read` gives its values, on the CPU."""
 
     offset: tuple[int, ...]
     shape: tuple[int, ...]
@@ -30,22 +33,22 @@ class TensorShard:
 
 @dataclass(frozen=True, eq=False)
 class ShardedTensor:
-    """Stands for a split tensor in a snapshot, and in a checkpoint that a split model is loading."""
+    """A tensor's full `shape` and `dtype`, with some of its `shards`. It is unrelated to torch's class of this name.
+
+    In a snapshot, they are this rank's own shards. In a checkpoint that is being loaded, they are all, not yet read.
+    """
 
     shape: torch.Size
     dtype: torch.dtype
     shards: Sequence[TensorShard]
     is_replica: bool = False
-    """Whether another process has the same pieces, and saves them."""
-    label: Any = None
-    """The same on all processes, for one tensor of one snapshot."""
-    shard_writer: Any = None
-    """What can have the other processes write their pieces."""
+    """In a snapshot: whether another rank has the same shards, and saves them."""
     was_sharded: bool = False
-    """In a checkpoint that is being loaded, whether the run that saved it had this tensor split."""
+    """In a checkpoint that is being loaded: whether this tensor was sharded in the run that saved it."""
 
     @classmethod
     def of(cls, values: Tensor | ShardedTensor) -> ShardedTensor:
+        """A plain tensor becomes a single shard."""
         if isinstance(values, ShardedTensor):
             return values
         return cls(values.shape, values.dtype, [TensorShard.of((0,) * values.dim(), values.detach())])
@@ -57,27 +60,60 @@ class ShardedTensor:
         return self.dtype.itemsize
 
     def to(self, dtype: torch.dtype) -> ShardedTensor:
-        """The same pieces, to be read as another type."""
+        """The same shards, which are converted to `dtype` when they are read."""
         return replace(self, dtype=dtype)
 
     def read_region(self, offset: Sequence[int], shape: Sequence[int]) -> Tensor:
-        """A new tensor with the elements of that `shape` from `offset` on."""
-        box, filled = torch.empty(tuple(shape), dtype=self.dtype, device="cpu"), 0
-        for piece in self.shards:
-            starts = list(map(max, offset, piece.offset))
-            stops = list(map(min, _ends(offset, shape), _ends(piece.offset, piece.shape)))
+        """A new tensor with the region of that `shape` at `offset`. Only the shards that overlap it are read."""
+        region, filled = torch.empty(tuple(shape), dtype=self.dtype, device="cpu"), 0
+        for shard in self.shards:
+            starts = list(map(max, offset, shard.offset))
+            stops = list(map(min, _ends(offset, shape), _ends(shard.offset, shard.shape)))
             if all(start < stop for start, stop in zip(starts, stops, strict=True)):
-                common = piece.read()[_slices(starts, stops, piece.offset)]
-                box[_slices(starts, stops, offset)] = common
-                filled += common.numel()
-        if filled != box.numel():
+                overlap = shard.read()[_slices(starts, stops, shard.offset)]
+                region[_slices(starts, stops, offset)] = overlap
+                filled += overlap.numel()
+        if filled != region.numel():
             raise CheckpointError(
                 f"Other processes hold the rest of this tensor of shape {list(self.shape)}. Read it from a checkpoint."
             )
-        return box
+        return region
 
     def read_full(self) -> Tensor:
         return self.read_region((0,) * len(self.shape), self.shape)
+
+
+def map_state(convert: Callable[[Any, tuple[Any, ...]], Any], state: Any, keys: tuple[Any, ...] = ()) -> Any:
+    """A copy of a checkpoint's `state`, with `convert(tensor, keys)` in the place of each tensor, sharded or not.
+
+    `keys` are the keys and indices that lead to the tensor, such as `("model", "head.weight")`.
+    """
+    if isinstance(state, (Tensor, ShardedTensor)):
+        return convert(state, keys)
+    if isinstance(state, dict):
+        items = {key: map_state(convert, value, (*keys, key)) for key, value in state.items()}
+        if isinstance(state, defaultdict):
+            return defaultdict(state.default_factory, items)
+        return mapping_like(state, items)
+    if isinstance(state, deque):
+        return deque(map_state(convert, list(state), keys), state.maxlen)
+    if type(state) in (list, tuple):
+        return type(state)(map_state(convert, value, (*keys, index)) for index, value in enumerate(state))
+    return state
+
+
+def to_full_tensors(state: Any) -> Any:
+    """`state`, with each `ShardedTensor` read into a plain tensor. One that appears twice is read once."""
+    tensors: dict[int, Tensor] = {}
+
+    def to_full(value: Tensor | ShardedTensor, keys: object) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        if id(value) not in tensors:
+            tensors[id(value)] = value.read_full()
+        return tensors[id(value)]
+
+    return map_state(to_full, state)
 
 
 def _ends(offset: Sequence[int], shape: Sequence[int]) -> list[int]:
@@ -85,34 +121,5 @@ def _ends(offset: Sequence[int], shape: Sequence[int]) -> list[int]:
 
 
 def _slices(starts: Sequence[int], stops: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:
+    """The index of the region from `starts` to `stops`, in a tensor whose first element is at `origin`."""
     return tuple(slice(start - at, stop - at) for start, stop, at in zip(starts, stops, origin, strict=True))
-
-
-def map_state(change: Callable[[Any, tuple[Any, ...]], Any], state: Any, path: tuple[Any, ...] = ()) -> Any:
-    """A copy of a checkpoint's `state`, with `change(tensor, keys)` in the place of each tensor, sharded or not."""
-    if isinstance(state, (Tensor, ShardedTensor)):
-        return change(state, path)
-    if isinstance(state, dict):
-        items = {key: map_state(change, value, (*path, key)) for key, value in state.items()}
-        if isinstance(state, defaultdict):
-            return defaultdict(state.default_factory, items)
-        return rebuilt(state, items)
-    if isinstance(state, deque):
-        return deque(map_state(change, list(state), path), state.maxlen)
-    if type(state) in (list, tuple):
-        return type(state)(map_state(change, value, (*path, at)) for at, value in enumerate(state))
-    return state
-
-
-def to_full_tensors(state: Any) -> Any:
-    """`state`, with a tensor for each `ShardedTensor`. One that appears twice is read once."""
-    tensors: dict[int, Tensor] = {}
-
-    def whole(value: Tensor | ShardedTensor, path: object) -> Tensor:
-        if isinstance(value, Tensor):
-            return value
-        if id(value) not in tensors:
-            tensors[id(value)] = value.read_full()
-        return tensors[id(value)]
-
-    return map_state(whole, state)

@@ -1,4 +1,4 @@
-"""What may be given as a URL, checked without touching the network. It is saved and logged, so it holds no secret."""
+"""Checks the URLs in settings, without using the network. They are saved and logged, so they may hold no secret."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from xltrain._utils.console import nearest
 from xltrain._utils.redaction import without_credentials
 from xltrain.errors import ConfigError
 
-# A password may hold slashes, and is told from a port by that. Over HTTP, a token may stand in for the user.
+# A password may hold slashes, so only digits up to a slash are a port. Over HTTP, the user name may be a token.
 _CREDENTIALS = re.compile(r":/+[^/]*:(?!\d+/).*@|https?://[^/]*@|://.*\?", re.DOTALL)
 
 
@@ -19,11 +19,12 @@ def is_url(value: object) -> bool:
 
 
 def protocols(url: str) -> list[str]:
-    """One, or several for a chain such as `simplecache::s3://bucket`."""
+    """The URL's protocol, or several for an fsspec chain such as `simplecache::s3://bucket`."""
     return [part.partition("://")[0] for part in url.split("::") if re.match(r"[\w+.-]+(://|$)", part)]
 
 
 def refuse_credentials(name: str, text: str) -> None:
+    """Refuse the setting `name` if `text` has a URL with credentials. The error does not repeat the URL."""
     if _CREDENTIALS.search(text):
         raise ConfigError(
             f"{name} has a password, a token or a ?query in its URL, which would reach logs and the saved config. "
@@ -33,13 +34,13 @@ def refuse_credentials(name: str, text: str) -> None:
 
 
 def without_secrets(text: str) -> str:
-    """A library's message, less the credentials in its URLs and those that the environment holds."""
+    """A library's message without the credentials in its URLs, or any that the environment holds."""
     text = re.sub(r"://[^\s/]*:\S*@", "://***@", without_credentials(text))
     return re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)
 
 
 def checked_url(name: str, value: object) -> str:
-    """The setting `name` as a URL with no slash at its end. An absolute path stands for its `file://` URL."""
+    """The value of the setting `name` as a URL without a trailing slash. An absolute path becomes a `file://` URL."""
     if isinstance(value, os.PathLike):
         value = os.path.abspath(value)
     if not isinstance(value, str):

@@ -1,4 +1,4 @@
-"""Matches weights' names: across `torch.compile`, which adds `_orig_mod` to them, and against users' patterns."""
+"""Matches the names in a `state_dict`: between compiled and plain modules, and against users' patterns."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+from xltrain._compat.state_dict import COMPILED_CHILD
 from xltrain._utils.console import nearest
 from xltrain.errors import ConfigError
 
 T = TypeVar("T")
 
-_COMPILED = "_orig_mod"
-
 
 def uncompiled_name(name: str) -> str:
-    """The name that a weight or a module has when nothing is compiled."""
-    return ".".join(part for part in name.split(".") if part != _COMPILED)
+    """The name that a weight or a module has without the parts that `torch.compile` adds to it."""
+    return ".".join(part for part in name.split(".") if part != COMPILED_CHILD)
 
 
 def match_names(saved: Mapping[str, T], own_names: Iterable[str]) -> dict[str, T]:
@@ -26,12 +25,12 @@ def match_names(saved: Mapping[str, T], own_names: Iterable[str]) -> dict[str, T
         saved: Values by the names that a task's weights had.
         own_names: The names that they have now. An entry that matches none keeps its name.
     """
-    by_plain = {uncompiled_name(name): name for name in own_names}
-    return {by_plain.get(uncompiled_name(name), name): value for name, value in saved.items()}
+    by_uncompiled_name = {uncompiled_name(name): name for name in own_names}
+    return {by_uncompiled_name.get(uncompiled_name(name), name): value for name, value in saved.items()}
 
 
 def as_patterns(setting: str, given: object) -> list[str]:
-    """One pattern, several or None, as a list."""
+    """The value of a `setting` that takes one pattern, a list of them or None, as a list."""
     if given is None:
         return []
     if isinstance(given, str):
@@ -42,12 +41,12 @@ def as_patterns(setting: str, given: object) -> list[str]:
 
 
 def _matches(pattern: str, name: str) -> bool:
-    """Whether it fits some whole parts of the name: `head` fits `net.head.bias`, and not `net.header.bias`."""
+    """A pattern matches whole components of a name: `head` matches `net.head.bias`, and not `net.header.bias`."""
     return fnmatchcase(f".{uncompiled_name(name)}.", f"*.{uncompiled_name(pattern)}.*")
 
 
 def names_matching(setting: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:
-    """The names that one of the patterns fits. A pattern that fits none is refused."""
+    """The names that any of the `setting`'s patterns matches. A pattern that matches none is refused."""
     chosen: set[str] = set()
     for pattern in patterns:
         found = {name for name in names if _matches(pattern, name)}

@@ -1,4 +1,9 @@
-"""Checkpoints. What is named here serves a callback that saves in a way of its own."""
+"""Saving and loading checkpoints. The names in `__all__` are public, for callbacks that save in a way of their own.
+
+Saving: `state` collects a run's state, `retention` decides which files stay, and `formats` writes each as a
+`single_file` or, under FSDP, as a `sharded` folder. Loading: `resolve` finds and reads the checkpoint that a setting
+names, and `weights` matches it to the task.
+"""
 
 from xltrain._utils.weight_names import match_names
 from xltrain.checkpoint.retention import Retention

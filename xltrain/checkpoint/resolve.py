@@ -1,36 +1,64 @@
-"""From the value of `resume`, `init` or `checkpoint` to a checkpoint: on disk, in the run's copy, or under a URL."""
+"""From the value of `resume`, `init` or `checkpoint` to a loaded checkpoint.
+
+The value is a keyword (`auto`, `best`, `last`, `average`), a path or a URL, of a run or of one checkpoint. A run means
+its newest intact checkpoint, on disk or in its remote copy. `xltrain.storage.checkpoint_paths` has the rules that go
+by file names alone, which the command line applies before it imports torch.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
-from dataclasses import replace
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from xltrain._utils import serialization
 from xltrain._utils.urls import checked_url, is_url
-from xltrain.checkpoint._downloading import catch_up, read_only, scratch_folder
-from xltrain.checkpoint._finding import LoadedCheckpoint, SearchResult, find
-from xltrain.checkpoint._transfer import within_reach
-from xltrain.checkpoint.formats import AnyFormat, open_lazily
+from xltrain.checkpoint.formats import link_checkpoint, read_checkpoint, read_checkpoint_lazily
+from xltrain.checkpoint.state import LoadedCheckpoint, UnreadableCheckpoint
+from xltrain.checkpoint.transfer import readable_copy
+from xltrain.checkpoint.weights import average_checkpoints
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
+from xltrain.storage.checkpoint_paths import CHECKPOINT_KEYWORDS, candidate_checkpoints, split_checkpoint_url
 from xltrain.storage.mirror import Mirror
-from xltrain.storage.remote import LAYOUT, Remote, split_checkpoint_url
-from xltrain.storage.run_folder import RunFolder, stored_path
+from xltrain.storage.remote import Remote, open_remote
+from xltrain.storage.run_folder import LAYOUT, CheckpointFolder, RunFolder, stored_path
 
-_KEYWORDS = {"resume": ("auto",), "checkpoint": ("best", "last", "average")}
+_KEYWORDS = {"resume": ("auto",), "checkpoint": CHECKPOINT_KEYWORDS}
+
+_Reader = Callable[[Path], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class _SearchResult:
+    checkpoint: LoadedCheckpoint | None
+    damaged: list[str]
+    """The newer checkpoints that could not be read, each with the reason."""
+
+    def required(self, setting: str, if_absent: str | None) -> _SearchResult:
+        """Refuse a search that found only damaged files; or none at all, if `if_absent` gives words for that."""
+        if self.checkpoint is None and self.damaged:
+            files = "; ".join(self.damaged)
+            raise ConfigError(f"{setting} finds no whole checkpoint: {files}. Name another run or file.")
+        if self.checkpoint is None and if_absent is not None:
+            raise ConfigError(f"{setting} needs a run folder or a checkpoint file, but {if_absent}. Check the path.")
+        return self
 
 
 class CheckpointResolver:
-    """Rank 0 reads for all, so the others need neither its disk nor a right to the storage.
+    """Finds and reads checkpoints. Rank 0 searches, so the others need neither its disk nor access to a URL.
 
     Args:
-        run_dir: The engine's folder.
-        remote: The URL of that folder's copy.
-        mirror: The two together, on the process that keeps the copy up to date.
-        is_split: Whether each process is to read for itself, as it needs only its share of the large tensors.
+        run_dir: The engine's run folder.
+        remote: The URL of that folder's remote copy.
+        mirror: The two together, on the rank that keeps the copy up to date.
+        warn: Takes a warning's cause and its text.
+        is_sharded: Whether the model is. If so, each rank opens the checkpoint lazily, to read only its own shards.
+            If not, rank 0 reads all of it and broadcasts the state.
     """
 
     def __init__(
@@ -40,61 +68,68 @@ class CheckpointResolver:
         mirror: Mirror | None,
         comm: Communicator,
         warn: Callable[[str, str], None],
-        is_split: bool = False,
+        is_sharded: bool = False,
     ) -> None:
-        self._is_split = is_split
-        self._store = AnyFormat(lazily=is_split)
         self._run_dir = run_dir
         self._remote = remote
         self._mirror = mirror
         self._comm = comm
         self._warn = warn
+        self._is_sharded = is_sharded
+        self._read: _Reader = read_checkpoint_lazily if is_sharded else read_checkpoint
         self._downloads = contextlib.ExitStack()
 
     def resolve(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> LoadedCheckpoint | None:
-        """The checkpoint that the argument `name` asks for. `folder` is the run's, if this process may write there."""
+        """A collective: the checkpoint that the setting `name=value` means; None if `resume="auto"` finds none.
+
+        Args:
+            folder: The run folder, if this process may write there. A resume from a URL downloads into it.
+        """
         if not isinstance(value, (str, os.PathLike)):
             raise ConfigError(
                 f"{name}={value!r} must be the path of a run folder or a checkpoint. Pass a string or a Path."
             )
-        found = self._comm.on_rank_zero(lambda: self._to_send(self._find(name, value, folder)))
-        if found.saved is None:
+        found = self._comm.on_rank_zero(lambda: self._for_broadcast(self._find(name, value, folder)))
+        checkpoint, damaged = found.checkpoint, "; ".join(found.damaged)
+        if checkpoint is None:
             return None
-        if found.damaged and name != "resume":  # Only a resumed run makes the lost steps again.
+        if damaged and name != "resume":  # Only a resumed run trains the lost steps again.
             raise ConfigError(
                 f"{name}={os.fspath(value)} means the newest weights, but these cannot be read: "
-                f"{'; '.join(found.damaged)}. For the newest that can, give {name}={found.saved.origin}."
+                f"{damaged}. For the newest that can, give {name}={checkpoint.origin}."
             )
-        if found.damaged:
-            self._warn(
-                "damaged",
-                f"Could not read {'; '.join(found.damaged)}. The newest whole checkpoint serves: {found.saved.origin}.",
-            )
-        if len(found.saved.state.get("averaged", ())) == 1:
+        if damaged:
+            self._warn("damaged", f"Could not read {damaged}. The newest whole checkpoint serves: {checkpoint.origin}.")
+        if len(checkpoint.state.get("averaged", ())) == 1:
             self._warn(
                 "average", "checkpoint=average finds only the best checkpoint. To keep more, train with keep_best=3."
             )
-        state = found.saved.state
+        state = checkpoint.state
         if not state:
-            scratch = self._downloads.enter_context(scratch_folder())
-            state = open_lazily(within_reach(found.saved.path, self._comm, scratch))
-        return replace(found.saved, state=serialization.unpack(state))
-
-    def _to_send(self, found: SearchResult) -> SearchResult:
-        if found.saved is None or not self._is_split or "averaged" in found.saved.state:  # An average is in no file.
-            return found
-        return replace(found, saved=replace(found.saved, state={}))
+            path = readable_copy(checkpoint.path, self._comm, self._download_folder())
+            state = read_checkpoint_lazily(path, verify=False)  # Rank 0 has verified it.
+        return replace(checkpoint, state=serialization.unpack(state))
 
     def discard_downloads(self) -> None:
+        """Delete the temporary files of the checkpoints resolved so far."""
         self._downloads.close()
 
-    def _find(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> SearchResult:
+    def _download_folder(self) -> Path:
+        """A new temporary folder, which lasts until `discard_downloads`."""
+        return self._downloads.enter_context(_temporary_folder())
+
+    def _for_broadcast(self, found: _SearchResult) -> _SearchResult:
+        """Leave the state out if each rank opens the file itself. An average is in no file, so it is always sent."""
+        if found.checkpoint is None or not self._is_sharded or "averaged" in found.checkpoint.state:
+            return found
+        return replace(found, checkpoint=replace(found.checkpoint, state={}))
+
+    def _find(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> _SearchResult:
         setting = f"{name}={os.fspath(value)}"
         if is_url(value):
             url = checked_url(name, value)
-            if name == "resume":
-                return self._run_under(url, folder).or_refuse(setting, f"{url} holds no checkpoint")
-            return self._weights_under(name, url).or_refuse(setting, f"{url} holds no checkpoint")
+            found = self._download_run(url, folder) if name == "resume" else self._download_weights(name, url)
+            return found.required(setting, f"{url} holds no checkpoint")
         if value not in _KEYWORDS.get(name, ()) or (value == "average" and os.path.exists(value)):
             path = Path(value).expanduser()
         elif self._run_dir is None:
@@ -102,26 +137,25 @@ class CheckpointResolver:
                 f"{setting} looks in the run folder, but the engine has none. Give it a run_dir, or name a path."
             )
         elif value == "auto":
-            return self._in_own_run(self._run_dir).or_refuse(setting, None)
+            return self._find_in_own_run(self._run_dir).required(setting, if_absent=None)
         else:
             path = RunFolder(self._run_dir).checkpoints.named(str(value))
             if self._remote is not None and not stored_path(path).exists() and value != "average":
                 return self._find(name, f"{self._remote}/{LAYOUT.checkpoints.named(str(value))}", folder)
         if name == "resume" and self._mirror is not None and path.resolve() == self._mirror.folder.path.resolve():
-            return self._in_own_run(path).or_refuse(setting, f"{path} holds no checkpoint")
-        if path.is_dir():
-            return find(path, self._store).or_refuse(setting, f"{path} holds no checkpoint")
-        return find(path, self._store).or_refuse(setting, f"{path} does not exist")
+            return self._find_in_own_run(path).required(setting, f"{path} holds no checkpoint")
+        if_absent = f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist"
+        return _find_on_disk(path, self._read).required(setting, if_absent)
 
-    def _in_own_run(self, path: Path) -> SearchResult:
-        """The newer of what the run's folder and its copy hold."""
-        own, mirror = find(path, self._store), self._mirror
+    def _find_in_own_run(self, path: Path) -> _SearchResult:
+        """The newest checkpoint in this run's folder, after updating that from the remote copy if it is behind."""
+        local, mirror = _find_on_disk(path, self._read), self._mirror
         if mirror is None:
-            return own
+            return local
         with mirror.remote.as_config_error("remote"):
-            sizes = mirror.look()
-            if not LAYOUT.checkpoints.newest_among(sizes):
-                return own
+            files = mirror.list_remote()
+            if not LAYOUT.checkpoints.newest_among(files):
+                return local
             if not mirror.is_same_run():
                 if mirror.folder.has_checkpoint():
                     raise ConfigError(
@@ -130,53 +164,140 @@ class CheckpointResolver:
                         "choose another remote."
                     )
                 mirror.folder.archive_results()
-            return catch_up(mirror, sizes, own, self._store)
+            return _update_from_remote(mirror, files, local, self._read)
 
-    def _weights_under(self, name: str, url: str) -> SearchResult:
-        run_url, file = split_checkpoint_url(url)
-        if file == LAYOUT.checkpoints.last:
+    def _download_weights(self, name: str, url: str) -> _SearchResult:
+        """For `init=URL` and `checkpoint=URL`: one checkpoint, and nothing else of its run."""
+        run_url, checkpoint = split_checkpoint_url(url)
+        if checkpoint == LAYOUT.checkpoints.last:
             url = run_url
-        with contextlib.closing(Remote(url)) as remote, remote.as_config_error(name), contextlib.ExitStack() as stack:
-            scratch = (self._downloads if self._is_split else stack).enter_context(scratch_folder())
-            return read_only(remote, scratch / "checkpoint", self._store)
+        with open_remote(name, url) as remote, contextlib.ExitStack() as stack:
+            # A sharded model reads from the file later.
+            scratch = self._download_folder() if self._is_sharded else stack.enter_context(_temporary_folder())
+            return _download_newest(remote, scratch / "checkpoint", self._read)
 
-    def _run_under(self, url: str, folder: RunFolder | None) -> SearchResult:
-        run_url, file = split_checkpoint_url(url)
-        is_own = self._mirror is not None and run_url == self._remote
-        if file not in (None, LAYOUT.checkpoints.last):
-            return self._one_checkpoint(url, is_own)
-        if is_own and folder is not None:
-            return self._in_own_run(folder.path)
-        # An unused run folder takes the other run's record too. A used one is left alone until the run is accepted.
+    def _download_run(self, url: str, folder: RunFolder | None) -> _SearchResult:
+        """For `resume=URL`: the run's newest checkpoint, with its best checkpoints and its records."""
+        run_url, checkpoint = split_checkpoint_url(url)
+        is_own_run = self._mirror is not None and run_url == self._remote
+        if checkpoint is not None and checkpoint != LAYOUT.checkpoints.last:
+            return self._download_named_checkpoint(run_url, checkpoint, is_own_run)
+        if is_own_run and folder is not None:
+            return self._find_in_own_run(folder.path)
+        # An empty run folder takes the other run's records. A used one must not change until the run is accepted.
         if folder is None or folder.has_results():
-            folder = RunFolder(self._downloads.enter_context(scratch_folder()))
-        with contextlib.closing(Remote(run_url)) as remote, remote.as_config_error("resume"):
+            folder = RunFolder(self._download_folder())
+        with open_remote("resume", run_url) as remote:
             mirror = Mirror(folder, remote)
-            sizes = mirror.look()
-            if not LAYOUT.checkpoints.newest_among(sizes):
-                return read_only(remote, self._downloads.enter_context(scratch_folder()) / "checkpoint", self._store)
-            found = catch_up(mirror, sizes, SearchResult(None, []), self._store)
-            if found.saved is not None:
-                mirror.take_new_id()  # From here on, the two go their own ways.
+            files = mirror.list_remote()
+            if not LAYOUT.checkpoints.newest_among(files):  # The URL is a file, or a bare folder of checkpoints.
+                return _download_newest(remote, self._download_folder() / "checkpoint", self._read)
+            found = _update_from_remote(mirror, files, _SearchResult(None, []), self._read)
+            if found.checkpoint is not None:
+                mirror.assign_new_run_id()  # From here on, this is a separate run.
             return found
 
-    def _one_checkpoint(self, url: str, is_own: bool) -> SearchResult:
-        """As on disk: a run that goes back to a checkpoint of its own keeps its record, and another gets the best."""
-        run_url, name = split_checkpoint_url(url)
-        assert name is not None
-        folder = RunFolder(self._downloads.enter_context(scratch_folder()))
-        if is_own and self._run_dir is not None:
-            self._in_own_run(self._run_dir)
+    def _download_named_checkpoint(self, run_url: str, name: Path, is_own_run: bool) -> _SearchResult:
+        """Resuming from an older checkpoint works as on disk: its own run keeps its records, another gets `best`."""
+        if is_own_run and self._run_dir is not None:
+            self._find_in_own_run(self._run_dir)
             folder = RunFolder(self._run_dir)
-        with contextlib.closing(Remote(run_url)) as remote, remote.as_config_error("resume"):
+        else:
+            folder = RunFolder(self._download_folder())
+        with open_remote("resume", run_url) as remote:
             mirror = Mirror(folder, remote)
-            sizes = mirror.look()
-            for each in {name, LAYOUT.checkpoints.best} & set(sizes):
+            files = mirror.list_remote()
+            for each in {name, LAYOUT.checkpoints.best} & set(files):
                 if not stored_path(folder.path / each).exists():
                     with mirror.scratch() as scratch:
-                        remote.get(each, scratch / "file", sizes[each])
+                        remote.download(each, scratch / "file", files[each])
                         mirror.install(scratch / "file", each)
-        found = find(folder.path / name, self._store)
-        if found.saved is None:
+        found = _find_on_disk(folder.path / name, self._read)
+        if found.checkpoint is None:
             return found
-        return SearchResult(replace(found.saved, origin=url), found.damaged)
+        return replace(found, checkpoint=replace(found.checkpoint, origin=f"{run_url}/{name}"))
+
+
+def _first_intact(candidates: Iterable[tuple[Path, str]], read: _Reader) -> _SearchResult:
+    """Read the candidates, each a path and what messages call it, until one is intact."""
+    damaged: list[str] = []
+    for path, origin in candidates:
+        try:
+            return _SearchResult(LoadedCheckpoint(path, read(path), origin), damaged)
+        except UnreadableCheckpoint as reason:
+            damaged.append(f"{origin} ({reason})")
+    return _SearchResult(None, damaged)
+
+
+def _find_on_disk(path: Path, read: _Reader) -> _SearchResult:
+    """`average.pt` is usually no file: it is computed from the best checkpoints in its folder."""
+    folder = CheckpointFolder(path.parent)
+    if path == folder.named("average") and not path.exists():
+        return _average_of_best(folder)
+    return _first_intact(((each, str(each)) for each in candidate_checkpoints(path)), read)
+
+
+def _average_of_best(folder: CheckpointFolder) -> _SearchResult:
+    def read_top() -> Iterator[dict[str, Any]]:
+        for path in folder.top():
+            top = _find_on_disk(path, read_checkpoint).required("checkpoint=average", f"{path} is gone")
+            assert top.checkpoint is not None
+            yield top.checkpoint.state
+
+    best = _find_on_disk(folder.best, read_checkpoint)
+    if best.checkpoint is None:
+        return best
+    state = average_checkpoints(best.checkpoint.state, read_top())
+    origin = f"the average of {len(state['averaged'])} in {folder.path}"
+    return _SearchResult(LoadedCheckpoint(folder.named("average"), state, origin), [])
+
+
+def _download_newest(remote: Remote, target: Path, read: _Reader) -> _SearchResult:
+    """Download to `target` the newest intact checkpoint at the URL of a file, a run or a folder of checkpoints."""
+    if remote.is_file():
+        remote.download(None, target, None)
+        return _first_intact([(target, remote.url)], read)
+    files = remote.list_files()
+    names = LAYOUT.checkpoints.newest_among(files) or CheckpointFolder(Path()).newest_among(files)
+    return _first_intact(_downloaded(remote, files, names, target), read)
+
+
+def _downloaded(remote: Remote, files: dict[Path, int], names: list[Path], target: Path) -> Iterator[tuple[Path, str]]:
+    """Candidates for `_first_intact`. Each of `names` is downloaded to `target` only once it is asked for."""
+    for name in names:
+        remote.download(name, target, files[name])
+        yield target, f"{remote.url}/{name}"
+
+
+def _update_from_remote(mirror: Mirror, files: dict[Path, int], local: _SearchResult, read: _Reader) -> _SearchResult:
+    """If the remote copy, which has these `files`, has a later step than `local`, bring the run folder up to it."""
+    local_step = -1 if local.checkpoint is None else local.checkpoint.state.get("step", 0)
+    numbered = LAYOUT.checkpoints.numbered_among(files)
+    if numbered and max(numbered) <= local_step:
+        return local
+    with mirror.scratch() as scratch:
+        names = LAYOUT.checkpoints.newest_among(files)
+        found = _first_intact(_downloaded(mirror.remote, files, names, scratch / "newest"), read)
+        newest, damaged = found.checkpoint, local.damaged + found.damaged
+        if newest is None or newest.state.get("step", 0) <= local_step:
+            return _SearchResult(local.checkpoint, damaged)
+        name = names[len(found.damaged)]
+        # The newest checkpoint is installed last, so that it never lacks its records and the best checkpoints.
+        mirror.download_records()
+        for other in sorted({LAYOUT.checkpoints.best, *LAYOUT.checkpoints.top_among(files)} & set(files) - {name}):
+            best = _first_intact(_downloaded(mirror.remote, files, [other], scratch / other.name), read)
+            damaged += best.damaged
+            if best.checkpoint is not None:
+                mirror.install(best.checkpoint.path, other)
+        mirror.install(newest.path, name)
+    installed, checkpoints = mirror.folder.path / name, mirror.folder.checkpoints
+    for link in (checkpoints.last, checkpoints.at_step(newest.state.get("step", 0))):
+        if link != installed:
+            link_checkpoint(installed, link)
+    return _SearchResult(replace(newest, path=checkpoints.last), damaged)
+
+
+@contextlib.contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="xltrain-") as path:
+        yield Path(path)

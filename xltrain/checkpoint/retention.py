@@ -1,4 +1,7 @@
-"""Writes a run's checkpoints so that, whenever it is killed, the newest whole one is still there."""
+"""Which checkpoints a run folder keeps, and the order of writes and deletions that a kill cannot corrupt.
+
+The `Checkpoint` callback decides when to save and which state is the best, and hands the states to `Retention`.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,14 @@ from typing import Any
 import torch
 
 from xltrain._utils.shards import ShardedTensor
-from xltrain.checkpoint._store import Store
-from xltrain.checkpoint.formats import AnyFormat
+from xltrain.checkpoint.formats import (
+    copy_checkpoint,
+    link_checkpoint,
+    peek_checkpoint,
+    remove_checkpoint,
+    write_checkpoint,
+)
+from xltrain.checkpoint.state import ranking_criterion
 from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Run
 from xltrain.storage.files import sync_folder
@@ -19,23 +28,19 @@ from xltrain.storage.run_folder import CheckpointFolder, RunFolder, stored_path
 
 State = dict[str, Any]
 
-# A smaller model is written at once: that is quick, and the file is there when the next hook runs.
 _BACKGROUND_BYTES = 16 << 20
-_LONGEST_FAILURE_SECONDS = 3600.0
-
-
-def _model_bytes(state: State) -> int:
-    tensors = [value for value in state["model"].values() if isinstance(value, (torch.Tensor, ShardedTensor))]
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+"""A smaller model is written at once: that is quick, and the file is there when the next hook runs."""
+_MAX_FAILING_SECONDS = 3600.0
 
 
 class Retention:
     """Keeps the last, the best and some recent checkpoints in a run's folder. Make it on rank 0, in `on_start`.
 
     Args:
-        run: A fit that has a folder. If it resumes, its folder is made that of a run which carries on from there.
+        run: A fit that has a folder. If it resumes from another folder, that checkpoint and the best ones are copied
+            in. If it resumes from an older checkpoint of its own, the later ones are archived.
         keep: How many recent checkpoints stay.
-        keep_best: How many of the best stay.
+        keep_best: How many of the best stay. If several, they are the top-k checkpoints, `top-<step>.pt`.
     """
 
     def __init__(self, run: Run, keep: int, keep_best: int = 1) -> None:
@@ -46,23 +51,26 @@ class Retention:
         self._keep = keep
         self._keep_best = keep_best
         self.revalidated: dict[int, float] = {}
-        """By step, the values that rank some of the several best in place of those saved with them."""
-        self._store: Store = AnyFormat()
-        self._pool = ThreadPoolExecutor(1, "xltrain-save")
-        self._writing: Future[None] | None = None
-        self._last: State | None = None
-        self._best: State | None = None
-        """It stays until it is written: a failed best, unlike a failed last, has no successor."""
-        self._top: State | None = None
-        self._spares_best = False
+        """By step, new values of the metric, which rank top-k checkpoints in place of the values saved in them."""
+        self._thread = ThreadPoolExecutor(1, "xltrain-save")
+        self._background_write: Future[None] | None = None
+        # The states that wait to be written. After a failure, a best or top-k state waits on, as no later one
+        # replaces it. They are attributes, not arguments of the future, so that they are freed once it is done.
+        self._pending_last: State | None = None
+        self._pending_best: State | None = None
+        self._pending_top: State | None = None
+        self._must_archive_best = False
+        self._last_is_stale = False
         self._failure: str | None = None
         """Why the newest state, or the best, is not on disk."""
         self._failing_since: float | None = None
-        self._last_is_stale = False
         if run.resumed_from is not None:
             try:
-                self._take_over(run.resumed_from, run.step)
-                self._count_best_among_top()
+                if self._folder.holds(run.resumed_from):
+                    self._archive_later_checkpoints(run.resumed_from, run.step)
+                else:
+                    self._copy_from_other_run(run.resumed_from)
+                self._add_best_to_top()
             except OSError as error:
                 raise ConfigError(
                     f"The checkpoints to resume from could not be put in {self._folder.path}: {error.strerror}. "
@@ -70,21 +78,21 @@ class Retention:
                 ) from error
 
     def best_record(self) -> dict[str, Any] | None:
-        """The entry `"best"` of the best checkpoint, if there is one."""
-        return self._store.peek(self._folder.best, "best")
+        """The entry `"best"` of the best checkpoint, if there is one: the `monitor`, `mode` and `value` that won."""
+        return peek_checkpoint(self._folder.best, "best")
 
     def best_so_far(self) -> dict[str, Any]:
-        """The `step` and the `metrics` of that checkpoint."""
-        return {key: self._store.peek(self._folder.best, key) for key in ("step", "metrics")}
+        """The `step` and the `metrics` of the best checkpoint."""
+        return {key: peek_checkpoint(self._folder.best, key) for key in ("step", "metrics")}
 
     def top_records(self) -> dict[int, dict[str, Any]]:
-        """The entry `"best"` of each of the several best, by its step."""
-        found = {self._store.peek(path, "step"): self._store.peek(path, "best") for path in self._folder.top()}
+        """The entry `"best"` of each top-k checkpoint, by its step."""
+        found = {peek_checkpoint(path, "step"): peek_checkpoint(path, "best") for path in self._folder.top()}
         return {step: record for step, record in found.items() if record is not None}
 
     def spare_best(self) -> None:
-        """Have the best that is there move to the run's archive once another is due, as another metric chose it."""
-        self._spares_best = True
+        """Have the next best checkpoint archive the present one, not overwrite it, as another metric chose that."""
+        self._must_archive_best = True
 
     def put(self, last: State | None, best: State | None, top: State | None = None) -> Future[None] | None:
         """Write checkpoints. A failure is a warning, since the next save may work.
@@ -94,138 +102,146 @@ class Retention:
         Args:
             last: The state to keep as the newest, or None. It must not be changed afterwards.
             best: The state to keep as the best, which may be the same object, or None.
-            top: The state to keep among the several best, or None. Its entry `"best"` ranks it.
+            top: The state to keep among the top k, or None. Its entry `"best"` ranks it.
 
         Returns:
             The write, if the model is large enough for it to go on in the background. Return it from `on_save`.
         """
-        self._wait()
-        self._last, self._best = last, best or self._best
-        self._top = top or self._top
-        state = self._last or self._best or self._top
+        self._wait_and_warn()
+        self._pending_last = last
+        self._pending_best = best or self._pending_best
+        self._pending_top = top or self._pending_top
+        state = self._pending_last or self._pending_best or self._pending_top
         if state is None:
             return None
-        is_last_try = self._failing_since is not None and monotonic() - self._failing_since >= _LONGEST_FAILURE_SECONDS
+        is_last_try = self._failing_since is not None and monotonic() - self._failing_since >= _MAX_FAILING_SECONDS
         if _model_bytes(state) >= _BACKGROUND_BYTES and not is_last_try:
-            self._writing = self._pool.submit(self._try_to_write)
-            return self._writing
+            self._background_write = self._thread.submit(self._try_to_write)
+            return self._background_write
         self._try_to_write()
         if is_last_try and self._failure is not None:
             raise CheckpointError(
                 f"{self._failure} Saves have failed for over an hour, so the run stops rather than train on for "
                 "nothing. Free some space there, and resume."
             )
-        self._wait()
+        self._wait_and_warn()
         return None
 
     def close(self, strict: bool) -> None:
         """Finish writing.
 
         Args:
-            strict: Whether it is a `CheckpointError` that the newest state is not on disk.
+            strict: Whether to raise `CheckpointError` if the newest state is not on disk.
         """
         try:
-            self._wait()
+            self._wait_and_warn()
         finally:
-            self._pool.shutdown()
+            self._thread.shutdown()
         if strict and self._failure is not None:
             raise CheckpointError(f"{self._failure} The task holds the final weights. Free some space, and resume.")
 
-    def _take_over(self, resumed_from: Path, step: int) -> None:
-        if not self._folder.holds(resumed_from):
-            self._folder.path.mkdir(parents=True, exist_ok=True)
-            self._store.copy(resumed_from, self._folder.last)
-            best = CheckpointFolder(resumed_from.parent).best
-            if stored_path(best).exists():
-                self._store.copy(best, self._folder.best)
-            for path in CheckpointFolder(resumed_from.parent).top():
-                self._store.copy(path, self._folder.path / path.name)
-            return
+    def _copy_from_other_run(self, resumed_from: Path) -> None:
+        source = CheckpointFolder(resumed_from.parent)
+        self._folder.path.mkdir(parents=True, exist_ok=True)
+        copy_checkpoint(resumed_from, self._folder.last)
+        if stored_path(source.best).exists():
+            copy_checkpoint(source.best, self._folder.best)
+        for path in source.top():
+            copy_checkpoint(path, self._folder.path / path.name)
+
+    def _archive_later_checkpoints(self, resumed_from: Path, step: int) -> None:
+        """They would count as the most recent, and so have the checkpoints that are about to be written deleted."""
         later = [path for at, path in self._folder.numbered().items() if at > step]
         if later:
-            # They would outrank, and so push out, the checkpoints that are about to be written.
             archive = self._run_folder.next_archive()
             for path in later:
                 path.rename(archive / path.name)
-            self._store.link(resumed_from, self._folder.last)
+            link_checkpoint(resumed_from, self._folder.last)
             self._run.say(f"resume: checkpoints after step {step:,} are now in {archive}")
 
-    def _count_best_among_top(self) -> None:
-        """The run may have kept only one best so far, or been killed between the two names."""
+    def _add_best_to_top(self) -> None:
+        """The run may have had `keep_best=1` so far, or been killed between writing `best` and linking `top-N`."""
         if self._keep_best > 1 and self.best_record() is not None:
-            self._store.link(self._folder.best, self._folder.top_at(self._store.peek(self._folder.best, "step")))
+            link_checkpoint(self._folder.best, self._folder.top_at(peek_checkpoint(self._folder.best, "step")))
 
-    def _archive_best(self) -> None:
-        record, archive = self.best_record(), self._run_folder.next_archive()
-        self._store.link(self._folder.best, archive / self._folder.best.name)
-        self._spares_best = False
-        if record is not None:
-            self._run.say(f"checkpoints: the best by {record['monitor']} ({record['mode']}) is now in {archive}")
-
-    def _write_top(self, state: State, is_best: bool) -> None:
-        folder, store, criterion = self._folder, self._store, state["best"]
-        if is_best:
-            store.link(folder.best, folder.top_at(state["step"]))
-        else:
-            store.write(state, folder.top_at(state["step"]))
-        values = {}
-        for path in folder.top():
-            record = store.peek(path, "best")
-            # Those that another metric chose are not ours to rank, or to delete.
-            if record is not None and {**record, "value": criterion["value"]} == criterion:
-                values[path] = self.revalidated.get(store.peek(path, "step"), record["value"])
-        for path in sorted(values, key=values.__getitem__, reverse=criterion["mode"] == "max")[self._keep_best :]:
-            store.remove(path)
-
-    def _wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing is not None:
-            writing.result()
+    def _wait_and_warn(self) -> None:
+        write, self._background_write = self._background_write, None
+        if write is not None:
+            write.result()
         if self._failure is not None:
             self._run.warn(f"{self._failure} Earlier checkpoints are untouched. Free some space there.", "checkpoint")
 
     def _try_to_write(self) -> None:
-        # The states are attributes, not arguments, so that nothing holds them once the future is done.
-        self._last_is_stale |= self._last is not None
+        """Write the pending states, and record a failure rather than raise it."""
+        self._last_is_stale |= self._pending_last is not None
         try:
-            self._write()
+            self._write_pending()
         except (OSError, RuntimeError) as error:
             cause: BaseException = error
-            if not isinstance(error, OSError):  # torch wraps the file's own error.
+            if not isinstance(error, OSError):  # torch.save wraps the file's own error.
                 cause = error.__context__ or error
-            reason = getattr(cause, "strerror", None) or cause
+            reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else cause
             self._failure = f"A checkpoint could not be written to {self._folder.path}: {reason}."
             if self._failing_since is None:
                 self._failing_since = monotonic()
         else:
-            self._last_is_stale &= self._last is None
+            # Writing only a best checkpoint does not make up for a `last` that failed earlier.
+            self._last_is_stale &= self._pending_last is None
             if not self._last_is_stale:
                 self._failure = self._failing_since = None
         finally:
-            self._last = None
+            self._pending_last = None
 
-    def _write(self) -> None:
-        folder, store = self._folder, self._store
-        folder.path.mkdir(parents=True, exist_ok=True)
-        # The best goes first: a run that resumes from the last would not come by that step again.
-        is_best, top_is_best = self._best is self._last, self._top is self._best
-        if self._best is not None:
-            if self._spares_best:
+    def _write_pending(self) -> None:
+        self._folder.path.mkdir(parents=True, exist_ok=True)
+        last_is_best = self._pending_last is self._pending_best
+        top_is_best = self._pending_top is self._pending_best
+        # The best goes first: a run that resumes from `last` would not come to that step again.
+        if self._pending_best is not None:
+            if self._must_archive_best:
                 self._archive_best()
-            store.write(self._best, folder.best)
-            self._best = None
-        if self._top is not None:
-            self._write_top(self._top, top_is_best)
-            self._top = None
-        if self._last is None:
-            return
+            write_checkpoint(self._pending_best, self._folder.best)
+            self._pending_best = None
+        if self._pending_top is not None:
+            self._write_or_link(self._pending_top, self._folder.top_at(self._pending_top["step"]), top_is_best)
+            self._prune_top(self._pending_top["best"])
+            self._pending_top = None
+        if self._pending_last is not None:
+            self._write_or_link(self._pending_last, self._folder.last, last_is_best)
+            link_checkpoint(self._folder.last, self._folder.at_step(self._pending_last["step"]))
+            self._prune_recent()
+
+    def _write_or_link(self, state: State, path: Path, is_best: bool) -> None:
         if is_best:
-            store.link(folder.best, folder.last)
+            link_checkpoint(self._folder.best, path)
         else:
-            store.write(self._last, folder.last)
-        store.link(folder.last, folder.at_step(self._last["step"]))
-        surplus = list(folder.numbered().values())[self._keep :]
+            write_checkpoint(state, path)
+
+    def _archive_best(self) -> None:
+        record, archive = self.best_record(), self._run_folder.next_archive()
+        link_checkpoint(self._folder.best, archive / self._folder.best.name)
+        self._must_archive_best = False
+        if record is not None:
+            self._run.say(f"checkpoints: the best by {record['monitor']} ({record['mode']}) is now in {archive}")
+
+    def _prune_top(self, newest_record: dict[str, Any]) -> None:
+        values = {}
+        for path in self._folder.top():
+            record = peek_checkpoint(path, "best")
+            # Those that another metric chose are not ours to rank, or to delete.
+            if record is not None and ranking_criterion(record) == ranking_criterion(newest_record):
+                values[path] = self.revalidated.get(peek_checkpoint(path, "step"), record["value"])
+        for path in sorted(values, key=values.__getitem__, reverse=newest_record["mode"] == "max")[self._keep_best :]:
+            remove_checkpoint(path)
+
+    def _prune_recent(self) -> None:
+        surplus = list(self._folder.numbered().values())[self._keep :]
         if surplus:
-            sync_folder(folder.path)  # The new names must be on disk before the old files leave it.
+            sync_folder(self._folder.path)  # The new names must be on disk before the old files are deleted.
         for path in surplus:
-            store.remove(path)
+            remove_checkpoint(path)
+
+
+def _model_bytes(state: State) -> int:
+    tensors = [value for value in state["model"].values() if isinstance(value, (torch.Tensor, ShardedTensor))]
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

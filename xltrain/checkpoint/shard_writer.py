@@ -1,191 +1,279 @@
-"""Lets rank 0, which alone decides what is saved and under which name, have the others write their pieces."""
+"""Has every rank write its own shards of a checkpoint, on a background thread, over a process group of its own.
+
+Only rank 0's callbacks decide whether a snapshot is saved, and under which names. So one save goes like this:
+
+1. All ranks `register` the snapshot, which gives each sharded tensor an id that is the same everywhere.
+2. All enter `saving` around the `on_save` hooks. Off rank 0, a thread keeps the local shards and awaits requests.
+3. For each checkpoint that rank 0 writes, `writing` broadcasts a request, and each rank writes its file of shards.
+4. When the hooks' writes are done, rank 0 broadcasts a release, and the other ranks free the snapshot.
+"""
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
+import errno
 import os
 import tempfile
 import threading
 import uuid
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
 from xltrain._utils.shards import ShardedTensor, map_state
-from xltrain.checkpoint._transfer import send_file
+from xltrain.checkpoint.state import SHARDED_FORMAT
+from xltrain.checkpoint.transfer import ranks_without_access, send_file
 from xltrain.distributed.comm import Communicator
-from xltrain.errors import XltrainError
+from xltrain.errors import ConfigError, NonFiniteError, XltrainError
+from xltrain.storage.run_folder import shard_file_name
 
-Entry = dict[str, Any]
-"""One piece in a manifest."""
 
-Label = tuple[int, tuple[Any, ...]]
-"""A snapshot's number, and the keys that lead to a tensor in it."""
+class TensorId(NamedTuple):
+    """Names a tensor on all ranks: the number of its snapshot, and the keys that lead to it in the state."""
+
+    snapshot: int
+    keys: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SnapshotTensor(ShardedTensor):
+    """A sharded tensor in a snapshot. Its `writer` can have the other ranks write their shards of it."""
+
+    id: TensorId
+    writer: ShardWriter
+
+
+class ShardEntry(TypedDict):
+    """One shard in a manifest: its `offset` in the tensor, and the byte of its `file` at which it `start`s."""
+
+    offset: Sequence[int]
+    shape: Sequence[int]
+    type: str
+    file: str
+    start: int
+    crc32: int
 
 
 @dataclass(frozen=True)
-class _Order:
+class _WriteRequest:
     folder: Path
-    labels: list[Label | None]
+    tensors: list[TensorId | None]
+    """None stands for a tensor that is not sharded, which rank 0 writes."""
 
 
 @dataclass(frozen=True)
 class _Release:
-    """No more will be written now. Only the snapshots to `keep` may be asked for again."""
+    """Ends a save. A later save may ask again only for the snapshots in `keep`, whose write has failed."""
 
     keep: list[int]
 
 
-def _sees(path: Path) -> bool:
-    return path.exists()
-
-
-def ranks_without_access(folder: Path, comm: Communicator) -> list[int]:
-    """The ranks on whose hosts rank 0's `folder` is not to be seen. All processes must call this."""
-    token = comm.broadcast(folder / f".{uuid.uuid4().hex}.partial")
-    if comm.world_size == 1:
-        return []
-    try:
-        if comm.rank == 0:
-            token.touch()
-        comm.all_gather(None)
-        return [rank for rank, sees in enumerate(comm.all_gather(_sees(token))) if not sees]
-    finally:
-        if comm.rank == 0:
-            token.unlink(missing_ok=True)
-
-
 class ShardWriter:
-    """Its `comm` are a line of its own, as it works in the background. The pieces of `far` ranks go by rank 0."""
+    """Writes the shards of a fit's checkpoints. Each rank has one.
 
-    def __init__(self, comm: Communicator, far: Sequence[int] = ()) -> None:
+    Args:
+        comm: A communicator for this object alone, as it is used from background threads.
+        relayed_ranks: The ranks that cannot see the run folder, and so send their files to rank 0.
+    """
+
+    def __init__(self, comm: Communicator, relayed_ranks: Sequence[int] = ()) -> None:
         self._comm = comm
-        self._far = far
+        self._relayed_ranks = relayed_ranks
         self._snapshots = 0
-        self._stock: dict[Label, ShardedTensor] = {}
-        self._unwritten: weakref.WeakValueDictionary[Label, ShardedTensor] = weakref.WeakValueDictionary()
-        self._pool = concurrent.futures.ThreadPoolExecutor(1, "xltrain-pieces")
+        self._held: dict[TensorId, SnapshotTensor] = {}
+        """Off rank 0: the tensors that rank 0 may still ask for."""
+        self._unwritten: weakref.WeakValueDictionary[TensorId, SnapshotTensor] = weakref.WeakValueDictionary()
+        """On rank 0: the tensors whose write has failed, for as long as a callback keeps them to try again."""
+        self._thread = ThreadPoolExecutor(1, "xltrain-shards")
         self._lock = threading.Lock()
-        self._is_served = comm.world_size == 1
+        self._others_are_listening = comm.world_size == 1
 
     def register(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A new snapshot's `state`, with a label on each of its `ShardedTensor` by which all processes know it."""
+        """A new snapshot's `state` in the sharded format, with a `SnapshotTensor` for each `ShardedTensor`."""
         self._snapshots += 1
-        done: dict[int, ShardedTensor] = {}
+        by_id: dict[int, SnapshotTensor] = {}  # Tied weights stay one object.
 
-        def label(value: Tensor | ShardedTensor, path: tuple[Any, ...]) -> Tensor | ShardedTensor:
+        def identify(value: Tensor | ShardedTensor, keys: tuple[Any, ...]) -> Tensor | SnapshotTensor:
             if isinstance(value, Tensor):
                 return value
-            return done.setdefault(id(value), replace(value, label=(self._snapshots, path), shard_writer=self))
+            tensor_id = TensorId(self._snapshots, keys)
+            tensor = SnapshotTensor(value.shape, value.dtype, value.shards, value.is_replica, id=tensor_id, writer=self)
+            return by_id.setdefault(id(value), tensor)
 
-        return map_state(label, state)
+        return map_state(identify, {**state, "format": SHARDED_FORMAT})
 
     @contextlib.contextmanager
-    def saving(self, state: dict[str, Any], writes: list[concurrent.futures.Future[Any]]) -> Iterator[None]:
-        """All processes enter this around their `on_save` hooks, which add their work in the background to `writes`."""
+    def saving(self, state: dict[str, Any], writes: list[Future[Any]]) -> Iterator[None]:
+        """All ranks enter this around their `on_save` hooks. Background work, the hooks' too, is added to `writes`."""
         if self._comm.rank:
-            writes.append(self._pool.submit(self._serve, _by_label(state)))
+            writes.append(self._thread.submit(self._serve_requests, _snapshot_tensors(state)))
             yield
             return
-        self._pool.submit(lambda: None).result()  # The earlier snapshot has been released.
-        self._is_served = True
+        self._thread.submit(lambda: None).result()  # Wait until the previous snapshot is released.
+        self._others_are_listening = True
         try:
             yield
         finally:
-            writes.append(self._pool.submit(self._release, list(writes)))
+            writes.append(self._thread.submit(self._release_after, list(writes)))
 
     @contextlib.contextmanager
-    def writing(self, folder: Path, tensors: list[ShardedTensor]) -> Iterator[list[list[Entry]]]:
-        """On rank 0: write all processes' pieces, and yield each tensor's entries. After a failure, they are kept."""
-        labels = [each.label for each in tensors]
-        self._unwritten.update({each.label: each for each in tensors if each.label})
+    def writing(self, folder: Path, tensors: list[ShardedTensor]) -> Iterator[list[list[ShardEntry]]]:
+        """On rank 0: have all ranks write their shards of `tensors`, and yield each tensor's manifest entries.
+
+        Unless the block ends without an error, the other ranks keep their shards, so that the write can be retried.
+        """
+        ids = [each.id if isinstance(each, SnapshotTensor) else None for each in tensors]
+        self._unwritten.update({each.id: each for each in tensors if isinstance(each, SnapshotTensor)})
         with self._lock:
-            if not self._is_served:
-                raise OSError("a split model can be saved only from on_save, or by the future that it returns")
+            if not self._others_are_listening:
+                raise OSError("a sharded model can be saved only from on_save, or by the future that it returns")
             try:
-                self._comm.broadcast(_Order(folder, labels))
-                reports = self._write(folder, list(tensors))
+                self._comm.broadcast(_WriteRequest(folder, ids))
+                outcomes = self._write_on_all_ranks(folder, tensors)
             except XltrainError as error:
                 raise OSError(str(error).rstrip(".")) from error
-        for report in reports:
-            if isinstance(report, OSError):
-                raise report
-        yield [[entry for report in reports for entry in report[at]] for at in range(len(tensors))]
-        for label in filter(None, labels):
-            self._unwritten.pop(label, None)
+        entries: list[list[ShardEntry]] = [[] for _ in tensors]
+        for outcome in outcomes:
+            if isinstance(outcome, OSError):
+                raise outcome
+            for of_tensor, of_rank in zip(entries, outcome, strict=True):
+                of_tensor += of_rank
+        yield entries
+        for tensor_id in filter(None, ids):
+            self._unwritten.pop(tensor_id, None)
 
     def close(self) -> None:
         """Wait for the last write."""
-        self._pool.shutdown()
-        self._stock.clear()
+        self._thread.shutdown()
+        self._held.clear()
 
-    def _release(self, writes: list[concurrent.futures.Future[Any]]) -> None:
-        concurrent.futures.wait(writes)
+    def _release_after(self, writes: list[Future[Any]]) -> None:
+        wait(writes)
         with self._lock:
-            self._is_served = False
-            self._comm.broadcast(_Release([snapshot for snapshot, _ in self._unwritten]))
+            self._others_are_listening = False
+            self._comm.broadcast(_Release([tensor_id.snapshot for tensor_id in self._unwritten]))
 
-    def _serve(self, stock: dict[Label, ShardedTensor]) -> None:
-        self._stock.update(stock)
-        stock.clear()
+    def _serve_requests(self, tensors: dict[TensorId, SnapshotTensor]) -> None:
+        """Off rank 0: write shards on request, until the snapshot is released."""
+        self._held.update(tensors)
+        tensors.clear()  # The executor holds this argument, which must not keep the snapshot alive.
         while True:
             message: Any = self._comm.broadcast(None)
             if isinstance(message, _Release):
-                self._stock = {label: each for label, each in self._stock.items() if label[0] in message.keep}
+                self._held = {key: each for key, each in self._held.items() if key.snapshot in message.keep}
                 return
-            self._write(message.folder, [self._stock.get(label) for label in message.labels])
+            self._write_on_all_ranks(message.folder, [self._held.get(tensor_id) for tensor_id in message.tensors])
 
-    def _write(self, folder: Path, tensors: list[ShardedTensor | None]) -> list[Any]:
-        """Each process's entries by tensor, or its error."""
-        comm, report = self._comm, None
+    def _write_on_all_ranks(
+        self, folder: Path, tensors: Sequence[ShardedTensor | None]
+    ) -> list[list[list[ShardEntry]] | OSError]:
+        """A collective: write this rank's file. Returns, for each rank, its entries by tensor, or its error."""
+        comm, name = self._comm, shard_file_name(self._comm.rank)
+        outcome: list[list[ShardEntry]] | OSError
+        file: IO[bytes] | None
         with contextlib.ExitStack() as stack:
-            file: Any = None
             try:
-                if comm.rank in self._far:
+                if comm.rank in self._relayed_ranks:
                     file = stack.enter_context(tempfile.TemporaryFile())
                 else:
-                    file = stack.enter_context(open(folder / _file_of(comm.rank), "wb"))
-                report = _write_pieces(file, _file_of(comm.rank), tensors)
+                    file = stack.enter_context(open(folder / name, "wb"))
+                outcome = _write_shards(file, name, tensors)
             except OSError as error:
-                report, file = error, None  # type: ignore[assignment]
-                with contextlib.suppress(OSError):  # Closing it tries to write again.
+                outcome, file = error, None
+                with contextlib.suppress(OSError):  # Closing the file tries to write again.
                     stack.close()
-            for rank in self._far:
-                target = folder / _file_of(rank) if comm.rank == 0 else None
-                report = send_file(comm, rank, file, target) or report  # type: ignore[assignment]
-        return comm.all_gather(report)
+            for rank in self._relayed_ranks:
+                target = folder / shard_file_name(rank) if comm.rank == 0 else None
+                outcome = send_file(comm, rank, file, target) or outcome
+        return comm.all_gather(outcome)
 
 
-def _file_of(rank: int) -> str:
-    return f"pieces-{rank}.bin"
+@contextlib.contextmanager
+def open_shard_writer(
+    run_dir: Path | None, remote: str | None, comm: Communicator, new_communicator: Callable[[], Communicator]
+) -> Iterator[ShardWriter]:
+    """A collective: check that `run_dir` can take sharded checkpoints, and yield a writer for the length of a fit."""
+    relayed_ranks = []
+    if run_dir is not None:
+        comm.on_rank_zero(lambda: _require_symlinks(run_dir))
+        relayed_ranks = ranks_without_access(run_dir, comm)
+    if relayed_ranks and remote is None:
+        raise ConfigError(
+            f"Rank {relayed_ranks[0]} does not see rank 0's folder {run_dir}, and under parallel=fsdp each process "
+            "saves its own shards. Use a folder on a disk that all hosts share, or set engine.remote."
+        )
+    writer_comm = new_communicator()
+    with contextlib.ExitStack() as stack:
+        stack.push(lambda error_type, *_: writer_comm.close(abruptly=error_type is not None))
+        yield stack.enter_context(contextlib.closing(ShardWriter(writer_comm, relayed_ranks)))
 
 
-def _by_label(state: dict[str, Any]) -> dict[Label, ShardedTensor]:
-    found: list[Any] = []
-    map_state(lambda value, path: found.append(value), state)
-    return {each.label: each for each in found if isinstance(each, ShardedTensor) and each.label}
+def sharded_snapshot(
+    state: dict[str, Any], writer: ShardWriter, comm: Communicator, check_finite: Callable[[Mapping[str, Any]], None]
+) -> dict[str, Any]:
+    """A collective: `register` a collected `state`. If `check_finite` refuses any rank's weights, all ranks raise."""
+    failure = None
+    try:
+        for name, value in state["model"].items():
+            for local in [shard.read() for shard in value.shards] if isinstance(value, ShardedTensor) else [value]:
+                check_finite({name: local})
+    except NonFiniteError as error:
+        failure = error
+    for first in filter(None, comm.all_gather(failure)):
+        raise first
+    return writer.register(state)
 
 
-def _write_pieces(file: IO[bytes], name: str, tensors: list[ShardedTensor | None]) -> list[list[Entry]]:
-    report: list[list[Entry]] = []
+def _require_symlinks(folder: Path) -> None:
+    """Find out now, rather than at each save, whether `last` and `best` can be created in `folder`."""
+    link = folder / f".{uuid.uuid4().hex}.partial"
+    try:
+        link.symlink_to("checkpoints")
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # That may be temporary, and each save warns of it.
+            return
+        raise ConfigError(
+            f"{folder} cannot hold symbolic links ({error.strerror}), and under parallel=fsdp the checkpoints last and "
+            "best are links. Put the run's folder on another disk, with engine.remote for a copy on this one."
+        ) from None
+    link.unlink()
+
+
+def _snapshot_tensors(state: dict[str, Any]) -> dict[TensorId, SnapshotTensor]:
+    found: list[Tensor | ShardedTensor] = []
+    map_state(lambda value, keys: found.append(value), state)
+    return {each.id: each for each in found if isinstance(each, SnapshotTensor)}
+
+
+def _write_shards(file: IO[bytes], name: str, tensors: Sequence[ShardedTensor | None]) -> list[list[ShardEntry]]:
+    """Write this rank's shards to its `file`, which the manifest calls `name`. Returns each tensor's entries."""
+    entries: list[list[ShardEntry]] = []
     for tensor in tensors:
-        report.append([])
+        entries.append([])
         if tensor is None or tensor.is_replica:
             continue
-        for piece in tensor.shards:
-            values = piece.read().resolve_conj().contiguous().view(-1)
+        for shard in tensor.shards:
+            values = shard.read().resolve_conj().contiguous().view(-1)
             if values.numel():
                 content = values.view(torch.uint8).numpy().data
-                place = {"offset": piece.offset, "shape": piece.shape, "type": str(values.dtype).removeprefix("torch.")}
-                report[-1].append({**place, "file": name, "start": file.tell(), "crc32": zlib.crc32(content)})
+                entries[-1].append(
+                    ShardEntry(
+                        offset=shard.offset,
+                        shape=shard.shape,
+                        type=str(values.dtype).removeprefix("torch."),
+                        file=name,
+                        start=file.tell(),
+                        crc32=zlib.crc32(content),
+                    )
+                )
                 file.write(content)
     file.flush()
     os.fsync(file.fileno())
-    return report
+    return entries

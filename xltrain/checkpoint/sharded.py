@@ -1,18 +1,28 @@
-"""Format 2: a folder with a file of pieces for each process, the rest of the state, and a manifest of it all.
+"""Format 2, which runs under `parallel=fsdp` write: a folder to which each rank adds its own shards.
 
-docs/sharding.md describes it. No pickled code is ever loaded.
+    pieces-RANK.bin   that rank's shards, as raw bytes, one after another
+    state.pt          the rest of the state, by `torch.save`, with a placeholder for each tensor in those files
+    manifest.json     each tensor's shape; each shard's offset in its tensor, place in its file and CRC-32
+
+Shards carry their offsets, so any number of ranks can load the folder. It is filled under a hidden name and renamed
+once complete; `last` and `best` are symlinks. A remote copy has a tar of it, which `read` opens too. No pickled code
+is ever loaded. The stored keys say "pieces" for shards, and "split" for sharded.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import json
 import math
 import os
+import shutil
 import tarfile
+import uuid
 import weakref
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,123 +30,239 @@ import torch
 from torch import Tensor
 
 from xltrain._utils.batches import is_dense
-from xltrain._utils.serialization import rebuilt
+from xltrain._utils.serialization import mapping_like
 from xltrain._utils.shards import ShardedTensor, TensorShard, map_state
-from xltrain.checkpoint._store import Unreadable
-from xltrain.checkpoint.shard_writer import ShardWriter
+from xltrain.checkpoint.shard_writer import ShardEntry, ShardWriter, SnapshotTensor
+from xltrain.checkpoint.state import SHARDED_FORMAT, UnreadableCheckpoint
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
-from xltrain.storage.run_folder import MANIFEST
+from xltrain.storage.files import partial_path, sync_folder
+from xltrain.storage.run_folder import MANIFEST, SHARD_FILE_PREFIX, CheckpointFolder
 
-FORMAT = 2
-_STATE = "state.pt"
-_MARK = "__xltrain_pieces__"
-_CHUNK_BYTES = 8 << 20
+_STATE_FILE = "state.pt"
+_PLACEHOLDER = "__xltrain_pieces__"
+"""The key that marks a placeholder in `state.pt`. Its value is the tensor's index in the manifest."""
+_TEMPORARY_PREFIX = ".unfinished-"
+_READ_CHUNK_BYTES = 8 << 20
 
 
-def may_be_split(value: Tensor | ShardedTensor, path: tuple[Any, ...]) -> bool:
-    """Whether this entry of a state is as large as a weight, so that a split model reads only its own share of it."""
+def write(state: dict[str, Any], name: Path) -> None:
+    """Save `state` as the checkpoint `NAME.pt`. Only rank 0 calls this: its `ShardWriter` has the others write."""
+    _publish(name, state["step"], functools.partial(_write_folder, state))
+
+
+def read(path: Path, verify: bool) -> dict[str, Any]:
+    """The state in a folder or its tar, with `ShardedTensor`s whose shards are read and verified on demand.
+
+    Args:
+        verify: Whether to verify all shards now as well.
+    """
+    try:
+        files = _OpenFiles(path)
+        manifest = _read_manifest(files, path)
+        content = files.read(_STATE_FILE)
+        if zlib.crc32(content) != manifest["state_crc32"]:
+            raise UnreadableCheckpoint(f"its {_STATE_FILE} fails its checksum")
+        for tensor in manifest["tensors"] if verify else ():
+            for entry in tensor["pieces"]:
+                _read_shard(files, entry)
+    except (OSError, tarfile.TarError) as error:
+        raise UnreadableCheckpoint(f"it cannot be read: {error}") from error
+    try:
+        state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise UnreadableCheckpoint(f"its {_STATE_FILE} holds pickled code, or is no checkpoint") from error
+
+    @functools.cache  # Tied weights stay one object.
+    def tensor_at(index: int, dtype: torch.dtype, was_sharded: bool | None) -> ShardedTensor:
+        tensor = manifest["tensors"][index]
+        shards = [
+            TensorShard(tuple(entry["offset"]), tuple(entry["shape"]), functools.partial(_read_shard, files, entry))
+            for entry in tensor["pieces"]
+        ]
+        if was_sharded is None:  # The earliest checkpoints of this format don't record it.
+            was_sharded = len(shards) > 1
+        return ShardedTensor(torch.Size(tensor["shape"]), dtype, shards, was_sharded=was_sharded)
+
+    return _fill_placeholders(state, tensor_at)
+
+
+def duplicate(source: Path, name: Path, duplicate_file: Callable[[Path, Path], None]) -> None:
+    """Make the folder `source` the checkpoint `NAME.pt` too. `duplicate_file` copies or links one file."""
+    source = source.resolve()
+
+    def fill(folder: Path) -> None:
+        for file in sorted(source.iterdir(), key=lambda file: file.name == MANIFEST):
+            duplicate_file(file, folder / file.name)
+
+    with contextlib.suppress(UnreadableCheckpoint):  # Without its manifest, it is no checkpoint.
+        _publish(name, int(_read_manifest(_OpenFiles(source), source)["step"]), fill, source)
+
+
+def remove(name: Path) -> None:
+    """Delete the sharded checkpoint `NAME.pt`, if there is one. The target of `last` stays, as it is a `step-N`."""
+    if name.suffix != ".pt":
+        return
+    path = name.with_suffix("")
+    folder = path.resolve()
+    if path.is_symlink():
+        path.unlink()
+        if name == CheckpointFolder(name.parent).last or folder.parent != name.parent.resolve():
+            return
+    _delete_folder(folder)
+
+
+def is_sharded(path: Path) -> bool:
+    """Whether the checkpoint at `path` is a folder, or a tar of one."""
+    if path.is_dir():
+        return True
+    # A tar begins with the name of its first file. `tarfile.is_tarfile` would accept torch's legacy files too.
+    prefix = SHARD_FILE_PREFIX.encode()
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(len(prefix)) == prefix
+    return False
+
+
+def is_shardable(value: Tensor | ShardedTensor, keys: tuple[Any, ...]) -> bool:
+    """Whether the tensor under these `keys` of a state may be weight-sized, so that a rank reads only its shard."""
     if isinstance(value, Tensor) and (not is_dense(value) or value.is_quantized):
         return False
-    is_state = path[0] == "optimizers" and path[2:4] == ("optimizer", "state")
+    is_optimizer_state = keys[0] == "optimizers" and keys[2:4] == ("optimizer", "state")
     return len(value.shape) > 0 and (
-        is_state or path[0] in ("model", "trained_weights", "evaluation_weights", "callbacks")
+        is_optimizer_state or keys[0] in ("model", "trained_weights", "evaluation_weights", "callbacks")
     )
 
 
-def _checksum(manifest: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps({**manifest, "crc32": None}, sort_keys=True).encode())
+def _write_folder(state: dict[str, Any], folder: Path) -> None:
+    """Fill an empty `folder`: first the shards, then the rest of the state, and last the manifest."""
+    tensors: list[ShardedTensor] = []
+    names: list[str] = []
+    indices: dict[object, int] = {}  # Tied weights are stored once.
+
+    def to_placeholder(value: Tensor | ShardedTensor, keys: tuple[Any, ...]) -> Any:
+        if isinstance(value, Tensor) and not is_shardable(value, keys):
+            return value
+        index = indices.setdefault(value.id if isinstance(value, SnapshotTensor) else id(value), len(tensors))
+        if index == len(tensors):
+            tensors.append(ShardedTensor.of(value))
+            names.append("/".join(map(str, keys)))
+        return {_PLACEHOLDER: index, "type": value.dtype, "split": isinstance(value, ShardedTensor)}
+
+    rest = io.BytesIO()
+    torch.save(map_state(to_placeholder, state), rest)
+    # If no tensor is sharded, this rank has everything, and writes alone.
+    writer = next((each.writer for each in tensors if isinstance(each, SnapshotTensor)), None)
+    with (writer or ShardWriter(Communicator())).writing(folder, tensors) as entries:
+        listed = []
+        for name, tensor, shards in zip(names, tensors, entries, strict=True):
+            if sum(math.prod(shard["shape"]) for shard in shards) != tensor.numel():
+                raise OSError(f"the ranks' shards do not cover all of {name}")
+            listed.append({"name": name, "shape": list(tensor.shape), "pieces": shards})
+        _write_synced(folder / _STATE_FILE, rest.getvalue())
+        manifest = {
+            "format": SHARDED_FORMAT,
+            "step": state["step"],
+            "state_crc32": zlib.crc32(rest.getbuffer()),
+            "tensors": listed,
+        }
+        _write_synced(folder / MANIFEST, json.dumps({**manifest, "crc32": _manifest_checksum(manifest)}).encode())
 
 
-def _write_file(path: Path, content: bytes) -> None:
+def _write_synced(path: Path, content: bytes) -> None:
     with open(path, "wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
 
 
-def write_folder(state: dict[str, Any], folder: Path) -> None:
-    """Fill an empty `folder`."""
-    tensors: list[ShardedTensor] = []
-    names: list[str] = []
-    numbers: dict[object, int] = {}
-
-    def take_out(value: Tensor | ShardedTensor, path: tuple[Any, ...]) -> Any:
-        if isinstance(value, Tensor) and not may_be_split(value, path):
-            return value
-        pieces = ShardedTensor.of(value)
-        number = numbers.setdefault(pieces.label or id(value), len(tensors))
-        if number == len(tensors):
-            tensors.append(pieces)
-            names.append("/".join(map(str, path)))
-        return {_MARK: number, "type": pieces.dtype, "split": isinstance(value, ShardedTensor)}
-
-    rest = io.BytesIO()
-    torch.save(map_state(take_out, state), rest)
-    shard_writer = next((each.shard_writer for each in tensors if each.shard_writer), None) or ShardWriter(
-        Communicator()
-    )
-    with shard_writer.writing(folder, tensors) as entries:
-        listed = [
-            {"name": name, "shape": list(tensor.shape), "pieces": pieces}
-            for name, tensor, pieces in zip(names, tensors, entries, strict=True)
-        ]
-        for each in listed:
-            if not _is_covered(each):
-                raise OSError(f"the processes' pieces do not make up {each['name']}")
-        _write_file(folder / _STATE, rest.getvalue())
-        manifest = {
-            "format": FORMAT,
-            "step": state["step"],
-            "state_crc32": zlib.crc32(rest.getbuffer()),
-            "tensors": listed,
-        }
-        _write_file(folder / MANIFEST, json.dumps({**manifest, "crc32": _checksum(manifest)}).encode())
+def _manifest_checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({**manifest, "crc32": None}, sort_keys=True).encode())
 
 
-def _is_covered(tensor: dict[str, Any]) -> bool:
-    return sum(math.prod(piece["shape"]) for piece in tensor["pieces"]) == math.prod(tensor["shape"])
+def _publish(name: Path, step: int, fill: Callable[[Path], None], source: Path | None = None) -> None:
+    """Create the checkpoint `NAME.pt` such that, at every moment, the name leads to a complete checkpoint.
 
-
-def is_packed(file: Path) -> bool:
-    """Whether `file` is a tar of such a folder. torch's files of before 2020 are tars too."""
+    `fill` writes the files into a temporary folder. It is skipped if `source` already is the checkpoint's folder.
+    """
+    checkpoints = CheckpointFolder(name.parent)
+    folder, link = checkpoints.sharded_folder(name, step), name.with_suffix("")
+    replaced = None
+    if link.is_symlink() and name != checkpoints.last:  # The target of `last` stays, as it is a `step-N`.
+        replaced = link.resolve()
     try:
-        with open(file, "rb") as content:
-            return content.read(7) == b"pieces-"
-    except OSError:
-        return False
+        if folder.resolve() != source:
+            temporary = _temporary_name(name)
+            temporary.mkdir()
+            fill(temporary)
+            sync_folder(temporary)
+            if folder.exists():  # A rename cannot replace a folder, so the link bridges the gap between two.
+                if link != folder:
+                    _replace_symlink(link, temporary)
+                folder.rename(_temporary_name(name))
+            temporary.rename(folder)
+        if link != folder:
+            _replace_symlink(link, folder)
+        name.unlink(missing_ok=True)  # A single file of the same name is now out of date.
+        if replaced and replaced.parent == folder.resolve().parent and replaced != folder.resolve():
+            sync_folder(name.parent)
+            _delete_folder(replaced)
+    finally:
+        in_use = {each.resolve() for each in name.parent.iterdir() if each.is_symlink()}
+        for leftover in name.parent.glob(f"{_TEMPORARY_PREFIX}*"):
+            if leftover.resolve() not in in_use:
+                shutil.rmtree(leftover, ignore_errors=True)
 
 
-class _Files:
-    """The files of a folder or of its tar. They stay open, so that they can still be read once they are replaced."""
+def _temporary_name(sibling: Path) -> Path:
+    return sibling.with_name(f"{_TEMPORARY_PREFIX}{uuid.uuid4().hex}")
+
+
+def _replace_symlink(link: Path, folder: Path) -> None:
+    partial = partial_path(link)
+    partial.unlink(missing_ok=True)
+    partial.symlink_to(folder.name)
+    if link.is_dir() and not link.is_symlink():  # Copying a run, as `cp -L` does, turns its links into folders.
+        link.rename(_temporary_name(link))
+    os.replace(partial, link)
+
+
+def _delete_folder(folder: Path) -> None:
+    """It is renamed first, so that a kill leaves no half-deleted checkpoint."""
+    if folder.is_dir():
+        shutil.rmtree(folder.rename(_temporary_name(folder)), ignore_errors=True)
+
+
+class _OpenFiles:
+    """The files of a checkpoint's folder or tar. They stay open, so they can be read after a save has deleted them."""
 
     def __init__(self, path: Path) -> None:
-        self._places: dict[str, tuple[int, int, int]] = {}
+        self._extents: dict[str, tuple[int, int, int]] = {}
+        """By name: a file descriptor, and the start and length of the content in it."""
         descriptors: list[int] = []
         weakref.finalize(self, _close_all, descriptors)
         if path.is_dir():
             for file in path.resolve().iterdir():
                 descriptors.append(os.open(file, os.O_RDONLY))
-                self._places[file.name] = descriptors[-1], 0, os.fstat(descriptors[-1]).st_size
+                self._extents[file.name] = descriptors[-1], 0, os.fstat(descriptors[-1]).st_size
             return
         descriptors.append(os.open(path, os.O_RDONLY))
         with tarfile.open(path, "r:") as archive:
-            self._places = {each.name: (descriptors[0], each.offset_data, each.size) for each in archive}
+            self._extents = {each.name: (descriptors[0], each.offset_data, each.size) for each in archive}
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytearray:
-        if name not in self._places:
-            raise Unreadable(f"it lacks {name}")
-        descriptor, origin, length = self._places[name]
+        if name not in self._extents:
+            raise UnreadableCheckpoint(f"it lacks {name}")
+        descriptor, origin, length = self._extents[name]
         if size is None:
             size = length
         if start + size > length:
-            raise Unreadable(f"its {name} is cut short")
+            raise UnreadableCheckpoint(f"its {name} is cut short")
         content = bytearray(size)
-        for at in range(0, size, _CHUNK_BYTES):
-            wanted = min(_CHUNK_BYTES, size - at)
+        for at in range(0, size, _READ_CHUNK_BYTES):
+            wanted = min(_READ_CHUNK_BYTES, size - at)
             chunk = os.pread(descriptor, wanted, origin + start + at)
             if len(chunk) < wanted:
-                raise Unreadable(f"its {name} is cut short")
+                raise UnreadableCheckpoint(f"its {name} is cut short")
             content[at : at + wanted] = chunk
         return content
 
@@ -146,70 +272,34 @@ def _close_all(descriptors: list[int]) -> None:
         os.close(descriptor)
 
 
-def _manifest(files: _Files, path: Path) -> dict[str, Any]:
+def _read_manifest(files: _OpenFiles, path: Path) -> dict[str, Any]:
     try:
         manifest = json.loads(files.read(MANIFEST))
-        is_whole = manifest["crc32"] == _checksum(manifest)
+        is_intact = manifest["crc32"] == _manifest_checksum(manifest)
     except (ValueError, LookupError, TypeError, RecursionError):
-        is_whole = False
-    if not is_whole:
-        raise Unreadable("its manifest fails its checksum")
-    if manifest["format"] > FORMAT:
+        is_intact = False
+    if not is_intact:
+        raise UnreadableCheckpoint("its manifest fails its checksum")
+    if manifest["format"] > SHARDED_FORMAT:
         raise ConfigError(
-            f"{path} has format {manifest['format']}, and this xltrain reads up to {FORMAT}. Upgrade xltrain."
+            f"{path} has format {manifest['format']}, and this xltrain reads up to {SHARDED_FORMAT}. Upgrade xltrain."
         )
     return manifest
 
 
-def _read_piece(files: _Files, entry: dict[str, Any]) -> Tensor:
+def _read_shard(files: _OpenFiles, entry: ShardEntry) -> Tensor:
     dtype = getattr(torch, entry["type"])
     content = files.read(entry["file"], entry["start"], math.prod(entry["shape"]) * dtype.itemsize)
     if zlib.crc32(content) != entry["crc32"]:
-        raise Unreadable(f"its {entry['file']} fails its checksum")
+        raise UnreadableCheckpoint(f"its {entry['file']} fails its checksum")
     return torch.frombuffer(content, dtype=dtype).view(entry["shape"])
 
 
-def step_of(folder: Path) -> int:
-    return int(_manifest(_Files(folder), folder)["step"])
-
-
-def read_folder(path: Path, verify: bool) -> dict[str, Any]:
-    """The state, with `ShardedTensor` that are read when they are asked for. To `verify` is to try them all first."""
-    try:
-        files = _Files(path)
-        manifest = _manifest(files, path)
-        content = files.read(_STATE)
-        if zlib.crc32(content) != manifest["state_crc32"]:
-            raise Unreadable(f"its {_STATE} fails its checksum")
-        for tensor in manifest["tensors"] if verify else ():
-            for entry in tensor["pieces"]:
-                _read_piece(files, entry)
-    except (OSError, tarfile.TarError) as error:
-        raise Unreadable(f"it cannot be read: {error}") from error
-    try:
-        rest = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise Unreadable(f"its {_STATE} holds pickled code, or is no checkpoint") from error
-
-    @functools.cache
-    def pieces(number: int, dtype: torch.dtype, was_sharded: bool | None) -> ShardedTensor:
-        tensor = manifest["tensors"][number]
-        parts = [
-            TensorShard(tuple(entry["offset"]), tuple(entry["shape"]), functools.partial(_read_piece, files, entry))
-            for entry in tensor["pieces"]
-        ]
-        if was_sharded is None:  # Not every checkpoint says.
-            was_sharded = len(parts) > 1
-        return ShardedTensor(torch.Size(tensor["shape"]), dtype, parts, was_sharded=was_sharded)
-
-    return _put_back(rest, pieces)
-
-
-def _put_back(value: Any, pieces: Any) -> Any:
-    if isinstance(value, dict) and _MARK in value:
-        return pieces(value[_MARK], value["type"], value.get("split"))
+def _fill_placeholders(value: Any, tensor_at: Callable[[int, torch.dtype, bool | None], ShardedTensor]) -> Any:
+    if isinstance(value, dict) and _PLACEHOLDER in value:
+        return tensor_at(value[_PLACEHOLDER], value["type"], value.get("split"))
     if isinstance(value, dict):
-        return rebuilt(value, {key: _put_back(each, pieces) for key, each in value.items()})
+        return mapping_like(value, {key: _fill_placeholders(each, tensor_at) for key, each in value.items()})
     if type(value) in (list, tuple):
-        return type(value)(_put_back(each, pieces) for each in value)
+        return type(value)(_fill_placeholders(each, tensor_at) for each in value)
     return value

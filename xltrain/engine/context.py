@@ -21,8 +21,8 @@ from torch.optim import Optimizer
 from xltrain._services import EpochProgress
 from xltrain._utils.console import Console, logger
 from xltrain.accel import Accelerator, RunOptions
-from xltrain.checkpoint._finding import LoadedCheckpoint
 from xltrain.checkpoint.resolve import CheckpointResolver
+from xltrain.checkpoint.state import LoadedCheckpoint
 from xltrain.data._worker_process import protecting_hidden_workers
 from xltrain.data.feed import Feed, FeedFactory
 from xltrain.data.spec import Data
@@ -32,12 +32,12 @@ from xltrain.distributed.mesh import Launch
 from xltrain.distributed.strategy import Strategy
 from xltrain.engine._activity import Activity
 from xltrain.engine._generators import StepRng
-from xltrain.engine._remote_copy import RemoteCopy
 from xltrain.engine.capture._captures import CaptureManager
 from xltrain.engine.evaluate import Evaluator, open_feeds
 from xltrain.engine.hooks import HookRunner
 from xltrain.engine.logger import MetricLogger, Trackers
 from xltrain.engine.metrics import weighted_by_labels
+from xltrain.engine.remote_copy import RemoteCopy
 from xltrain.engine.signals import SignalGuard
 from xltrain.epochs import Policy
 from xltrain.errors import ConfigError, Interrupted, XltrainError

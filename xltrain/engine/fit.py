@@ -22,14 +22,13 @@ from xltrain._utils.parameters import MasterWeights
 from xltrain._utils.weight_names import match_names
 from xltrain.checkpoint.disk_space import check_disk_space, checkpoint_size
 from xltrain.checkpoint.formats import peek_checkpoint
-from xltrain.checkpoint.shard_writer import ShardWriter
+from xltrain.checkpoint.shard_writer import ShardWriter, open_shard_writer, sharded_snapshot
 from xltrain.checkpoint.state import RunState
 from xltrain.checkpoint.weights import mark_as_fitted, weights_to_load
 from xltrain.data.feed import closing
 from xltrain.data.spec import Data
 from xltrain.distributed.activation_checkpoint import activation_checkpointing
 from xltrain.distributed.strategy import LossScaler
-from xltrain.engine._split_saving import depot_for, in_pieces
 from xltrain.engine.context import Basics, Setup, no_version, opened, status_after
 from xltrain.engine.controller import Budget, Controller, ValidationTiming
 from xltrain.engine.hooks import check_methods
@@ -181,7 +180,7 @@ class _Fit:
             run.say(basics.strategy.describe())
             new_line = functools.partial(self._setup.launch.new_communicator, lambda: "saving a checkpoint")
             self._shard_writer = held.enter_context(
-                depot_for(run.run_dir, self._settings.remote, basics.comm, new_line)
+                open_shard_writer(run.run_dir, self._settings.remote, basics.comm, new_line)
             )
         if self._settings.recompute:
             blocks = held.enter_context(activation_checkpointing(run.task, fsdp, basics.accel.recomputed))
@@ -502,7 +501,7 @@ class _Fit:
                 accel.to_host, everywhere=True, shared_to_host=self._basics.strategy.weights.snapshot
             )
             check = functools.partial(self._finite.check_weights, self._run.step)
-            return in_pieces(pieces, self._shard_writer, self._basics.comm, check)
+            return sharded_snapshot(pieces, self._shard_writer, self._basics.comm, check)
         # All of XLA's hosts take part in fetching a tensor.
         copy = state.collect(accel.snapshot, everywhere=accel.one_program)
         self._basics.comm.on_rank_zero(lambda: self._finite.check_weights(self._run.step, copy["model"]))

@@ -1,4 +1,4 @@
-"""Writes that leave no half file and no half line, whenever the process is killed or the disk is full."""
+"""Crash-safe writes: neither a kill nor a full disk leaves a partial file or a partial record behind."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from typing import IO, Any
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` only once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    """Open a temporary file, which replaces `path` only once it is complete and synced to disk."""
+    partial = partial_path(path)
     try:
         # A leftover may be a hard link to a good file, which opening it would truncate.
         partial.unlink(missing_ok=True)
@@ -27,8 +27,13 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def partial_path(path: Path) -> Path:
+    """The hidden name under which a file or a link is prepared, before it is renamed to `path`."""
+    return path.with_name(f".{path.name}.partial")
+
+
 def sync_folder(folder: Path) -> None:
-    """Get the names in `folder` onto the disk."""
+    """`fsync` a folder, so that the renames in it survive a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
@@ -38,26 +43,26 @@ def sync_folder(folder: Path) -> None:
 
 
 class AppendOnlyFile:
-    """A file of records. A write that fails leaves nothing behind, so the next can follow the last good one."""
+    """A file that grows by whole records. A failed write is rolled back, so the next follows the last good record."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file: io.FileIO | None = None
-        self._torn_at: int | None = None
+        self._partial_record_at: int | None = None
 
     def write(self, record: bytes) -> None:
         if self._file is None:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._file = io.FileIO(self.path, "ab")
-        self._mend(self._file)
+        self._roll_back(self._file)
         written = 0
         try:
             while written < len(record):
                 written += self._file.write(record[written:])
         except OSError:
             if written:
-                self._torn_at = self._file.tell() - written
-                self._mend(self._file)
+                self._partial_record_at = self._file.tell() - written
+                self._roll_back(self._file)
             raise
 
     def close(self) -> None:
@@ -65,11 +70,11 @@ class AppendOnlyFile:
         if file is not None:
             file.close()
 
-    def _mend(self, file: io.FileIO) -> None:
+    def _roll_back(self, file: io.FileIO) -> None:
         # Where even shrinking a file takes space, this fails too, and the next write tries again.
-        if self._torn_at is not None:
-            file.truncate(self._torn_at)
-            self._torn_at = None
+        if self._partial_record_at is not None:
+            file.truncate(self._partial_record_at)
+            self._partial_record_at = None
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -81,7 +86,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """The object in the file, or None if there is no readable one."""
+    """The JSON object in the file; None if the file is missing or damaged, or holds another type."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -97,7 +102,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def disk_warning(folder: Path | None, error: OSError) -> str:
-    """What to tell the user when a run's record cannot be written."""
+    """The warning for a run whose metrics cannot be written."""
     return (
         f"Metrics could not be written to {folder}: {error.strerror or error}. The run goes on, with gaps in its "
         "record. Free some space there."

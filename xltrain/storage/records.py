@@ -1,4 +1,4 @@
-"""`summary.json`: what a run amounts to. `Result` is its one schema."""
+"""A run's results on disk: `summary.json`, whose schema is `Result`, and `metrics.jsonl`, with a line for each log."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ class Result:
     """What `Engine.fit` returns, and `summary.json` holds. Counts are over all processes and all resumed parts.
 
     Attributes:
-        format: The number of this layout.
+        format: The version of this schema.
         status: `completed`, `interrupted` or `failed`.
         reason: The budget that ran out, the reason given to `request_stop`, the signal, or the error's class.
-        steps: How many steps were made.
+        steps: How many training steps were made.
         seconds: How long the run took.
         epochs: For each epoch, its `steps`, `batches`, `samples` and `ended_by`.
         metrics: The latest value of each metric.
-        metric_steps: For `val` and `test`, the step of the weights that those of the `metrics` are from.
+        metric_steps: For `val` and `test`, the step of the weights on which their `metrics` were computed.
         best: The `step` and the `metrics` of the best checkpoint, or None if no metric has chosen one.
         accel: The device's `kind`, and how many `processes` and `devices` took part.
         compiles: How many graphs XLA compiled.
         warnings: The text of each warning.
-        skipped_steps: The steps that `nonfinite="skip"` left out.
+        skipped_steps: How many updates `nonfinite="skip"` left out.
         compile_report: On XLA, why it compiled, and what fell back to the CPU.
         capture: For `training` and `evaluation` in the latest start of the run: its `steps`, how many were `replayed`,
             their `share`, and how many were `traced` for each reason.
@@ -58,67 +58,31 @@ class Result:
     error: str | None = None
 
 
-def _fits(value: Any, kind: Any) -> bool:
-    """Whether a value from JSON is of the annotated `kind`."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is list:
-        return isinstance(value, list) and all(_fits(each, arguments[0]) for each in value)
-    if origin is dict:
-        return isinstance(value, dict) and all(_fits(each, arguments[1]) for each in value.values())
-    if origin in (typing.Union, types.UnionType):
-        return any(_fits(value, each) for each in arguments)
-    if kind is float:
-        return value is None or isinstance(value, (int, float))  # A number that is not finite is stored as null.
-    return kind is Any or isinstance(value, kind)
-
-
 def read_summary(folder: Path) -> dict[str, Any] | None:
-    """The folder's summary, less any field that damage has given another type; None if it has no readable one."""
+    """The run's summary, without any field that has the wrong type; None if it has no readable one."""
     summary = read_json(RunFolder(folder).summary)
     if summary is None:
         return None
-    kinds = typing.get_type_hints(Result)
-    return {name: value for name, value in summary.items() if _fits(value, kinds.get(name, Any))}
-
-
-def _write(folder: Path, summary: dict[str, Any]) -> None:
-    messages = {name: summary[name] for name in ("reason", "warnings", "error") if summary.get(name)}
-    write_json(RunFolder(folder).summary, summary | map_leaves(redacted, messages))
+    annotations = typing.get_type_hints(Result)
+    return {name: value for name, value in summary.items() if _has_type(value, annotations.get(name, Any))}
 
 
 def write_summary(folder: Path, result: Result) -> None:
-    _write(folder, asdict(result))
+    _write_redacted(folder, asdict(result))
 
 
 def update_summary(folder: Path, **fields: Any) -> None:
-    """Set some of `Result`'s fields in the folder's summary. If there is none, one is begun."""
-    changed = Result(**{"status": "failed", "reason": "error", **fields})
-    summary = read_summary(folder) or asdict(changed)
-    _write(folder, summary | fields)
-
-
-def _is_up_to(step: int, line: bytes) -> bool:
-    try:
-        return bool(json.loads(line)["step"] <= step)
-    except (ValueError, KeyError, TypeError):  # It is blank, or a kill cut it short.
-        return False
-
-
-def last_step_with(path: Path, prefix: str) -> int | None:
-    """The last step at which a metric under `prefix` was logged, if any was."""
-    with contextlib.suppress(OSError):
-        for line in reversed(path.read_bytes().splitlines()):
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                logged = json.loads(line)
-                if any(str(name).startswith(prefix) for name in logged):
-                    return int(logged["step"])
-    return None
+    """Set some of `Result`'s fields in the run's summary. If there is none, it is created, by default as failed."""
+    default = Result(**{"status": "failed", "reason": "error", **fields})
+    summary = read_summary(folder) or asdict(default)
+    _write_redacted(folder, summary | fields)
 
 
 class MetricsFile:
-    """Its methods raise `OSError` on a full disk, and work again once there is room."""
+    """Appends to `metrics.jsonl`. Its methods raise `OSError` on a full disk, and work again once there is room."""
 
     OWN_KEYS = ("step", "epoch")
+    """Each line has these keys, so no metric may take their names."""
 
     def __init__(self, path: Path) -> None:
         self._file = AppendOnlyFile(path)
@@ -127,7 +91,7 @@ class MetricsFile:
         self._file.write((to_json({"step": step, "epoch": epoch, **metrics}) + "\n").encode())
 
     def rewind(self, step: int) -> None:
-        """Forget what was logged after `step`, which is about to be trained again."""
+        """Drop the lines after `step`, as a run that resumes from there will log them again."""
         if not self._file.path.exists():
             return
         with open(self._file.path, "r+b") as file:
@@ -136,7 +100,7 @@ class MetricsFile:
             # From the end, so that a long run resumes as quickly as a short one.
             while kept:
                 start = content.rfind(b"\n", 0, kept - 1) + 1
-                if _is_up_to(step, content[start:kept]):
+                if _was_logged_by(step, content[start:kept]):
                     break
                 kept = start
             file.truncate(kept)
@@ -146,3 +110,40 @@ class MetricsFile:
 
     def close(self) -> None:
         self._file.close()
+
+
+def last_step_with(path: Path, prefix: str) -> int | None:
+    """The last step in the metrics file `path` that has a metric whose name begins with `prefix`, if any."""
+    with contextlib.suppress(OSError):
+        for line in reversed(path.read_bytes().splitlines()):
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                logged = json.loads(line)
+                if any(str(name).startswith(prefix) for name in logged):
+                    return int(logged["step"])
+    return None
+
+
+def _was_logged_by(step: int, line: bytes) -> bool:
+    try:
+        return bool(json.loads(line)["step"] <= step)
+    except (ValueError, KeyError, TypeError):  # The line is blank, or a kill has truncated it.
+        return False
+
+
+def _write_redacted(folder: Path, summary: dict[str, Any]) -> None:
+    messages = {name: summary[name] for name in ("reason", "warnings", "error") if summary.get(name)}
+    write_json(RunFolder(folder).summary, summary | map_leaves(redacted, messages))
+
+
+def _has_type(value: Any, annotation: Any) -> bool:
+    """`isinstance` for a value from JSON and a type annotation."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is list:
+        return isinstance(value, list) and all(_has_type(each, arguments[0]) for each in value)
+    if origin is dict:
+        return isinstance(value, dict) and all(_has_type(each, arguments[1]) for each in value.values())
+    if origin in (typing.Union, types.UnionType):
+        return any(_has_type(value, each) for each in arguments)
+    if annotation is float:
+        return value is None or isinstance(value, (int, float))  # A number that is not finite is stored as null.
+    return annotation is Any or isinstance(value, annotation)

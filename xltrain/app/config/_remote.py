@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +13,9 @@ from xltrain.app.config import _identity, _record, _yaml
 from xltrain.app.config._job import Job
 from xltrain.app.config._record import Record
 from xltrain.errors import ConfigError
-from xltrain.storage.mirror import Mirror
-from xltrain.storage.remote import LAYOUT, Remote, split_checkpoint_url
-from xltrain.storage.run_folder import RunFolder
+from xltrain.storage.checkpoint_paths import is_remote_ahead, split_checkpoint_url
+from xltrain.storage.remote import Remote, open_remote
+from xltrain.storage.run_folder import LAYOUT, RunFolder
 
 _URL_KEYS = ("engine", "engine.remote", "resume", "init", "checkpoint")
 
@@ -30,17 +28,11 @@ def refuse_typed_credentials(overrides: list[str]) -> None:
             refuse_credentials(key, value)
 
 
-@contextlib.contextmanager
-def _opened(key: str, url: str) -> Iterator[Remote]:
-    with contextlib.closing(Remote(checked_url(key, url))) as remote, remote.as_config_error(key):
-        yield remote
-
-
 def _record_among(remote: Remote, sizes: dict[Path, int]) -> Record | None:
     if LAYOUT.record not in sizes:
         return None
     with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
-        remote.get(LAYOUT.record, RunFolder(Path(scratch)).record, sizes[LAYOUT.record])
+        remote.download(LAYOUT.record, RunFolder(Path(scratch)).record, sizes[LAYOUT.record])
         try:
             return _record.read(Path(scratch))
         except ConfigError as error:
@@ -50,7 +42,7 @@ def _record_among(remote: Remote, sizes: dict[Path, int]) -> Record | None:
 def record_under(url: str) -> Record | None:
     """The record of the run that `resume` names, or names a checkpoint of."""
     run_url, _ = split_checkpoint_url(checked_url("resume", url))
-    with _opened("resume", run_url) as remote:
+    with open_remote("resume", run_url) as remote:
         if remote.is_file():
             return None
         sizes = remote.list_files()
@@ -61,42 +53,15 @@ def record_under(url: str) -> Record | None:
 
 def record_if_ahead(url: str, folder: Path) -> Record | None:
     """The record in a run's copy, if the copy has the checkpoint that `resume=auto` will take."""
-    files = RunFolder(folder)
-    with _opened("engine.remote", url) as remote:
+    with open_remote("engine.remote", url) as remote:
         sizes = remote.list_files()
-        if not LAYOUT.checkpoints.newest_among(sizes):
-            return None
-        if files.has_checkpoint():
-            step_there = max(LAYOUT.checkpoints.numbered_among(sizes), default=0)
-            if step_there <= max(files.checkpoints.numbered(), default=0) or not Mirror(files, remote).is_same_run():
-                return None
-        return _record_among(remote, sizes)
-
-
-def require_checkpoint(url: str) -> None:
-    with _opened("checkpoint", url) as remote:
-        if not (remote.is_file() or remote.list_files()):
-            raise ConfigError(f"checkpoint={url} does not exist. Give best, last or a checkpoint file.")
-
-
-def checkpoint_under(url: str, which: str | None) -> str:
-    """The URL of the `best` or `last` checkpoint of the run that `url` names. None also takes a file as it is."""
-    run_url, name = split_checkpoint_url(url)
-    if name is not None and which is None:
-        return url
-    with _opened("resume", run_url) as remote:
-        is_file = remote.is_file()
-    if is_file and which is not None:
-        raise ConfigError(f"checkpoint={which} needs a run folder, but {url} is a file on its own. Leave it out.")
-    if is_file:
-        return url
-    return f"{run_url}/{LAYOUT.checkpoints.named(which or 'best')}"
+        return _record_among(remote, sizes) if is_remote_ahead(remote, sizes, RunFolder(folder)) else None
 
 
 def try_out(jobs: list[Job]) -> None:
     """Refuse a sweep whose jobs would each be refused for their remote."""
     for url in {job.remote for job in jobs if job.remote and job.config.mode == "fit"}:
-        with _opened("engine.remote", url) as remote:
+        with open_remote("engine.remote", url) as remote:
             remote.check_access()
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from xltrain._utils.console import nearest
 from xltrain._utils.redaction import as_folder_name
 from xltrain._utils.urls import checked_url, is_url
 from xltrain.app.config import _identity, _record, _remote
@@ -21,8 +20,8 @@ from xltrain.app.config._quoting import literal
 from xltrain.app.config._record import Record
 from xltrain.app.config._refusals import resolving
 from xltrain.errors import ConfigError
-from xltrain.storage.remote import split_checkpoint_url
-from xltrain.storage.run_folder import RunFolder, is_checkpoint_folder, likeliest_run
+from xltrain.storage.checkpoint_paths import run_folder_of, split_checkpoint_url
+from xltrain.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -102,36 +101,10 @@ def _in_own_folder(cfg: DictConfig) -> Composed:
 
 
 def _look_up(path: Path) -> EarlierRun:
-    folder = run_folder(path)
+    folder = run_folder_of(path)
     if folder is None:
         return EarlierRun()
     return EarlierRun(folder, _record.read(folder))
-
-
-def run_folder(path: Path) -> Path | None:
-    """The folder of the run that `path` is, or is a checkpoint of. A checkpoint may also lie on its own."""
-    if not os.path.exists(path):
-        raise ConfigError(f"resume={path} does not exist. {_remedy_for_absent(path)}")
-    if RunFolder(path).is_run():
-        return path
-    # Asked about a file in it, `around` tells whether `path` is a run's folder of checkpoints.
-    is_checkpoint = path.is_file() or is_checkpoint_folder(path)
-    run = RunFolder.around(path if is_checkpoint else path / "any")
-    if run and (run.record.exists() or run.summary.exists()):
-        return run.path
-    if is_checkpoint:
-        return None
-    inner = likeliest_run(path)
-    if inner:
-        raise ConfigError(f"resume={path} is not a run folder. Did you mean {inner}?")
-    raise ConfigError(f"resume={path} is not a run folder. Give the folder that holds checkpoints/.")
-
-
-def _remedy_for_absent(path: Path) -> str:
-    match = nearest(path.name, [each.name for each in path.parent.glob("*")], cutoff=0.8)
-    if match:
-        return f"Did you mean {path.with_name(match)}?"
-    return "Give a run folder, a checkpoint file, or auto."
 
 
 def _auto(

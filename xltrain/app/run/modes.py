@@ -31,8 +31,8 @@ from xltrain.app.run.predictions import write_predictions
 from xltrain.app.run.summary import mark_failed, mark_summary, result_metrics, run_result
 from xltrain.app.run.trained import export_weights
 from xltrain.checkpoint.weights import FrozenWeightsChanged
+from xltrain.engine.remote_copy import upload_records
 from xltrain.storage.run_folder import RunFolder
-from xltrain.storage.uploader import upload_records
 
 
 def run_engine_mode(job: Job, accel: Accelerator, rank: int) -> None:

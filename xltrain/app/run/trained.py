@@ -31,13 +31,14 @@ from xltrain.app.run._idle_run import idle_run, is_idle
 from xltrain.app.run.build import build_task
 from xltrain.app.run.output import display_path
 from xltrain.app.run.project import find_project, inside_project
-from xltrain.checkpoint._finding import LoadedCheckpoint
 from xltrain.checkpoint.resolve import CheckpointResolver
+from xltrain.checkpoint.state import LoadedCheckpoint
 from xltrain.checkpoint.weights import weights_to_load
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.model_state import Weights
 from xltrain.errors import ConfigError
-from xltrain.storage.run_folder import RunFolder, is_checkpoint_folder, likeliest_run, stored_path
+from xltrain.storage.checkpoint_paths import checkpoint_under, is_checkpoint, likeliest_run
+from xltrain.storage.run_folder import RunFolder, stored_path
 
 _Location = str | os.PathLike[str]
 
@@ -52,7 +53,7 @@ def load_trained_task(run: _Location, checkpoint: _Location, task: xt.Task | Non
         return _load_from_url(checked_url("run", run), checkpoint, task)
     path = stored_path(Path(os.path.abspath(os.path.expanduser(run))))
     folder: Path | None = None
-    if path.is_file() or is_checkpoint_folder(path):
+    if is_checkpoint(path):
         enclosing = RunFolder.around(path)
         if enclosing is not None:
             folder = enclosing.path
@@ -126,9 +127,9 @@ def _load_from_url(url: str, checkpoint: _Location, task: xt.Task | None) -> xt.
     if checkpoint == "average":
         raise ConfigError(f"checkpoint=average needs the run on a disk, but {url} is a URL. Download that folder.")
     if checkpoint == "best":
-        checkpoint = _remote.checkpoint_under(url, None)
+        checkpoint = checkpoint_under(url, None)
     elif checkpoint == "last":
-        checkpoint = _remote.checkpoint_under(url, "last")
+        checkpoint = checkpoint_under(url, "last")
     saved = _read_checkpoint(checkpoint, None)
     if task is None:
         task = _build_saved_task(_remote.record_under(url), None, url)

@@ -1,0 +1,97 @@
+"""Moves checkpoint files between rank 0 and the ranks on hosts that do not share its disk.
+
+All functions here are collectives. Files are broadcast in chunks, so that none has to fit in memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+from typing import IO
+
+from xltrain.distributed.comm import Communicator
+from xltrain.errors import ConfigError
+from xltrain.storage.run_folder import MANIFEST
+
+_CHUNK_BYTES = 32 << 20
+_FINGERPRINT_BYTES = 1 << 20
+
+
+def ranks_without_access(folder: Path, comm: Communicator) -> list[int]:
+    """The ranks that cannot see a file that rank 0 creates in its `folder`."""
+    probe = comm.broadcast(folder / f".{uuid.uuid4().hex}.partial")
+    if comm.world_size == 1:
+        return []
+    try:
+        if comm.rank == 0:
+            probe.touch()
+        comm.all_gather(None)  # A barrier.
+        return [rank for rank, is_visible in enumerate(comm.all_gather(_is_visible(probe))) if not is_visible]
+    finally:
+        if comm.rank == 0:
+            probe.unlink(missing_ok=True)
+
+
+def readable_copy(path: Path, comm: Communicator, scratch: Path) -> Path:
+    """Where this rank can read rank 0's checkpoint `path`: that same path, or a copy that it receives in `scratch`."""
+    fingerprints = comm.all_gather(_fingerprint(path))
+    if len(set(fingerprints)) == 1:
+        return path
+    needs_copy = fingerprints[comm.rank] != fingerprints[0]
+    # The empty name stands for `path` itself, if that is a single file.
+    names = comm.broadcast([each.name for each in path.iterdir()] if comm.rank == 0 and path.is_dir() else [""])
+    copy, failure = scratch / "checkpoint", None
+    if needs_copy and names != [""]:
+        copy.mkdir()
+    for name in names:
+        with contextlib.ExitStack() as stack:
+            content = None if comm.rank else stack.enter_context(open(path / name, "rb"))
+            failure = send_file(comm, 0, content, copy / name if needs_copy else None) or failure
+    for rank, error in enumerate(comm.all_gather(failure)):
+        if error is not None:
+            raise ConfigError(
+                f"Rank {rank} does not see {path}, and could not take a copy: {error}. Give TMPDIR more room."
+            )
+    return copy if needs_copy else path
+
+
+def send_file(comm: Communicator, source: int, content: IO[bytes] | None, target: Path | None) -> OSError | None:
+    """Copy rank `source`'s `content` to `target`, on each rank that gives one.
+
+    A rank that cannot write returns its error at the end: to raise it at once would leave the other ranks blocked.
+    """
+    outgoing = content if comm.rank == source else None
+    if outgoing is not None:
+        outgoing.seek(0)
+    mode, failure = "wb", None
+    while True:
+        chunk = comm.broadcast(b"" if outgoing is None else outgoing.read(_CHUNK_BYTES), source)
+        if target is not None and failure is None:
+            try:
+                with open(target, mode) as file:
+                    file.write(chunk)
+                    if not chunk:
+                        os.fsync(file.fileno())
+            except OSError as error:
+                failure = error
+        if not chunk:
+            return failure
+        mode = "ab"
+
+
+def _is_visible(path: Path) -> bool:
+    """A function of its own, so that tests can simulate a host with another disk."""
+    return path.exists()
+
+
+def _fingerprint(path: Path) -> bytes | None:
+    """Identifies a checkpoint cheaply: a manifest, and the end of a zip or of our tar, hold checksums of the rest."""
+    if path.is_dir():
+        path = path / MANIFEST
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        file.seek(max(0, path.stat().st_size - _FINGERPRINT_BYTES))
+        return hashlib.blake2b(file.read()).digest()
+    return None

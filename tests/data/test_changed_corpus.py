@@ -15,10 +15,10 @@ from tests.data import chains
 from tests.data.chains import as_reader, tokenize, tokens_of, write_corpus
 from tests.data.test_seeking import on, train
 from xltrain.data import mix, records, source
-from xltrain.data.stages import _notes
-from xltrain.data.stages._files import File
-from xltrain.data.stages._manifest import listings_of
-from xltrain.data.stages._seekable import Records
+from xltrain.data.stages import position
+from xltrain.data.stages.files import File
+from xltrain.data.stages.manifest import file_infos
+from xltrain.data.stages.sources import Records
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -248,9 +248,9 @@ def test_rounds_that_are_left_to_catch_up_on_do_not_travel_with_each_batch(tmp_p
             chain = records(pattern).repeat(300)
             seen += itertools.islice(chain, count)
             states.append(chain.state_dict())
-    sizes, apply = [], _notes.apply
+    sizes, apply = [], position._apply_delta
     monkeypatch.setattr(
-        _notes, "apply", lambda state, changes: sizes.append(len(repr(changes))) or apply(state, changes)
+        position, "_apply_delta", lambda state, changes: sizes.append(len(repr(changes))) or apply(state, changes)
     )
     for _ in range(3):
         chain.load_state_dict(states)
@@ -281,4 +281,4 @@ def test_a_position_without_a_list_of_files_says_how_to_get_one(tmp_path):
 @pytest.mark.parametrize("through", ["", "simplecache::"])
 def test_the_saved_list_of_files_has_no_secret_of_a_link(through):
     file = File(f"zip://*.txt::{through}https://me:secret@127.0.0.1/all.zip?key=secret", "a.txt", 1, "text")
-    assert listings_of(Records([file], False, 0)) == [[f"a.txt::{through}https://127.0.0.1/all.zip", 1, "text"]]
+    assert file_infos(Records([file], False, 0)) == [[f"a.txt::{through}https://127.0.0.1/all.zip", 1, "text"]]

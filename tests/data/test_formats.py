@@ -21,7 +21,6 @@ from fsspec.spec import AbstractBufferedFile
 
 from tests.data.chains import as_reader
 from xltrain.data import records
-from xltrain.data.stages import _json_array
 from xltrain.errors import ConfigError, DataError
 
 arrow = pytest.importorskip("pyarrow")
@@ -223,7 +222,7 @@ def test_a_json_array_that_is_cut_or_too_large_is_refused(tmp_path, monkeypatch)
     (tmp_path / "cut.json").write_text('[\n{"a": 1},\n{"a"')
     with pytest.raises(DataError, match=r"cut\.json, line 3, column 5"):
         list(records(tmp_path / "cut.json", on_error="skip"))
-    monkeypatch.setattr(_json_array, "LARGEST", 2**20)
+    monkeypatch.setattr("xltrain.data.stages.formats.text._MAX_ARRAY_BYTES", 2**20)
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps([{"text": "a" * 2**20}]).encode()))
     with pytest.raises(DataError, match=r"a\.json\.gz is a JSON array of more than 1 MB.*jq -c"):
         list(records(tmp_path / "a.json.gz"))

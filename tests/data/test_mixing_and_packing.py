@@ -163,7 +163,7 @@ def test_a_bad_setting_is_refused_at_once(build, says):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_budget_of_one_corpus_sees_nearly_all_of_it_over_unequal_files(tmp_path, monkeypatch, seed):
     if seed >= 6:  # Divided as a large corpus is. It needs sizes of its own, as divisions are cached.
-        monkeypatch.setattr("xltrain.data.stages._shards._SMALL_BYTES", 0)
+        monkeypatch.setattr("xltrain.data.stages.sources._SMALL_CORPUS_BYTES", 0)
     draws = random.Random(seed)
     sizes, readers = [draws.choice([40, 200, 1500]) for _ in range(draws.randint(2, 12))], draws.choice([2, 3, 8])
     pattern, seen, rounds = write_corpus(tmp_path, sizes, "txt", first=100_000), set(), []

@@ -24,7 +24,6 @@ from tests.data.chains import as_reader, write_corpus
 from tests.ranks import on_ranks
 from tests.support import noise
 from xltrain.data import records
-from xltrain.data.stages import _lines
 from xltrain.errors import ConfigError, DataError
 
 LINES = ["plain", "  naïve 日本語\u2028\x0c\x85 ", '"quoted"', "last"]
@@ -48,7 +47,7 @@ COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzm
 @pytest.mark.parametrize("saved_as", SAVED_AS)
 @pytest.mark.parametrize("kind", CLEAN)
 def test_a_file_reads_and_resumes_like_a_clean_one(tmp_path, monkeypatch, kind, saved_as):
-    monkeypatch.setattr(_lines, "_CHUNK", 3)
+    monkeypatch.setattr("xltrain.data.stages.formats.text._CHUNK", 3)
     (tmp_path / f"clean.{kind}").write_bytes(CLEAN[kind].encode())
     (tmp_path / f"a.{kind}").write_bytes(SAVED_AS[saved_as](CLEAN[kind]).encode())
     assert list(records(tmp_path / f"a.{kind}")) == (LINES if kind == "txt" else RECORDS)
@@ -102,7 +101,7 @@ def test_a_bad_line_is_named(tmp_path, line, says):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(_lines, "LONGEST_LINE", 2**20)
+    monkeypatch.setattr("xltrain.data.stages.formats.text._MAX_LINE_BYTES", 2**20)
     (tmp_path / "long.txt.gz").write_bytes(gzip.compress(b"a" * (2**20 - 1) + b"\nb\n" + b"c" * 2**22))
     lines = iter(records(tmp_path / "long.txt.gz"))
     assert [len(line) for line in islice(lines, 2)] == [2**20 - 1, 1]

@@ -27,8 +27,7 @@ from tests.support import At, Ids, Net, assert_same, curves, engine, logged, qui
 from xltrain._utils.urls import without_secrets
 from xltrain.callbacks import Checkpoint
 from xltrain.data import records
-from xltrain.data.stages import _gcs
-from xltrain.data.stages._gcs import avoid_grpc
+from xltrain.data.stages import files as data_files
 from xltrain.storage import remote as _remote
 from xltrain.storage import remote_process
 from xltrain.storage.remote import Remote
@@ -346,15 +345,15 @@ def test_a_corpus_on_google_storage_is_read_without_grpc(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs.core", types.SimpleNamespace(GCSFileSystem=plain))
     monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "gs", default)
     monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "true")
-    avoid_grpc("gs://bucket/*.txt")
+    data_files._avoid_grpc("gs://bucket/*.txt")
     assert fsspec.get_filesystem_class("gs") is default
     monkeypatch.delenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT")
-    avoid_grpc("zip://*.txt::gs://bucket/corpus.zip")
+    data_files._avoid_grpc("zip://*.txt::gs://bucket/corpus.zip")
     assert fsspec.get_filesystem_class("gs") is plain
 
     # `records` does that by itself. A local file stands for the bucket's.
     fsspec.register_implementation("gs", default, clobber=True)
-    monkeypatch.setattr(_gcs, "protocols", lambda url: ["gs"])
+    monkeypatch.setattr(data_files, "protocols", lambda url: ["gs"])
     (tmp_path / "a.txt").write_text("one line")
     assert list(records(tmp_path / "a.txt")) == ["one line"]
     assert fsspec.get_filesystem_class("gs") is plain

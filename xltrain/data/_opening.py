@@ -19,8 +19,8 @@ from xltrain.data.readers._lists import ListReader
 from xltrain.data.readers._streams import StreamReader
 from xltrain.data.scope import DataRank, Scope
 from xltrain.data.spec import Data, check_batches, is_function
-from xltrain.data.stages._mixing import Mix
-from xltrain.data.stages._stream import last_stage
+from xltrain.data.stages.mixing import Mix
+from xltrain.data.stages.stream import last_stage
 from xltrain.errors import DataError
 
 

@@ -16,9 +16,9 @@ from xltrain.data._context import Context
 from xltrain.data.feed import Feed, closing
 from xltrain.data.scope import DataRank, Scope
 from xltrain.data.spec import Data, is_function
-from xltrain.data.stages._position import is_stateful
-from xltrain.data.stages._probe import find_impure_function
-from xltrain.data.stages._stream import last_stage
+from xltrain.data.stages.functions import is_stateful
+from xltrain.data.stages.purity import find_impure_function
+from xltrain.data.stages.stream import last_stage
 from xltrain.distributed.comm import LoaderWait
 from xltrain.errors import DataError, StallError
 from xltrain.settings import Limit

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from xltrain._utils.tree import branches
-from xltrain.data.stages._stream import last_stage
+from xltrain.data.stages.stream import last_stage
 from xltrain.errors import ConfigError
 
 _FIELDS = ("num_tokens", "attention_mask")

@@ -25,7 +25,7 @@ from xltrain.data._buffer import LOOKING_BYTES
 from xltrain.data._loaders import act_as_worker, without_workers
 from xltrain.data.fork import run_in_fork
 from xltrain.data.scope import Scope
-from xltrain.data.stages._origins import current_reader
+from xltrain.data.stages.stage import current_reader
 
 _MOST_SAMPLES = 4096
 _VALUES_A_ROW = 32

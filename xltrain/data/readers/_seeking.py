@@ -29,18 +29,17 @@ from xltrain.data.readers._buffered import BufferedReader
 from xltrain.data.readers._replay import REMEDY, replay
 from xltrain.data.scope import DataRank, Scope, ShareScope
 from xltrain.data.spec import Data
-from xltrain.data.stages._buffers import Batch, Sort
-from xltrain.data.stages._functions import Filter, FlatMap
-from xltrain.data.stages._manifest import NO_MANIFEST, encoded_manifest
-from xltrain.data.stages._migration import Migration, MigrationError
-from xltrain.data.stages._mixing import Mix
-from xltrain.data.stages._notes import copy_state
-from xltrain.data.stages._packing import Pack
-from xltrain.data.stages._position import Cursor, Position, PositionDelta, is_stateful, reshard, signature
-from xltrain.data.stages._probe import find_hidden_state
-from xltrain.data.stages._replayed import Replayed
-from xltrain.data.stages._stage import Stage
-from xltrain.data.stages._stream import Stream, last_stage
+from xltrain.data.stages.buffers import Batch, Sort
+from xltrain.data.stages.functions import Filter, FlatMap, is_stateful
+from xltrain.data.stages.manifest import NO_MANIFEST, MigrationError, encoded_manifest
+from xltrain.data.stages.migration import Migration
+from xltrain.data.stages.mixing import Mix
+from xltrain.data.stages.packing import Pack
+from xltrain.data.stages.position import Cursor, Position, PositionDelta, reshard, signature
+from xltrain.data.stages.purity import find_hidden_state
+from xltrain.data.stages.replayed import Replayed
+from xltrain.data.stages.stage import Stage, copy_state
+from xltrain.data.stages.stream import Stream, last_stage
 from xltrain.errors import DataError
 
 _TORCHS_COLLATING = (default_collate, default_convert)

@@ -1,4 +1,4 @@
-"""The four ways to begin a stream: `records`, `source`, `stream` and `mix`."""
+"""The four public functions that begin a chain: `records`, `source`, `stream` and `mix`. They check the arguments."""
 
 from __future__ import annotations
 
@@ -13,19 +13,18 @@ from typing import Any, Literal
 from torch.utils.data import IterableDataset
 
 from xltrain._utils.random_state import derive
-from xltrain.data.stages import _files
-from xltrain.data.stages._functions import Lookup
-from xltrain.data.stages._mixing import Mix, TokenCounting
-from xltrain.data.stages._origins import Borrowed, Divided
-from xltrain.data.stages._replayed import Replayed
-from xltrain.data.stages._seekable import Indices, Records
-from xltrain.data.stages._skipping import Skipping
-from xltrain.data.stages._stream import Stream, chain_of
+from xltrain.data.stages.bad_records import SkipPolicy
+from xltrain.data.stages.files import FORMAT_NAMES, Patterns, find_files
+from xltrain.data.stages.functions import Lookup
+from xltrain.data.stages.mixing import Mix, TokenCounting
+from xltrain.data.stages.replayed import IterableSource, Replayed, SequenceSource
+from xltrain.data.stages.sources import Indices, Records
+from xltrain.data.stages.stream import Stream, make_stream
 from xltrain.errors import ConfigError
 
 
 def records(
-    pattern_or_list: _files.Patterns,
+    pattern_or_list: Patterns,
     shuffle: bool = False,
     seed: int = 0,
     *,
@@ -38,29 +37,29 @@ def records(
     `pattern_or_list` is a path, a URL that fsspec knows, a pattern such as `corpus/*.jsonl.gz`, or a list of those.
     A file's name gives its compression and, unless you state it, its `format`: "jsonl", "json", "csv", "tsv",
     "parquet", "arrow", "webdataset" or "text". Each worker of each process reads its own files, and files are split by
-    record if there are too few. `shuffle` deals the files anew in each pass. `seed` is mixed with the engine's, for
+    record if there are too few. `shuffle` reorders the files in each pass. `seed` is mixed with the engine's, for
     this and all later stages.
 
     A bad record, or an error that a later `map`, `filter` or `flat_map` raises on one, is a `DataError` with its file
-    and line. `on_error="skip"` logs and passes over these, until they are more than `max_bad_share` of the records.
+    and line. `on_error="skip"` logs and skips these, until they are more than `max_bad_share` of the records.
     """
-    if format is not None and format not in _files.FORMATS:
-        raise ConfigError(f"records(format={format!r}) must be one of {', '.join(_files.FORMATS)}, or None.")
+    if format is not None and format not in FORMAT_NAMES:
+        raise ConfigError(f"records(format={format!r}) must be one of {', '.join(FORMAT_NAMES)}, or None.")
     if on_error not in ("raise", "skip"):
         raise ConfigError(f'records(on_error={on_error!r}) must be "raise" or "skip".')
     if isinstance(max_bad_share, bool) or not isinstance(max_bad_share, Real) or not 0 <= float(max_bad_share) < 1:
         raise ConfigError(f"records(max_bad_share={max_bad_share!r}) must be at least 0 and below 1, such as 0.01.")
-    files, skipping = _files.find(pattern_or_list, format), None
+    files, skip_policy = find_files(pattern_or_list, format), None
     if on_error == "skip" and files:
-        skipping = Skipping(f"skipped {derive(files[0].name):08x}", float(max_bad_share))
-    return chain_of(Records(files, bool(shuffle), seed, skipping))
+        skip_policy = SkipPolicy(f"skipped {derive(files[0].name):08x}", float(max_bad_share))
+    return make_stream(Records(files, bool(shuffle), seed, skip_policy))
 
 
 def source(sequence: Any, *, shuffle: bool = False, seed: int = 0, seek: bool = False) -> Stream:
     """Begin a stream with a `sequence` of samples or files: a list, or anything that has a length and takes an index.
 
-    Each worker of each process reads its own part, and nothing is repeated to even the parts out. `shuffle` deals
-    the items anew in each pass. `seed` is mixed with the engine's, for this and all later stages. With `seek`, the
+    Each worker of each process reads its own part, and nothing is repeated to even the parts out. `shuffle` reorders
+    the items in each pass. `seed` is mixed with the engine's, for this and all later stages. With `seek`, the
     chain resumes by position instead of by a replay, so its functions must keep no state.
     """
     if isinstance(sequence, (str, bytes, os.PathLike)):
@@ -75,9 +74,9 @@ def source(sequence: Any, *, shuffle: bool = False, seed: int = 0, seek: bool = 
             f"{type(sequence).__name__}. Use source(sorted(...)), or stream(...) for what can only be iterated."
         )
     if not seek:
-        return Stream(Replayed(Divided(sequence, shuffle), seed))
+        return Stream(Replayed(SequenceSource(sequence, shuffle), seed))
     may_augment = type(sequence) not in (list, tuple, range)
-    return chain_of(Lookup(Indices(sequence, bool(shuffle), seed), partial(getitem, sequence), random=may_augment))
+    return make_stream(Lookup(Indices(sequence, bool(shuffle), seed), partial(getitem, sequence), random=may_augment))
 
 
 def stream(iterable: Iterable[Any] | Callable[[], Iterable[Any]], *, seed: int = 0) -> Stream:
@@ -90,7 +89,7 @@ def stream(iterable: Iterable[Any] | Callable[[], Iterable[Any]], *, seed: int =
             f"stream() needs an iterable or a function that returns one, but got {iterable!r:.60}. "
             "For a list of files or a map-style dataset, use source(...)."
         )
-    return Stream(Replayed(Borrowed(iterable), seed))
+    return Stream(Replayed(IterableSource(iterable), seed))
 
 
 def mix(
@@ -120,20 +119,23 @@ def mix(
         raise ConfigError(f'mix(by={by!r}) must be "items" or "tokens".')
     names, counting = list(parts), None
     if by == "tokens" or stages is not None:
-        counting = TokenCounting(length, by == "tokens", _stages(names, stages or {}))
-    return chain_of(Mix({name: part._last for name, part in parts.items()}, _weights(names, weights), seed, counting))
+        counting = TokenCounting(length, by == "tokens", _weight_schedule(names, stages or {}))
+    return make_stream(
+        Mix({name: part._last for name, part in parts.items()}, _checked_weights(names, weights), seed, counting)
+    )
 
 
-def _stages(names: list[str], given: Any) -> list[tuple[float, list[float]]]:
+def _weight_schedule(names: list[str], given: Any) -> list[tuple[float, list[float]]]:
     if not isinstance(given, Mapping) or not all(isinstance(at, Real) and 1 < float(at) < math.inf for at in given):
         raise ConfigError(
             f"mix(stages={given!r:.80}) must map numbers of tokens above 1 to weights, such as {{8e8: {{'code': 1, "
             "'prose': 3}}."
         )
-    return sorted((float(at), _weights(names, weights)) for at, weights in given.items())
+    return sorted((float(at), _checked_weights(names, weights)) for at, weights in given.items())
 
 
 def _by_name(given: Any) -> dict[str, Any]:
+    """A dict's values by key, or a list's by index. Empty for anything else."""
     if isinstance(given, Mapping):
         return {str(name): each for name, each in given.items()}
     if isinstance(given, Iterable) and not isinstance(given, (Stream, str, set, frozenset)):
@@ -141,7 +143,7 @@ def _by_name(given: Any) -> dict[str, Any]:
     return {}
 
 
-def _weights(names: list[str], given: Any) -> list[float]:
+def _checked_weights(names: list[str], given: Any) -> list[float]:
     if given is None:
         return [1.0] * len(names)
     weights = _by_name(given)

@@ -1,4 +1,7 @@
-"""Finds the files that `records` is given, and opens them through fsspec."""
+"""The files of `records`: finds them by pattern, infers format and compression, and opens them through fsspec.
+
+`formats/` parses what they hold.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+import fsspec
 from fsspec.compression import compr
 from fsspec.core import url_to_fs
 from fsspec.implementations.cached import CachingFileSystem
@@ -23,10 +27,10 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
 from xltrain._utils.redaction import MASK, in_urls
-from xltrain.data.stages._gcs import avoid_grpc
+from xltrain._utils.urls import protocols
 from xltrain.errors import ConfigError, DataError
 
-FORMATS = ("jsonl", "text", "parquet", "json", "csv", "tsv", "arrow", "webdataset")
+FORMAT_NAMES = ("jsonl", "text", "parquet", "json", "csv", "tsv", "arrow", "webdataset")
 _SUFFIXES = {
     **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines", ".ldjson", ".jl", ".json"], "jsonl"),
     **dict.fromkeys([".parquet", ".pq", ".parq"], "parquet"),
@@ -42,14 +46,16 @@ _PARQUET_CODECS = (".snappy", ".br", ".brotli")
 _SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?$")
 _DOCUMENTATION = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_GCSFS_GRPC_VARIABLE = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"
 
-OnBad = Callable[[DataError], None]
+OnBadRecord = Callable[[DataError], None]
+"""Gets the error of a bad record. It raises, or returns to have the record skipped."""
 Patterns = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
 class File:
-    """It holds no file system, because a connection must not cross into a worker."""
+    """One data file. It holds its `pattern` and no file system, since a connection must not cross into a worker."""
 
     pattern: str
     path: str
@@ -58,7 +64,7 @@ class File:
 
     @property
     def name(self) -> str:
-        """What a message calls it: its path, and the archive that it is in."""
+        """Its path and the archive that it is in, with secrets masked, for messages."""
         return _masked(self._location)
 
     @property
@@ -74,32 +80,32 @@ class File:
     @property
     def suffix(self) -> str:
         """The ending that tells its format, such as `.jsonl` in `a.jsonl.gz`."""
-        return _endings(self.path)[0]
+        return _suffix_and_compression(self.path)[0]
 
     @property
     def compression(self) -> str | None:
-        return _endings(self.path)[1]
+        return _suffix_and_compression(self.path)[1]
 
     @contextlib.contextmanager
     def open(self, read_ahead: bool = True) -> Iterator[Any]:
-        """The file's bytes, decompressed. A reader that jumps about would waste what a remote store reads ahead."""
-        system = url_to_fs(self.pattern)[0]
-        self._check_size(system)
+        """Open it for its decompressed bytes. Turn `read_ahead` off for random access, or a remote store wastes it."""
+        fs = url_to_fs(self.pattern)[0]
+        self._check_size(fs)
         with contextlib.ExitStack() as stack:
             compression = self.compression
             # `blockcache::` chooses its own cache.
-            options = {} if read_ahead or isinstance(system, CachingFileSystem) else {"cache_type": "none"}
-            opened = stack.enter_context(system.open(self.path, "rb", **options))
+            options = {} if read_ahead or isinstance(fs, CachingFileSystem) else {"cache_type": "none"}
+            opened = stack.enter_context(fs.open(self.path, "rb", **options))
             if compression and self.format == "parquet":
                 # A name such as `a.parquet.gz` mostly tells the codec of the columns, which pyarrow undoes.
                 compression = None if opened.read(4) == b"PAR1" else compression
                 opened.seek(0)
             yield stack.enter_context(_decompressed(opened, compression)) if compression else opened
-        self._check_size(system)
+        self._check_size(fs)
 
-    def _check_size(self, system: Any) -> None:
-        """A file that is cut at a record's end reads like a whole one."""
-        size = system.size(self.path)
+    def _check_size(self, fs: Any) -> None:
+        """Refuse a file that has shrunk: one that is truncated at a record's end reads like a whole one."""
+        size = fs.size(self.path)
         if self.size is not None and size is not None and size < self.size:
             raise DataError(
                 f"{self.name} had {self.size} bytes when it was listed, and now has {size}. Copy it again; "
@@ -107,45 +113,7 @@ class File:
             )
 
 
-def _decompressed(opened: Any, compression: str | None) -> Any:
-    if compression != "zstd":
-        return compr[compression](opened, mode="r")
-    # By default, Zstandard refuses the windows of `zstd --long=31`.
-    zstd = importlib.import_module(_ZSTD)
-    window = zstd.DecompressionParameter.window_log_max
-    return zstd.ZstdFile(opened, options={window: window.bounds()[1]})
-
-
-@contextlib.contextmanager
-def reading(file: File, place: str) -> Iterator[None]:
-    """Turns a failure to read into a `DataError` that names the file, and a `place` such as "line 3"."""
-    try:
-        yield
-    except DataError:
-        raise
-    except Exception as error:  # Each decompressor, file system and format's library has errors of its own.
-        raise DataError(
-            f"{file.name}, {place} or soon after: the file is cut short, damaged, out of reach or not {file.format} "
-            f"({_masked(error)}). Copy it again, or leave it out."
-        ) from _unless_secret(error)
-
-
-def _masked(text: object) -> str:
-    return in_urls(str(text), lambda secret, identity: MASK)
-
-
-def _unless_secret(error: Exception) -> Exception | None:
-    """A traceback prints an error's cause, and the causes of that."""
-    text = "".join(traceback.format_exception(error))
-    return error if _masked(text) == text else None
-
-
-def refuse(error: DataError) -> None:
-    """What a reader does with a bad record, unless it is given another `on_bad`."""
-    raise error from None
-
-
-def find(patterns: Patterns, format: str | None) -> list[File]:
+def find_files(patterns: Patterns, format: str | None) -> list[File]:
     """The matches of each pattern in turn, sorted, each file once. Empty text files are left out."""
     if isinstance(patterns, (str, os.PathLike)):
         patterns = [patterns]
@@ -158,53 +126,92 @@ def find(patterns: Patterns, format: str | None) -> list[File]:
     files: dict[object, File] = {}
     resolved = functools.cache(os.path.realpath)
     for pattern in [os.fspath(each) for each in given]:
-        system, matches = _matches(pattern)
+        fs, matches = _expand(pattern)
         for path in sorted(matches):
-            file = File(pattern, path, matches[path].get("size"), format or format_of(path))
+            file = File(pattern, path, matches[path].get("size"), format or infer_format(path))
             _check_readable(file)
-            files.setdefault(_identity(system, file, resolved), file)
+            files.setdefault(_identity(fs, file, resolved), file)
     found = [file for file in files.values() if file.size != 0]
     if format != "text":
         _check_all_are_data(found)
     return found
 
 
-def _identity(system: Any, file: File, resolved: Callable[[str], str]) -> object:
-    if isinstance(system, LocalFileSystem):
+def infer_format(path: str) -> str:
+    return _SUFFIXES.get(_suffix_and_compression(path)[0], "text")
+
+
+@contextlib.contextmanager
+def read_errors(file: File, location: str) -> Iterator[None]:
+    """Turns a failure to read into a `DataError` that names the file, and a `location` such as "line 3"."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:  # Each decompressor, file system and format's library has errors of its own.
+        raise DataError(
+            f"{file.name}, {location} or soon after: the file is cut short, damaged, out of reach or not {file.format} "
+            f"({_masked(error)}). Copy it again, or leave it out."
+        ) from _safe_cause(error)
+
+
+def raise_bad_record(error: DataError) -> None:
+    """The default `OnBadRecord`."""
+    raise error from None
+
+
+def _identity(fs: Any, file: File, resolved: Callable[[str], str]) -> object:
+    """Equal for two names of one file."""
+    if isinstance(fs, LocalFileSystem):
         # A folder can be reached twice, through a link to it.
         folder, name = os.path.split(file.path)
         return resolved(folder), name
-    return system.unstrip_protocol(file.path), system.storage_options.get("host"), file.pattern.partition("::")[2]
+    return fs.unstrip_protocol(file.path), fs.storage_options.get("host"), file.pattern.partition("::")[2]
 
 
-def _matches(pattern: str) -> tuple[Any, dict[str, dict[str, Any]]]:
+def _expand(pattern: str) -> tuple[Any, dict[str, dict[str, Any]]]:
+    """The pattern's file system, and fsspec's info on each file that matches, by path."""
     shown = _masked(pattern)
     try:
-        avoid_grpc(pattern)
-        system, path = url_to_fs(pattern)
+        _avoid_grpc(pattern)
+        fs, path = url_to_fs(pattern)
         # A file may have brackets in its name.
-        if system.isfile(path):
-            return system, {path: system.info(path)}
-        found = _listed(system, pattern, path)
+        if fs.isfile(path):
+            return fs, {path: fs.info(path)}
+        found = _glob(fs, pattern, path)
     except Exception as error:  # Each file system and kind of archive has errors of its own.
         raise ConfigError(
             f"records() cannot list {shown}: {_masked(error)}. Check the name, and that an archive is not cut short."
-        ) from _unless_secret(error)
+        ) from _safe_cause(error)
     matches = {name: info for name, info in found.items() if info["type"] != "directory"}
     if matches:
-        return system, matches
-    if system.isdir(path):
+        return fs, matches
+    if fs.isdir(path):
         raise ConfigError(f"{shown} is a folder. Give records() a pattern, such as '{shown.rstrip('/')}/*.jsonl'.")
     raise ConfigError(f"No file matches {shown}. Give records() a file, or a pattern such as 'corpus/*.jsonl.gz'.")
 
 
-def _listed(system: Any, pattern: str, path: str) -> dict[str, dict[str, Any]]:
+def _glob(fs: Any, pattern: str, path: str) -> dict[str, dict[str, Any]]:
     """What a shell would match: a wildcard goes through links, and leaves out names that begin with a dot."""
-    if isinstance(system, LocalFileSystem):
+    if isinstance(fs, LocalFileSystem):
         # As it was typed, since the working folder may have brackets in its name.
         typed = path if "://" in pattern else os.path.expanduser(pattern)
-        return {os.path.abspath(name): system.info(name) for name in glob.glob(typed, recursive=True)}
-    return {name: info for name, info in system.glob(path, detail=True).items() if not _is_hidden(name, path)}
+        return {os.path.abspath(name): fs.info(name) for name in glob.glob(typed, recursive=True)}
+    return {name: info for name, info in fs.glob(path, detail=True).items() if not _is_hidden(name, path)}
+
+
+def _avoid_grpc(url: str) -> None:
+    """Have fsspec read Google Cloud Storage over HTTP, unless the user has chosen gRPC or another file system.
+
+    gcsfs's default file system asks for a bucket's layout over gRPC, which can hang in a worker that is forked from a
+    process that has used it. Its base class uses only HTTP. Setting gcsfs's own variable would not do: it is read on
+    import, which may have happened already.
+    """
+    if _GCSFS_GRPC_VARIABLE in os.environ:
+        return
+    for protocol in {"gs", "gcs"}.intersection(protocols(url)):
+        if fsspec.get_filesystem_class(protocol).__module__.startswith("gcsfs."):
+            fsspec.register_implementation(protocol, importlib.import_module("gcsfs.core").GCSFileSystem, clobber=True)
 
 
 def _is_hidden(name: str, pattern: str) -> bool:
@@ -214,17 +221,13 @@ def _is_hidden(name: str, pattern: str) -> bool:
 
 
 def _without_query(path: str) -> str:
-    """A link's query says nothing of the format, and may hold a secret that changes."""
+    """A URL's query says nothing of the format, and may hold a secret that changes."""
     if path.startswith(("http://", "https://")):
         return path.partition("?")[0]
     return path
 
 
-def format_of(path: str) -> str:
-    return _SUFFIXES.get(_endings(path)[0], "text")
-
-
-def _endings(path: str) -> tuple[str, str | None]:
+def _suffix_and_compression(path: str) -> tuple[str, str | None]:
     """The suffix that tells the format, and the compression. A shard's number may follow either."""
     name = _SHARD_NUMBER.sub("", _without_query(path).rpartition("/")[2].lower())
     stem, suffix = posixpath.splitext(name)
@@ -237,7 +240,8 @@ def _endings(path: str) -> tuple[str, str | None]:
 
 
 def _check_readable(file: File) -> None:
-    suffix, compression = _endings(file.path)
+    """Refuse an archive, an empty file that can't be valid, and a file whose library is not installed."""
+    suffix, compression = _suffix_and_compression(file.path)
     # fsspec would read a zip's first member alone, and a tar's headers would pass for text.
     if compression == "zip" or (_SUFFIXES.get(suffix) == "webdataset" and file.format != "webdataset"):
         kind = "zip" if compression == "zip" else "tar"
@@ -258,6 +262,15 @@ def _check_readable(file: File) -> None:
             raise ConfigError(f"Reading {file.name} needs LZ4: pip install lz4")
 
 
+def _decompressed(opened: Any, compression: str | None) -> Any:
+    if compression != "zstd":
+        return compr[compression](opened, mode="r")
+    # By default, Zstandard refuses the windows of `zstd --long=31`.
+    zstd = importlib.import_module(_ZSTD)
+    window = zstd.DecompressionParameter.window_log_max
+    return zstd.ZstdFile(opened, options={window: window.bounds()[1]})
+
+
 def _has_zstd() -> bool:
     try:
         importlib.import_module(_ZSTD)
@@ -267,7 +280,7 @@ def _has_zstd() -> bool:
 
 
 def _check_all_are_data(files: list[File]) -> None:
-    """Any file can be read as lines of text, so a README or a list of checksums would be trained on."""
+    """Refuse stray matches. Any file can be read as lines of text, so a README or checksums would be trained on."""
     has_records = any(file.format != "text" for file in files)
     for file in files:
         is_stray = has_records and file.format == "text" and file.suffix not in (".txt", ".text")
@@ -276,3 +289,13 @@ def _check_all_are_data(files: list[File]) -> None:
                 f"{file.name} is among the files of {_masked(file.pattern)}, but its name is not that of data. "
                 'Narrow the pattern, as in "*.jsonl". To read its lines, give it to records(..., format="text").'
             )
+
+
+def _masked(text: object) -> str:
+    return in_urls(str(text), lambda secret, identity: MASK)
+
+
+def _safe_cause(error: Exception) -> Exception | None:
+    """The error, to be chained as a cause; or None if its traceback would print a secret."""
+    text = "".join(traceback.format_exception(error))
+    return error if _masked(text) == text else None

@@ -5,11 +5,11 @@ import torch
 
 import xltrain as xt
 from xltrain.accel import choose
-from xltrain.accel._presence import tpu_chips
+from xltrain.accel.detect import count_tpu_chips
 
 
 def test_without_a_tpu_the_error_names_the_stand_in_and_imports_nothing(monkeypatch):
-    if tpu_chips():
+    if count_tpu_chips():
         pytest.skip("this machine has a TPU")
     monkeypatch.delenv("PJRT_DEVICE", raising=False)
     before = set(sys.modules)
@@ -29,7 +29,7 @@ def test_tpus_are_counted_among_pci_devices(tmp_path):
         (folder := tmp_path / str(name)).mkdir()
         (folder / "vendor").write_text(vendor + "\n")
         (folder / "device").write_text(device + "\n")
-    assert tpu_chips(tmp_path) == 1
+    assert count_tpu_chips(tmp_path) == 1
 
 
 @pytest.mark.parametrize(

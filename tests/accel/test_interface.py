@@ -12,7 +12,7 @@ from torch import nn
 
 import xltrain as xt
 from tests.support import Net, assert_same, batches, engine, plain_loop, stop_at
-from xltrain.accel import Accelerator, ProcessInfo, RunOptions, _shortcuts
+from xltrain.accel import Accelerator, ProcessInfo, RunOptions
 
 
 class Noisy(Accelerator):
@@ -56,31 +56,6 @@ def test_matmul_precision_lasts_for_the_run():
     assert torch.get_float32_matmul_precision() == "highest"
 
 
-def adam_steps():
-    torch.manual_seed(0)
-    layer = nn.Linear(3, 3)
-    step = Accelerator().stepper(torch.optim.AdamW(layer.parameters(), lr=0.1), must_hold=False)
-    for _ in range(3):
-        layer.zero_grad()
-        layer(torch.ones(3)).square().sum().backward()
-        step(None)
-    return layer
-
-
-@pytest.mark.parametrize("lost", ["_fused_adam_", "_foreach_add_", "_profiler_enabled", "_global_optimizer_pre_hooks"])
-def test_a_private_name_that_has_gone_costs_only_its_shortcut(lost, monkeypatch):
-    expected, resolve = adam_steps(), _shortcuts.pkgutil.resolve_name
-    monkeypatch.setattr(_shortcuts.pkgutil, "resolve_name", lambda name: resolve(name.replace(lost, "_renamed")))
-    assert_same(adam_steps(), expected)
-
-
-def test_an_untested_release_takes_no_shortcut(monkeypatch):
-    expected = adam_steps()
-    monkeypatch.setattr(_shortcuts, "TESTED_RELEASES", ())
-    assert _shortcuts.private("torch:_fused_adam_") is None
-    assert_same(adam_steps(), expected)
-
-
 class Elsewhere(Accelerator):
     device = torch.device("meta")
 
@@ -92,6 +67,13 @@ def test_placing_keeps_ties_and_the_parameters_themselves():
     Elsewhere().place(layers)
     assert list(map(id, layers.parameters())) == list(map(id, before)) and all(each.is_meta for each in before)
     assert layers[1].running_mean is layers[0].running_mean
+
+
+def test_placing_keeps_a_parameter_that_is_registered_as_a_buffer_a_buffer():
+    layer = nn.Linear(2, 2)
+    layer.register_buffer("table", table := nn.Parameter(torch.ones(2), requires_grad=False))
+    Elsewhere().place(layer)
+    assert [id(each) for each in layer.buffers()] == [id(table)] and table.is_meta
 
 
 slices = st.builds(lambda start, count, step: slice(start, start + count, step), *[st.integers(1, 4)] * 3)

@@ -11,7 +11,6 @@ import xltrain as xt
 from tests.engine.test_processes import train
 from tests.ranks import on_ranks
 from tests.support import SGD, Net, assert_same, batches, engine, plain_loop, quietly, saved
-from xltrain.accel import _compiling
 
 DATA = batches(range(24), 4)
 FUSED = functools.partial(torch.optim.AdamW, lr=0.01, fused=True)
@@ -116,7 +115,8 @@ def test_a_few_shapes_get_graphs_of_their_own_and_many_share_one(monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    step = _compiling.compiled(lambda batch: batch.sum(), None, said.append)
+    with xt.accel.Cpu().running(xt.accel.RunOptions(say=said.append)) as cpu:
+        step = cpu.prepare(lambda batch: batch.sum(), "fp32", compile=True)
     for size in [2, 3, 4, 5, 2, 3]:
         assert step(torch.ones(size)) == size
     assert static == [True] * 4 and not said

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 
-from xltrain.accel._staging import Staging
+from xltrain.accel.cuda import StagingPool
 
 KEEP = torch.preserve_format
 
@@ -24,7 +24,7 @@ def staging(pinned):
         yield
         del pinned[address]
 
-    with contextlib.closing(Staging(pin)) as staging:
+    with contextlib.closing(StagingPool(pin)) as staging:
         yield staging
     assert not pinned
 

@@ -1,5 +1,6 @@
 """Batches, layers and optimizers that XLA would get wrong, or end the process on, without help."""
 
+import contextlib
 import functools
 import inspect
 from typing import NamedTuple
@@ -98,8 +99,44 @@ def test_a_layer_trains_as_on_the_cpu(kind):
 def test_a_gru_that_was_built_between_the_import_of_torch_xla_and_the_engine(subclassed):
     from torch_xla.experimental.gru import GRU
 
-    kind = type("Own", (GRU,), {}) if subclassed else GRU
-    equals_the_cpu(lambda: Applies(lambda: kind(4, 3, batch_first=True), first_output), [noise(8, 1, 4)])
+    class Own(GRU):
+        def forward(self, inputs):
+            return super().forward(inputs)
+
+    forward, data = GRU.forward, [noise(8, 1, 4)]
+    found, expected = (
+        Applies(functools.partial(kind, 4, 3, batch_first=True), first_output)
+        for kind in (Own if subclassed else GRU, nn.GRU)
+    )
+    for accel in ("xla_cpu", "xla_cpu", "cpu"):
+        results = [
+            engine(accel=each, optimizer=SGD, max_epochs=2).fit(task, data)
+            for each, task in ((accel, found), ("cpu", expected))
+        ]
+        assert_same(found, expected, 1e-5)
+        assert results[0].metrics == pytest.approx(results[1].metrics, abs=1e-5)
+    assert GRU.forward is forward is not nn.GRU.forward and isinstance(found.layers, Own) == subclassed
+
+
+def keeps_the_unbiased_variance():
+    layer = nn.BatchNorm1d(1, momentum=1.0).to("xla")
+    layer(torch.tensor([[0.0], [2.0]]).to("xla"))
+    return layer.running_var.item() == pytest.approx(2, abs=1e-3)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_override_of_batch_norm_lasts_exactly_as_long_as_the_run(fails):
+    def look(run):
+        engine(accel="xla_cpu").validate(Net(), batches(range(8), 8))  # A run inside a run undoes nothing.
+        seen.append(keeps_the_unbiased_variance())
+        if fails:
+            raise ZeroDivisionError
+
+    seen, run = [], engine(accel="xla_cpu", optimizer=SGD, max_epochs=1, callbacks=[At(1, look)])
+    assert not keeps_the_unbiased_variance()
+    with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
+        run.fit(Net(), batches(range(8), 8))
+    assert seen == [True] and not keeps_the_unbiased_variance()
 
 
 class MakesItsOptimizerEarly(Net):

@@ -11,7 +11,7 @@ import xltrain as xt
 from tests.ranks import Ranks, on_ranks
 from tests.support import Net, batches, engine
 from xltrain.accel import ProcessInfo, RunOptions
-from xltrain.accel.xla import _compiler, _startup
+from xltrain.accel.xla import startup
 
 xla = pytest.mark.xla
 
@@ -72,27 +72,27 @@ def test_a_broken_installation_is_explained(fake_install, version, error, remedy
 def test_a_tpu_host_needs_its_driver_and_one_process(tmp_path, monkeypatch):
     monkeypatch.setenv("TPU_LIBRARY_PATH", str(tmp_path / "libtpu.so"))
     with pytest.raises(xt.ConfigError, match=r"needs libtpu.*\[tpu\]"):
-        _startup.check_tpu_host(ProcessInfo())
+        startup.check_tpu_host(ProcessInfo())
     (tmp_path / "libtpu.so").touch()
-    _startup.check_tpu_host(ProcessInfo(world_size=4))
+    startup.check_tpu_host(ProcessInfo(world_size=4))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     with pytest.raises(xt.ConfigError, match="--nproc-per-node=1"):
-        _startup.check_tpu_host(ProcessInfo(world_size=4, local_size=4))
+        startup.check_tpu_host(ProcessInfo(world_size=4, local_size=4))
 
 
 def with_a_tpus_settings(cache_home):
     """Runs one product under the rules for TPUs, on XLA's CPU devices. Gives what each step of that showed."""
     os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None)
     os.environ.update(XDG_CACHE_HOME=str(cache_home), CPU_NUM_DEVICES="2")
-    runtime = _startup.start_runtime("CPU")
+    runtime = startup.start_runtime("CPU")
     runtime.device_type = "TPU"
-    _compiler.configure(runtime, RunOptions(matmul_precision="highest"))
-    ones = runtime.send_whole(torch.ones(2, 2))
+    startup.configure_compiler(runtime, RunOptions(matmul_precision="highest"))
+    ones = runtime.send_replicated(torch.ones(2, 2))
     product = ones @ ones
     program = sys.modules["torch_xla"]._XLAC._get_xla_tensors_hlo([product])
     runtime.sync()
     with pytest.raises(xt.ConfigError, match=r"in full.*new process"):
-        _compiler.configure(runtime, RunOptions(matmul_precision="medium"))
+        startup.configure_compiler(runtime, RunOptions(matmul_precision="medium"))
     assert "highest" in program and product.cpu().sum() == 8 and "XLA_PERSISTENT_CACHE_PATH" not in os.environ
     return [name for name in runtime.metrics.counter_names() if name.startswith("PersistentCache")]
 

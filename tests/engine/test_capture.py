@@ -21,7 +21,6 @@ import xltrain as xt
 from tests.ranks import on_ranks
 from tests.support import At, assert_same, curves, engine, logged, stop_at, summary, told, weights
 from xltrain.callbacks import EMA
-from xltrain.engine.capture import _capture
 
 DEVICES = [pytest.param("xla_cpu", marks=pytest.mark.xla), pytest.param("gpu", marks=pytest.mark.gpu)]
 on_devices = pytest.mark.parametrize("device", DEVICES)
@@ -375,7 +374,7 @@ def with_a_factor_in(path):
 @on_devices
 @pytest.mark.parametrize("found_by", ["the count of steps", "the end", "a validation", "a checkpoint", "a new rate"])
 def test_stale_steps_are_an_error_and_are_never_saved(device, found_by, tmp_path, monkeypatch):
-    monkeypatch.setattr(_capture, "CHECK_EVERY", 10 if found_by == "the count of steps" else 200)
+    monkeypatch.setattr("xltrain.engine.capture.capture.CHECK_EVERY", 10 if found_by == "the count of steps" else 200)
     file, folder = tmp_path / "factor", tmp_path / "run"
     callbacks = [At(5, lambda run: run.request_checkpoint()), At(8, lambda run: file.write_text("3"))]
     options, last = {}, 24
@@ -440,7 +439,7 @@ def test_a_check_leaves_no_trace_on_the_run(device, tmp_path):
 
 @on_devices
 def test_the_number_of_recordings_is_bounded(device, monkeypatch):
-    monkeypatch.setattr(_capture, "MOST_RECORDINGS", 2)
+    monkeypatch.setattr("xltrain.engine.capture.capture.MAX_RECORDINGS", 2)
     train = data(30, rows=(8, 16, 24))
     traced, recorded = (fit(device, capture, train=train) for capture in (False, True))
     assert_equal_runs(device, traced, recorded)
@@ -554,8 +553,8 @@ def test_a_compiled_step_is_recorded():
 
 @pytest.mark.gpu
 def test_a_large_graph_makes_way_for_a_traced_step(monkeypatch):
-    monkeypatch.setattr("xltrain.accel._cuda_graphs._SMALL_POOL_BYTES", 0)
-    monkeypatch.setattr(_capture, "CHECK_EVERY", 7)
+    monkeypatch.setattr("xltrain.accel.cuda_graphs._SMALL_POOL_BYTES", 0)
+    monkeypatch.setattr("xltrain.engine.capture.capture.CHECK_EVERY", 7)
     train = data(40, rows=(8, 16))
     traced, recorded = (fit("gpu", capture, train=train, val=data(), max_epochs=2) for capture in (False, True))
     assert_equal_runs("gpu", traced, recorded)

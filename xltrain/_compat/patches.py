@@ -13,6 +13,7 @@ from xltrain._compat.private import required
 PATCHES: dict[str, str] = {
     # Data loading
     # Devices
+    # None. For the length of a run, `accel/xla/operators.py` overrides XLA's `batch_norm` through `torch.library`.
     # Distributed training
     # On a DTensor, these read one rank's part of a sum or a norm, and assigning to `data` does nothing. They are fixed
     # for xltrain's own meshes, and are the only patches that outlast the run, as the task's DTensors do (fsdp2.py).

@@ -32,7 +32,7 @@ from xltrain.distributed.mesh import Launch
 from xltrain.distributed.strategy import Strategy
 from xltrain.engine._activity import Activity
 from xltrain.engine._generators import StepRng
-from xltrain.engine.capture._captures import CaptureManager
+from xltrain.engine.capture.manager import CaptureManager
 from xltrain.engine.evaluate import Evaluator, open_feeds
 from xltrain.engine.hooks import HookRunner
 from xltrain.engine.logger import MetricLogger, Trackers

@@ -21,7 +21,7 @@ from xltrain.distributed.comm import Communicator
 from xltrain.distributed.strategy import Batches, Strategy
 from xltrain.engine._activity import Activity
 from xltrain.engine._generators import StepRng
-from xltrain.engine.capture._capture import Capture
+from xltrain.engine.capture.capture import Capture
 from xltrain.engine.logger import MetricLogger
 from xltrain.engine.metrics import MetricAccumulator, check_metric_name, set_aside
 from xltrain.engine.sanity import TaskState

@@ -11,7 +11,7 @@ from xltrain._utils.parameters import MasterWeights
 from xltrain.data.feed import Feed
 from xltrain.distributed.comm import SAVE, STOP, Communicator, SyncedFlags
 from xltrain.engine._activity import Activity
-from xltrain.engine.capture._captures import CaptureManager
+from xltrain.engine.capture.manager import CaptureManager
 from xltrain.engine.controller import Budget, Controller, Epoch, ValidationTiming
 from xltrain.engine.evaluate import Evaluator
 from xltrain.engine.hooks import HookRunner

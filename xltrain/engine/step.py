@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from xltrain.accel import Accelerator, OptimizerStep, Scalar
 from xltrain.data._window import MicroBatches
 from xltrain.distributed.strategy import Batches, LossScaler, Strategy
-from xltrain.engine.capture._capture import Capture
+from xltrain.engine.capture.capture import Capture
 from xltrain.engine.metrics import MOST_PENDING, MetricAccumulator, Names, StepMetrics, on_host, weighted_by_labels
 from xltrain.engine.optim import Modes, Schedules, needs_closure, params_of
 from xltrain.errors import ConfigError, NonFiniteError

@@ -19,7 +19,7 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from xltrain._compat.fsdp2 import require_fsdp_internals
 from xltrain.accel import Accelerator, OptimizerStep, Scalar
-from xltrain.accel._adam import is_plain_adam_group, params_of
+from xltrain.accel.optimizer_step import is_plain_adam_group, params_of
 from xltrain.distributed.blocks import find_blocks
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.ddp import DDPStrategy

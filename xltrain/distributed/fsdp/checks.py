@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from xltrain._compat.modules import gradient_hooks_of
 from xltrain._utils.batches import columns
 from xltrain._utils.parameters import refuse_lazy_modules
-from xltrain.accel._placement import overlapping_pairs
+from xltrain.accel.placement import overlapping_pairs
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.ddp import has_sparse_embedding
 from xltrain.distributed.fsdp.proxy import ParameterProxy, Slot

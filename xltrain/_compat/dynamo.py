@@ -1,0 +1,22 @@
+"""The two private parts of TorchDynamo that `engine.compile` needs to compile each batch shape statically."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from xltrain._compat.private import required
+
+_FEATURE = "engine.compile"
+
+
+def graph_counter() -> Callable[[], int]:
+    """A function that returns how many graphs `torch.compile` has compiled in this process."""
+    counters = required("torch._dynamo.utils:counters", _FEATURE)
+    return lambda: counters["stats"]["unique_graphs"]
+
+
+def extra_recompiles(count: int) -> Callable[[Callable[[Any], Any]], Callable[[Any], Any]]:
+    """A decorator that raises the recompile limit by `count` during each call of a function."""
+    limit = required("torch._dynamo:config.recompile_limit", _FEATURE)
+    return required("torch._dynamo:config.patch", _FEATURE)(recompile_limit=limit + count)

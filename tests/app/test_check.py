@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_wor
 import xltrain as xt
 from xltrain.app.run.data_report import check_data
 from xltrain.data import mix, source
+from xltrain.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -52,8 +53,8 @@ class OneShot(IterableDataset):
 def checked(capsys):
     """The report on one loader, by label."""
 
-    def run(data, name="train", **settings):
-        status = check_data({name: data if isinstance(data, xt.Data) else xt.Data(data)}, settings)
+    def run(data, name="train", epoch=None, **settings):
+        status = check_data({name: data if isinstance(data, xt.Data) else xt.Data(data)}, Settings(**settings), epoch)
         rows = {"status": status, "warning": ""}
         for line in capsys.readouterr().out.splitlines():
             if line.startswith("  "):

@@ -13,18 +13,19 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from xltrain._utils.bundled import bundled_root
-from xltrain.app.config import _hydra, _yaml
-from xltrain.app.config._job import Job
-from xltrain.app.config._origins import BUNDLED_EXPERIMENTS
-from xltrain.app.config._overrides import as_typed, parse
-from xltrain.app.config._quoting import literal
-from xltrain.app.config._validate import validate
+from xltrain.app.config.compose import start_hydra
+from xltrain.app.config.interpolation import literal
+from xltrain.app.config.job import Job
+from xltrain.app.config.keys import BUNDLED_EXPERIMENTS
+from xltrain.app.config.overrides import parse_override, quote_if_needed
+from xltrain.app.config.validate import validate
+from xltrain.app.config.yaml_files import parse_yaml
 from xltrain.errors import ConfigError
 from xltrain.settings import Settings
 
 
 def job(*overrides):
-    return Job.from_config(_hydra.start().config_loader.load("config", overrides), "run")
+    return Job.from_config(start_hydra().load("config", overrides), "run")
 
 
 def test_help_lists_own_and_bundled_experiments(toy_project):
@@ -138,8 +139,8 @@ schedule: {warmup_steps: 3, final_ratio: 0.1}
 
 def test_a_model_or_dataset_from_the_command_line_replaces_an_inline_one(toy_project):
     made = job("experiment=toy", "model=cnn", "dataset=mnist_sample")
-    assert made.values["model"] == yaml.safe_load((bundled_root() / "conf/model/cnn.yaml").read_text())
-    assert made.values["dataset"]["train"].keys() == {"_target_", "split", "stream"}
+    assert made.resolved["model"] == yaml.safe_load((bundled_root() / "conf/model/cnn.yaml").read_text())
+    assert made.resolved["dataset"]["train"].keys() == {"_target_", "split", "stream"}
     assert job("experiment=mnist_iter", "dataset=mnist").config.dataset["train"]["stream"] is True
 
 
@@ -189,12 +190,12 @@ lines = st.lists(st.sampled_from(["Answer:", "-", "\xa0", " ", "é", "a", "#"]),
 @given(st.sampled_from(["|\n    a{}", ">-\n    a{}", '"a{}"', "'a{}'"]), st.lists(lines, max_size=3))
 def test_text_is_what_pyyaml_reads(style, rows):
     text = "vars:\n  prompt: " + style.format("".join(f"\n    {row}" for row in rows)) + "\n"
-    assert OmegaConf.to_container(_yaml.parse(text, "file")) == yaml.safe_load(text)
+    assert OmegaConf.to_container(parse_yaml(text, "file")) == yaml.safe_load(text)
 
 
 def test_text_keeps_its_spaces_in_a_file_that_is_laid_out_with_no_break_ones():
     text = "vars:\n\xa0 prompt:\xa0|\n\xa0 \xa0 Answer:\xa0deux\n\xa0 \xa0 -\xa0trois\n"
-    assert _yaml.parse(text, "file").vars.prompt == "Answer:\xa0deux\n-\xa0trois\n"
+    assert parse_yaml(text, "file").vars.prompt == "Answer:\xa0deux\n-\xa0trois\n"
 
 
 @pytest.mark.parametrize("suffix", ["YAML", "Yml"])
@@ -220,7 +221,7 @@ def test_a_model_of_ones_own_inherits_no_capture(toy_project, experiment, overri
     toy_project.write("conf/experiment/mine.yaml", experiment)
     toy_project.write("conf/model/line.yaml", "_target_: toy.Line")
     made = job("experiment=mine", *overrides)
-    assert made.config.engine["capture"] == made.written["engine"]["capture"] == capture
+    assert made.config.engine.capture == made.unresolved["engine"]["capture"] == capture
 
 
 def test_the_bundled_experiments_are_known_by_name():
@@ -250,12 +251,12 @@ paths = st.text("ab/ =,()[]'\"\\é*:#~$%{}", min_size=1, max_size=8)
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(paths.filter(lambda path: path[0] not in "[{'\"" and "${" not in path))
 def test_a_path_stays_text(path):
-    assert parse(as_typed(f"resume={path}", sweep=False)).value() == path
+    assert parse_override(quote_if_needed(f"resume={path}", sweep=False)).value() == path
 
 
 def test_items_beyond_ascii_need_no_quotes():
-    assert parse(as_typed("key=[é, 1,[日本 語]]", sweep=False)).value() == ["é", 1, ["日本 語"]]
-    assert list(parse(as_typed("key=é,2,ü", sweep=True)).sweep_string_iterator()) == ["'é'", "2", "'ü'"]
+    assert parse_override(quote_if_needed("key=[é, 1,[日本 語]]", sweep=False)).value() == ["é", 1, ["日本 語"]]
+    assert list(parse_override(quote_if_needed("key=é,2,ü", sweep=True)).sweep_string_iterator()) == ["'é'", "2", "'ü'"]
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from xltrain.app.config import _hydra, _identity
-from xltrain.app.config._keys import as_written
+from xltrain.app.config.compose import start_hydra
+from xltrain.app.config.identity import differing_keys, job_fingerprint, job_settings
+from xltrain.app.config.keys import unresolved_values
 
 STORED_SWEEP = Path(__file__).parents[1] / "released/stored/sweep.tar.xz"
 
 
 def same(one, other):
-    return _identity.fingerprint(one) == _identity.fingerprint(other)
+    return job_fingerprint(one) == job_fingerprint(other)
 
 
 @pytest.mark.parametrize(
@@ -60,8 +61,8 @@ def test_the_keys_that_the_bundled_files_have_gained_leave_a_stored_job_the_same
     with tarfile.open(STORED_SWEEP) as archive:
         [name] = [name for name in archive.getnames() if name.endswith("jobs.json")]
         stored = json.load(archive.extractfile(name))["jobs"][0]["settings"]
-    today = _identity.settings(as_written(_hydra.start().config_loader.load("config", [])))
+    today = job_settings(unresolved_values(start_hydra().load("config", [])))
     gained = {key: value for key, value in today.items() if key not in stored}
     # The stored sweep has chosen an optimizer and a schedule of its own.
     gained = {key: value for key, value in gained.items() if not key.startswith(("optim.", "schedule."))}
-    assert _identity.differences(stored, stored | gained) == []
+    assert differing_keys(stored, stored | gained) == []

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xltrain.app.config import _limits, _record, _yaml
+from xltrain.app.config import limits
+from xltrain.app.config.run_record import read_run_record
+from xltrain.app.config.yaml_files import parse_yaml
 from xltrain.app.sweep.job_index import JobIndex
 from xltrain.errors import ConfigError
 
@@ -24,8 +26,8 @@ def nested(levels, inside="1"):
 @pytest.fixture
 def low_limits(monkeypatch):
     """The same refusals, sooner."""
-    monkeypatch.setattr(_limits, "INTERPOLATIONS", 300)
-    monkeypatch.setattr(_limits, "VALUES", 3000)
+    monkeypatch.setattr(limits, "INTERPOLATIONS", 300)
+    monkeypatch.setattr(limits, "VALUES", 3000)
 
 
 @pytest.mark.parametrize(
@@ -107,14 +109,14 @@ def test_an_override_that_nests_too_deeply(toy_project, override):
 
 @pytest.mark.slow
 def test_a_config_at_the_limit_of_nesting_runs_and_resumes(toy_project):
-    toy_project.write("conf/experiment/deep.yaml", "defaults: [toy]\nvars: " + nested(_limits.LEVELS - 1))
+    toy_project.write("conf/experiment/deep.yaml", "defaults: [toy]\nvars: " + nested(limits.LEVELS - 1))
     toy_project.run("experiment=deep engine.max_epochs=1 hydra.run.dir=run")
-    assert toy_project.run("resume=run --cfg job --package vars").out.count("a:") == _limits.LEVELS - 1
+    assert toy_project.run("resume=run --cfg job --package vars").out.count("a:") == limits.LEVELS - 1
 
 
 def test_aliases_and_merges_within_the_limits_read_as_ever():
     text = "base: &base {lr: 1e-3, betas: &betas [0.9, 0.99]}\nother: {<<: *base, lr: 1, again: *betas}"
-    assert _yaml.parse(text, "text").other == {"lr": 1, "betas": [0.9, 0.99], "again": [0.9, 0.99]}
+    assert parse_yaml(text, "text").other == {"lr": 1, "betas": [0.9, 0.99], "again": [0.9, 0.99]}
 
 
 @pytest.mark.parametrize(
@@ -176,11 +178,11 @@ def test_a_record_of_any_shape_is_read_or_refused(tmp_path_factory, key, value):
     folder = tmp_path_factory.getbasetemp()
     (folder / "run.json").write_text(json.dumps(RECORD | {key: value}))
     try:
-        record = _record.read(folder)
+        record = read_run_record(folder)
     except ConfigError as error:
         assert "run.json" in str(error)
     else:
-        assert record.values()["mode"] == "fit" and all("=" in line for line in record.overrides)
+        assert record.base_config()["mode"] == "fit" and all("=" in line for line in record.overrides)
 
 
 @settings(max_examples=80)

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from tests.app.test_best import project  # noqa: F401
-from xltrain._utils.redaction import redacted
-from xltrain.app.config import _secrets
-from xltrain.app.config._overrides import as_typed, parse
-from xltrain.app.process import holding_secrets
+from xltrain._utils.redaction import holding_secrets, redacted
+from xltrain.app.config.overrides import parse_override, quote_if_needed
+from xltrain.app.config.secrets import drop_url_secrets, move_override_secrets_to_env, move_secrets_to_env
 
 SECRET = "hunter2X"
 CARELESS = """
@@ -147,8 +146,8 @@ def test_a_typed_url_loses_its_secret_as_text_and_has_it_as_a_value(pattern, sec
     url = pattern.format(secret)
     assert secret not in redacted(f"403, url='{url}' (see {url}).")
     with holding_secrets():
-        line = _secrets.moved_out_of_override(as_typed(f"key={url}", sweep=False))
-        for text in (parse(line).value(), _secrets.moved_out(url)):
+        line = move_override_secrets_to_env(quote_if_needed(f"key={url}", sweep=False))
+        for text in (parse_override(line).value(), move_secrets_to_env(url)):
             assert secret not in text and OmegaConf.create({"key": text}).key == url
 
 
@@ -170,4 +169,4 @@ def test_a_password_may_hold_any_sign(password):
     ],
 )
 def test_text_without_a_secret_stays_as_it_is(text):
-    assert redacted(text) == text == _secrets.left_out(text)
+    assert redacted(text) == text == drop_url_secrets(text)

@@ -24,6 +24,9 @@ PATCHES: dict[str, str] = {
     "torch.distributed.tensor:DTensor.__bool__": "parallel=fsdp",
     "torch.distributed.tensor:DTensor.data": "parallel=fsdp",
     # Configs
+    # OmegaConf has no limit on interpolation and no hook. Every `${...}` passes through this method, also those that
+    # Hydra resolves while it composes, and those with computed keys, which no look at the text could count.
+    "omegaconf:Container.resolve_parse_tree": "The limit on interpolations",
     # The command line
     # After the last trial it stops the study, which raises if that trial failed. Hydra's sweeper takes no subclass.
     "optuna.samplers:GridSampler.after_trial": "A search with Optuna's grid sampler",

@@ -23,9 +23,6 @@ FAILED = 1
 REFUSED = 2
 INTERRUPTED = tuple(128 + number for number in stop_signals.ALL)
 
-SECRET_PREFIX = "XLTRAIN_SECRET_"
-"""The prefix of the environment variables that hold the secrets of URLs given on the command line."""
-
 _FRAMEWORK_MODULES = ("xltrain.app", "hydra.")
 
 
@@ -73,19 +70,6 @@ def add_to_import_path(project: Path) -> None:
     inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     if folder not in inherited:
         os.environ["PYTHONPATH"] = os.pathsep.join([folder, *inherited])
-
-
-@contextlib.contextmanager
-def holding_secrets() -> Iterator[None]:
-    """Forget the secrets that the block has registered when it ends, so that the next command cannot use them."""
-    before = set(os.environ)
-    try:
-        yield
-    finally:
-        redaction.forget()
-        for name in set(os.environ) - before:
-            if name.startswith(SECRET_PREFIX):
-                del os.environ[name]
 
 
 def threads_per_process(processes: int) -> int:

@@ -43,10 +43,10 @@ def project(tmp_path, monkeypatch):
     @contextlib.contextmanager
     def command(job):
         project.ran.append(job)
-        lr = job.values["optim"]["lr"]
+        lr = job.resolved["optim"]["lr"]
         summary = {"status": "completed", "metrics": {"val/loss": abs(lr - 0.3), "val/accuracy": lr}}
-        fault = "none" if (tmp_path / "mended").exists() else job.values["model"]["fault"]
-        together = str(job.values["vars"].get("together", 2))
+        fault = "none" if (tmp_path / "mended").exists() else job.resolved["model"]["fault"]
+        together = str(job.resolved["vars"].get("together", 2))
         yield ["sh", "-c", SCRIPTS[fault], "sh", str(job.folder), json.dumps(summary), together]
 
     monkeypatch.setattr("xltrain.app.sweep.job_process.child_command", command)
@@ -141,7 +141,7 @@ def test_a_job_runs_once_however_the_grid_changes(project, grids):
     for grid in grids:
         values = ",".join(map(str, grid))
         assert main(["-m", "experiment=line", f"optim.lr={values}", f"hydra.sweep.dir={project.sweep_dir}"]) == 0
-    assert sorted(job.values["optim"]["lr"] for job in project.ran) == sorted({lr for grid in grids for lr in grid})
+    assert sorted(job.resolved["optim"]["lr"] for job in project.ran) == sorted({lr for grid in grids for lr in grid})
     for row in project.rows():
         assert project.summary(row["folder"])["metrics"]["val/accuracy"] == float(row["optim.lr"])
 
@@ -235,7 +235,7 @@ def test_a_second_search_finds_its_trials_done_and_goes_on(project):
     assert project.run(*search) == project.run(*search, "hydra.sweeper.n_trials=4") == 0
     assert len(project.ran) == len(project.rows()) == 4
     best = OmegaConf.load(project.sweep_dir / "optimization_results.yaml").best_value
-    assert best == max(job.values["optim"]["lr"] for job in project.ran)
+    assert best == max(job.resolved["optim"]["lr"] for job in project.ran)
 
 
 @pytest.mark.slow
@@ -270,5 +270,5 @@ def test_a_search_for_a_metric_that_does_not_exist_ends_at_once(project, capsys)
 @pytest.mark.slow
 def test_the_bundled_search_draws_from_its_space(project):
     assert project.run("hydra/sweeper=mnist_search", "hydra.sweeper.n_trials=3") == 0
-    assert len({job.values["optim"]["lr"] for job in project.ran}) == 3
-    assert all(job.values["loader"]["batch_size"] in (32, 64, 128) for job in project.ran)
+    assert len({job.resolved["optim"]["lr"] for job in project.ran}) == 3
+    assert all(job.resolved["loader"]["batch_size"] in (32, 64, 128) for job in project.ran)

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xltrain.app.config import _identity, _record
-from xltrain.app.config._keys import flatten
-from xltrain.app.config._secrets import without_secrets
+from xltrain.app.config.identity import differing_keys, job_fingerprint, job_settings
+from xltrain.app.config.keys import flatten
+from xltrain.app.config.run_record import read_run_record
+from xltrain.app.config.secrets import without_secrets
 from xltrain.app.process import print_error
 from xltrain.app.run.summary import result_metrics, run_result, step_columns
 from xltrain.app.sweep.job_index import JobIndex, SweepJob
@@ -140,7 +141,7 @@ def _read_single_run(folder: Path) -> _ComparedRun:
 def _read_run(folder: Path, status: str, result: Result | None, planned: dict[str, Any] | None) -> _ComparedRun:
     """`planned` has the settings of a sweep's job, which may not have started."""
     try:
-        record = _record.read(folder)
+        record = read_run_record(folder)
     except ConfigError as error:
         print_error(f"Warning: {_first_line(error)}")
         record = None
@@ -148,11 +149,11 @@ def _read_run(folder: Path, status: str, result: Result | None, planned: dict[st
     if record is not None:
         choices = record.choices
     if record is not None and planned is None:
-        settings = flatten(without_secrets(record.written()))
+        settings = flatten(without_secrets(record.unresolved()))
     if planned is not None:
         settings = flatten(without_secrets(_nested(planned)))
     if settings is not None:
-        settings = {key: value for key, value in _identity.settings(settings).items() if key not in ("mode", "resume")}
+        settings = {key: value for key, value in job_settings(settings).items() if key not in ("mode", "resume")}
     return _ComparedRun(folder, status, result, settings, choices)
 
 
@@ -173,7 +174,7 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
 def _differing_keys(runs: list[_ComparedRun]) -> list[str]:
     """The settings that differ between the runs. A group's option stands for the keys that follow from it."""
     known = [run.settings for run in runs if run.settings is not None]
-    keys = sorted({key for other in known[1:] for key in _identity.differences(known[0], other)})
+    keys = sorted({key for other in known[1:] for key in differing_keys(known[0], other)})
     chosen = [run.choices for run in runs if run.choices]
     groups = [group for group in next(iter(chosen), {}) if len({str(each.get(group)) for each in chosen}) > 1]
 
@@ -204,6 +205,6 @@ def _table_lines(runs: list[_ComparedRun]) -> list[str]:
             [str(run.folder), *cells.values(), run.status, format_step(last), *shown, *map(format_step, steps.values())]
         )
         if run.status == "completed" and run.settings is not None:
-            settings = json.loads(_identity.fingerprint(run.settings))
+            settings = json.loads(job_fingerprint(run.settings))
             completed.append(CompletedRun(settings, cells, values, steps | {"steps": last}))
     return [*align_columns(table), *seed_table(completed, keys, metrics)]

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xltrain import __version__
-from xltrain.app.config import _yaml_text
-from xltrain.app.config._folders import GROUPS, SUFFIXES, config_folders
-from xltrain.app.process import exit_status, gc_paused, holding_secrets, program_name
+from xltrain._utils.redaction import holding_secrets
+from xltrain.app.config.yaml_files import GROUPS, SUFFIXES, config_folders, leading_comments, read_yaml_text
+from xltrain.app.process import exit_status, gc_paused, program_name
 from xltrain.errors import ConfigError
 
 _HELP = """\
@@ -106,7 +106,7 @@ def _group_options(folders: list[Path], group: str) -> dict[str, Path]:
 def _first_comment(file: Path) -> str:
     """An experiment's description: the first comment in its file that is no `@package` header."""
     try:
-        comments = [each.lstrip("# ") for each in _yaml_text.leading_comments(_yaml_text.read(file))]
+        comments = [each.lstrip("# ") for each in leading_comments(read_yaml_text(file))]
     except ConfigError:
         return "(cannot be read)"
     return next((each for each in comments if each and not each.startswith("@")), "")

@@ -16,21 +16,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.hydra import Hydra
 from hydra.core.utils import env_override, run_job, setup_globals
 from hydra.types import HydraContext, RunMode
 from omegaconf import OmegaConf
 
+from xltrain._compat.hydra import hydra_callbacks
 from xltrain._utils import stop_signals
 from xltrain._utils.console import logger
-from xltrain.app.config import _record, _unused
-from xltrain.app.config._job import Job, as_running, resolved
-from xltrain.app.config._loader import ProjectLoader
-from xltrain.app.config._quoting import literal
-from xltrain.app.config._refusals import resolving
-from xltrain.app.config._resume import Composed, EarlierRun
-from xltrain.app.config._weights import require_checkpoint, with_checkpoint_chosen
+from xltrain.app.config.compose import ProjectLoader
+from xltrain.app.config.interpolation import literal, resolving
+from xltrain.app.config.job import Job, as_running, resolved_values
+from xltrain.app.config.resume import ComposedRun, EarlierRun
+from xltrain.app.config.run_lookup import require_checkpoint, with_checkpoint_chosen
+from xltrain.app.config.run_record import read_run_record
+from xltrain.app.config.unused import refuse_unused_hydra_keys, refuse_unused_keys
 from xltrain.app.launch.rendezvous import Rendezvous, env_rank
 from xltrain.app.launch.slurm import SrunTask, join_srun_tasks, requeue_slurm_job, slurm_job_info
 from xltrain.app.launch.start import start_job
@@ -42,20 +41,23 @@ _RENDEZVOUS_SECONDS = 1800.0
 # A rank 0 that has refused the command may be the only one that was started.
 _REPORT_ERROR_SECONDS = 60.0
 
-Compose = Callable[[EarlierRun | None], Composed]
+Compose = Callable[[EarlierRun | None], ComposedRun]
 """Composes the command's config on top of the given earlier run, or with None, the one that this host's disk has."""
 
 
 def run_single(
-    hydra: Hydra, composed: Composed, overrides: list[str], on_folder_claimed: Callable[[Job], None] = lambda job: None
+    loader: ProjectLoader,
+    composed: ComposedRun,
+    overrides: list[str],
+    on_folder_claimed: Callable[[Job], None] = lambda job: None,
 ) -> int:
     """Run as the only process, or as rank 0, and return the exit status."""
     job = Job.from_config(composed.cfg, composed.folder)
     require_checkpoint(job)
-    _unused.refuse_hydras_keys(overrides, is_sweep=False)
-    _unused.refuse([job], _repeated_keys(job, overrides))
-    if composed.note:
-        print_error(f"Warning: {composed.note}")
+    refuse_unused_hydra_keys(overrides, is_sweep=False)
+    refuse_unused_keys([job], _repeated_keys(job, overrides))
+    if composed.warning:
+        print_error(f"Warning: {composed.warning}")
     if job.config.mode == "check":
         on_folder_claimed(job)
         return start_job(job)
@@ -69,7 +71,7 @@ def run_single(
         with lock(job.folder):
             job = with_checkpoint_chosen(job)
             on_folder_claimed(job)
-            status = _run_as_hydra_job(hydra, composed, job)
+            status = _run_as_hydra_job(loader, composed, job)
     finally:
         if status == REFUSED and composed.timestamped:
             _remove_if_unused(job.folder)
@@ -88,18 +90,18 @@ def _repeated_keys(job: Job, overrides: list[str]) -> list[str]:
         return []
     weights = [Path(each) for each in (config.checkpoint, config.init) if each]
     runs = [RunFolder.around(path) or RunFolder(path) for path in weights]
-    record = _record.read(next((run.path for run in runs if os.path.isfile(run.record)), job.folder))
+    record = read_run_record(next((run.path for run in runs if os.path.isfile(run.record)), job.folder))
     return [line.lstrip("+").partition("=")[0] for line in overrides if record and line in record.overrides]
 
 
-def _run_as_hydra_job(hydra: Hydra, composed: Composed, job: Job) -> int:
+def _run_as_hydra_job(loader: ProjectLoader, composed: ComposedRun, job: Job) -> int:
     """Start the job as `@hydra.main` would: with Hydra's callbacks, its log file, and `.hydra/`."""
     cfg = composed.cfg
     cfg.hydra.mode = RunMode.RUN
     cfg.hydra.run.dir = literal(str(job.folder))
     if job.config.mode != "fit" and (job.folder / str(cfg.hydra.output_subdir)).exists():
         cfg.hydra.output_subdir = None  # `.hydra/` goes on describing the training.
-    callbacks = Callbacks(cfg)
+    callbacks = hydra_callbacks(cfg)
     name = cfg.hydra.job.config_name
     callbacks.on_run_start(config=cfg, config_name=name)
     returned = run_job(
@@ -107,7 +109,7 @@ def _run_as_hydra_job(hydra: Hydra, composed: Composed, job: Job) -> int:
         config=cfg,
         job_dir_key="hydra.run.dir",
         job_subdir_key=None,
-        hydra_context=HydraContext(hydra.config_loader, callbacks),
+        hydra_context=HydraContext(loader, callbacks),
     )
     callbacks.on_run_end(config=cfg, config_name=name, job_return=returned)
     return returned.return_value
@@ -134,10 +136,10 @@ def _requeue_if_resumable(job: Job) -> None:
         logger.info("The job is not requeued, as it would start over. For that, give resume=auto and a hydra.run.dir.")
 
 
-def run_as_rank(hydra: Hydra, compose: Compose, overrides: list[str]) -> int:
+def run_as_rank(loader: ProjectLoader, compose: Compose, overrides: list[str]) -> int:
     """Run as one of the ranks that torchrun or `srun` started. A config error on any rank is raised on all."""
     if env_rank() == 0:
-        return _run_as_rank_zero(hydra, compose, overrides)
+        return _run_as_rank_zero(loader, compose, overrides)
     return _run_as_other_rank(compose)
 
 
@@ -152,7 +154,7 @@ class _RankZeroView:
     checkpoint: str | None
 
 
-def _run_as_rank_zero(hydra: Hydra, compose: Compose, overrides: list[str]) -> int:
+def _run_as_rank_zero(loader: ProjectLoader, compose: Compose, overrides: list[str]) -> int:
     rendezvous: Rendezvous | None = None
 
     def on_folder_claimed(job: Job) -> None:
@@ -169,7 +171,7 @@ def _run_as_rank_zero(hydra: Hydra, compose: Compose, overrides: list[str]) -> i
         composed = compose(None)
         if composed.cfg.hydra.mode == RunMode.MULTIRUN:
             raise ConfigError("A sweep cannot run under torchrun: it starts its own processes. Use accel.processes=N.")
-        return run_single(hydra, composed, overrides, on_folder_claimed)
+        return run_single(loader, composed, overrides, on_folder_claimed)
     except ConfigError as error:
         print_error(f"Error: {error}")
         if rendezvous is None:
@@ -236,7 +238,7 @@ def _config_fingerprint(loader: ProjectLoader, name: str, overrides: list[str]) 
     try:
         cfg = loader.load(name, overrides)
         with resolving(), as_running(cfg, None) as hydra:
-            given = [resolved(cfg), hydra.runtime.output_dir, dict(hydra.job.env_set)]
+            given = [resolved_values(cfg), hydra.runtime.output_dir, dict(hydra.job.env_set)]
             if cfg.get("mode") == "check" or hydra.mode == RunMode.MULTIRUN:
                 return None
     except ConfigError:

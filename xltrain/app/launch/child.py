@@ -25,14 +25,14 @@ def main(file: Path) -> int:
         from omegaconf import OmegaConf
 
         from xltrain._utils import redaction
-        from xltrain.app.config._quoting import escaped
+        from xltrain.app.config.interpolation import escaped
         from xltrain.app.launch.rendezvous import env_rank
         from xltrain.app.launch.start import ChildArguments, start_job
         from xltrain.storage.run_folder import inherit_lock, lock
 
     given: ChildArguments = pickle.loads(file.read_bytes())
     job = given.job
-    redaction.keep_out(given.secrets)
+    redaction.register_secrets(given.secrets)
     scratch = file.parent
     threading.Thread(
         target=_exit_with_parent, args=(given.parent_pid, scratch), name="xltrain-parent", daemon=True

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 
 from xltrain._utils import stop_signals
-from xltrain.app.config._job import Job
+from xltrain.app.config.job import Job
 from xltrain.app.launch.rendezvous import LOOPBACK, host_store, rank_environment
 from xltrain.app.process import FAILED, INTERRUPTED, REFUSED, print_error, threads_per_process
 from xltrain.app.run.summary import mark_failed

@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xltrain._utils import redaction, stop_signals
-from xltrain.app.config._job import Job
-from xltrain.app.config._remote import fresh_unless_its_copy
-from xltrain.app.config._weights import with_checkpoint_chosen
+from xltrain.app.config.job import Job
+from xltrain.app.config.run_lookup import fresh_if_remote_differs, with_checkpoint_chosen
 from xltrain.app.launch.local_ranks import run_local_ranks
 from xltrain.app.launch.rendezvous import env_rank, is_launched
 from xltrain.app.launch.slurm import warn_of_idle_devices
@@ -49,7 +48,9 @@ def child_command(job: Job) -> Iterator[list[str]]:
     """The command that runs `job` in a child process, which exits when this one does. Valid inside the `with`."""
     with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
         file = Path(scratch, "arguments")
-        file.write_bytes(pickle.dumps(ChildArguments(job, os.getpid(), holds_lock(job.folder), redaction.known())))
+        file.write_bytes(
+            pickle.dumps(ChildArguments(job, os.getpid(), holds_lock(job.folder), redaction.registered_secrets()))
+        )
         yield [sys.executable, "-m", "xltrain.app.launch.child", str(file)]
 
 
@@ -59,7 +60,7 @@ def _run(job: Job) -> int:
         if env_rank() == 0 and job.config.mode != "check":
             stack.enter_context(lock(job.folder))
             stack.enter_context(_recording_failure(job.folder))
-            job = fresh_unless_its_copy(with_checkpoint_chosen(job))
+            job = fresh_if_remote_differs(with_checkpoint_chosen(job))
         with gc_paused():
             from xltrain.app.run.build import build_accelerator
             from xltrain.app.run.modes import run_check, run_engine_mode, run_export

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 import torch
@@ -17,9 +18,9 @@ import xltrain as xt
 from xltrain._utils import random_state
 from xltrain._utils.weight_names import as_patterns
 from xltrain.accel import Accelerator, choose
-from xltrain.app.config._job import Job
-from xltrain.app.config._schema import Accel, Config, Epoch, Node, OwnAccel
-from xltrain.app.config._unused import is_referred_to, no_effect
+from xltrain.app.config.job import Job
+from xltrain.app.config.schema import AccelConfig, Config, CustomAccelConfig, EpochConfig, Node
+from xltrain.app.config.unused import is_referred_to, no_effect
 from xltrain.app.process import gc_paused
 from xltrain.app.run.instantiate import accepts_argument, build_node, missing_arguments, node_factory
 from xltrain.distributed.model_init import parameters_on_disk
@@ -29,8 +30,8 @@ from xltrain.errors import ConfigError
 T = TypeVar("T")
 
 
-def build_accelerator(config: Accel | OwnAccel) -> Accelerator:
-    if isinstance(config, OwnAccel):
+def build_accelerator(config: AccelConfig | CustomAccelConfig) -> Accelerator:
+    if isinstance(config, CustomAccelConfig):
         return _build_instance(config.node, "accel", Accelerator, "xltrain.accel.Accelerator")
     return choose(config.name, config.processes, config.devices)
 
@@ -38,7 +39,7 @@ def build_accelerator(config: Accel | OwnAccel) -> Accelerator:
 def engine_keywords(job: Job) -> dict[str, Any]:
     """`Engine`'s keyword arguments, except for `accel`, `config` and `run_dir`."""
     config = job.config
-    keywords = {**config.engine, "epoch": build_epoch_policy(config.epoch), "callbacks": _build_callbacks(job)}
+    keywords = {**asdict(config.engine), "epoch": build_epoch_policy(config.epoch), "callbacks": _build_callbacks(job)}
     keywords["trackers"] = [
         _build_instance(node, key, xt.Tracker, "xltrain.Tracker") for key, node in config.tracker.items()
     ]
@@ -51,7 +52,7 @@ def engine_keywords(job: Job) -> dict[str, Any]:
     return keywords
 
 
-def build_epoch_policy(config: Epoch) -> xt.Steps | xt.Exhaust | xt.Length | None:
+def build_epoch_policy(config: EpochConfig) -> xt.Steps | xt.Exhaust | xt.Length | None:
     """None for `epoch=auto`, which leaves the choice to the engine."""
     if config.name == "steps" and config.steps:
         return xt.Steps(config.steps)
@@ -64,7 +65,7 @@ def build_epoch_policy(config: Epoch) -> xt.Steps | xt.Exhaust | xt.Length | Non
 
 def build_task(config: Config) -> xt.Task:
     """Seed the RNGs, so that the initial weights depend on `engine.seed` alone, and build the `model` node."""
-    seed = int(config.engine.get("seed", 0))
+    seed = config.engine.seed
     random_state.seed(seed)
     torch.manual_seed(seed)  # The devices' RNGs too, for a model that is built on one.
     with parameters_on_disk() if config.parallel.name == "fsdp" else contextlib.nullcontext():

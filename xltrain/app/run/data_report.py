@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
-from typing import Any
 
 from xltrain._utils.console import counted, logger
 from xltrain.data import Data
 from xltrain.data.check import Findings, Pass, examine
 from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
 from xltrain.engine.signals import SignalGuard
-from xltrain.epochs import Length, Steps
+from xltrain.epochs import Exhaust, Length, Steps
 from xltrain.settings import Settings, parse_duration
 
 _MANY_SHAPES = 8
 
 
-def check_data(splits: Mapping[str, Data], engine_settings: Mapping[str, Any]) -> int:
+def check_data(splits: Mapping[str, Data], settings: Settings, epoch: Length | Steps | Exhaust | None) -> int:
     """Print a report on each loader. Returns the exit status: 1 if a run on this data would fail."""
-    names = {field.name for field in fields(Settings)}
-    settings = Settings(**{key: value for key, value in engine_settings.items() if key in names})
     loader_wait, timeout = LoaderWait(), parse_duration("timeout", settings.timeout)
     guard = SignalGuard(
         SyncedFlags(Communicator()), loader_wait, 0, timeout, give_up=lambda error: logger.error(str(error))
@@ -34,7 +30,7 @@ def check_data(splits: Mapping[str, Data], engine_settings: Mapping[str, Any]) -
         logger.info(f"{name}:")
         with guard.guarding(handles_signals=False):
             found = examine(data, name, settings.seed, limit, loader_wait)
-        rows = list(_report_rows(found, engine_settings.get("epoch")))
+        rows = list(_report_rows(found, epoch))
         logger.info("".join(f"  {label:<13}{text}\n" for label, text in rows))
         faults += sum(label == "FAULT" for label, _ in rows)
         warnings += sum(label == "warning" for label, _ in rows)

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from xltrain.app.config._job import Job
-from xltrain.app.config._keys import flatten
+from xltrain.app.config.job import Job
+from xltrain.app.config.keys import flatten
 from xltrain.app.run.summary import result_metrics, run_result, step_columns
 from xltrain.storage.files import atomic_write
 from xltrain.storage.records import Result
@@ -92,7 +92,7 @@ def _summaries(job: Job, result: Result) -> Iterator[Any]:
 
 def _hparams(job: Job) -> dict[str, str | float]:
     """Each group's option and every key that is set. Unresolved, so that `${oc.env:TOKEN}` stays a secret."""
-    values = {key: value for key, value in flatten(job.written).items() if key not in _COMMAND_KEYS}
+    values = {key: value for key, value in flatten(job.unresolved).items() if key not in _COMMAND_KEYS}
     for group, option in job.choices.items():
         if values.get(f"{group}.name") == option:
             values.pop(f"{group}.name", None)

@@ -10,11 +10,10 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from xltrain.app.config._keys import walk
-from xltrain.app.config._locate import locate
-from xltrain.app.config._quoting import escaped
-from xltrain.app.config._remedy import remedy
-from xltrain.app.config._schema import Node
+from xltrain.app.config.imports import locate
+from xltrain.app.config.interpolation import escaped
+from xltrain.app.config.keys import did_you_mean, walk
+from xltrain.app.config.schema import Node
 from xltrain.errors import ConfigError
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
@@ -65,7 +64,7 @@ def _check_call(node: Node, path: str) -> None:
         for key in node:
             if key not in parameters and key not in _HYDRA_KEYS:
                 raise ConfigError(
-                    f"{path}.{key} is not an argument of {name}. {remedy(str(key), parameters, f'{path}.')}"
+                    f"{path}.{key} is not an argument of {name}. {did_you_mean(str(key), parameters, f'{path}.')}"
                 )
     missing = missing_arguments(node, path)
     if missing and not node.get("_partial_"):

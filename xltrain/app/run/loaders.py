@@ -9,10 +9,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 import xltrain as xt
-from xltrain.app.config._job import Job
-from xltrain.app.config._locate import locate
-from xltrain.app.config._schema import SPLITS, TRAINING_ONLY, Node
-from xltrain.app.config._unused import is_referred_to, no_effect
+from xltrain.app.config.imports import locate
+from xltrain.app.config.job import Job
+from xltrain.app.config.schema import SPLITS, TRAINING_ONLY, Node
+from xltrain.app.config.unused import is_referred_to, no_effect
 from xltrain.app.run.instantiate import build_node, check_targets, missing_arguments, node_factory
 from xltrain.errors import ConfigError
 

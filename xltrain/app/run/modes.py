@@ -17,11 +17,11 @@ import torch
 import xltrain as xt
 from xltrain._utils.metric_direction import of_name
 from xltrain.accel import Accelerator
-from xltrain.app.config import _record
-from xltrain.app.config._job import Job
-from xltrain.app.config._remedy import remedy
-from xltrain.app.config._schema import SPLITS
-from xltrain.app.config._secrets import without_secrets
+from xltrain.app.config.job import Job
+from xltrain.app.config.keys import did_you_mean
+from xltrain.app.config.run_record import config_as_yaml, write_run_record
+from xltrain.app.config.schema import SPLITS
+from xltrain.app.config.secrets import without_secrets
 from xltrain.app.process import gc_paused
 from xltrain.app.run.build import build_epoch_policy, build_task, engine_keywords, refuse_unused_optimizer_keys
 from xltrain.app.run.hparams import write_hparams
@@ -42,12 +42,12 @@ def run_engine_mode(job: Job, accel: Accelerator, rank: int) -> None:
     with run_logging(rank), torch.autograd.set_detect_anomaly(detect_anomaly):
         keywords = engine_keywords(job)
         if keywords["trackers"]:
-            keywords["tracked_config"] = without_secrets(job.written)
+            keywords["tracked_config"] = without_secrets(job.unresolved)
         recorder = _ConfigRecorder(job)
         keywords["callbacks"].append(recorder)
         if job.is_in_sweep:
             keywords["callbacks"].append(_ObjectiveDirection(job))
-        engine = xt.Engine(accel=accel, run_dir=job.folder, config=copy.deepcopy(job.values), **keywords)
+        engine = xt.Engine(accel=accel, run_dir=job.folder, config=copy.deepcopy(job.resolved), **keywords)
         try:
             mode(job, engine)
         finally:
@@ -81,7 +81,7 @@ def run_check(job: Job) -> int:
         elif data is not None:
             splits[split] = data
     with run_logging(rank=0):
-        return check_data(splits, {**job.config.engine, "epoch": build_epoch_policy(job.config.epoch)})
+        return check_data(splits, job.config.engine, build_epoch_policy(job.config.epoch))
 
 
 def _fit(job: Job, engine: xt.Engine) -> None:
@@ -97,7 +97,7 @@ def _fit(job: Job, engine: xt.Engine) -> None:
         metrics = result.metrics
         if test is not None:
             checkpoint = config.checkpoint
-            if checkpoint is None and result.steps and not config.engine.get("fast_dev_run"):
+            if checkpoint is None and result.steps and not config.engine.fast_dev_run:
                 checkpoint = "best"
             with _recording_test_failure(job.folder, engine.rank):
                 try:
@@ -125,7 +125,7 @@ def _require_objective(job: Job, result: xt.Result) -> None:
     objective = job.config.objective
     known = (None, "val/loss", "best/val/loss", *result_metrics(result))
     if job.origins.is_typed("objective") and not job.is_in_sweep and objective not in known:
-        advice = remedy(str(objective), result.metrics, "objective=")
+        advice = did_you_mean(str(objective), result.metrics, "objective=")
         raise xt.ConfigError(f"The run is complete, but objective={objective} is not among its metrics. {advice}")
 
 
@@ -181,7 +181,7 @@ def _warn_if_untrained(job: Job) -> None:
 
 def _record_command(job: Job, metrics: dict[str, float], steps: dict[str, int]) -> None:
     """Add this command to `run.json`. In a folder with no training, also write the summary, as nothing else would."""
-    _record.write(job, continues=True)
+    write_run_record(job, continues=True)
     result = run_result(job.folder)
     trained = result is not None and result.steps > 0
     if not trained and not RunFolder(job.folder).checkpoints.path.exists():
@@ -204,7 +204,7 @@ class _ConfigRecorder(xt.Callback):
 
     def on_start(self, run: xt.Run) -> None:
         # A `fast_dev_run` in a real run's folder leaves that run's saved config alone.
-        is_trial = self._job.config.engine.get("fast_dev_run") and RunFolder(self._job.folder).checkpoints.path.exists()
+        is_trial = self._job.config.engine.fast_dev_run and RunFolder(self._job.folder).checkpoints.path.exists()
         if run.rank or self.started or is_trial:
             return
         self.started = True
@@ -213,7 +213,7 @@ class _ConfigRecorder(xt.Callback):
             if not run.step:
                 self._save()
             # Indented, it is a code block, in which nothing is read as Markdown or HTML.
-            run.writer.add_text("config", textwrap.indent(_record.as_yaml(self._job), "    "), run.step)
+            run.writer.add_text("config", textwrap.indent(config_as_yaml(self._job), "    "), run.step)
 
     def on_step_end(self, run: xt.Run) -> None:
         self._save()
@@ -225,7 +225,7 @@ class _ConfigRecorder(xt.Callback):
     def _save(self) -> None:
         if self._unsaved:
             self._unsaved = False
-            _record.write(self._job, continues=self._job.config.resume is not None)
+            write_run_record(self._job, continues=self._job.config.resume is not None)
 
 
 class _ObjectiveDirection(xt.Callback):

@@ -15,8 +15,8 @@ from typing import Any, TextIO
 
 from xltrain._utils import redaction
 from xltrain._utils.console import CLEAR_LINE, counted, logger, redact_logs
-from xltrain.app.config._job import Job
-from xltrain.app.config._quoting import quoted
+from xltrain.app.config.job import Job
+from xltrain.app.config.overrides import quoted
 from xltrain.app.process import print_error
 from xltrain.errors import XltrainWarning
 from xltrain.storage.run_folder import RunFolder
@@ -118,7 +118,7 @@ def _format_metric(value: float | None) -> str:
 def _redacted_output() -> Iterator[None]:
     redact_logs()
     with contextlib.ExitStack() as stack:
-        if redaction.known():
+        if redaction.registered_secrets():
             stack.enter_context(contextlib.redirect_stdout(_RedactingStream(sys.stdout)))  # type: ignore[type-var]
             stack.enter_context(contextlib.redirect_stderr(_RedactingStream(sys.stderr)))  # type: ignore[type-var]
         yield

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from xltrain._utils.batch_size import GuessedSize, size_of
 from xltrain._utils.console import counted, logger
 from xltrain._utils.tree import branches
-from xltrain.app.config._job import Job
+from xltrain.app.config.job import Job
 from xltrain.app.run.output import display_path
 from xltrain.errors import ConfigError
 from xltrain.storage.files import atomic_write, to_json

@@ -15,15 +15,15 @@ from typing import Any
 
 import yaml
 
-from xltrain.app.config._code import digest, has_module, modules_of_model, source_of
-from xltrain.app.config._record import Record
+from xltrain.app.config.imports import has_module, modules_of_model, source_digest, source_of
+from xltrain.app.config.run_record import RunRecord
 from xltrain.errors import ConfigError, XltrainWarning
 from xltrain.storage.run_folder import RunFolder
 
 _RESERVED_MODULES = {"__main__", "xltrain", *sys.stdlib_module_names}
 
 
-def find_project(record: Record, folder: Path | None) -> Path:
+def find_project(record: RunRecord, folder: Path | None) -> Path:
     """The folder with the run's code. A project that was copied or moved along with the run wins over the original."""
     trainings = [start for start in record.starts if "folder" in start and start.get("mode", "fit") == "fit"]
     start: dict[str, Any] = next(reversed(trainings), {})
@@ -32,7 +32,7 @@ def find_project(record: Record, folder: Path | None) -> Path:
     if folder is not None:
         likely = [*_at_same_relative_path(start, folder), original]
         others = [*folder.parents, Path.cwd()]
-    names = modules_of_model(record.written())
+    names = modules_of_model(record.unresolved())
     with_code = [candidate for candidate in (*likely, *others) if any(has_module(candidate, name) for name in names)]
     if with_code:
         return _choose_by_digest(
@@ -106,7 +106,7 @@ def _choose_by_digest(beside: Path, original: Path, names: list[str], trained: s
         warnings.warn(text, XltrainWarning, 1)
         return beside
     for candidate in (beside, original):
-        if digest(candidate, names) == trained:
+        if source_digest(candidate, names) == trained:
             return candidate
     raise ConfigError(f"{conflict}, and neither is as it was then. Build the task yourself, and pass task=...")
 

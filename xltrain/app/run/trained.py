@@ -22,11 +22,11 @@ from xltrain._utils.tree import map_leaves
 from xltrain._utils.urls import checked_url, is_url
 from xltrain._utils.weight_names import uncompiled_name
 from xltrain.accel import choose
-from xltrain.app.config import _record, _remote, _resolvers
-from xltrain.app.config._job import Job
-from xltrain.app.config._quoting import literal
-from xltrain.app.config._refusals import resolving
-from xltrain.app.config._schema import Config
+from xltrain.app.config.interpolation import import_resolvers, literal, resolving
+from xltrain.app.config.job import Job
+from xltrain.app.config.run_lookup import remote_run_record
+from xltrain.app.config.run_record import RunRecord, read_run_record
+from xltrain.app.config.schema import Config
 from xltrain.app.run._idle_run import idle_run, is_idle
 from xltrain.app.run.build import build_task
 from xltrain.app.run.output import display_path
@@ -37,6 +37,7 @@ from xltrain.checkpoint.weights import weights_to_load
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.model_state import Weights
 from xltrain.errors import ConfigError
+from xltrain.settings import Settings
 from xltrain.storage.checkpoint_paths import checkpoint_under, is_checkpoint, likeliest_run
 from xltrain.storage.run_folder import RunFolder, stored_path
 
@@ -63,7 +64,7 @@ def load_trained_task(run: _Location, checkpoint: _Location, task: xt.Task | Non
         folder = _checked_run_folder(path)
     saved = _read_checkpoint(checkpoint, folder)
     if task is None:
-        record = None if folder is None else _record.read(folder)
+        record = None if folder is None else read_run_record(folder)
         task = _build_saved_task(record, folder, str(path))
     return _with_weights(task, saved)
 
@@ -132,7 +133,7 @@ def _load_from_url(url: str, checkpoint: _Location, task: xt.Task | None) -> xt.
         checkpoint = checkpoint_under(url, "last")
     saved = _read_checkpoint(checkpoint, None)
     if task is None:
-        task = _build_saved_task(_remote.record_under(url), None, url)
+        task = _build_saved_task(remote_run_record(url), None, url)
     return _with_weights(task, saved)
 
 
@@ -147,7 +148,7 @@ def _checked_run_folder(path: Path) -> Path:
     raise ConfigError(f"{path} is no run that has saved a checkpoint. Give the folder that holds checkpoints/.")
 
 
-def _build_saved_task(record: _record.Record | None, folder: Path | None, origin: str) -> xt.Task:
+def _build_saved_task(record: RunRecord | None, folder: Path | None, origin: str) -> xt.Task:
     """Build the task from a run's saved config, in the run's project, leaving the caller's RNG state as it was."""
     if record is None:
         raise ConfigError(
@@ -156,17 +157,18 @@ def _build_saved_task(record: _record.Record | None, folder: Path | None, origin
         )
     project = find_project(record, folder)
     paths = {"cwd": str(project), "output_dir": str(folder or origin)}
-    written = map_leaves(lambda leaf: _with_runtime_paths(leaf, paths), record.values())
+    written = map_leaves(lambda leaf: _with_runtime_paths(leaf, paths), record.base_config())
     rng_state = random_state.capture()
     try:
         with inside_project(project):
             cfg = OmegaConf.create(written)
-            _resolvers.import_missing(cfg, written)
+            import_resolvers(cfg, written)
             # Only what the model needs is resolved: the data's environment variables need not be set here.
             with resolving():
-                model, seed = OmegaConf.to_container(cfg.model, resolve=True), OmegaConf.select(cfg, "engine.seed")
+                model: Any = OmegaConf.to_container(cfg.model, resolve=True)
+                seed = OmegaConf.select(cfg, "engine.seed")
             with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-                return build_task(Config(model=model, engine={"seed": seed or 0}))
+                return build_task(Config(model=model, engine=Settings(seed=int(seed or 0))))
     finally:
         random_state.restore(rng_state)
 

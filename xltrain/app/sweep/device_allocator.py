@@ -9,8 +9,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xltrain.app.config._job import Job
-from xltrain.app.config._schema import Accel
+from xltrain.app.config.job import Job
+from xltrain.app.config.schema import AccelConfig
 from xltrain.app.process import threads_per_process
 from xltrain.errors import ConfigError
 
@@ -28,7 +28,7 @@ class DeviceAllocator:
     def check(self, job: Job) -> None:
         """Refuse a job whose device this machine lacks."""
         accel = job.config.accel
-        if isinstance(accel, Accel) and accel.name not in ("auto", "cpu"):
+        if isinstance(accel, AccelConfig) and accel.name not in ("auto", "cpu"):
             _accelerator_type(accel.name, accel.processes, accel.devices)
         wanted = self._gpus_wanted(job)
         if wanted and wanted > len(set(self._gpus())):
@@ -75,17 +75,20 @@ class DeviceAllocator:
 
     def _gpus_wanted(self, job: Job) -> int:
         """0 for a job that runs alone: it sees every GPU, as a single run does."""
-        if not self._may_share(job, "gpu") or not self._gpus():
+        accel = self._shared_accel(job, "gpu")
+        if accel is None or not self._gpus():
             return 0
-        return job.config.accel.processes or 1
+        return accel.processes or 1
 
     def _wants_tpu(self, job: Job) -> bool:
         """One process owns all of a host's TPU chips."""
-        return self._may_share(job, "tpu") and (job.config.accel.name == "tpu" or _accelerator_type("auto") == "Tpu")
+        accel = self._shared_accel(job, "tpu")
+        return accel is not None and (accel.name == "tpu" or _accelerator_type("auto") == "Tpu")
 
-    def _may_share(self, job: Job, name: str) -> bool:
+    def _shared_accel(self, job: Job, name: str) -> AccelConfig | None:
+        """The job's `accel`, if it may be of the kind `name` and other jobs run at the same time."""
         accel = job.config.accel
-        return self._n_jobs > 1 and isinstance(accel, Accel) and accel.name in ("auto", name)
+        return accel if self._n_jobs > 1 and isinstance(accel, AccelConfig) and accel.name in ("auto", name) else None
 
 
 @dataclass(frozen=True)

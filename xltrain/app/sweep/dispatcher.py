@@ -10,8 +10,8 @@ from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
 from xltrain._utils.console import counted, logger
-from xltrain.app.config import _identity
-from xltrain.app.config._quoting import quoted
+from xltrain.app.config.identity import differing_keys, job_settings
+from xltrain.app.config.overrides import quoted
 from xltrain.app.run.summary import mark_failed
 from xltrain.app.sweep.device_allocator import DeviceAllocator
 from xltrain.app.sweep.job_index import JobIndex, SweepJob
@@ -90,7 +90,7 @@ class Dispatcher:
     def _explain_changed_config(self, new: SweepJob) -> None:
         for old in reversed(self._index.jobs):
             if old.overrides == new.overrides and old.fingerprint != new.fingerprint:
-                keys = sorted(_identity.differences(_identity.settings(old.settings), new.settings))
+                keys = sorted(differing_keys(job_settings(old.settings), new.settings))
                 logger.info(
                     f"#{new.number} has the overrides of #{old.number}, but the config files have changed "
                     f"({', '.join(keys[:5])}), so it is a new job."

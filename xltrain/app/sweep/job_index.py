@@ -15,7 +15,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from xltrain.app.config import _identity, _overrides, _secrets, _stored
+from xltrain.app.config.identity import job_fingerprint
+from xltrain.app.config.overrides import parse_override
+from xltrain.app.config.run_record import NewerFormatError, read_versioned_json
+from xltrain.app.config.secrets import drop_url_secrets
 from xltrain.app.run.summary import read_result, result_metrics, run_result
 from xltrain.errors import ConfigError
 from xltrain.storage.files import atomic_write
@@ -40,9 +43,9 @@ class JobIndex:
 
     def _read(self) -> None:
         try:
-            stored = _stored.read(self._path, _StoredSweep, _FORMAT)
+            stored = read_versioned_json(self._path, _StoredSweep, _FORMAT)
             _check_stored(stored)
-        except _stored.LaterFormatError:
+        except NewerFormatError:
             raise
         except ConfigError as error:
             raise ConfigError(
@@ -50,7 +53,7 @@ class JobIndex:
                 "Restore it, or choose another hydra.sweep.dir."
             ) from None
         self.seed, self.default_objective = stored.seed, stored.objective or "val/loss"
-        redacted = _secrets.left_out(stored.jobs)
+        redacted = drop_url_secrets(stored.jobs)
         self.jobs = [SweepJob(job.number, self.folder / job.folder, job.overrides, job.settings) for job in redacted]
 
     def save(self) -> None:
@@ -66,7 +69,7 @@ class JobIndex:
 
     def find(self, settings: dict[str, Any], exclude: Collection[int]) -> SweepJob | None:
         """The first job with these settings whose number is not in `exclude`."""
-        wanted = _identity.fingerprint(settings)
+        wanted = job_fingerprint(settings)
         return next((each for each in self.jobs if each.fingerprint == wanted and each.number not in exclude), None)
 
     def add(self, subdir: str, overrides: list[str], settings: dict[str, Any]) -> SweepJob:
@@ -92,7 +95,7 @@ class SweepJob:
 
     @cached_property
     def fingerprint(self) -> str:
-        return _identity.fingerprint(self.settings)
+        return job_fingerprint(self.settings)
 
     @property
     def result(self) -> Result | None:
@@ -158,7 +161,7 @@ def _check_stored(stored: _StoredSweep) -> None:
             raise ConfigError(f"jobs[{index}].folder must name a folder of that job's own.")
         taken.add(os.path.normpath(job.folder))
     for line in {line for job in stored.jobs for line in job.overrides}:
-        _overrides.parse(line)
+        parse_override(line)
 
 
 def _is_valid_path(text: str) -> bool:

@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 
 from xltrain._utils import stop_signals
 from xltrain._utils.console import logger
-from xltrain.app.config._job import Job
+from xltrain.app.config.job import Job
 from xltrain.app.launch.slurm import requeue_slurm_job, slurm_job_info
 from xltrain.app.launch.start import child_command
 from xltrain.app.process import INTERRUPTED

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from xltrain._utils.console import logger
 from xltrain._utils.metric_direction import of_name
-from xltrain.app.config._job import Job
+from xltrain.app.config.job import Job
 from xltrain.app.run.summary import error_line, run_result
 from xltrain.app.sweep.job_index import SweepJob
 from xltrain.app.sweep.job_process import JobProcess
@@ -104,7 +104,7 @@ def _direction_from_task(first: ProposedJob) -> str | None:
     logger.info(f"Asking the task whether a higher {first.job.config.objective} is better.")
     with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
         job, answer = Job.from_config(first.config, Path(scratch, "job")), Path(scratch, "direction")
-        engine = job.config.engine | {"remote": None, "num_sanity_val_steps": 2, "limit_test_batches": 1}
+        engine = replace(job.config.engine, remote=None, num_sanity_val_steps=2, limit_test_batches=1)
         config = replace(job.config, engine=engine, tracker={})
         process = JobProcess(replace(job, config=config, is_in_sweep=True, direction_file=answer), quiet=True)
         try:

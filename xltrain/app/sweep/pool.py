@@ -19,7 +19,7 @@ from omegaconf import DictConfig
 
 from xltrain._utils import stop_signals
 from xltrain._utils.console import logger
-from xltrain.app.config._job import Job
+from xltrain.app.config.job import Job
 from xltrain.app.run.summary import error_line, result_metrics, run_result
 from xltrain.app.sweep.device_allocator import Allocation, DeviceAllocator
 from xltrain.app.sweep.job_process import JobProcess

@@ -8,22 +8,21 @@ import os
 import shlex
 import shutil
 from pathlib import Path
-from typing import cast
 
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.hydra import Hydra
 from hydra.core.plugins import Plugins
-from hydra.types import HydraContext, RunMode
+from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from xltrain._compat.hydra import compose_sweep, hydra_callbacks
 from xltrain._compat.sweepers import grid_sampler_without_stop, wrap_launcher
 from xltrain._utils import stop_signals
 from xltrain._utils.console import counted, logger, redact_logs
 from xltrain._utils.redaction import as_folder_name
-from xltrain.app.config import _remote, _unused
-from xltrain.app.config._loader import ProjectLoader
-from xltrain.app.config._quoting import literal, quoted
-from xltrain.app.config._refusals import composing
+from xltrain.app.config.compose import ProjectLoader, composing
+from xltrain.app.config.interpolation import literal
+from xltrain.app.config.overrides import quoted
+from xltrain.app.config.run_lookup import check_remote_access
+from xltrain.app.config.unused import refuse_unused_hydra_keys, refuse_unused_keys
 from xltrain.app.process import FAILED, program_name
 from xltrain.app.sweep.device_allocator import DeviceAllocator, deduplicated_visible_gpus
 from xltrain.app.sweep.dispatcher import Dispatcher
@@ -41,25 +40,25 @@ _HOW_TO_RANK_AGAIN = (
 )
 
 
-def run_sweep(hydra: Hydra, config_name: str, overrides: list[str]) -> int:
+def run_sweep(loader: ProjectLoader, config_name: str, overrides: list[str]) -> int:
     """Run a sweep and return its exit status."""
     with deduplicated_visible_gpus() as listed_gpus:
-        return _check_and_run(hydra, config_name, overrides, listed_gpus)
+        return _check_and_run(loader, config_name, overrides, listed_gpus)
 
 
-def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_gpus: list[str] | None) -> int:
-    config = hydra.compose_config(config_name, overrides, run_mode=RunMode.MULTIRUN, with_log_configuration=True)
+def _check_and_run(loader: ProjectLoader, config_name: str, overrides: list[str], listed_gpus: list[str] | None) -> int:
+    config = compose_sweep(config_name, overrides)
     redact_logs()
     with composing():
         _check_launcher(config)
-        to_check = overrides_to_check(config, hydra.config_loader)
+        to_check = overrides_to_check(config, loader)
     logger.info(f"Checking {counted(len(to_check), 'config')}.")
-    composer = JobComposer(hydra.config_loader, config)
+    composer = JobComposer(loader, config)
     jobs = [composer.compose(each).job for each in to_check]
-    _unused.refuse_hydras_keys(overrides, is_sweep=True)
-    _unused.refuse(jobs)
-    _remote.try_out(jobs)
-    uses_default_objective = not cast(ProjectLoader, hydra.config_loader).names_objective
+    refuse_unused_hydra_keys(overrides, is_sweep=True)
+    refuse_unused_keys(jobs)
+    check_remote_access(jobs)
+    uses_default_objective = not loader.names_objective
     devices = None
     if _is_local(config):
         devices = DeviceAllocator(checked_n_jobs(config.hydra.launcher.n_jobs), listed_gpus)
@@ -76,11 +75,11 @@ def _check_and_run(hydra: Hydra, config_name: str, overrides: list[str], listed_
             objective = objective.with_name(index.default_objective, jobs[0])
         _configure_optuna(config, objective, index.seed)
         dispatcher = Dispatcher(composer, index, objective, is_search=not is_grid(config))
-        callbacks = Callbacks(config)
+        callbacks = hydra_callbacks(config)
         callbacks.on_multirun_start(config=config, config_name=config_name)
         try:
             with stop_signals.handled(dict.fromkeys(stop_signals.to_handle(), _raise_interrupted)):
-                _run_sweeper(config, HydraContext(hydra.config_loader, callbacks), dispatcher, devices)
+                _run_sweeper(config, HydraContext(loader, callbacks), dispatcher, devices)
         except Interrupted as stop:
             status = 128 + stop.signal
         else:

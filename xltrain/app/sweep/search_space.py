@@ -18,12 +18,11 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from xltrain._utils.redaction import as_folder_name
-from xltrain.app.config import _identity
-from xltrain.app.config._job import Job
-from xltrain.app.config._keys import as_written
-from xltrain.app.config._limits import JOBS
-from xltrain.app.config._quoting import literal
-from xltrain.app.config._refusals import resolving
+from xltrain.app.config.identity import job_settings
+from xltrain.app.config.interpolation import literal, resolving
+from xltrain.app.config.job import Job
+from xltrain.app.config.keys import unresolved_values
+from xltrain.app.config.limits import JOBS
 from xltrain.errors import ConfigError
 
 
@@ -59,7 +58,7 @@ class ProposedJob:
 
     def settings(self) -> dict[str, Any]:
         """What identifies the job in the `JobIndex`."""
-        return _identity.settings(as_written(self.config))
+        return job_settings(unresolved_values(self.config))
 
     def subdir(self, number: int) -> str:
         """What `hydra.sweep.subdir` resolves to if this job gets that `number`."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from xltrain._utils.console import logger
-from xltrain.app.config._overrides import parse
+from xltrain.app.config.overrides import parse_override
 from xltrain.app.run.summary import error_line, step_columns
 from xltrain.app.sweep.job_index import JobIndex, SweepJob
 from xltrain.app.sweep.objective import Objective
@@ -126,7 +126,7 @@ def _override_cell(override: str) -> tuple[str, str]:
     if key.startswith("~"):
         value = "(removed)"
     elif value.startswith(("'", '"')):
-        value = str(parse(f"key={value}").value())
+        value = str(parse_override(f"key={value}").value())
     column = key.lstrip("+~")
     if column in _OWN_COLUMNS:
         column += "="

@@ -26,7 +26,7 @@ from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
-from xltrain._utils.redaction import MASK, in_urls
+from xltrain._utils.redaction import MASK, replace_url_secrets
 from xltrain._utils.urls import protocols
 from xltrain.errors import ConfigError, DataError
 
@@ -292,7 +292,7 @@ def _check_all_are_data(files: list[File]) -> None:
 
 
 def _masked(text: object) -> str:
-    return in_urls(str(text), lambda secret, identity: MASK)
+    return replace_url_secrets(str(text), lambda secret, identity: MASK)
 
 
 def _safe_cause(error: Exception) -> Exception | None:

@@ -1,7 +1,9 @@
-"""Every key that a config may hold, with its type.
+"""The typed `Config`, and every key that a config may hold, with its type. `validate.py` checks a config against it.
+
+The keys under `engine` are the fields of `xltrain.settings.Settings`.
 
 A default here is what a key means when it is left out. Give one to each key that a bundled file gains: stored runs and
-sweeps lack that key, and its default is how their jobs are known to be the same.
+sweeps lack that key, and `identity.py` needs its default to recognize their jobs.
 """
 
 from __future__ import annotations
@@ -9,42 +11,44 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from xltrain.app.config._typed import Range
+from xltrain.app.config.typecheck import Range
+from xltrain.settings import Settings
 
 Node = dict[str, Any]
+"""A part of the config as plain values, usually a `_target_` and its arguments."""
 Count = Annotated[int, Range(0)]
 Positive = Annotated[int, Range(1)]
 Rate = Annotated[float, Range(0)]
 Ratio = Annotated[float, Range(0, 1)]
 
 SPLITS = ("train", "val", "test", "predict")
-# Evaluation sees every sample once and in order, whatever training does.
 TRAINING_ONLY = ("shuffle", "drop_last", "sampler", "batch_sampler")
+"""The loader's keys that evaluation does not inherit: it sees every sample once and in order."""
 
 
 @dataclass(frozen=True)
-class Accel:
+class AccelConfig:
     name: Literal["auto", "cpu", "gpu", "tpu", "xla_cpu"] = "auto"
     processes: Positive | None = None
     devices: Positive | None = None
 
 
 @dataclass(frozen=True)
-class OwnAccel:
+class CustomAccelConfig:
     """An `accel` node with a `_target_`."""
 
     node: Node
 
 
 @dataclass(frozen=True)
-class Parallel:
+class ParallelConfig:
     name: Literal["replicate", "fsdp"] = "replicate"
     shards: Positive | None = None
     blocks: Any = "auto"
 
 
 @dataclass(frozen=True)
-class Epoch:
+class EpochConfig:
     name: Literal["auto", "length", "steps", "exhaust"] = "auto"
     steps: Positive | None = None
     count: bool = False
@@ -52,6 +56,8 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Config:
+    """A validated config. Its fields are the top-level keys, and a node that is absent or `null` is empty."""
+
     mode: Literal["fit", "validate", "test", "predict", "export", "check"] = "fit"
     resume: str | None = None
     init: str | None = None
@@ -62,26 +68,27 @@ class Config:
     direction: Literal["minimize", "maximize"] | None = None
     detect_anomaly: bool = False
     vars: Any = None
-    accel: Any = None
-    parallel: Parallel = Parallel()
-    epoch: Epoch = Epoch()
-    engine: Any = field(default_factory=dict)
-    # Once validated, `accel` is an `Accel` or an `OwnAccel`, `dataset` maps each split that is present to a node or
-    # to named nodes, `loader` maps every split to its own keys, `schedule` is None or a node, `callbacks` maps names
-    # to nodes, and `tracker` maps dotted keys to nodes.
-    dataset: Any = None
-    loader: Any = None
-    model: Any = None
-    optim: Any = None
-    schedule: Any = None
-    callbacks: Any = None
-    tracker: Any = None
+    epoch: EpochConfig = field(default_factory=EpochConfig)
+    accel: AccelConfig | CustomAccelConfig = field(default_factory=AccelConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    engine: Settings = field(default_factory=Settings)
+    dataset: dict[str, Node] = field(default_factory=dict)
+    """For each split that is present: its node, or several by name."""
+    loader: dict[str, Node] = field(default_factory=dict)
+    """For every split: its loader's keys, including those that it inherits."""
+    model: Node = field(default_factory=dict)
+    optim: Node = field(default_factory=dict)
+    schedule: Node = field(default_factory=dict)
+    callbacks: dict[str, Node] = field(default_factory=dict)
+    """By name."""
+    tracker: dict[str, Node] = field(default_factory=dict)
+    """By dotted key: `tracker`, or `tracker.NAME` for each of several."""
 
 
-KEYS = tuple(each.name for each in fields(Config))
+TOP_LEVEL_KEYS = tuple(each.name for each in fields(Config))
 
 
-# The classes below only list keys. One that a config leaves out keeps its target's own default.
+# The classes below are never instantiated, and only list keys. A key that is left out keeps its target's default.
 class TargetKeys:
     _target_: str
     _partial_: bool
@@ -199,7 +206,7 @@ class _Profiler(TargetKeys):
     active: Positive
 
 
-# Under these names a callback needs no `_target_`.
+# A callback under one of these names needs no `_target_`.
 BUILT_IN_CALLBACKS = {
     "checkpoint": "xltrain.callbacks.Checkpoint",
     "early_stopping": "xltrain.callbacks.EarlyStopping",
@@ -209,7 +216,8 @@ BUILT_IN_CALLBACKS = {
     "tensorboard": "xltrain.callbacks.TensorBoard",
 }
 
-# Other targets are checked against their signatures, once they have been imported.
+# The keys of these are checked before torch is imported. Those of other targets are checked against their signatures,
+# when they are built.
 KNOWN_TARGETS: dict[str, type] = {
     "torch.optim.AdamW": _Adam,
     "torch.optim.Adam": _Adam,

@@ -1,4 +1,7 @@
-"""Refuses keys that the user has set and that would do nothing, as far as the config alone tells."""
+"""Refuses keys that the user has set but that would have no effect, as far as the config alone shows.
+
+`app/run/` makes the checks that need the built data or optimizer, with `no_effect` and `is_referred_to`.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,13 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from xltrain.app.config._job import Job
-from xltrain.app.config._keys import flatten, walk
-from xltrain.app.config._origins import is_bundled_code
-from xltrain.app.config._schema import SPLITS, TRAINING_ONLY
+from xltrain.app.config.imports import is_bundled_code
+from xltrain.app.config.job import Job
+from xltrain.app.config.keys import flatten, walk
+from xltrain.app.config.schema import SPLITS, TRAINING_ONLY
 from xltrain.errors import ConfigError
 
-_TRAINING = (
+_TRAINING_KEYS = (
     "optim",
     "schedule",
     "init_skip",
@@ -24,23 +27,30 @@ _TRAINING = (
     "engine.val_check_interval",
     "engine.nonfinite",
 )
-_VALIDATION = ("engine.limit_val_batches", "loader.val")
+_VALIDATION_KEYS = ("engine.limit_val_batches", "loader.val")
 _NOT_IN_MODE = {
     "fit": ("predictions",),
-    "validate": (*_TRAINING, "engine.limit_test_batches", "loader.test", "loader.predict", "predictions"),
-    "test": (*_TRAINING, *_VALIDATION, "loader.predict", "predictions"),
-    "predict": (*_TRAINING, *_VALIDATION, "engine.limit_test_batches"),
-    "export": (*_TRAINING, *_VALIDATION, "engine.limit_test_batches", "engine.precision", "loader", "predictions"),
+    "validate": (*_TRAINING_KEYS, "engine.limit_test_batches", "loader.test", "loader.predict", "predictions"),
+    "test": (*_TRAINING_KEYS, *_VALIDATION_KEYS, "loader.predict", "predictions"),
+    "predict": (*_TRAINING_KEYS, *_VALIDATION_KEYS, "engine.limit_test_batches"),
+    "export": (
+        *_TRAINING_KEYS,
+        *_VALIDATION_KEYS,
+        "engine.limit_test_batches",
+        "engine.precision",
+        "loader",
+        "predictions",
+    ),
 }
 _SPLITS_READ = {"validate": ("val",), "test": ("test",), "predict": ("predict", "test")}
 _SWEEPS_ONLY = ("hydra.sweep.", "hydra.launcher.", "hydra.sweeper.", "hydra/launcher", "hydra/sweeper")
 
-Findings = Iterator[tuple[str, str]]
-"""A key, and the end of the sentence "It has no effect ..."."""
+_Findings = Iterator[tuple[str, str]]
+"""Unused keys, each with the end of the sentence "It has no effect ..."."""
 
 
-def refuse(jobs: Sequence[Job], repeated: Collection[str] = ()) -> None:
-    """Of a sweep's jobs, one that uses a key is enough. `repeated` keys are those of the run's first command."""
+def refuse_unused_keys(jobs: Sequence[Job], repeated: Collection[str] = ()) -> None:
+    """Raise for a key that none of the `jobs` uses. Keys `repeated` from the run's first command are let through."""
     for job in jobs:
         _refuse_inherited_splits(job)
         _refuse_batches_of_batches(job)
@@ -51,19 +61,21 @@ def refuse(jobs: Sequence[Job], repeated: Collection[str] = ()) -> None:
 
 
 def no_effect(job: Job, key: str, reason: str) -> ConfigError:
+    """The error for an unused key, which names the file that sets it."""
     return ConfigError(f"{key}{job.origins.where(key)} has no effect {reason}")
 
 
 def is_referred_to(job: Job, key: str) -> bool:
-    """Whether a `${...}` takes the key, or a node that holds it, somewhere else."""
+    """Whether some `${...}` refers to the key, or to a node that contains it."""
     parts = key.split(".")
     nodes = [re.escape(".".join(parts[:end])) for end in range(1, len(parts) + 1)]
     relative = [rf"\.+(?:\w+\.)*{re.escape(part)}" for part in parts[1:]]
     reference = re.compile(rf"[{{:,]\s*(?:{'|'.join([*nodes, *relative])})\s*[}},]|\{{{nodes[-1]}[.\[]")
-    return any(isinstance(leaf, str) and "${" in leaf and reference.search(leaf) for _, leaf in walk(job.written))
+    return any(isinstance(leaf, str) and "${" in leaf and reference.search(leaf) for _, leaf in walk(job.unresolved))
 
 
-def refuse_hydras_keys(overrides: Sequence[str], is_sweep: bool) -> None:
+def refuse_unused_hydra_keys(overrides: Sequence[str], is_sweep: bool) -> None:
+    """Refuse Hydra's keys for sweeps in a single run, and the other way round."""
     for line in overrides:
         key = line.lstrip("+").partition("=")[0]
         if is_sweep and key == "hydra.run.dir":
@@ -72,43 +84,42 @@ def refuse_hydras_keys(overrides: Sequence[str], is_sweep: bool) -> None:
             raise ConfigError(f"{key} has no effect on a single run. Add -m; one run's folder is hydra.run.dir.")
 
 
-def _findings(job: Job) -> Findings:
+def _findings(job: Job) -> _Findings:
     if job.config.mode == "check":
         return
-    for find in (_of_other_modes, _of_the_epoch, _of_a_fit, _of_the_dataset):
+    for find in (_unused_in_mode, _unused_by_epoch_policy, _unused_in_fit, _unused_in_dataset):
         yield from find(job)
 
 
 def _typed_under(job: Job, *nodes: str) -> list[str]:
-    """A file serves several modes and datasets, so only the command line must be exact about those."""
+    """The keys that were given on the command line. A file may serve several modes and datasets, so it is exempt."""
     return [key for node in nodes for key in job.origins.under(node) if job.origins.is_typed(key)]
 
 
-def _of_other_modes(job: Job) -> Findings:
+def _unused_in_mode(job: Job) -> _Findings:
     mode = job.config.mode
     for key in _typed_under(job, *_NOT_IN_MODE[mode]):
         yield key, f"with mode={mode}. Leave it out, or change the mode."
     # Without a saved config, the other splits may need a value before the config is complete.
     if job.config.resume not in (None, "auto") and mode in _SPLITS_READ:
         read = next(split for split in _SPLITS_READ[mode] if split in job.config.dataset)
-        written = flatten(job.written)
+        unresolved = flatten(job.unresolved)
         for key in _typed_under(job, *(f"dataset.{split}" for split in SPLITS if split != read)):
-            if written.get(key) is not None and "${oc.env:" not in str(written[key]):
+            if unresolved.get(key) is not None and "${oc.env:" not in str(unresolved[key]):
                 yield key, f"with mode={mode}, which reads dataset.{read}. Set it there."
 
 
-def _of_the_epoch(job: Job) -> Findings:
+def _unused_by_epoch_policy(job: Job) -> _Findings:
     epoch = job.config.epoch
-    for name, policy in (("steps", "steps"), ("count", "exhaust")):
-        key = f"epoch.{name}"
-        # A later file may have chosen another policy for the experiment that it starts from.
-        is_last = job.origins.places.get(key) == f"experiment/{job.choices.get('experiment')}"
+    for key, value, policy in (("epoch.steps", epoch.steps, "steps"), ("epoch.count", epoch.count, "exhaust")):
+        # An experiment may choose another policy than the one that it inherits from, and leave that one's keys unused.
+        is_last = job.origins.by_key.get(key) == f"experiment/{job.choices.get('experiment')}"
         is_meant = job.origins.is_typed(key) or (is_last and not job.choices.get("debug"))
-        if is_meant and getattr(epoch, name) and epoch.name != policy:
+        if is_meant and value and epoch.name != policy:
             yield key, f"under epoch={epoch.name}. Choose epoch={policy}."
 
 
-def _of_a_fit(job: Job) -> Findings:
+def _unused_in_fit(job: Job) -> _Findings:
     config = job.config
     if config.mode != "fit":
         return
@@ -122,13 +133,13 @@ def _of_a_fit(job: Job) -> Findings:
                 key,
                 "here: it chooses the weights to test, and there is no dataset.test. Did you mean resume or init?",
             )
-    schedule = config.schedule or {}
+    schedule = config.schedule
     if str(schedule.get("_target_")).startswith("xltrain.") and schedule.get("warmup_ratio") is not None:
         for key in _typed_under(job, "schedule.warmup_steps") if schedule.get("warmup_steps") else ():
             yield key, "beside schedule.warmup_ratio. Add schedule.warmup_ratio=null."
 
 
-def _of_the_dataset(job: Job) -> Findings:
+def _unused_in_dataset(job: Job) -> _Findings:
     for key in _typed_under(job, "dataset"):
         name = key.partition(".")[2]
         if name and name.partition(".")[0] not in SPLITS:
@@ -138,7 +149,7 @@ def _of_the_dataset(job: Job) -> Findings:
 def _refuse_batches_of_batches(job: Job) -> None:
     key, size = "loader.batch_size", job.config.loader["train"].get("batch_size")
     if job.choices.get("loader") == "prebatched" and size is not None and job.origins.under(key):
-        own = next((name for name in ("batch_size", "frame_budget") if name in job.values["dataset"]), None)
+        own = next((name for name in ("batch_size", "frame_budget") if name in job.resolved["dataset"]), None)
         remedy = f"Set dataset.{own} instead." if own else f"Set {key}=null, or choose loader=default."
         raise ConfigError(
             f"{key}={size}{job.origins.where(key)} has no place under loader=prebatched, where the dataset makes the "
@@ -147,9 +158,9 @@ def _refuse_batches_of_batches(job: Job) -> None:
 
 
 def _refuse_inherited_splits(job: Job) -> None:
-    """An experiment that starts from a bundled one would be validated and tested on that one's data."""
+    """An experiment that inherits from a bundled one would be validated and tested on the bundled data."""
     dataset = job.config.dataset
-    # A saved config has no origins, and its run carries on as it began.
+    # A saved config has no origins, and its run continues as it began.
     is_new = job.config.resume is None or job.origins.under("dataset.train")
     if "train" not in dataset or not is_new:
         return

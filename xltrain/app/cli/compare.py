@@ -115,11 +115,7 @@ def _first_line(error: ConfigError) -> str:
 def _read_sweep_job(job: SweepJob) -> _ComparedRun:
     """A job that was trained further since its sweep is shown as it is now, as `xt.load` and an export give it."""
     at_sweep, now = job.result, run_result(job.folder)
-    if (
-        at_sweep is None
-        or not at_sweep.steps
-        or (now is not None and _training_outcome(now) == _training_outcome(at_sweep))
-    ):
+    if at_sweep is None or not at_sweep.steps or (now is not None and _same_training(now, at_sweep)):
         return _read_run(job.folder, job.status, at_sweep, job.settings)
     print_error(
         f"Note: {printable(str(job.folder))} has changed since its sweep. It is shown as it is now; "
@@ -128,9 +124,10 @@ def _read_sweep_job(job: SweepJob) -> _ComparedRun:
     return _read_single_run(job.folder)
 
 
-def _training_outcome(result: Result) -> tuple[Any, ...]:
-    """The parts of a result that only more training changes, and a later test does not."""
-    return result.steps, result.best, result.metrics.get("train/loss")
+def _same_training(one: Result, other: Result) -> bool:
+    """Compares only what more training changes, and a later test does not."""
+    losses = [result.metrics.get("train/loss") for result in (one, other)]
+    return (one.steps, one.best, losses[0]) == (other.steps, other.best, losses[1])
 
 
 def _read_single_run(folder: Path) -> _ComparedRun:

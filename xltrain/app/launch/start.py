@@ -48,9 +48,8 @@ def child_command(job: Job) -> Iterator[list[str]]:
     """The command that runs `job` in a child process, which exits when this one does. Valid inside the `with`."""
     with tempfile.TemporaryDirectory(prefix="xltrain-") as scratch:
         file = Path(scratch, "arguments")
-        file.write_bytes(
-            pickle.dumps(ChildArguments(job, os.getpid(), holds_lock(job.folder), redaction.registered_secrets()))
-        )
+        arguments = ChildArguments(job, os.getpid(), holds_lock(job.folder), redaction.registered_secrets())
+        file.write_bytes(pickle.dumps(arguments))
         yield [sys.executable, "-m", "xltrain.app.launch.child", str(file)]
 
 

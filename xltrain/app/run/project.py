@@ -35,9 +35,8 @@ def find_project(record: RunRecord, folder: Path | None) -> Path:
     names = modules_of_model(record.unresolved())
     with_code = [candidate for candidate in (*likely, *others) if any(has_module(candidate, name) for name in names)]
     if with_code:
-        return _choose_by_digest(
-            with_code[0], original, names, start.get("code") if start.get("mode") == "fit" else None
-        )
+        trained = start.get("code") if start.get("mode") == "fit" else None
+        return _choose_by_digest(with_code[0], original, names, trained)
     with_configs = [candidate for candidate in likely if (candidate / "conf").is_dir()]
     return next(candidate for candidate in (*with_configs, original, Path.cwd()) if candidate.is_dir())
 

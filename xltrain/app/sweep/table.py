@@ -243,7 +243,7 @@ def _step_range(steps: list[int | None]) -> str:
 
 
 def _mean_and_std(values: list[float | None]) -> str:
-    """ "nan" if any run diverged, since a mean that left it out would flatter the setting."""
+    """Gives nan if any run diverged, since a mean that left it out would flatter the setting."""
     finite = [value for value in values if value is not None and math.isfinite(value)]
     if not finite:
         return ""

@@ -144,7 +144,7 @@ def place():
 
 
 def whole(task):
-    """The task's weights, however they are split. All processes must call this."""
+    """The task's weights, however they are sharded. All processes must call this."""
     values = {name: getattr(each, "full_tensor", each.detach)() for name, each in task.state_dict().items()}
     return {name: value.cpu().clone() for name, value in values.items()}
 

@@ -65,7 +65,7 @@ def train_cases(parallel, accumulate, names):
         pytest.param(2, 1, 1, ["routed"], marks=slow),
     ],
 )
-def test_split_processes_equal_one_on_unequal_batches_with_a_dry_rank(world, shards, accumulate, names):
+def test_sharded_processes_equal_one_on_unequal_batches_with_a_dry_rank(world, shards, accumulate, names):
     expected = train_cases("replicate", world * accumulate, names)
     for found in on_ranks(world, train_cases, xt.Fsdp(shards), accumulate, names):
         for name in names:
@@ -90,7 +90,7 @@ def life_of_a_task():
 
 
 @slow
-def test_a_split_task_starts_from_rank_zeros_weights_and_serves_later_runs():
+def test_a_sharded_task_starts_from_rank_zeros_weights_and_serves_later_runs():
     task, run = Deep(seed=0), engine(optimizer=ADAMW, max_steps=2, accumulate_grad_batches=2)
     run.fit(task, UNEQUAL)
     run.fit(task, UNEQUAL)
@@ -190,7 +190,7 @@ def first_step(action):
 
 
 def traps():
-    """Each is built in its turn, as a failed run spoils the tasks that are split at that time."""
+    """Each is built in its turn, as a failed run spoils the tasks that are sharded at that time."""
     yield r"shape \(1,\)", changed(lambda task: setattr(task, "scale", nn.Parameter(torch.tensor(1.0)))), {}
     yield "one type", changed(lambda task: task.last.double()), {}
     yield "gradient hook", changed(lambda task: task.last.weight.register_hook(torch.neg)), {}
@@ -284,7 +284,7 @@ def stall_in_a_backward_pass(gate):
 
 
 @pytest.mark.slow
-def test_a_process_that_is_stuck_between_two_exchanges_ends_the_other(tmp_path):
+def test_a_process_that_is_stuck_between_two_collectives_ends_the_other(tmp_path):
     ranks = Ranks(2, stall_in_a_backward_pass, tmp_path / "gate")
     wait_for(lambda: ranks.processes[0].exitcode is not None, 40)
     (tmp_path / "gate").touch()

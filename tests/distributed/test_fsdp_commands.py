@@ -60,7 +60,7 @@ def test_the_language_model_trains_resumes_and_is_tested_as_if_it_were_whole(tmp
 
 
 @pytest.mark.slow
-def test_a_pretrained_model_with_tied_weights_and_a_cache_is_split_and_recomputed(tmp_path):
+def test_a_pretrained_model_with_tied_weights_and_a_cache_is_sharded_and_recomputed(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("outputs"))
     save_tiny_model("tiny")
     Path("text.txt").write_text("one two three four five\n" * 30)
@@ -86,7 +86,7 @@ def test_bad_settings_are_refused(overrides, remedy, capsys):
 
 
 @pytest.mark.parametrize("parallel", ["fsdp", "replicate"])
-def test_the_command_line_builds_a_model_on_disk_only_to_split_it(parallel, monkeypatch):
+def test_the_command_line_builds_a_model_on_disk_only_to_shard_it(parallel, monkeypatch):
     moved = []
     monkeypatch.setattr(model_init, "_move_to_file", lambda module, name, param: moved.append(name))
     assert main(f"{LM} engine.max_steps=0 engine.limit_val_batches=0 parallel={parallel}".split()) == 0

@@ -1,7 +1,7 @@
 """What tasks and callbacks commonly do with parameters comes out under `parallel=fsdp` as on one process."""
 
 import functools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
 import pytest
 import torch
@@ -11,8 +11,8 @@ import xltrain as xt
 from tests.distributed.models import UNEQUAL, Block, Changing, Deep, Toggling, fit, own, place, whole
 from tests.ranks import on_ranks
 from tests.support import SGD, At, engine, features
-from xltrain.distributed.blocks import find_blocks
-from xltrain.distributed.fsdp.checks import ELEMENTWISE_OPTIMIZERS
+
+OPTIMIZERS = ("SGD", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop")
 
 
 def train(task, **settings):
@@ -121,7 +121,7 @@ class Recurrent(Deep):
 
 
 class History(xt.Callback):
-    """Its state is empty at the start. One part of it is split, and another of the same shape is not."""
+    """Its state is empty at the start. One part of it is sharded, and another of the same shape is not."""
 
     def __init__(self):
         self.state = {"sums": defaultdict(float), "recent": deque(maxlen=2), "whole": {}}
@@ -171,13 +171,13 @@ def habits(folder):
     for recompute in (False, True):
         for task in (Recurrent(), Toggling(depth=2), Changing("list")):
             found[type(task).__name__, recompute] = train(task, recompute=recompute and place()[1] > 1)
-    for kind in (*ELEMENTWISE_OPTIMIZERS, Signs):
+    for kind in (*(getattr(torch.optim, name) for name in OPTIMIZERS), Signs):
         found[kind.__name__] = train(Deep(depth=0), optimizer=functools.partial(kind, lr=0.01))
     return found | {"history": resumed_history(folder)}
 
 
 @pytest.mark.slow
-def test_two_split_processes_equal_one(tmp_path):
+def test_two_sharded_processes_equal_one(tmp_path):
     expected = habits(tmp_path / "whole")
     for found in on_ranks(2, habits, tmp_path / "split"):
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
@@ -193,4 +193,15 @@ def test_two_split_processes_equal_one(tmp_path):
     ],
 )
 def test_blocks_are_named_by_class_or_pattern(blocks, names):
-    assert list(find_blocks(Deep(depth=2), xt.Fsdp(blocks=blocks).blocks)) == names
+    task, calls = Deep(depth=2), []
+
+    def counted(name, forward, x):
+        calls.append(name)
+        return forward(x)
+
+    for name, module in task.named_modules():
+        if isinstance(module, (Block, nn.Linear)):
+            module.forward = functools.partial(counted, name, module.forward)
+    fit(task, val=None, max_steps=1, parallel=xt.Fsdp(blocks=blocks), recompute=True)
+    recomputed = [name for name, count in Counter(calls).items() if count == 2]
+    assert [name for name in recomputed if name.rpartition(".")[0] not in recomputed] == names

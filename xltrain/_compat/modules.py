@@ -6,7 +6,7 @@ The accessors run in each step and check nothing, so a feature calls `require_mo
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -68,12 +68,3 @@ def may_share_storage(tensor: Tensor) -> bool:
     if use_count is None or not hasattr(storage, "_cdata"):
         return True
     return use_count(storage._cdata) > 2  # Two of the uses are `tensor` and `storage`.
-
-
-def module_versions(state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The version of each module, which `Module.state_dict` attaches to its result. A plain dict has none."""
-    return getattr(state_dict, "_metadata", {})
-
-
-def set_module_versions(state_dict: Mapping[str, Any], versions: Mapping[str, Any]) -> None:
-    vars(state_dict)["_metadata"] = versions

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain._compat.modules import module_versions, set_module_versions
+from xltrain._compat.state_dict import module_versions, set_module_versions
 from xltrain._utils import serialization
 from xltrain._utils.console import counted, first_few
 from xltrain._utils.shards import ShardedTensor, map_state, to_full_tensors
@@ -200,8 +200,8 @@ def _with_names_of(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Mapp
         return saved
     renamed = OrderedDict(match_names(saved, current))
     # A compiled module comes after its wrapper, so its own version wins.
-    versions = {uncompiled_name(module): version for module, version in module_versions(saved).items()}
-    modules = [module for module in module_versions(current) if uncompiled_name(module) in versions]
+    versions = {uncompiled_name(module): version for module, version in (module_versions(saved) or {}).items()}
+    modules = [module for module in module_versions(current) or () if uncompiled_name(module) in versions]
     set_module_versions(renamed, {module: versions[uncompiled_name(module)] for module in modules})
     return renamed
 

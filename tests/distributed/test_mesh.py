@@ -1,4 +1,4 @@
-"""How ranks find a network interface to meet on, and how they leave."""
+"""How ranks find a network interface to meet on, and which groups they form, and how they leave."""
 
 import os
 import socket
@@ -9,7 +9,9 @@ import pytest
 import torch.distributed as dist
 
 import xltrain as xt
+from tests.ranks import on_ranks
 from xltrain.distributed import network
+from xltrain.distributed.mesh import Launch
 
 FIRST, SECOND = "10.0.0.1", "10.0.0.2"
 
@@ -54,6 +56,25 @@ def test_an_address_of_no_known_interface_names_the_variable(chosen):
 
 def test_the_real_route_to_loopback_has_the_loopback_interface():
     assert network._interface_with(network._source_address_for("127.0.0.1")) in ("lo", "lo0")
+
+
+def collectives_in_groups():
+    launch = Launch.detect(60)
+    launch.join("gloo")
+    comm = launch.new_communicator(lambda: "testing", [[0], [1, 2]])
+    own, last = launch.rank, comm.world_size - 1
+    scattered = comm.scatter(None if comm.rank else [own + 10, own + 20][: comm.world_size])
+    found = comm.rank, comm.all_gather(own), comm.all_gather_async([own])(), comm.broadcast(own, last), scattered
+    comm.close(abruptly=False)
+    return found
+
+
+def test_a_communicator_over_some_ranks_counts_within_its_group():
+    assert on_ranks(3, collectives_in_groups) == [
+        (0, [0], [[0]], 0, 10),
+        (0, [1, 2], [[1], [2]], 2, 11),
+        (1, [1, 2], [[1], [2]], 2, 21),
+    ]
 
 
 LEAVING = """

@@ -71,10 +71,8 @@ class Position:
     def from_dict(cls, saved: Any) -> Position:
         if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT or "stages" not in saved:
             raise ConfigError(f"{saved!r:.80} is not a stream's position. Pass what its state_dict() gave.")
-        names = {stored: name for name, stored in _STORED_NAMES.items()}
-        fields: dict[str, Any] = {names.get(name, name): value for name, value in saved.items()}
-        del fields["format"]
-        fields.pop("manifest", None)
+        fields = {name: value for name, value in saved.items() if name not in ("format", "manifest")}
+        fields.update({name: fields.pop(stored) for name, stored in _STORED_NAMES.items() if stored in fields})
         fields.setdefault("balance_by_size", False)  # Releases that didn't store it sharded files by count.
         fields["stages"] = json.loads(saved["stages"], object_pairs_hook=_state_from_json)
         return cls(**fields)

@@ -176,3 +176,16 @@ def test_corpora_that_are_typed_again_take_the_place_of_the_saved_ones(tmp_path,
         assert main([*command, *corpora, "epoch.steps=30", f"engine.max_steps={30 * start}", "hydra.run.dir=run"]) == 0
         shares = {tag[-1]: dict(points) for tag, points in curves(tmp_path / "run").items() if "data/share" in tag}
         assert {name for name in shares if shares[name].get(30 * start)} == set(names)
+
+
+def test_a_staged_mixture_resumes_inside_one_that_has_not_drawn_from_it_yet():
+    def build():
+        a, b, c = (source([[number] * 2] * 9, seek=True) for number in range(3))
+        chain = mix([mix([a, b], [1, 0], stages={5: [0, 1]}), c], [1, 30])
+        chain.set_epoch(0)
+        return chain
+
+    whole, stopped, resumed = list(build()), build(), build()
+    assert next(iter(stopped)) == whole[0] == [2, 2]
+    resumed.load_state_dict(stopped.state_dict())
+    assert list(resumed) == whole[1:]

@@ -199,7 +199,12 @@ class Mix(Stage):
 
 def _saved_tokens(saved: StateDict) -> int | None:
     """The token count in a mixture's state; None if the mixture was read without counting."""
-    return saved.get("tokens") if saved else 0
+    return 0 if _is_unread(saved) else saved.get("tokens")
+
+
+def _is_unread(saved: StateDict) -> bool:
+    """A mixture that an outer one has never drawn from has saved only the empty states of its parts."""
+    return all(type(value) is dict and _is_unread(value) for value in saved.values())
 
 
 class Repeat(Transform):

@@ -8,7 +8,7 @@ from torch import nn
 
 import xltrain as xt
 from tests.support import SGD, Net, assert_same, batches, engine
-from xltrain._compat import module_state, private, shortcuts
+from xltrain._compat import modules, private, shortcuts
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_the_attributes_that_capture_knows_by_name_exist():
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     optimizer.step()
     metric = pytest.importorskip("torchmetrics").MeanMetric()
-    assert {*module_state.BOOKKEEPING_ATTRIBUTES, *module_state.MODULE_TABLES} <= {*vars(metric), *vars(optimizer)}
+    assert {*modules.BOOKKEEPING_ATTRIBUTES, *modules.MODULE_TABLES} <= {*vars(metric), *vars(optimizer)}
 
 
 def test_without_dynamos_counters_only_compile_is_refused(remove):
@@ -73,8 +73,8 @@ def test_without_dynamos_counters_only_compile_is_refused(remove):
         engine(max_steps=1, compile=True).fit(Net(), batches(range(4)))
 
 
-def test_a_move_that_could_lose_gradient_hooks_is_refused(remove):
-    remove("_backward_hooks")
+def test_a_move_that_could_lose_gradient_hooks_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "_backward_hooks", property(), raising=False)
     xt.accel.Cpu().place(nn.Linear(1, 1))
     elsewhere = type("Elsewhere", (xt.accel.Accelerator,), {"device": torch.device("meta")})()
     with pytest.raises(xt.ConfigError, match=r"Moving the model .* relies on torch.Tensor._backward_hooks"):
@@ -82,7 +82,7 @@ def test_a_move_that_could_lose_gradient_hooks_is_refused(remove):
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize("lost", ["_run_cached_graph", "_functionalize_sync", "_version"])
+@pytest.mark.parametrize("lost", ["_run_cached_graph", "_functionalize_sync"])
 def test_without_a_name_of_the_replay_only_capture_is_refused(lost, remove):
     remove(lost)
     settings, data = {"accel": "xla_cpu", "optimizer": SGD, "max_steps": 1}, batches(range(8), 8)

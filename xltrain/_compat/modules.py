@@ -1,4 +1,4 @@
-"""Private attributes of `nn.Module` and `Tensor` that FSDP and activation checkpointing need.
+"""Private attributes of `nn.Module` and `Tensor`, for FSDP, activation checkpointing, capture and device moves.
 
 The accessors run in each step and check nothing, so a feature calls `require_module_internals` before it starts.
 """
@@ -31,6 +31,15 @@ gradient_hooks_of: Callable[[Tensor], tuple[Any, Any]] = operator.attrgetter(
 )
 """A tensor's two tables of gradient hooks, each of which is None or empty if it has none."""
 
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+"""The dicts in which a module keeps its members. Messages leave them out of an attribute's path."""
+
+BOOKKEEPING_ATTRIBUTES = frozenset({"_update_count", "_computed", "_forward_cache", "_opt_called"})
+"""What torchmetrics and LR schedulers update in each call, and no step's result depends on.
+
+If a release renames one, `engine.capture` runs a step that updates it unrecorded, with the same results.
+"""
+
 
 def require_module_internals(feature: str) -> None:
     """Refuse `feature` if this release of torch lacks one of the attributes above."""
@@ -42,6 +51,15 @@ def require_module_internals(feature: str) -> None:
     for name in ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks"):
         if not hasattr(tensor, name):
             raise unsupported(f"torch.Tensor.{name}", feature)
+
+
+def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Register the gradient hooks of `source` on `target`. Assigning a table registers it with autograd."""
+    backward_hooks, post_accumulate_hooks = gradient_hooks_of(source)
+    if backward_hooks:
+        target._backward_hooks = backward_hooks
+    if post_accumulate_hooks:
+        target._post_accumulate_grad_hooks = post_accumulate_hooks
 
 
 def has_forward_pre_hooks(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from xltrain._compat.module_state import copy_gradient_hooks, replace_weight
+from xltrain._compat.modules import buffers_of, copy_gradient_hooks, parameters_of, require_module_internals
 from xltrain._utils.batches import is_dense
 from xltrain.errors import ConfigError
 
@@ -31,19 +31,28 @@ def move_module(task: nn.Module, device: torch.device) -> None:
     `to` alone gives each module that shares a buffer its own copy. To and from XLA it does that to parameters too, so
     an optimizer that was built earlier would keep training the old ones.
     """
+    stays_on_host = device.type == "cpu" and all(tensor.is_cpu for tensor in _weights(task).values())
+    if stays_on_host and not torch.__future__.get_overwrite_module_params_on_conversion():
+        task.to(device)  # This replaces no weight, but a module may keep other tensors, as a torchmetrics metric does.
+        return
+    require_module_internals("Moving the model to another device")
     aliases = list(_aliases_lost_by_moving(task, device))
-    before = [(module, _direct_weights(module)) for module in task.modules()]
+    # The modules' own dicts are written to, as `setattr` would turn a buffer of class `Parameter` into a parameter.
+    entries = [
+        (table, name, tensor)
+        for module in task.modules()
+        for table in (parameters_of(module), buffers_of(module))
+        for name, tensor in table.items()
+        if tensor is not None
+    ]
     task.to(device)
     moved: dict[int, Tensor] = {}
-    for module, old_weights in before:
-        new_weights = _direct_weights(module)
-        for name, old in old_weights.items():
-            new = new_weights[name]
-            if id(old) not in moved:
-                is_swapped = isinstance(old, nn.Parameter) and new is not old and _swap_into(old, new)
-                moved[id(old)] = old if is_swapped else new
-            if moved[id(old)] is not new:
-                replace_weight(module, name, moved[id(old)])
+    for table, name, old in entries:
+        new = table[name]
+        if id(old) not in moved:
+            is_swapped = isinstance(old, nn.Parameter) and new is not old and _swap_into(old, new)
+            moved[id(old)] = old if is_swapped else new
+        table[name] = moved[id(old)]
     if aliases:
         weights = _weights(task)
         names = [view.name for alias in aliases for view in (alias.first, alias.second)]
@@ -52,13 +61,6 @@ def move_module(task: nn.Module, device: torch.device) -> None:
 
 def _weights(task: nn.Module) -> dict[str, Tensor]:
     return dict((*task.named_parameters(), *task.named_buffers()))
-
-
-def _direct_weights(module: nn.Module) -> dict[str, Tensor]:
-    """A module's parameters and buffers under all of their names, without those of its children."""
-    params = nn.Module.named_parameters(module, recurse=False, remove_duplicate=False)
-    buffers = nn.Module.named_buffers(module, recurse=False, remove_duplicate=False)
-    return dict((*params, *buffers))
 
 
 def _swap_into(old: nn.Parameter, new: Tensor) -> bool:

@@ -29,7 +29,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
-from xltrain._compat.module_state import BOOKKEEPING_ATTRIBUTES, MODULE_TABLES, version_getter
+from xltrain._compat.modules import BOOKKEEPING_ATTRIBUTES, MODULE_TABLES, require_module_internals, version_of
 from xltrain._utils import random_state
 from xltrain._utils.batches import ATOMS
 from xltrain._utils.object_graph import (
@@ -94,8 +94,8 @@ class PythonState:
         self._namespaces: list[tuple[str, Mapping[str, Any], set[str]]] = []
         """The objects of which only mentioned attributes are watched, each with those that are watched already."""
         self._packages = {type(root).__module__.partition(".")[0] for root in roots.values() if isinstance(root, Task)}
-        self._version_of = version_getter()
 
+        require_module_internals("engine.capture")
         pending: list[tuple[str, Any]] = list(roots.items())
         seen: dict[int, Any] = {}
         while pending:
@@ -143,7 +143,7 @@ class PythonState:
             return None
         if issubclass(kind, Tensor):
             if value.is_cpu:
-                self._summaries.append((path, partial(_summarize_host_tensor, value, self._version_of)))
+                self._summaries.append((path, partial(_summarize_host_tensor, value)))
             else:
                 self.tensors.append(value)
         elif issubclass(kind, RNG_TYPES):
@@ -246,7 +246,7 @@ class PythonState:
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-def _summarize_host_tensor(tensor: Tensor, version_of: Callable[[Tensor], int]) -> object:
+def _summarize_host_tensor(tensor: Tensor) -> object:
     return tensor.item() if tensor.numel() == 1 else version_of(tensor)
 
 

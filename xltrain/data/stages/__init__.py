@@ -4,5 +4,5 @@ A *chain* is such a pipeline, held by its last `Stage`. A *reader* is one DataLo
 process without workers; each runs the whole chain on its own shard of the data. A *pass* is one iteration.
 
 Read `stream.py` for what users call, `stage.py` for what a stage is and how it resumes, and `position.py` for what a
-checkpoint holds. `data/readers/seekable.py` runs a chain inside the engine.
+checkpoint holds. `data/readers/seeking.py` runs a chain inside the engine.
 """

@@ -59,9 +59,9 @@ class Stream(IterableDataset[Any]):
     def map(self, function: Callable[[Any], Any], *, random: bool = True, stateful: bool = False) -> Stream:
         """Replace each item by `function(item)`.
 
-        In a chain that resumes by position, the global RNGs are seeded for each call. `random=False` promises
-        that the function draws nothing from them, and saves that time. `stateful=True` says that its result depends
-        on earlier items, so that a resume must replay the pass.
+        In a chain that resumes by position, the global RNGs are seeded for each call. `random=False` promises that the
+        function draws nothing from them, and saves that time. `stateful=True` says that its result depends on earlier
+        items, so that a resume must replay the pass.
         """
         return self._then(partial(Map, function=_checked_function("map", function), random=random, stateful=stateful))
 

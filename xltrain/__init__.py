@@ -9,7 +9,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from xltrain._services import EpochProgress as EpochProgress
     from xltrain.api import Engine as Engine
     from xltrain.app import load as load
     from xltrain.data import Data as Data
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from xltrain.errors import XltrainError as XltrainError
     from xltrain.errors import XltrainWarning as XltrainWarning
     from xltrain.hooks import Callback as Callback
+    from xltrain.hooks import EpochProgress as EpochProgress
     from xltrain.hooks import Run as Run
     from xltrain.hooks import Snapshot as Snapshot
     from xltrain.hooks import Tracker as Tracker

@@ -1,4 +1,4 @@
-"""`Engine`: checks the settings, adds the default callbacks and tracker, and starts the loop."""
+"""`Engine`, the entry point from Python. It checks its arguments, adds the defaults, and calls into `engine/`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from xltrain.data.spec import Data, as_data, by_name
 from xltrain.distributed.factory import check_settings
 from xltrain.distributed.mesh import Launch
 from xltrain.engine import inference
-from xltrain.engine.context import Setup
+from xltrain.engine.context import CheckpointSource, RunContext
 from xltrain.engine.fit import fit
 from xltrain.engine.optim import as_schedule
 from xltrain.engine.remote_copy import check_remote
@@ -35,54 +35,6 @@ from xltrain.trackers import TensorBoard
 __all__ = ["Engine"]
 
 
-def _expect(name: str, value: object, valid: bool, rule: str) -> None:
-    if valid:
-        return
-    shown = repr(value) if isinstance(value, (str, int, float, type)) else f"a {type(value).__name__}"
-    raise ConfigError(f"{name} is {shown}, but it must be {rule}.")
-
-
-def _instances(name: str, given: Any, kind: type) -> list[Any]:
-    _expect(f"{name}s", given, isinstance(given, Iterable), f"a list. Pass {name}s=[...]")
-    listed = list(given)
-    for each in listed:
-        _expect(f"A {name}", each, isinstance(each, kind), f"an instance of a subclass of xltrain.{kind.__name__}")
-    return listed
-
-
-def _check_task(task: object) -> None:
-    _expect("The task", task, isinstance(task, Task), "an xltrain.Task. Subclass that, and define step(self, batch)")
-
-
-def _with_defaults(callbacks: list[Callback], settings: Settings, has_folder: bool) -> list[Callback]:
-    if sum(isinstance(callback, built_in.Checkpoint) for callback in callbacks) > 1:
-        raise ConfigError("There are several Checkpoint callbacks, which would write the same files. Keep one.")
-    wanted = {built_in.Checkpoint: has_folder, built_in.Progress: settings.progress}
-    callbacks += [kind() for kind in wanted if wanted[kind] and not any(isinstance(each, kind) for each in callbacks)]
-    return [each for each in callbacks if not (settings.fast_dev_run and isinstance(each, built_in.Checkpoint))]
-
-
-def _tensorboard_tracker(trackers: list[Tracker], callbacks: list[Callback]) -> TensorBoard:
-    """The user's TensorBoard tracker, or a new one. It leaves the metrics to a `TensorBoard` among the callbacks."""
-    as_tracker = [each for each in trackers if isinstance(each, TensorBoard)]
-    as_callback = [each for each in callbacks if isinstance(each, TensorBoard)]
-    if len(as_tracker) > 1:
-        raise ConfigError("There are several TensorBoard trackers, which would write each curve twice. Keep one.")
-    for listed, ignored, right_list in (
-        (as_tracker, ("on_log", "on_eval_end"), "callbacks"),
-        (as_callback, ("log_scalars", "log_text", "log_image"), "trackers"),
-    ):
-        for each, name in itertools.product(listed, ignored):
-            if getattr(type(each), name) is not getattr(TensorBoard, name):
-                raise ConfigError(
-                    f"{type(each).__name__}.{name} would never be called. Pass it in {right_list}=[...] instead."
-                )
-    tracker = next(iter(as_tracker), TensorBoard())
-    if as_callback:
-        tracker.metrics = False
-    return tracker
-
-
 class Engine:
     """Trains, evaluates and predicts with a `Task`.
 
@@ -92,21 +44,21 @@ class Engine:
     Args:
         accel: Where to compute: `"cpu"`, `"gpu"`, `"tpu"`, `"xla_cpu"`, or an `xltrain.accel.Accelerator`. `"auto"` is
             a TPU if there is one, else a GPU, else the CPU.
-        parallel: `"replicate"` gives each device the whole model. `"fsdp"`, or an `Fsdp`, splits it over the devices.
+        parallel: `"replicate"` is data parallel: each device has the whole model. `"fsdp"`, or an `Fsdp`, shards it.
         epoch: What an epoch is: `Length()`, `Steps(n)` or `Exhaust()`. None is `Length()` for map-style data, and
             `Exhaust()` for a stream.
         callbacks: `Callback`s, in the order in which their hooks run. `Checkpoint` and `Progress` are added if they
             are missing, and `run_dir` and `progress` allow.
         trackers: `Tracker`s, which get all that TensorBoard gets. With a `run_dir`, TensorBoard's is added.
         optimizer: A function of the parameters, such as `functools.partial(torch.optim.SGD, lr=0.1)`. None is AdamW
-            with a rate of 1e-3.
+            with a learning rate of 1e-3.
         scheduler: A function of the optimizer, whose scheduler advances every step; or a `Schedule`.
         max_epochs: The budget of epochs.
         max_steps: The budget of steps.
         max_tokens: The budget of tokens, over all processes: the batches' `num_tokens`, or else the sums of their
             `attention_mask`. The step that reaches it is the last.
         max_time: The budget of time, as a duration. Resumed parts count together.
-        accumulate_grad_batches: How many batches each process puts into one step.
+        accumulate_grad_batches: Gradient accumulation: how many micro-batches each process puts into one step.
         gradient_clip_val: The largest norm that the whole gradient may have, or None for no clipping.
         limit_train_batches: The most batches of each process in a pass (an int), or a fraction of the data's length (a
             float). 0 turns the stage off.
@@ -125,7 +77,7 @@ class Engine:
         compile: Whether to `torch.compile` the task's steps, or the mode to do so in, such as `"reduce-overhead"`.
         capture: Whether to record the step on XLA or a GPU, and replay it without its Python. It is your promise that
             the step depends on tensors alone. `"xla"` records on XLA only.
-        recompute: Whether the model's blocks keep no activations, and run again in the backward pass.
+        recompute: Activation checkpointing: whether the model's blocks run again in the backward pass, to save memory.
         seed: Seeds the data's order, its workers, and all that steps draw, such as dropout.
         log_every_n_steps: How often training metrics are logged. Each epoch's end logs too.
         progress: Whether to show a progress bar, or lines where there is no terminal.
@@ -190,8 +142,8 @@ class Engine:
             tracked_config = config
         _expect("tracked_config", tracked_config, isinstance(tracked_config, Mapping | None), "a dict")
         schedule, fsdp = as_schedule(scheduler), as_fsdp(parallel)
-        callbacks = _with_defaults(_instances("callback", callbacks, Callback), settings, run_dir is not None)
-        trackers = _instances("tracker", trackers, Tracker)
+        callbacks = _with_default_callbacks(_list_of("callback", callbacks, Callback), settings, run_dir is not None)
+        trackers = _list_of("tracker", trackers, Tracker)
         tensorboard, folder = _tensorboard_tracker(trackers, callbacks), None
         if run_dir is not None:
             folder = Path(run_dir).expanduser().absolute()
@@ -208,20 +160,21 @@ class Engine:
         accel.start(ProcessInfo(launch.world_size, launch.local_rank, launch.local_size))
         check_settings(settings, accel, fsdp, launch.world_size)
         launch.join(accel.backend)
-        self._setup = Setup(
+        self._settings, self._launch = settings, launch
+        self._new_context = functools.partial(
+            RunContext,
             accel=accel,
             launch=launch,
             fsdp=fsdp,
             settings=settings,
-            policy=epoch,
+            epoch_policy=epoch,
             optimizer=optimizer or functools.partial(torch.optim.AdamW, lr=1e-3),
             schedule=schedule,
             callbacks=callbacks,
             trackers=trackers,
-            open_writer=tensorboard.writer,
-            writers_tracker=tensorboard,
+            tensorboard=tensorboard,
             run_dir=folder,
-            keep=next((each.keep for each in callbacks if isinstance(each, built_in.Checkpoint)), 1),
+            keep_checkpoints=next((each.keep for each in callbacks if isinstance(each, built_in.Checkpoint)), 1),
             config=None if config is None else dict(config),
             tracked_config=None if tracked_config is None else dict(tracked_config),
         )
@@ -229,12 +182,12 @@ class Engine:
     @property
     def rank(self) -> int:
         """This process's number, from 0."""
-        return self._setup.launch.rank
+        return self._launch.rank
 
     @property
     def world_size(self) -> int:
         """How many processes the run has."""
-        return self._setup.launch.world_size
+        return self._launch.world_size
 
     def fit(
         self,
@@ -257,7 +210,7 @@ class Engine:
             init_skip: Patterns of the weights that `init` leaves as they are, such as `["head"]`. A pattern is some
                 whole parts of a dotted name, with `*` for anything.
         """
-        settings = self._setup.settings
+        settings = self._settings
         if settings.max_epochs is settings.max_steps is settings.max_tokens is settings.max_time is None:
             raise ConfigError(
                 "None of max_epochs, max_steps and max_time is set, nor max_tokens, so the run would never end. Set "
@@ -268,7 +221,7 @@ class Engine:
         skip = as_patterns("init_skip", init_skip)
         if skip and init is None and resume is None:
             raise ConfigError(f"init_skip={skip} names weights that init leaves alone, but there is no init. Add one.")
-        return fit(self._setup, task, data, loaders, resume, init, skip)
+        return fit(self._new_context(task=task), data, loaders, resume, init, skip)
 
     def evaluate(self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
         """The `test/` metrics over all processes. They are added to the run folder too.
@@ -282,7 +235,7 @@ class Engine:
         loaders = by_name("test", data)
         _expect("The test data", data, bool(loaders), "a loader, or a dict or list of them")
         _check_task(task)
-        return inference.evaluate(self._setup, task, loaders, checkpoint, "test")
+        return inference.evaluate(self._new_context(task=task), loaders, checkpoint, "test")
 
     def validate(self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
         """As `evaluate`, but the metrics are `val/`, and `limit_val_batches` applies.
@@ -295,7 +248,7 @@ class Engine:
         loaders = by_name("val", data)
         _expect("The validation data", data, bool(loaders), "a loader, or a dict or list of them")
         _check_task(task)
-        return inference.evaluate(self._setup, task, loaders, checkpoint, "val")
+        return inference.evaluate(self._new_context(task=task), loaders, checkpoint, "val")
 
     def predict(
         self, task: Task, data: Any, checkpoint: str | os.PathLike[str] | None = None, with_indices: bool = False
@@ -306,8 +259,8 @@ class Engine:
             task: What to predict with.
             data: The batches, as for `fit`.
             checkpoint: As for `evaluate`.
-            with_indices: Whether to yield `(index, output)`. The index is the batch's place in the pass, or among
-                this process's batches if the data divides itself.
+            with_indices: Whether to yield `(index, output)`. The index is the batch's position in the pass, or among
+                this process's batches if the data shards itself.
         """
         source = as_data("predict", data)
 
@@ -319,6 +272,57 @@ class Engine:
 
         return outputs()
 
-    def _predict(self, task: Task, data: Data, checkpoint: Any) -> Generator[tuple[int, Any, int | None], None, None]:
-        """With each batch's number of samples too, for the command line."""
-        return inference.predict(self._setup, task, data, checkpoint)
+    def _predict(
+        self, task: Task, data: Data, checkpoint: CheckpointSource
+    ) -> Generator[tuple[int, Any, int | None], None, None]:
+        """As `predict`, but yields `(index, output, samples)`, for the command line."""
+        return inference.predict(self._new_context(task=task), data, checkpoint)
+
+
+def _expect(name: str, value: object, valid: bool, rule: str) -> None:
+    if valid:
+        return
+    shown = repr(value) if isinstance(value, (str, int, float, type)) else f"a {type(value).__name__}"
+    raise ConfigError(f"{name} is {shown}, but it must be {rule}.")
+
+
+def _list_of(name: str, given: Any, kind: type) -> list[Any]:
+    _expect(f"{name}s", given, isinstance(given, Iterable), f"a list. Pass {name}s=[...]")
+    listed = list(given)
+    for each in listed:
+        _expect(f"A {name}", each, isinstance(each, kind), f"an instance of a subclass of xltrain.{kind.__name__}")
+    return listed
+
+
+def _check_task(task: object) -> None:
+    _expect("The task", task, isinstance(task, Task), "an xltrain.Task. Subclass that, and define step(self, batch)")
+
+
+def _with_default_callbacks(callbacks: list[Callback], settings: Settings, has_folder: bool) -> list[Callback]:
+    """The callbacks with `Checkpoint` and `Progress` added where they are wanted and missing."""
+    if sum(isinstance(callback, built_in.Checkpoint) for callback in callbacks) > 1:
+        raise ConfigError("There are several Checkpoint callbacks, which would write the same files. Keep one.")
+    wanted = {built_in.Checkpoint: has_folder, built_in.Progress: settings.progress}
+    callbacks += [kind() for kind in wanted if wanted[kind] and not any(isinstance(each, kind) for each in callbacks)]
+    return [each for each in callbacks if not (settings.fast_dev_run and isinstance(each, built_in.Checkpoint))]
+
+
+def _tensorboard_tracker(trackers: list[Tracker], callbacks: list[Callback]) -> TensorBoard:
+    """The user's TensorBoard tracker, or a new one. It leaves the metrics to a `TensorBoard` among the callbacks."""
+    as_tracker = [each for each in trackers if isinstance(each, TensorBoard)]
+    as_callback = [each for each in callbacks if isinstance(each, TensorBoard)]
+    if len(as_tracker) > 1:
+        raise ConfigError("There are several TensorBoard trackers, which would write each curve twice. Keep one.")
+    for listed, ignored, right_list in (
+        (as_tracker, ("on_log", "on_eval_end"), "callbacks"),
+        (as_callback, ("log_scalars", "log_text", "log_image"), "trackers"),
+    ):
+        for each, name in itertools.product(listed, ignored):
+            if getattr(type(each), name) is not getattr(TensorBoard, name):
+                raise ConfigError(
+                    f"{type(each).__name__}.{name} would never be called. Pass it in {right_list}=[...] instead."
+                )
+    tracker = next(iter(as_tracker), TensorBoard())
+    if as_callback:
+        tracker.metrics = False
+    return tracker

@@ -1,4 +1,4 @@
-"""The three meanings of an epoch."""
+"""The epoch policies, which say what ends an epoch. `engine/controller.py` applies them."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from xltrain._utils.console import counted
 from xltrain.errors import ConfigError
 from xltrain.settings import whole
 
+__all__ = ["Exhaust", "Length", "Steps"]
+
 
 @dataclass(frozen=True)
 class Length:
-    """An epoch is as many batches as the data's length says. If that is false, the data carries on."""
+    """An epoch is as many batches as the data's length says. If that is wrong, the data carries on."""
 
 
 class WholePass(Length):
-    """What `auto` chooses for map-style data. If its length is false, the epoch still ends where the pass does."""
+    """The default for map-style data. If its length is wrong, the epoch still ends where the pass does."""
 
     def __repr__(self) -> str:
-        return "Length()"  # Checkpoints hold this.
+        return "Length()"  # Checkpoints store this text, and a resumed run compares it.
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ Policy = Length | Steps | Exhaust
 
 
 def choose_policy(policy: Policy | None, map_style: bool, no_length: str | None) -> tuple[Policy, str]:
-    """The policy to follow and a line that explains it. `no_length` is why the data has none."""
+    """The policy to follow, and a console line that explains it. `no_length` says why the data has no length, if so."""
     why = ""
     if policy is None and not map_style:
         policy, why = Exhaust(), " (auto: the data is a stream)"

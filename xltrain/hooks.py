@@ -1,19 +1,20 @@
-"""The hooks that a run calls, and the view of the run that they get."""
+"""What users subclass to follow a run, `Callback` and `Tracker`, and the `Run` that both are given."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from xltrain._services import EpochProgress, Services
+from xltrain.errors import ConfigError
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     import torch
 
+    from xltrain.accel import Accelerator
     from xltrain.metrics import Mean, Sum
 
 __all__ = ["Callback", "EpochProgress", "Run", "Snapshot", "Tracker"]
@@ -23,6 +24,8 @@ T = TypeVar("T")
 
 class Run:
     """The run in progress. The engine makes it; tasks, callbacks and trackers read it and make requests of it.
+
+    The `run` of a task from `xltrain.load` has no engine. It drops what is logged or said, and refuses other requests.
 
     Attributes:
         task: The task.
@@ -48,10 +51,11 @@ class Run:
         best: The `step` and the `metrics` of the best checkpoint so far, or None. The callback that saves it sets this.
     """
 
-    _services: Services
-
-    def __init__(self, task: Any, accel: Any, rank: int, world_size: int) -> None:
-        self.task = task
+    def __init__(
+        self, task: Any, accel: Accelerator, rank: int, world_size: int, context: RunRequests | None = None
+    ) -> None:
+        self._context = context
+        self.task = task  # Untyped, so that callbacks can use the attributes of the user's own subclass.
         self.optimizers: list[torch.optim.Optimizer] = []
         self.accel = accel
         self.device: torch.device = accel.device
@@ -79,16 +83,17 @@ class Run:
 
         It does nothing off rank 0, or with neither a run folder nor a tracker.
         """
-        return self._services.writer()
+        return NullWriter() if self._context is None else self._context.writer()
 
     def log(self, name: str, value: torch.Tensor | float | Mean | Sum) -> None:
-        """Record a figure. Values given between two logs are averaged, over all processes.
+        """Log a value. Values given between two logs are averaged, over all processes.
 
         Args:
             name: The metric's name. In `eval_step`, one without `/` gets the loader's prefix.
             value: A number, a tensor with one element, a `Mean` or a `Sum`.
         """
-        self._services.log(name, value)
+        if self._context is not None:
+            self._context.log(name, value)
 
     def read_metric(self, name: str, reader: str = "A callback") -> float:
         """A metric's latest value, after logging what is pending. All processes must call it together.
@@ -97,17 +102,17 @@ class Run:
             name: The metric's full name. If the run has no such metric, that is a `ConfigError`.
             reader: Who asks, for that error's message.
         """
-        return self._services.read_metric(name, reader)
+        return self._engine("read_metric").read_metric(name, reader)
 
     def direction(self, name: str) -> str | None:
         """`"min"` or `"max"` for the metric's best value, or None if nothing tells.
 
-        A torchmetrics metric's `higher_is_better` decides once the sanity run has met it; else a well-known name does.
+        A torchmetrics metric's `higher_is_better` decides once the sanity run has seen it; else a well-known name does.
 
         Args:
             name: The metric's full name.
         """
-        return self._services.direction(name)
+        return self._engine("direction").direction(name)
 
     def data_version(self, name: str) -> int | None:
         """A number that changes when a resumed run computes the metric on other validation samples; None until then.
@@ -117,7 +122,7 @@ class Run:
         Args:
             name: The metric's full name.
         """
-        return self._services.data_version(name)
+        return self._engine("data_version").data_version(name)
 
     def revalidated(self, name: str) -> dict[int, dict[str, float]] | None:
         """The best checkpoints' metrics by their steps, computed again; None while the metric's earlier values hold.
@@ -128,19 +133,19 @@ class Run:
         Args:
             name: The metric's full name.
         """
-        return self._services.revalidated(name)
+        return self._engine("revalidated").revalidated(name)
 
     def epoch_progress(self) -> EpochProgress:
         """How far the present epoch has come; between two epochs, the one that has just ended."""
-        return self._services.epoch_progress()
+        return self._engine("epoch_progress").epoch_progress()
 
     def after_hooks(self, action: Callable[[], object]) -> None:
-        """Put something off until every callback has had the present hook, and has logged what it would.
+        """Defer a call until all callbacks have run the present hook, and have logged what they log there.
 
         Args:
             action: A function without arguments.
         """
-        self._services.after_hooks(action)
+        self._engine("after_hooks").after_hooks(action)
 
     def request_stop(self, reason: str = "requested") -> None:
         """End the run on all processes, within a step.
@@ -148,7 +153,7 @@ class Run:
         Args:
             reason: What the summary gives as the reason.
         """
-        self._services.request_stop(reason)
+        self._engine("request_stop").request_stop(reason)
 
     def request_checkpoint(self, agreed: bool = False) -> None:
         """Save a checkpoint, within a step.
@@ -156,7 +161,7 @@ class Run:
         Args:
             agreed: Whether all processes make this call at this same point. The save is then of this very step.
         """
-        self._services.request_checkpoint(agreed)
+        self._engine("request_checkpoint").request_checkpoint(agreed)
 
     def broadcast(self, item: T) -> T:
         """What rank 0 passes. All processes must call it together.
@@ -164,7 +169,7 @@ class Run:
         Args:
             item: Anything that can be pickled.
         """
-        return self._services.broadcast(item)
+        return self._engine("broadcast").broadcast(item)
 
     def say(self, line: str) -> None:
         """Print a line on rank 0, and put it in the log, unless the run has done so before.
@@ -172,7 +177,8 @@ class Run:
         Args:
             line: The text.
         """
-        self._services.say(line)
+        if self._context is not None:
+            self._context.say(line)
 
     def warn(self, text: str, cause: str | None = None) -> None:
         """Give an `XltrainWarning`, which the summary keeps.
@@ -181,7 +187,32 @@ class Run:
             text: What is wrong, and the remedy.
             cause: A run warns once for each cause. By default, each text is one.
         """
-        self._services.warn(cause or text, text)
+        if self._context is not None:
+            self._context.warn(cause or text, text)
+
+    def _engine(self, method: str) -> RunRequests:
+        if self._context is None:
+            raise ConfigError(
+                f"run.{method} needs a run in progress, and this task is only loaded. Use Engine.evaluate."
+            )
+        return self._context
+
+
+@dataclass(frozen=True)
+class EpochProgress:
+    """How far an epoch has come, over all processes.
+
+    Attributes:
+        steps: The steps that it has made.
+        samples: The samples that those have trained on.
+        expected_steps: The steps that it is likely to have in all, or None if that is not known yet.
+        ended_by: None until its last step; then `length`, `steps` or `exhausted`.
+    """
+
+    steps: int = 0
+    samples: int = 0
+    expected_steps: int | None = None
+    ended_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -211,7 +242,7 @@ class Callback:
         """An epoch begins. A run resumed in mid-epoch does not call this for that epoch again."""
 
     def on_before_update(self, run: Run) -> None:
-        """The gradients are final: combined, weighted and clipped. Called once for each phase."""
+        """The gradients are final: all-reduced, averaged and clipped. Called once for each phase."""
 
     def on_update(self, run: Run) -> None:
         """The weights have been updated. For tensor work only, which on XLA is part of the step's graph."""
@@ -241,7 +272,7 @@ class Callback:
         """The run is over. `error` is what ended it, or None if it ended well."""
 
     def evaluation_weights(self) -> Mapping[str, torch.Tensor]:
-        """Weights that stand in for the task's in validation and in `best.pt`, by their names in its `state_dict`."""
+        """Weights that replace the task's in validation and in `best.pt`, by their names in its `state_dict`."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -249,17 +280,17 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back the `state` that `state_dict` gave."""
+        """Restore the `state` that `state_dict` returned."""
 
 
 class Tracker:
-    """Takes a run's record somewhere: it gets all that TensorBoard gets. It is called on rank 0 only.
+    """Sends a run's logs to an experiment tracker. It gets all that TensorBoard gets, on rank 0 only.
 
     Each fit and each test is a `start`, some logs and a `finish`. An error in any of them is a warning.
     """
 
     def start(self, run: Run, run_id: str | None) -> str | None:
-        """Open the record, and return its id, which the run folder keeps.
+        """Start the tracker's run, and return its id, which the run folder keeps.
 
         Args:
             run: The run. Its `stage` is `train`, `val` or `test`.
@@ -268,14 +299,14 @@ class Tracker:
         return run_id
 
     def log_config(self, config: dict[str, Any]) -> None:
-        """Keep the settings. It is called at each start of a fit that has a config.
+        """Record the settings. It is called at each start of a fit that has a config.
 
         Args:
             config: `run.config`. On the command line, `${oc.env:...}` and other resolvers' calls are left as written.
         """
 
     def log_scalars(self, scalars: dict[str, float], step: int) -> None:
-        """Keep some figures. After a crash, the steps since the last checkpoint come again.
+        """Record some values. After a crash, the steps since the last checkpoint come again.
 
         Args:
             scalars: Metrics, timings (`perf/*`) or an epoch's size (`epoch/*`), by name.
@@ -283,7 +314,7 @@ class Tracker:
         """
 
     def log_text(self, name: str, text: str, step: int) -> None:
-        """Keep a text.
+        """Record a text.
 
         Args:
             name: Its title.
@@ -292,7 +323,7 @@ class Tracker:
         """
 
     def log_image(self, name: str, image: bytes, step: int) -> None:
-        """Keep an image.
+        """Record an image.
 
         Args:
             name: Its title.
@@ -301,11 +332,43 @@ class Tracker:
         """
 
     def flush(self) -> None:
-        """Send what is held back. It is called before each checkpoint."""
+        """Send whatever is buffered. It is called before each checkpoint."""
 
     def finish(self, status: str) -> None:
-        """Close the record.
+        """End the tracker's run.
 
         Args:
             status: `completed`, `interrupted` or `failed`.
         """
+
+
+class NullWriter:
+    """`run.writer` where there is nowhere to write: it has any method, and each does nothing."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: None
+
+
+class RunRequests(Protocol):
+    """The methods of the engine's `RunContext` that serve a `Run`, which documents each under the same name."""
+
+    def writer(self) -> Any: ...
+    def log(self, name: str, value: torch.Tensor | float | Mean | Sum) -> None: ...
+    def read_metric(self, name: str, reader: str) -> float: ...
+    def direction(self, name: str) -> str | None: ...
+    def data_version(self, name: str) -> int | None: ...
+    def revalidated(self, name: str) -> dict[int, dict[str, float]] | None: ...
+    def epoch_progress(self) -> EpochProgress: ...
+    def after_hooks(self, action: Callable[[], object]) -> None: ...
+    def request_stop(self, reason: str) -> None: ...
+    def request_checkpoint(self, agreed: bool) -> None: ...
+    def broadcast(self, item: T) -> T: ...
+    def say(self, line: str) -> None: ...
+    def warn(self, cause: str, text: str) -> None: ...
+
+
+def has_engine(run: Run) -> bool:
+    """False for the `run` of a task from `xltrain.load`."""
+    return run._context is not None

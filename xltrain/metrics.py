@@ -1,4 +1,4 @@
-"""How a step's figures are combined over batches and processes."""
+"""`Mean`, `Sum` and `Cat`: wrappers that say how a step's metric is reduced over batches and processes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Mean:
 
 @dataclass(frozen=True)
 class Sum:
-    """A figure that is added up, over batches and processes.
+    """A metric that is summed over batches and processes.
 
     Args:
         value: This batch's share.
@@ -37,7 +37,7 @@ class Sum:
 class Cat:
     """Rows to collect in evaluation. `Task.finalize` gets those of all batches and processes as one CPU tensor.
 
-    They are not logged, and training passes over them.
+    They are not logged, and training ignores them.
 
     Args:
         value: This batch's rows. Its other dimensions must be the same in every batch.

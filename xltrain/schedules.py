@@ -1,6 +1,6 @@
 """Learning-rate schedules, as factories for `Engine(scheduler=...)`.
 
-Each scales the optimizer's own rate. The warm-up is linear and reaches that rate on its last step.
+Each scales the optimizer's own learning rate. The warm-up is linear, and reaches that peak on its last step.
 The engine fills in `total_steps`: `Engine(scheduler=functools.partial(cosine, warmup_steps=100))`.
 """
 
@@ -20,11 +20,11 @@ __all__ = ["constant", "cosine", "inverse_sqrt", "linear", "wsd"]
 def constant(
     optimizer: Optimizer, warmup_steps: int = 0, *, warmup_ratio: float | None = None, total_steps: int | None = None
 ) -> LambdaLR:
-    """Warm up, then hold the rate.
+    """Warm up, then hold the learning rate.
 
     Args:
-        optimizer: Its own rate is the peak.
-        warmup_steps: How many steps the rate takes to rise to the peak.
+        optimizer: Its own learning rate is the peak.
+        warmup_steps: How many steps the learning rate takes to rise to the peak.
         warmup_ratio: The same as a share of `total_steps`. If given, it takes the place of `warmup_steps`.
         total_steps: The steps of the whole run, which the engine fills in if there is a `warmup_ratio`.
     """
@@ -39,13 +39,13 @@ def cosine(
     *,
     warmup_ratio: float | None = None,
 ) -> LambdaLR:
-    """Warm up, then fall along half a cosine to `final_ratio` of the rate at `total_steps`.
+    """Warm up, then fall along half a cosine to `final_ratio` of the peak at `total_steps`.
 
     Args:
-        optimizer: Its own rate is the peak.
+        optimizer: Its own learning rate is the peak.
         total_steps: The steps of the whole run, which the engine fills in.
-        warmup_steps: How many steps the rate takes to rise to the peak.
-        final_ratio: The last rate over the peak, from 0 to 1.
+        warmup_steps: How many steps the learning rate takes to rise to the peak.
+        final_ratio: The final learning rate over the peak, from 0 to 1.
         warmup_ratio: The warm-up's share of `total_steps`. If given, it takes the place of `warmup_steps`.
     """
     warmup = _warmup(warmup_steps, warmup_ratio, total_steps)
@@ -61,13 +61,13 @@ def linear(
     *,
     warmup_ratio: float | None = None,
 ) -> LambdaLR:
-    """Warm up, then fall in a straight line to `final_ratio` of the rate at `total_steps`.
+    """Warm up, then fall in a straight line to `final_ratio` of the peak at `total_steps`.
 
     Args:
-        optimizer: Its own rate is the peak.
+        optimizer: Its own learning rate is the peak.
         total_steps: The steps of the whole run, which the engine fills in.
-        warmup_steps: How many steps the rate takes to rise to the peak.
-        final_ratio: The last rate over the peak, from 0 to 1.
+        warmup_steps: How many steps the learning rate takes to rise to the peak.
+        final_ratio: The final learning rate over the peak, from 0 to 1.
         warmup_ratio: The warm-up's share of `total_steps`. If given, it takes the place of `warmup_steps`.
     """
     return wsd(optimizer, total_steps, warmup_steps, final_ratio, decay_ratio=1.0, warmup_ratio=warmup_ratio)
@@ -82,13 +82,13 @@ def wsd(
     decay_ratio: float = 0.2,
     warmup_ratio: float | None = None,
 ) -> LambdaLR:
-    """Warm up, hold the rate steady, then let it decay in a straight line to `final_ratio` of it at `total_steps`.
+    """Warm up, hold steady, then decay in a straight line to `final_ratio` of the peak at `total_steps`.
 
     Args:
-        optimizer: Its own rate is the peak.
+        optimizer: Its own learning rate is the peak.
         total_steps: The steps of the whole run, which the engine fills in.
-        warmup_steps: How many steps the rate takes to rise to the peak.
-        final_ratio: The last rate over the peak, from 0 to 1.
+        warmup_steps: How many steps the learning rate takes to rise to the peak.
+        final_ratio: The final learning rate over the peak, from 0 to 1.
         decay_ratio: The decay's share of `total_steps`. It never begins before the warm-up has ended.
         warmup_ratio: The warm-up's share of `total_steps`. If given, it takes the place of `warmup_steps`.
     """
@@ -103,8 +103,8 @@ def inverse_sqrt(
     """Warm up, then fall with the inverse square root of the step.
 
     Args:
-        optimizer: Its own rate is the peak.
-        warmup_steps: How many steps the rate takes to rise to the peak.
+        optimizer: Its own learning rate is the peak.
+        warmup_steps: How many steps the learning rate takes to rise to the peak.
         warmup_ratio: The same as a share of `total_steps`. If given, it takes the place of `warmup_steps`.
         total_steps: The steps of the whole run, which the engine fills in if there is a `warmup_ratio`.
     """
@@ -133,7 +133,7 @@ def _warmup(steps: int, ratio: float | None, total_steps: int | None) -> int:
 def _decay(start: int, end: int, final_ratio: float, shape: Callable[[float], float]) -> Callable[[int], float]:
     if not 0 <= final_ratio <= 1:
         raise ConfigError(
-            f"final_ratio={final_ratio!r} is the last rate over the peak rate. Give a number from 0 to 1."
+            f"final_ratio={final_ratio!r} is the final learning rate over the peak. Give a number from 0 to 1."
         )
     span = max(end - start, 1)
 

@@ -198,14 +198,14 @@ class Settings:
 
 @dataclass(frozen=True)
 class Fsdp:
-    """Splits weights, gradients and optimizer state over devices. Pass it as `Engine(parallel=...)`.
+    """Shards weights, gradients and optimizer state over devices (FSDP). Pass it as `Engine(parallel=...)`.
 
     Args:
-        shards: Over how many devices one model is split; by default, all. It must divide their number, and further
-            devices hold copies.
-        blocks: The modules whose weights are gathered one at a time: a class, a class's name, a pattern of module
-            names such as `"model.layers.*"`, or a list of those. `"auto"` is a Hugging Face model's own list, else
-            the items of `ModuleList`s. Weights outside the blocks are gathered for the whole step.
+        shards: Over how many devices one model is sharded; by default, all. It must divide their number, and further
+            devices hold replicas.
+        blocks: The modules whose weights are all-gathered one at a time: a class, a class's name, a pattern of
+            module names such as `"model.layers.*"`, or a list of those. `"auto"` is a Hugging Face model's own list,
+            else the items of `ModuleList`s. Weights outside the blocks are gathered for the whole step.
     """
 
     shards: int | None = None
@@ -227,7 +227,7 @@ class Fsdp:
         vars(self)["blocks"] = tuple(listed)
 
     def shards_among(self, devices: int) -> int:
-        """Over how many of a run's devices one model is split.
+        """Over how many of a run's devices one model is sharded.
 
         Args:
             devices: How many the run has.
@@ -242,10 +242,10 @@ class Fsdp:
 
     @staticmethod
     def gather(task: Any) -> None:
-        """Make a task that a run has split whole again, on the CPU of each process. All processes must call it.
+        """Unshard a task that a run has sharded, on the CPU of each process. All processes must call it.
 
         Args:
-            task: The task. If it is not split over processes, nothing happens.
+            task: The task. If it is not sharded over processes, nothing happens.
         """
         units = vars(task).get(UNITS)
         if units is not None:

@@ -1,4 +1,4 @@
-"""What users subclass and return: the task, a step's result, and how to optimise."""
+"""What users subclass and return: the `Task`, a step's `Out`, and the `Phase` and `Schedule` of an optimizer."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Out:
         loss: A tensor with one element: the mean over `weight` items. In evaluation it may be None.
         weight: How many items that is, such as samples or tokens; by default, the batch's size, or the
             number of its `labels` other than -100.
-        metrics: More figures, by name: numbers, tensors with one element, `Mean`s, `Sum`s, `Cat`s or torchmetrics'
+        metrics: More metrics, by name: numbers, tensors with one element, `Mean`s, `Sum`s, `Cat`s or torchmetrics'
             metrics.
     """
 
@@ -105,7 +105,7 @@ class Task(nn.Module):
         return self(batch)
 
     def finalize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
-        """More figures, from one loader's finished `metrics`. Names have no prefix, as in `metrics["loss"]`.
+        """More metrics, from one loader's finished `metrics`. Names have no prefix, as in `metrics["loss"]`.
 
         They are numbers, but for matrices and the rows of each `Cat`, which are tensors.
         """
@@ -116,5 +116,5 @@ class Task(nn.Module):
         return make(self.parameters())
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy or a pickle of the task must not drag the run along.
+        # A copy or a pickle of the task must not include the run.
         return {key: value for key, value in super().__getstate__().items() if key != "run"}

@@ -9,6 +9,7 @@ from torch import nn
 from tests.engine.test_processes import UNEQUAL, Branches, own_batches, train
 from tests.ranks import Ranks, on_ranks
 from tests.support import SGD, Net, assert_same, batches, engine, features, place, plain_loop
+from xltrain._compat import updates
 from xltrain.distributed import ddp
 from xltrain.engine import step
 
@@ -59,9 +60,9 @@ def test_a_private_name_that_is_gone_costs_only_its_shortcut(change, monkeypatch
         monkeypatch.delattr("torch.autograd.graph._engine_run_backward")
     else:
         monkeypatch.setattr(torch, "__version__", type(torch.__version__)("3.0.0"))
-    for name, operator in (("_divide", "div_"), ("_multiply", "mul_")):
+    for name, operator in (("divide_each", "div_"), ("multiply_each", "mul_")):
         monkeypatch.delattr(torch, f"_foreach_{operator}")
-        monkeypatch.setattr(step, name, step._in_place(operator))
+        monkeypatch.setattr(step, name, updates._foreach(f"torch:_foreach_{operator}", getattr(torch.Tensor, operator)))
     calls, backward = [], torch.Tensor.backward
     monkeypatch.setattr(torch.Tensor, "backward", lambda *args: calls.append(1) or backward(*args))
     data, task = batches(range(32), 8), Net()

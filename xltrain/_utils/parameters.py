@@ -19,55 +19,24 @@ from xltrain.errors import ConfigError
 _HALF = (torch.bfloat16, torch.float16)
 
 
-def half_parameters(task: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: param for name, param in task.named_parameters() if param.dtype in _HALF}
-
-
-def to_fp32(task: nn.Module) -> Callable[[], None]:
-    """Widen the bf16 and fp16 weights in place, and give the function that undoes it.
-
-    The frozen ones and the buffers go along, as an fp32 layer can't take the output of a bf16 one.
-    """
-    narrow = {name: each.dtype for name, each in _weights(task).items() if each.dtype in _HALF}
-
-    def convert(dtypes: Mapping[str, torch.dtype]) -> None:
-        weights = _weights(task)  # Moving the task to a device replaces its buffers.
-        for name, dtype in dtypes.items():
-            weights[name].grad = None
-            weights[name].data = weights[name].data.to(dtype)
-
-    convert(dict.fromkeys(narrow, torch.float32))
-    return lambda: convert(narrow)
-
-
-def _weights(task: nn.Module) -> dict[str, Tensor]:
-    return dict((*task.named_parameters(), *task.named_buffers()))
-
-
-def would_round(task: nn.Module, saved: Mapping[str, Any]) -> bool:
-    """Whether `saved` has fp32 values for parameters that the task holds in half precision."""
-    half = half_parameters(task)
-    if not half:
-        return False
-    saved = match_names(saved, task.state_dict(keep_vars=True))
-    return any(getattr(saved.get(name), "dtype", None) == torch.float32 for name in half)
-
-
 class MasterWeights:
-    """Applies `precision` to the weights of a task that is about to be placed and trained."""
+    """Converts a task's half-precision weights to fp32 for training, unless `precision` is `bf16-true`.
+
+    If all of them are frozen, as under LoRA, they stay as they are, and must then stay frozen.
+    """
 
     def __init__(self, task: nn.Module, precision: str, say: Callable[[str], None]) -> None:
-        half = half_parameters(task)
+        half = _half_parameters(task)
         trained = [param for param in half.values() if param.requires_grad]
         self.frozen_half: dict[str, nn.Parameter] = {}
         """The parameters that stay in half precision because nothing trains them."""
-        self._widened = bool(trained) and precision != "bf16-true"
+        self._converted = bool(trained) and precision != "bf16-true"
         if precision == "bf16-true" and not half:
             raise ConfigError(
                 f"precision=bf16-true trains weights in the type that they have, but {type(task).__name__} has none "
                 "in bf16. Load or convert it with .bfloat16(), or use precision=bf16 for mixed precision."
             )
-        if self._widened:
+        if self._converted:
             stored = str(trained[0].dtype).removeprefix("torch.")
             say(f"precision: the {stored} weights are now fp32, to keep small updates; bf16-true leaves them as loaded")
             to_fp32(task)
@@ -76,13 +45,13 @@ class MasterWeights:
             say("precision: the frozen weights stay in half precision, as loaded; the trained ones are fp32")
         self._task = task
 
-    def note_frozen(self) -> None:
-        """Call it once the task is placed, which may give it new parameters."""
+    def find_frozen_half(self) -> None:
+        """Call it once the task is on its device, since moving it may replace its parameters."""
         if self._keeps_half:
-            self.frozen_half = half_parameters(self._task)
+            self.frozen_half = _half_parameters(self._task)
 
-    def thawed(self) -> ConfigError | None:
-        """The error, if a parameter that was left in half precision has come to be trained."""
+    def unfrozen_half_error(self) -> ConfigError | None:
+        """The error to raise if a parameter that was left in half precision has been unfrozen, else None."""
         name = next((name for name, param in self.frozen_half.items() if param.requires_grad), None)
         if name is None:
             return None
@@ -92,17 +61,51 @@ class MasterWeights:
         )
 
     @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Name the cause where a step gives the widened weights a tensor of their earlier type."""
+    def explaining_dtype_errors(self) -> Iterator[None]:
+        """Explain the error of a step that gives the converted weights a half-precision input."""
         try:
             yield
         except RuntimeError as error:
-            if not (self._widened and re.search("BFloat16|Half", str(error)) and "type" in str(error)):
+            if not (self._converted and re.search("BFloat16|Half", str(error)) and "type" in str(error)):
                 raise
             raise ConfigError(
                 f"The weights were made fp32 for training, and the step then failed: {error}. Give the model fp32 "
                 "inputs, use precision=bf16 for mixed precision, or precision=bf16-true to keep the weights as loaded."
             ) from error
+
+
+def _half_parameters(task: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: param for name, param in task.named_parameters() if param.dtype in _HALF}
+
+
+def to_fp32(task: nn.Module) -> Callable[[], None]:
+    """Convert the bf16 and fp16 weights to fp32 in place, and return the function that undoes it.
+
+    The frozen ones and the buffers go along, as an fp32 layer can't take the output of a bf16 one.
+    """
+    half_dtypes = {name: each.dtype for name, each in _weights(task).items() if each.dtype in _HALF}
+
+    def convert(dtypes: Mapping[str, torch.dtype]) -> None:
+        weights = _weights(task)  # Moving the task to a device replaces its buffers.
+        for name, dtype in dtypes.items():
+            weights[name].grad = None
+            weights[name].data = weights[name].data.to(dtype)
+
+    convert(dict.fromkeys(half_dtypes, torch.float32))
+    return lambda: convert(half_dtypes)
+
+
+def _weights(task: nn.Module) -> dict[str, Tensor]:
+    return dict((*task.named_parameters(), *task.named_buffers()))
+
+
+def would_round(task: nn.Module, saved: Mapping[str, Any]) -> bool:
+    """Whether `saved` has fp32 values for parameters that the task holds in half precision."""
+    half = _half_parameters(task)
+    if not half:
+        return False
+    saved = match_names(saved, task.state_dict(keep_vars=True))
+    return any(getattr(saved.get(name), "dtype", None) == torch.float32 for name in half)
 
 
 def refuse_lazy_modules(task: nn.Module, who_needs: str) -> None:

@@ -1,5 +1,4 @@
-"""The training loop and its parts. Users reach them through `xltrain.Engine`."""
+"""The training loop and its parts. This package is private: users reach it through `xltrain.Engine`.
 
-from xltrain.storage.records import Result
-
-__all__ = ["Result"]
+`fit.py` builds a run from the `RunContext` of `context.py`. `loop.py` is the loop, and `step.py` one step of it.
+"""

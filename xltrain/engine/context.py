@@ -1,54 +1,310 @@
-"""Builds the parts that a fit, a test and a prediction all need, and holds their resources.
+"""The run context: `Engine`'s arguments, and the resources of one call of `fit`, `evaluate` or `predict`.
 
-Only `_fit` and `_inference` see the bundle. They take it apart, and hand each further part what it uses.
+The loop, the step, the evaluator and the saver all take it. Callbacks and tasks see only its `run`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from xltrain._services import EpochProgress
+from xltrain._utils import random_state
 from xltrain._utils.console import Console, logger
 from xltrain.accel import Accelerator, RunOptions
 from xltrain.checkpoint.resolve import CheckpointResolver
 from xltrain.checkpoint.state import LoadedCheckpoint
 from xltrain.data._worker_process import protecting_hidden_workers
-from xltrain.data.feed import Feed, FeedFactory
+from xltrain.data.feed import Feed
 from xltrain.data.spec import Data
 from xltrain.distributed.comm import SAVE, STOP, Communicator, LoaderWait, SyncedFlags
 from xltrain.distributed.factory import create_strategy
 from xltrain.distributed.mesh import Launch
 from xltrain.distributed.strategy import Strategy
-from xltrain.engine._activity import Activity
-from xltrain.engine._generators import StepRng
 from xltrain.engine.capture.manager import CaptureManager
-from xltrain.engine.evaluate import Evaluator, open_feeds
+from xltrain.engine.controller import EpochController
 from xltrain.engine.hooks import HookRunner
-from xltrain.engine.logger import MetricLogger, Trackers
+from xltrain.engine.logger import MetricLogger, TrackerGroup, WriterSource
 from xltrain.engine.metrics import weighted_by_labels
 from xltrain.engine.remote_copy import RemoteCopy
 from xltrain.engine.signals import SignalGuard
+from xltrain.engine.validation_data import MetricsByStep, ValidationData
 from xltrain.epochs import Policy
 from xltrain.errors import ConfigError, Interrupted, XltrainError
-from xltrain.hooks import Callback, Run, Tracker
+from xltrain.hooks import Callback, EpochProgress, Run, Tracker
 from xltrain.settings import Fsdp, Limit, Settings
 from xltrain.storage.run_folder import RunFolder, lock_for_run
 from xltrain.task import Schedule, Task
 
+T = TypeVar("T")
+CheckpointSource = str | os.PathLike[str] | None
+
 _open_runs: weakref.WeakSet[Run] = weakref.WeakSet()
-_large_ended_runs: weakref.WeakSet[Run] = weakref.WeakSet()
-_LARGE_ELEMENTS = 1 << 22
+_ended_large_runs: weakref.WeakSet[Run] = weakref.WeakSet()
+_LARGE_PARAMETER_COUNT = 1 << 22
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class RunContext:
+    """`Engine` makes one for each call, from its checked arguments. `open` adds the parts that all calls need."""
+
+    task: Task
+    settings: Settings
+    accel: Accelerator
+    launch: Launch
+    fsdp: Fsdp | None
+    epoch_policy: Policy | None
+    optimizer: Callable[..., Optimizer]
+    schedule: Schedule | None
+    callbacks: Sequence[Callback]
+    trackers: Sequence[Tracker]
+    tensorboard: WriterSource
+    run_dir: Path | None
+    keep_checkpoints: int
+    """How many recent checkpoints stay in the remote copy."""
+    config: dict[str, Any] | None
+    tracked_config: dict[str, Any] | None
+
+    # What `open` adds.
+    run: Run = field(init=False)
+    console: Console = field(init=False)
+    comm: Communicator = field(init=False)
+    flags: SyncedFlags = field(init=False)
+    signal_guard: SignalGuard = field(init=False)
+    hooks: HookRunner = field(init=False)
+    folder: RunFolder | None = field(init=False)
+    """The run folder, on the one process that writes the metrics and the summary there."""
+    remote: RemoteCopy = field(init=False)
+    resolver: CheckpointResolver = field(init=False)
+    tracker: TrackerGroup = field(init=False)
+    logger: MetricLogger = field(init=False)
+    strategy: Strategy = field(init=False)
+    captures: CaptureManager = field(init=False)
+    rng: StepRng = field(init=False)
+
+    # What changes during the call.
+    activity: str = "starting"
+    """What the process is doing, for error messages."""
+    stop_reason: str = ""
+    """What this process has passed to `run.request_stop`."""
+    controller: EpochController | None = None
+    """Set during a fit, for `run.epoch_progress`."""
+    validation_data: ValidationData | None = None
+    """Set during a fit, for `run.data_version` and `run.revalidated`."""
+
+    @contextlib.contextmanager
+    def open(self, stage: str, writes: bool) -> Iterator[None]:
+        """Hold the device and the process group. A call that `writes` also locks the run folder and handles signals."""
+        settings, launch = self.settings, self.launch
+        self.console = console = Console(launch.rank)
+        self.say, self.warn = console.say, console.warn
+        _free_dropped_tasks(self.task)
+        with contextlib.ExitStack() as stack:
+            options = RunOptions(console.say, console.warn, settings.matmul_precision, settings.channels_last)
+            self.accel = stack.enter_context(self.accel.running(options))
+            self.run = run = Run(self.task, self.accel, launch.rank, launch.world_size, self)
+            run.stage, run.run_dir, run.config, run.max_epochs = stage, self.run_dir, self.config, settings.max_epochs
+            self.comm = comm = launch.new_communicator(self.describe_activity)
+            stack.push(lambda kind, *_: comm.close(abruptly=kind not in (None, GeneratorExit)))
+            self.flags, self._loader_wait = SyncedFlags(comm), LoaderWait()
+            self.signal_guard = SignalGuard(self.flags, self._loader_wait, launch.rank, launch.timeout)
+            stack.enter_context(self.signal_guard.guarding(handles_signals=writes))
+            stack.enter_context(protecting_hidden_workers())
+            self.hooks = HookRunner(self.callbacks, run)
+            self._open_outputs(stack, writes)
+            stack.enter_context(_attached(self.task, run))
+            self.strategy = strategy = create_strategy(self.task, self.accel, comm, self.fsdp, launch.timeout)
+            # The task keeps its `run` afterwards, and with it this context, which must then hold no device memory.
+            stack.callback(delattr, self, "strategy")
+            stack.push(lambda kind, error, traceback: strategy.close(error))
+            self.captures = CaptureManager(settings, run, strategy, self.logger)
+            stack.callback(delattr, self, "captures")
+            stack.callback(self.captures.close)
+            self.rng = StepRng(settings.seed, strategy.step_comm.rank, self.accel)
+            yield
+
+    def _open_outputs(self, stack: contextlib.ExitStack, writes: bool) -> None:
+        """Open the run folder, its remote copy, the trackers and the metric logger."""
+        settings, console = self.settings, self.console
+        is_writer = writes and self._lock_folder(stack)
+        self.folder = RunFolder(self.run_dir) if is_writer and self.run_dir is not None else None
+        self.remote = RemoteCopy(self.folder, settings.remote, self.keep_checkpoints, self.launch.timeout, console)
+        stack.callback(self.remote.close)
+        self.resolver = CheckpointResolver(
+            self.run_dir, settings.remote, self.remote.mirror, self.comm, console.warn, self.fsdp is not None
+        )
+        stack.callback(self.resolver.discard_downloads)
+        trackers = list(self.trackers) if is_writer else []
+        if self.remote.mirror is not None:
+            trackers.append(self.remote)
+        self.tracker = TrackerGroup(self.run, trackers, self.tensorboard)
+        stack.push(lambda kind, error, traceback: self.tracker.finish(status_after(error)))
+        self.logger = MetricLogger(self.run, self.folder, self.tracker, self.hooks, self.comm, console)
+        stack.callback(self.logger.close)
+        self.log = self.logger.add_value
+
+    def _lock_folder(self, stack: contextlib.ExitStack) -> bool:
+        """Lock the run folder, if there is one. Returns whether this process writes to it and to the trackers."""
+        path = self.run_dir
+        if path is not None:
+            self.comm.on_rank_zero(lambda: stack.enter_context(lock_for_run(path)))
+        if self.comm.rank:
+            return False
+        # `fast_dev_run` must not overwrite the results of a real run.
+        return not (path is not None and self.settings.fast_dev_run and RunFolder(path).checkpoints.path.exists())
+
+    def new_feed(
+        self, data: Data, name: str, micro_batches: int = 1, limit: Limit = None, limit_name: str = "limit"
+    ) -> Feed:
+        """A feed of `data`. Every process is a data-parallel rank, so the data's group is the world."""
+        return Feed(
+            data,
+            name,
+            seed=self.settings.seed,
+            data_group=self.comm,
+            world=self.comm,
+            flags=self.flags,
+            console=self.console,
+            loader_wait=self._loader_wait,
+            compare_shapes=self.accel.one_program,
+            micro_batches=micro_batches,
+            limit=limit,
+            limit_name=limit_name,
+        )
+
+    def prepare_step(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """One of the task's steps that return a loss, with autocast, compilation and the default weight applied."""
+        prepared = self.strategy.prepare_step(step, self.settings.compute_precision, self.settings.compile)
+        return weighted_by_labels(prepared, self.task, self.console.say)
+
+    def read_checkpoint(self, argument: str, source: CheckpointSource) -> LoadedCheckpoint | None:
+        """The checkpoint that the user passed as `argument`, or None if there is none. This is a collective."""
+        if source is None:
+            return None
+        return self.resolver.resolve(argument, source, self.folder)
+
+    def share_warnings(self) -> None:
+        """Give every process the warnings of all, for the summary."""
+        for of_rank in self.comm.all_gather(self.console.warnings):
+            for cause, text in list(of_rank.items()):
+                self.console.warn(cause, text)
+
+    def describe_activity(self) -> str:
+        if not self.run.step:
+            return self.activity
+        return f"{self.activity}, after step {self.run.step:,}"
+
+    @contextlib.contextmanager
+    def ending(self) -> Iterator[None]:
+        """After the block, call every `on_end`. First log the rank and the activity of an error that doesn't say."""
+        self_explaining = XltrainError if self.run.world_size == 1 else ConfigError
+        with self.hooks.calling_on_end():
+            try:
+                yield
+            except Exception as error:
+                if not isinstance(error, self_explaining):
+                    rank, activity = self.run.rank, self.describe_activity()
+                    logger.error(f"Rank {rank} failed while {activity}: {type(error).__name__}")
+                raise
+
+    # The requests of `Run`. `open` binds `log`, `say` and `warn`, which a step may call, directly to their targets.
+
+    def writer(self) -> Any:
+        return self.tracker.writer()
+
+    def read_metric(self, name: str, reader: str) -> float:
+        return self.logger.read(name, reader)
+
+    def direction(self, name: str) -> str | None:
+        return self.logger.direction(name)
+
+    def data_version(self, name: str) -> int | None:
+        return None if self.validation_data is None else self.validation_data.version(name)
+
+    def revalidated(self, name: str) -> MetricsByStep | None:
+        return None if self.validation_data is None else self.validation_data.revalidated(name)
+
+    def epoch_progress(self) -> EpochProgress:
+        return EpochProgress() if self.controller is None else self.controller.progress()
+
+    def after_hooks(self, action: Callable[[], object]) -> None:
+        self.hooks.after_hooks(action)
+
+    def request_stop(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
+        self.flags.request(STOP)
+
+    def request_checkpoint(self, agreed: bool) -> None:
+        if agreed:
+            self.flags.set(SAVE)
+        else:
+            self.flags.request(SAVE)
+
+    def broadcast(self, item: T) -> T:
+        return self.comm.broadcast(item)
+
+
+class StepRng:
+    """The RNGs that steps draw from, as for dropout: torch's, Python's and NumPy's on the host, and the device's.
+
+    `rank` is this process's number among those that must draw differently.
+    """
+
+    def __init__(self, seed: int, rank: int, accel: Accelerator) -> None:
+        self._seed = seed
+        self._rank = rank
+        self._kind = accel.kind
+        self._device = accel.generator
+
+    def seed(self, *purpose: object) -> None:
+        """Seed them for this rank and `purpose`. With none, rank 0 starts where `torch.manual_seed(seed)` would."""
+        self._set_seed(random_state.derive(self._seed, self._rank, *purpose) if purpose or self._rank else self._seed)
+
+    @contextlib.contextmanager
+    def fork(self) -> Iterator[None]:
+        """Restore the RNG state after the block, as `torch.random.fork_rng` does."""
+        host, device = random_state.capture(), self._device.get_state()
+        try:
+            yield
+        finally:
+            random_state.restore(host)
+            self._device.set_state(device)
+
+    @contextlib.contextmanager
+    def same_on_all_ranks(self, *purpose: object) -> Iterator[None]:
+        with self.fork():
+            self._set_seed(random_state.derive(self._seed, *purpose))
+            yield
+
+    def device_state(self) -> dict[str, Any]:
+        """Keyed by the kind of device, since another kind could not use it."""
+        return {self._kind: self._device.get_state()}
+
+    def restore(self, host: random_state.State, devices: dict[str, Any]) -> None:
+        random_state.restore(host)
+        if devices.get(self._kind) is not None:
+            self._device.set_state(devices[self._kind])
+
+    def _set_seed(self, seed: int) -> None:
+        random_state.seed(seed)
+        self._device.manual_seed(seed)
+
+
+def status_after(error: BaseException | None) -> str:
+    """The status of a run that ended with this error, or with none."""
+    if error is None:
+        return "completed"
+    if isinstance(error, (Interrupted, KeyboardInterrupt)):
+        return "interrupted"
+    return "failed"
 
 
 def is_running(task: Task) -> bool:
@@ -57,182 +313,9 @@ def is_running(task: Task) -> bool:
     return isinstance(run, Run) and run in _open_runs
 
 
-def _free_dropped_tasks(task: Task) -> None:
-    """A task and its run refer to each other, so one that was dropped keeps its memory until a full collection."""
-    if any(run.task is not task for run in _large_ended_runs):
-        _large_ended_runs.clear()
-        gc.collect()
-
-
-def status_after(error: BaseException | None) -> str:
-    if error is None:
-        return "completed"
-    if isinstance(error, (Interrupted, KeyboardInterrupt)):
-        return "interrupted"
-    return "failed"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Basics:
-    """The parts of one call of the engine on this process."""
-
-    settings: Settings
-    run: Run
-    accel: Accelerator
-    strategy: Strategy
-    comm: Communicator
-    flags: SyncedFlags
-    console: Console
-    activity: Activity
-    new_feed: FeedFactory
-    guard: SignalGuard
-    generators: StepRng
-    hooks: HookRunner
-    record: MetricLogger
-    trackers: Trackers
-    services: RunServices
-    remote: RemoteCopy
-    resolver: CheckpointResolver
-    captures: CaptureManager
-    folder: RunFolder | None
-    """The run folder, if this process is to write the record there."""
-
-    def fetch(self, argument: str, value: str | os.PathLike[str] | None) -> LoadedCheckpoint | None:
-        if value is None:
-            return None
-        return self.resolver.resolve(argument, value, self.folder)
-
-    def evaluator(self, stage: str, loaders: dict[str | None, Data], limit: Limit) -> Evaluator:
-        flags, settings, task = self.flags, self.settings, self.run.task
-        step = self.strategy.prepare_step(task.eval_step, settings.compute_precision, settings.compile)
-        return Evaluator(
-            stage,
-            functools.partial(open_feeds, stage, loaders, limit, self.new_feed),
-            weighted_by_labels(step, task, self.console.say),
-            run=self.run,
-            strategy=self.strategy,
-            comm=self.comm,
-            record=self.record,
-            generators=self.generators,
-            activity=self.activity,
-            signal=lambda: flags.signal,
-            warn=self.console.warn,
-            capture=self.captures.make("evaluation", {"eval_step": self.run.task.eval_step}),
-        )
-
-    def share_warnings(self) -> None:
-        """Give every process the warnings of all, for the summary."""
-        for view in self.comm.all_gather(self.console.warnings):
-            for cause, text in list(view.items()):
-                self.console.warn(cause, text)
-
-    @contextlib.contextmanager
-    def ending(self) -> Iterator[None]:
-        """Say where an error that does not explain itself came from, and call every `on_end`."""
-        explained = XltrainError if self.run.world_size == 1 else ConfigError
-        with self.hooks.calling_on_end():
-            try:
-                yield
-            except Exception as error:
-                if not isinstance(error, explained):
-                    logger.error(
-                        f"Rank {self.run.rank} failed while {self.activity.describe()}: {type(error).__name__}"
-                    )
-                raise
-
-
 @contextlib.contextmanager
-def opened(setup: Setup, task: Task, stage: str, writes: bool) -> Iterator[Basics]:
-    """Hold the device and the line to the other processes; if the call `writes`, also the folder and the signals."""
-    settings, launch, console = setup.settings, setup.launch, Console(setup.launch.rank)
-    _free_dropped_tasks(task)
-    with contextlib.ExitStack() as stack:
-        options = RunOptions(console.say, console.warn, settings.matmul_precision, settings.channels_last)
-        accel = stack.enter_context(setup.accel.running(options))
-        run = Run(task, accel, launch.rank, launch.world_size)
-        run.run_dir, run.config, run.stage, run.max_epochs = setup.run_dir, setup.config, stage, settings.max_epochs
-        activity = Activity(run)
-        comm = launch.new_communicator(activity.describe)
-        stack.push(lambda kind, *_: comm.close(abruptly=kind not in (None, GeneratorExit)))
-        flags, loader_wait = SyncedFlags(comm), LoaderWait()
-        guard = SignalGuard(
-            flags, loader_wait, launch.rank, launch.timeout, give_up=functools.partial(_say_stuck, launch.rank)
-        )
-        stack.enter_context(guard.guarding(handles_signals=writes))
-        stack.enter_context(protecting_hidden_workers())
-        records = writes and _claim_folder(stack, setup, comm)
-        folder = None
-        if records and setup.run_dir is not None:
-            folder = RunFolder(setup.run_dir)
-        hooks = HookRunner(setup.callbacks, run)
-        remote = RemoteCopy(folder, settings.remote, setup.keep, launch.timeout, console)
-        stack.callback(remote.close)
-        resolver = CheckpointResolver(
-            setup.run_dir, settings.remote, remote.mirror, comm, console.warn, setup.fsdp is not None
-        )
-        stack.callback(resolver.discard_downloads)
-        tracking = list(setup.trackers) if records else []
-        if remote.mirror is not None:
-            tracking.append(remote)
-        trackers = Trackers(run, tracking, setup.open_writer, setup.writers_tracker)
-        stack.push(lambda kind, error, traceback: trackers.finish(status_after(error)))
-        record = MetricLogger(run, folder, trackers, hooks.call, comm, console)
-        stack.callback(record.close)
-        run._services = services = RunServices(record, trackers, hooks, comm, flags, console)
-        stack.enter_context(_lent(task, run))
-        strategy = create_strategy(task, accel, comm, setup.fsdp, launch.timeout)
-        stack.push(lambda kind, error, traceback: strategy.close(error))
-        captures = stack.enter_context(contextlib.closing(CaptureManager(settings, run, strategy, record)))
-        yield Basics(
-            settings=settings,
-            run=run,
-            accel=accel,
-            strategy=strategy,
-            comm=comm,
-            flags=flags,
-            console=console,
-            activity=activity,
-            new_feed=functools.partial(
-                Feed,
-                seed=settings.seed,
-                data_group=comm,
-                world=comm,
-                flags=flags,
-                console=console,
-                loader_wait=loader_wait,
-                compare_shapes=accel.one_program,
-            ),
-            guard=guard,
-            generators=StepRng(settings.seed, strategy.step_comm.rank, accel),
-            hooks=hooks,
-            record=record,
-            trackers=trackers,
-            services=services,
-            remote=remote,
-            resolver=resolver,
-            captures=captures,
-            folder=folder,
-        )
-
-
-def _say_stuck(rank: int, error: BaseException) -> None:
-    logger.error(f"{error} It cannot be interrupted, so rank {rank} exits.")
-
-
-def _claim_folder(stack: contextlib.ExitStack, setup: Setup, comm: Communicator) -> bool:
-    """Lock the run folder, if there is one, and tell whether this process keeps the run's record."""
-    path = setup.run_dir
-    if path is not None:
-        comm.on_rank_zero(lambda: stack.enter_context(lock_for_run(path)))
-    if comm.rank:
-        return False
-    # A quick try-out must leave the record of a real run as it is.
-    return not (path is not None and setup.settings.fast_dev_run and RunFolder(path).checkpoints.path.exists())
-
-
-@contextlib.contextmanager
-def _lent(task: Task, run: Run) -> Iterator[None]:
-    """Give the task its `run`. It keeps that afterwards, unless it was in the middle of another."""
+def _attached(task: Task, run: Run) -> Iterator[None]:
+    """Set `task.run`. It stays set afterwards, unless the task was in the middle of another run."""
     outer = task.run if is_running(task) else run
     task.run = run
     _open_runs.add(run)
@@ -241,74 +324,12 @@ def _lent(task: Task, run: Run) -> Iterator[None]:
     finally:
         _open_runs.discard(run)
         task.run = outer
-        if sum(param.numel() for param in task.parameters() if not is_lazy(param)) >= _LARGE_ELEMENTS:
-            _large_ended_runs.add(run)
+        if sum(param.numel() for param in task.parameters() if not is_lazy(param)) >= _LARGE_PARAMETER_COUNT:
+            _ended_large_runs.add(run)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    accel: Accelerator
-    launch: Launch
-    fsdp: Fsdp | None
-    settings: Settings
-    policy: Policy | None
-    optimizer: Callable[..., Optimizer]
-    schedule: Schedule | None
-    callbacks: Sequence[Callback]
-    trackers: Sequence[Tracker]
-    open_writer: Callable[[Run, Tracker], Any]
-    """Makes `run.writer`, given a tracker for it to pass things on to."""
-    writers_tracker: Tracker
-    """The tracker that has what that writer is given without being passed it."""
-    run_dir: Path | None
-    keep: int
-    """How many recent checkpoints stay in the remote copy."""
-    config: dict[str, Any] | None
-    tracked_config: dict[str, Any] | None
-
-
-T = TypeVar("T")
-
-
-def no_version(name: str) -> None:
-    return None
-
-
-class RunServices:
-    """The `Services` of one run."""
-
-    def __init__(
-        self,
-        record: MetricLogger,
-        trackers: Trackers,
-        hooks: HookRunner,
-        comm: Communicator,
-        flags: SyncedFlags,
-        console: Console,
-    ) -> None:
-        self.stop_reason = ""
-        self.epoch_progress: Callable[[], EpochProgress] = EpochProgress
-        self.writer = trackers.writer
-        self.log = record.note
-        self.read_metric = record.read
-        self.direction = record.directions.of
-        self.data_version: Callable[[str], int | None] = no_version
-        self.revalidated: Callable[[str], dict[int, dict[str, float]] | None] = no_version
-        self.after_hooks = hooks.after_hooks
-        self.say = console.say
-        self.warn = console.warn
-        self._comm = comm
-        self._flags = flags
-
-    def request_stop(self, reason: str) -> None:
-        self.stop_reason = self.stop_reason or reason
-        self._flags.request(STOP)
-
-    def request_checkpoint(self, agreed: bool) -> None:
-        if agreed:
-            self._flags.set(SAVE)
-        else:
-            self._flags.request(SAVE)
-
-    def broadcast(self, item: T) -> T:
-        return self._comm.broadcast(item)
+def _free_dropped_tasks(task: Task) -> None:
+    """A task and its run refer to each other, so a task that was dropped keeps its memory until a full collection."""
+    if any(run.task is not task for run in _ended_large_runs):
+        _ended_large_runs.clear()
+        gc.collect()

@@ -1,4 +1,4 @@
-"""Asks a task for its optimizers, and looks after them: schedules, state, and the modes that some have."""
+"""Builds a task's optimizers and learning-rate schedulers, advances the schedulers, and saves and restores both."""
 
 from __future__ import annotations
 
@@ -15,36 +15,27 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from xltrain import schedules
+from xltrain._compat.updates import NESTED_SCHEDULERS, check_nested_schedulers, silence_step_order_warning
 from xltrain._utils import serialization
 from xltrain._utils.metric_direction import mode_conflict, require_direction
 from xltrain._utils.weight_names import names_matching, uncompiled_name
+from xltrain.accel import Accelerator
 from xltrain.distributed.strategy import Strategy
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
 from xltrain.task import Phase, Schedule, Task
 
-
-def as_schedule(scheduler: Callable[..., Any] | Schedule | None) -> Schedule | None:
-    if scheduler is None or isinstance(scheduler, Schedule):
-        return scheduler
-    return Schedule(scheduler)
-
-
-def params_of(optimizer: Optimizer) -> list[Tensor]:
-    groups = optimizer.param_groups
-    if len(groups) == 1:
-        return groups[0]["params"]
-    return [param for group in groups for param in group["params"]]
+# These choose a kernel, so they belong to the device that a run is on, not to its checkpoint.
+_KERNEL_OPTIONS = ("fused", "foreach", "capturable")
+# Schedulers change these.
+_SCHEDULED_OPTIONS = ("lr", "momentum", "betas")
+_AUTO = "auto"
+# Libraries' norms, such as LlamaRMSNorm, share no base class with torch's.
+_NORM = re.compile(r"Norm(?![a-z])")
 
 
-def needs_closure(optimizer: Optimizer) -> bool:
-    """Whether its `step` computes the loss by itself, as LBFGS's does."""
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is inspect.Parameter.empty
-
-
-def phases_of(task: Task, factory: Callable[..., Optimizer]) -> list[Phase]:
-    """A task with one optimizer has one phase, without a name."""
+def build_phases(task: Task, factory: Callable[..., Optimizer]) -> list[Phase]:
+    """Call `Task.optimizers`. A task with one optimizer gets one phase, without a name."""
 
     def make(params: Any, **changes: Any) -> Optimizer:
         if isinstance(params, nn.Module):
@@ -72,141 +63,56 @@ def phases_of(task: Task, factory: Callable[..., Optimizer]) -> list[Phase]:
     return phases
 
 
-class Schedules:
-    """Each optimizer once, with its schedule."""
+class Optimizers:
+    """The phases' optimizers, each with its scheduler. An optimizer that several phases share is here once."""
 
     def __init__(self, phases: list[Phase], default: Schedule | None, run: Run, strategy: Strategy) -> None:
         self._task = run.task
         self._strategy = strategy
-        self._pairs: dict[Optimizer, Scheduled] = {}
+        self._scheduled: dict[Optimizer, ScheduledOptimizer] = {}
         for phase in phases:
-            if phase.optimizer not in self._pairs:
-                self._pairs[phase.optimizer] = Scheduled(phase.optimizer, as_schedule(phase.scheduler) or default, run)
+            if phase.optimizer not in self._scheduled:
+                self._scheduled[phase.optimizer] = ScheduledOptimizer(
+                    phase.optimizer, as_schedule(phase.scheduler) or default, run
+                )
 
-    def at(self, interval: str) -> list[Scheduled]:
-        return [each for each in self._pairs.values() if each.interval == interval]
+    def scheduled_every(self, interval: str) -> list[ScheduledOptimizer]:
+        """Those whose scheduler advances after every `step`, `epoch` or `eval`."""
+        return [each for each in self._scheduled.values() if each.interval == interval]
 
     def advance(self, interval: str) -> None:
-        for scheduled in self.at(interval):
+        for scheduled in self.scheduled_every(interval):
             scheduled.advance()
 
-    def check_modes(self) -> None:
-        for scheduled in self.at("eval"):
-            scheduled.check_mode()
+    def check_plateau_modes(self) -> None:
+        for scheduled in self.scheduled_every("eval"):
+            scheduled.check_plateau_mode()
 
     def state_dict(self) -> list[dict[str, Any]]:
-        states = [each.state_dict() for each in self._pairs.values()]
+        states = [each.state_dict() for each in self._scheduled.values()]
         if self._strategy.is_sharded:
-            for optimizer, state in zip(self._pairs, states, strict=True):
-                state["optimizer"] = by_name(state["optimizer"], optimizer, self._task)
+            for optimizer, state in zip(self._scheduled, states, strict=True):
+                state["optimizer"] = _keyed_by_name(state["optimizer"], optimizer, self._task)
         return states
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
-        if len(states) != len(self._pairs):
+        if len(states) != len(self._scheduled):
             raise ConfigError(
-                f"The checkpoint has {len(states)} optimizers, but the task makes {len(self._pairs)}. "
+                f"The checkpoint has {len(states)} optimizers, but the task makes {len(self._scheduled)}. "
                 "Use init in place of resume to take the weights alone."
             )
-        for (optimizer, scheduled), state in zip(self._pairs.items(), states, strict=True):
-            scheduled.load_state_dict({**state, "optimizer": by_place(state["optimizer"], optimizer, self._task)})
+        for (optimizer, scheduled), state in zip(self._scheduled.items(), states, strict=True):
+            scheduled.load_state_dict(
+                {**state, "optimizer": _keyed_by_index(state["optimizer"], optimizer, self._task)}
+            )
             self._strategy.weights.reshard_optimizer_state(optimizer)
 
 
-class Modes:
-    """Switches optimizers that have `train()` and `eval()`, as schedule-free ones do. Those calls move the weights.
+class ScheduledOptimizer:
+    """One optimizer and its scheduler, if it has one.
 
-    A callback may switch them too, so the mode is set wherever it matters, and never assumed.
+    If a resumed run has other hyperparameters or another length, the new schedule is replayed up to the saved step.
     """
-
-    def __init__(self, optimizers: Sequence[Optimizer], flush: Callable[[], None]) -> None:
-        self.switched: list[Any] = [
-            each for each in optimizers if all(callable(getattr(each, name, None)) for name in ("train", "eval"))
-        ]
-        self._flush = flush
-
-    def train(self) -> None:
-        for optimizer in self.switched:
-            optimizer.train()
-
-    def eval(self) -> None:
-        for optimizer in self.switched:
-            optimizer.eval()
-            self._flush()
-
-    def among(self, weights: dict[str, Any]) -> dict[str, Tensor]:
-        """Those of `weights` that a switch moves."""
-        ids = {id(param) for optimizer in self.switched for param in params_of(optimizer)}
-        return {name: value for name, value in weights.items() if id(value) in ids}
-
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Be in eval mode for a while. The weights come back bit for bit, which switching back alone would not do."""
-        self.train()
-        kept = [(param, param.detach().clone()) for optimizer in self.switched for param in params_of(optimizer)]
-        self.eval()
-        try:
-            yield
-        finally:
-            self.train()
-            with torch.no_grad():
-                for param, value in kept:
-                    param.copy_(value)
-            if kept:
-                self._flush()
-
-
-# These choose a kernel, so they belong to the device that a run is on, not to its checkpoint.
-_IMPLEMENTATION = ("fused", "foreach", "capturable")
-# Schedulers move these.
-_SCHEDULED = ("lr", "momentum", "betas")
-
-
-def _takes_total(factory: Any) -> bool:
-    if {"total_steps", "steps_per_epoch"} & {key for key, value in getattr(factory, "keywords", {}).items() if value}:
-        return False
-    if getattr(factory, "func", factory) in (schedules.constant, schedules.inverse_sqrt):
-        return getattr(factory, "keywords", {}).get("warmup_ratio") is not None
-    try:
-        return "total_steps" in inspect.signature(factory).parameters
-    except (TypeError, ValueError):
-        return False
-
-
-def _lacks_mode(factory: Any) -> bool:
-    """Whether it makes a plateau scheduler, and nobody has said which way its metric improves."""
-    is_plateau = getattr(factory, "func", factory) is ReduceLROnPlateau
-    return is_plateau and getattr(factory, "keywords", {}).get("mode") is None
-
-
-def _comparable(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.tolist()
-    if isinstance(value, tuple):
-        return list(value)
-    return value
-
-
-def _hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
-    left_out = ("params", "param_names", *_IMPLEMENTATION)
-    return [
-        {key: _comparable(value) for key, value in group.items() if key not in left_out}
-        for group in optimizer.param_groups
-    ]
-
-
-def _without_code(state: dict[str, Any]) -> dict[str, Any]:
-    """A scheduler's state, less the functions and other objects in it, which its factory makes again."""
-    if "_schedulers" in state:
-        state = {**state, "_schedulers": list(map(_without_code, state["_schedulers"]))}
-    return {key: value for key, value in state.items() if serialization.is_portable(value)}
-
-
-def _outline(kind: str, groups: list[dict[str, Any]]) -> str:
-    return f"{kind} with groups of {[len(group['params']) for group in groups]} parameters"
-
-
-class Scheduled:
-    """One optimizer and its schedule, if it has one."""
 
     def __init__(self, optimizer: Optimizer, schedule: Schedule | None, run: Run) -> None:
         self.optimizer = optimizer
@@ -216,6 +122,7 @@ class Scheduled:
         self._data_version: int | None = None
         self._revalidated: dict[int, dict[str, float]] | None = None
         self._configured = _hyperparameters(optimizer)
+        """Each group's hyperparameters before any scheduler has changed them."""
         self._advances = 0
         self._total: int | None = None
         self._scheduler: Any = None
@@ -224,7 +131,7 @@ class Scheduled:
             self._build(schedule)
 
     def _build(self, schedule: Schedule) -> None:
-        if _takes_total(schedule.factory):
+        if _takes_total_steps(schedule.factory):
             by_epochs = schedule.interval == "epoch" and self._run.max_epochs
             self._total = by_epochs or self._run.total_steps
             if self._total is None:
@@ -236,7 +143,7 @@ class Scheduled:
                 )
             self._scheduler = schedule.factory(self.optimizer, total_steps=max(self._total, 1))
         elif _lacks_mode(schedule.factory):
-            self._scheduler = schedule.factory(self.optimizer, mode="min")  # Until `check_mode`.
+            self._scheduler = schedule.factory(self.optimizer, mode="min")  # Until `check_plateau_mode`.
         else:
             self._scheduler = schedule.factory(self.optimizer)
         self._reads_metric = isinstance(self._scheduler, ReduceLROnPlateau) or schedule.monitor is not None
@@ -245,15 +152,14 @@ class Scheduled:
                 f"A plateau scheduler reads a validation metric, so it cannot advance every {schedule.interval}. "
                 'Pass Schedule(factory, interval="eval").'
             )
-        # A step can rightly go without an update, which torch would take for calls in the wrong order.
-        # The name is private to torch. Should it change, torch would warn of that order, and no more.
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        check_nested_schedulers(self._scheduler)
+        silence_step_order_warning(self.optimizer)
 
     @property
     def _monitor(self) -> str:
         return (self._schedule and self._schedule.monitor) or self._run.default_monitor
 
-    def check_mode(self) -> None:
+    def check_plateau_mode(self) -> None:
         """Give a plateau scheduler its metric's direction. Call it after the sanity run, which may tell that."""
         if self._schedule is None or not isinstance(self._scheduler, ReduceLROnPlateau):
             return
@@ -266,7 +172,8 @@ class Scheduled:
                 raise ConfigError(f"{conflict} If it is, pass functools.partial(ReduceLROnPlateau, mode=...).")
             self._run.warn(conflict, f"{user} mode")
 
-    def _forget_other_data(self) -> None:
+    def _follow_validation_data(self) -> None:
+        """Reset or correct a plateau scheduler's best value if a resumed run has other validation data."""
         scheduler, name = self._scheduler, self._monitor
         if not isinstance(scheduler, ReduceLROnPlateau):
             return
@@ -283,7 +190,7 @@ class Scheduled:
             return  # The data was longer than it said, and some schedulers raise past their end.
         self._advances += 1
         if self._reads_metric:
-            self._forget_other_data()
+            self._follow_validation_data()
             self._scheduler.step(self._run.read_metric(self._monitor, "The schedule"))
         else:
             self._scheduler.step()
@@ -311,8 +218,8 @@ class Scheduled:
         optimizer, saved = self.optimizer, state["optimizer"]
         if len(optimizer.param_groups) == len(state["configured"]):
             self._add_groups(state["added_groups"])
-        before = _outline(state["class"], saved["param_groups"])
-        now = _outline(type(optimizer).__name__, optimizer.param_groups)
+        before = _describe(state["class"], saved["param_groups"])
+        now = _describe(type(optimizer).__name__, optimizer.param_groups)
         if before != now:
             raise ConfigError(
                 f"The checkpoint's optimizer is {before}, but this run's is {now}. Go back to that optimizer, or use "
@@ -322,19 +229,19 @@ class Scheduled:
         changes = self._changes(state)
         if changes:
             self._run.say(f"resume: {'; '.join(changes)}, so the schedule is rebuilt up to this step")
-            self._catch_up(state)
+            self._replay_schedule(state)
         else:
             self._advances = state["advances"]
             if self._scheduler is not None:
                 self._scheduler.load_state_dict(state["scheduler"])
         groups = []
-        for at, (group, own) in enumerate(zip(saved["param_groups"], optimizer.param_groups, strict=True)):
+        for index, (group, own) in enumerate(zip(saved["param_groups"], optimizer.param_groups, strict=True)):
             if changes:
                 # Some optimizers count their steps in their groups, and those counts must carry on.
-                carried = {key: group[key] for key in self._unchanged(state, at) if key in group}
+                carried = {key: group[key] for key in self._unchanged_options(state, index) if key in group}
                 groups.append({**own, **carried, "params": group["params"]})
             else:
-                groups.append({**group, **{key: own[key] for key in _IMPLEMENTATION if key in own}})
+                groups.append({**group, **{key: own[key] for key in _KERNEL_OPTIONS if key in own}})
         optimizer.state.clear()  # Or the device would hold two states for a moment.
         optimizer.load_state_dict({**saved, "param_groups": groups})
 
@@ -345,15 +252,16 @@ class Scheduled:
             known = [uncompiled_name(name) for name in names if name and uncompiled_name(name) in params]
             self.optimizer.add_param_group({"params": [params[name] for name in known]})
 
-    def _unchanged(self, state: dict[str, Any], group: int) -> list[str]:
+    def _unchanged_options(self, state: dict[str, Any], group: int) -> list[str]:
         """The keys of a group that are configured as they were, and that no scheduler moves."""
         if group >= min(len(self._configured), len(state["configured"])):
             return []
         before, now = state["configured"][group], self._configured[group]
         moved = _hyperparameters(self.optimizer)[group]
-        return [key for key in now if key not in _SCHEDULED and before.get(key) == now[key] == moved[key]]
+        return [key for key in now if key not in _SCHEDULED_OPTIONS and before.get(key) == now[key] == moved[key]]
 
     def _changes(self, state: dict[str, Any]) -> list[str]:
+        """How this run's optimizer and schedule are configured differently from the saved ones, in words."""
         pairs = [("the total", state["total"], self._total), ("the scheduler", state["schedule"], self._kind())]
         for before, now in zip(state["configured"], self._configured, strict=False):
             pairs += [(key, before[key], now[key]) for key in now if key in before]
@@ -361,7 +269,7 @@ class Scheduled:
             dict.fromkeys(f"{name} was {before} and is now {now}" for name, before, now in pairs if before != now)
         )
 
-    def _catch_up(self, state: dict[str, Any]) -> None:
+    def _replay_schedule(self, state: dict[str, Any]) -> None:
         if self._scheduler is None or self._reads_metric:
             return
         run = self._run
@@ -369,19 +277,149 @@ class Scheduled:
             self.advance()
 
 
-def _names(optimizer: Optimizer, task: nn.Module) -> list[list[str]]:
-    """For each group. A parameter that is not the task's goes by its place."""
+class OptimizerModes:
+    """Switches optimizers that have `train()` and `eval()`, as schedule-free ones do. Those calls move the weights.
+
+    A callback may switch them too, so the mode is set wherever it matters, and never assumed.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer], accel: Accelerator) -> None:
+        self.switchable: list[Any] = [
+            each for each in optimizers if all(callable(getattr(each, name, None)) for name in ("train", "eval"))
+        ]
+        self._accel = accel
+
+    def train(self) -> None:
+        for optimizer in self.switchable:
+            optimizer.train()
+
+    def eval(self) -> None:
+        for optimizer in self.switchable:
+            optimizer.eval()
+            self._accel.flush()
+
+    def affected(self, weights: dict[str, Any]) -> dict[str, Tensor]:
+        """Those of `weights` that a change of mode moves."""
+        ids = {id(param) for optimizer in self.switchable for param in params_of(optimizer)}
+        return {name: value for name, value in weights.items() if id(value) in ids}
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Use eval mode in the block. The weights come back bit for bit, which switching back alone would not do."""
+        self.train()
+        saved = [(param, param.detach().clone()) for optimizer in self.switchable for param in params_of(optimizer)]
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train()
+            with torch.no_grad():
+                for param, value in saved:
+                    param.copy_(value)
+            if saved:
+                self._accel.flush()
+
+
+@dataclass(frozen=True)
+class NoDecay:
+    """`optim.no_decay`: an optimizer factory that exempts the parameters matching `patterns` from weight decay."""
+
+    factory: Callable[..., Optimizer]
+    patterns: list[str]
+
+    def __call__(self, task: nn.Module, params: list[Any], **changes: Any) -> Optimizer:
+        exempt = self._exempt(task)
+        groups = params if isinstance(params[0], dict) else [{"params": params}]
+        optimizer = self.factory([part for group in groups for part in _split_group(group, exempt)], **changes)
+        if "weight_decay" not in optimizer.defaults:
+            raise ConfigError(f"optim.no_decay is set, but {type(optimizer).__name__} has no weight_decay. Remove it.")
+        return optimizer
+
+    def _exempt(self, task: nn.Module) -> set[int]:
+        named = dict(task.named_parameters(remove_duplicate=False))
+        names = names_matching("optim.no_decay", [each for each in self.patterns if each != _AUTO], named)
+        if _AUTO in self.patterns:
+            names |= {name for name in named if _is_bias_or_norm(task, name)}
+        return {id(named[name]) for name in names}
+
+
+def as_schedule(scheduler: Callable[..., Any] | Schedule | None) -> Schedule | None:
+    if scheduler is None or isinstance(scheduler, Schedule):
+        return scheduler
+    return Schedule(scheduler)
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    groups = optimizer.param_groups
+    if len(groups) == 1:
+        return groups[0]["params"]
+    return [param for group in groups for param in group["params"]]
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its `step` computes the loss by itself, as LBFGS's does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def _takes_total_steps(factory: Any) -> bool:
+    """Whether the engine must pass `total_steps` to a scheduler's factory, which is often a `functools.partial`."""
+    if {"total_steps", "steps_per_epoch"} & {key for key, value in getattr(factory, "keywords", {}).items() if value}:
+        return False
+    if getattr(factory, "func", factory) in (schedules.constant, schedules.inverse_sqrt):
+        return getattr(factory, "keywords", {}).get("warmup_ratio") is not None
+    try:
+        return "total_steps" in inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _lacks_mode(factory: Any) -> bool:
+    """Whether it makes a plateau scheduler, and nobody has said which way its metric improves."""
+    is_plateau = getattr(factory, "func", factory) is ReduceLROnPlateau
+    return is_plateau and getattr(factory, "keywords", {}).get("mode") is None
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.tolist()
+    if isinstance(value, tuple):
+        return list(value)
+    return value
+
+
+def _hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
+    left_out = ("params", "param_names", *_KERNEL_OPTIONS)
+    return [
+        {key: _comparable(value) for key, value in group.items() if key not in left_out}
+        for group in optimizer.param_groups
+    ]
+
+
+def _without_code(state: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler's state, less the functions and other objects in it, which its factory makes again."""
+    if NESTED_SCHEDULERS in state:
+        state = {**state, NESTED_SCHEDULERS: list(map(_without_code, state[NESTED_SCHEDULERS]))}
+    return {key: value for key, value in state.items() if serialization.is_portable(value)}
+
+
+def _describe(kind: str, groups: list[dict[str, Any]]) -> str:
+    return f"{kind} with groups of {[len(group['params']) for group in groups]} parameters"
+
+
+def _parameter_names(optimizer: Optimizer, task: nn.Module) -> list[list[str]]:
+    """The names in each parameter group. A parameter that is not the task's is named by its position."""
     names: dict[Tensor, str] = {param: uncompiled_name(name) for name, param in task.named_parameters()}
     return [
-        [names.get(param, f"#{number}.{at}") for at, param in enumerate(group["params"])]
+        [names.get(param, f"#{number}.{index}") for index, param in enumerate(group["params"])]
         for number, group in enumerate(optimizer.param_groups)
     ]
 
 
-def by_name(saved: dict[str, Any], optimizer: Optimizer, task: nn.Module) -> dict[str, Any]:
-    """`saved` is the optimizer's `state_dict`."""
+def _keyed_by_name(saved: dict[str, Any], optimizer: Optimizer, task: nn.Module) -> dict[str, Any]:
+    """The optimizer's `state_dict` with parameter names in place of indices, as sharded checkpoints store it."""
     names: dict[Any, Any] = {}
-    for group, own in zip(saved["param_groups"], _names(optimizer, task), strict=True):
+    for group, own in zip(saved["param_groups"], _parameter_names(optimizer, task), strict=True):
         names.update(zip(group["params"], own, strict=True))
     return {
         **saved,
@@ -392,55 +430,28 @@ def by_name(saved: dict[str, Any], optimizer: Optimizer, task: nn.Module) -> dic
     }
 
 
-def by_place(saved: dict[str, Any], optimizer: Optimizer, task: nn.Module) -> dict[str, Any]:
-    """The reverse, for an optimizer that may list its parameters in another order. A state by place stays as it is."""
+def _keyed_by_index(saved: dict[str, Any], optimizer: Optimizer, task: nn.Module) -> dict[str, Any]:
+    """Undo `_keyed_by_name`, for an optimizer whose parameters may be in another order. Indices stay as they are."""
     groups = [list(group["params"]) for group in saved["param_groups"]]
     if not any(isinstance(key, str) for group in groups for key in group):
         return saved
-    for at, own in enumerate(_names(optimizer, task)[: len(groups)]):
-        if set(own) != set(groups[at]):
+    for index, own in enumerate(_parameter_names(optimizer, task)[: len(groups)]):
+        if set(own) != set(groups[index]):
             raise ConfigError(
-                f"{min(set(own) ^ set(groups[at]))} is in group {at} of only one of the checkpoint's optimizer and "
-                "this run's. Go back to that optimizer, or use init in place of resume to take the weights alone."
+                f"{min(set(own) ^ set(groups[index]))} is in group {index} of only one of the checkpoint's optimizer "
+                "and this run's. Go back to that optimizer, or use init in place of resume to take the weights "
+                "alone."
             )
-        groups[at] = own
-    places = {name: place for place, name in enumerate(name for group in groups for name in group)}
+        groups[index] = own
+    indices = {name: index for index, name in enumerate(name for group in groups for name in group)}
     return {
         **saved,
-        "state": {places.get(key, key): value for key, value in saved["state"].items()},
+        "state": {indices.get(key, key): value for key, value in saved["state"].items()},
         "param_groups": [
-            {**group, "params": [places[name] for name in names]}
+            {**group, "params": [indices[name] for name in names]}
             for group, names in zip(saved["param_groups"], groups, strict=True)
         ],
     }
-
-
-_AUTO = "auto"
-# Libraries' norms, such as LlamaRMSNorm, share no base class with torch's.
-_NORM = re.compile(r"Norm(?![a-z])")
-
-
-@dataclass(frozen=True)
-class NoDecay:
-    """An optimizer's factory, which the engine binds to the task whose parameters the patterns name."""
-
-    factory: Callable[..., Optimizer]
-    patterns: list[str]
-
-    def __call__(self, task: nn.Module, params: list[Any], **changes: Any) -> Optimizer:
-        spared = self._spared(task)
-        groups = params if isinstance(params[0], dict) else [{"params": params}]
-        optimizer = self.factory([part for group in groups for part in _split(group, spared)], **changes)
-        if "weight_decay" not in optimizer.defaults:
-            raise ConfigError(f"optim.no_decay is set, but {type(optimizer).__name__} has no weight_decay. Remove it.")
-        return optimizer
-
-    def _spared(self, task: nn.Module) -> set[int]:
-        named = dict(task.named_parameters(remove_duplicate=False))
-        names = names_matching("optim.no_decay", [each for each in self.patterns if each != _AUTO], named)
-        if _AUTO in self.patterns:
-            names |= {name for name in named if _is_bias_or_norm(task, name)}
-        return {id(named[name]) for name in names}
 
 
 def _is_bias_or_norm(task: nn.Module, name: str) -> bool:
@@ -449,14 +460,15 @@ def _is_bias_or_norm(task: nn.Module, name: str) -> bool:
     return "bias" in own.split("_") or any(_NORM.search(kind.__name__) for kind in kinds)
 
 
-def _split(group: dict[str, Any], spared: set[int]) -> list[dict[str, Any]]:
+def _split_group(group: dict[str, Any], exempt: set[int]) -> list[dict[str, Any]]:
+    """A parameter group as one with its weight decay and one without, less any that is empty."""
     members = group["params"]
     if isinstance(members, nn.Parameter):
         members = [members]
     decayed, others = [], []
     for member in members:
         param = member[1] if isinstance(member, tuple) else member  # torch also takes (name, parameter).
-        if id(param) in spared:
+        if id(param) in exempt:
             others.append(member)
         else:
             decayed.append(member)

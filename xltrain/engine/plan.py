@@ -1,4 +1,4 @@
-"""Settles, before the first step, what an epoch is and how long the run will be; and says so."""
+"""Decides, before the first step, what an epoch is and how many steps it has, which schedules need to know."""
 
 from __future__ import annotations
 
@@ -11,41 +11,46 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from xltrain._utils.console import Console, counted
-from xltrain.data.feed import Feed, FeedFactory
+from xltrain.data.feed import Feed
 from xltrain.data.spec import Data
 from xltrain.data.tokens import count_tokens, count_tokens_if_cheap, tokens_per_full_batch
+from xltrain.engine.context import RunContext
 from xltrain.epochs import Exhaust, Length, Policy, Steps, choose_policy
 from xltrain.errors import ConfigError
-from xltrain.settings import Settings
 
 _ENDLESS_ADVICE = "If it is, this epoch never ends: use epoch=steps epoch.steps=1000, or set max_steps."
 
 
 @dataclass
 class Plan:
+    """Checkpoints store the fields from `basis` on, so that a resumed run keeps its schedule."""
+
     policy: Policy
-    no_length: str
+    why_no_length: str
+    """Why the data has no length, for error messages. Empty if it has one."""
     basis: str
     """The settings that the numbers below follow from."""
     epoch_steps: int | None = None
-    """The steps of an epoch, if that is sure enough for a schedule."""
+    """The steps of an epoch, if they are certain enough for a schedule."""
     stated_steps: int | None = None
-    """The same, but also going by a stream's own word."""
+    """The same, or else what a stream's `len` says, which may be wrong."""
     total_steps: int | None = None
     batches: int | None = None
-    """The length of the data that was planned for, if it is one that passes don't change."""
+    """The data's length, if that is the same in every pass."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("policy", "no_length")}
+        return {name: value for name, value in vars(self).items() if name not in ("policy", "why_no_length")}
 
 
-def training_feed(data: Data, settings: Settings, new_feed: FeedFactory) -> Feed:
+def training_feed(context: RunContext, data: Data) -> Feed:
+    """The feed of the training data, with gradient accumulation, the limits and token counting applied."""
+    settings = context.settings
     if settings.overfit_batches and isinstance(data.source, Iterator):
-        # A generator gives the same batches again only from a recording.
-        (recording,) = itertools.tee(data.source, 1)
-        data = replace(data, source=lambda: copy.copy(recording), reload=True)
+        # A generator can give the same batches again only if they are cached.
+        (cached,) = itertools.tee(data.source, 1)
+        data = replace(data, source=lambda: copy.copy(cached), reload=True)
     limit_name = "overfit_batches" if settings.overfit_batches else "limit_train_batches"
-    feed = new_feed(
+    feed = context.new_feed(
         data,
         "train",
         micro_batches=settings.accumulate_grad_batches,
@@ -59,33 +64,32 @@ def training_feed(data: Data, settings: Settings, new_feed: FeedFactory) -> Feed
     return feed
 
 
-def tokens_per_step(feed: Feed, settings: Settings, world_size: int) -> int | None:
+def tokens_per_step(context: RunContext, feed: Feed) -> int | None:
     """The tokens of a step over all processes, if the batches are packed."""
     tokens = tokens_per_full_batch(feed.reader.source)
-    return tokens and tokens * settings.accumulate_grad_batches * world_size
+    return tokens and tokens * context.settings.accumulate_grad_batches * context.run.world_size
 
 
-def make_plan(
-    feed: Feed,
-    policy: Policy | None,
-    settings: Settings,
-    world_size: int,
-    console: Console,
-    earlier: dict[str, Any] | None,
-) -> Plan:
-    """`earlier` is the plan of a run that is being resumed."""
+def make_plan(context: RunContext, feed: Feed, earlier: dict[str, Any] | None) -> Plan:
+    """Measure the training data, choose the epoch policy, and print both. `earlier` is a resumed run's saved plan."""
+    settings, console, world_size, policy = (
+        context.settings,
+        context.console,
+        context.run.world_size,
+        context.epoch_policy,
+    )
     if settings.fast_dev_run:
         policy = Exhaust()
     fractions = [
         each for each in (settings.val_check_interval, settings.limit_train_batches) if isinstance(each, float)
     ]
     needs_length = isinstance(policy, Length) or any(fraction < 1 for fraction in fractions)
-    extent, reader = feed.measure(exactly=needs_length), feed.reader
+    length, reader = feed.measure(exactly=needs_length), feed.reader
     no_length, stated = reader.no_length or "another process's data has no length", None
-    if extent:
-        no_length, stated = "", extent.steps
+    if length:
+        no_length, stated = "", length.steps
     policy, line = choose_policy(policy, reader.map_style, no_length)
-    console.say(_describe(feed, world_size, settings.accumulate_grad_batches))
+    console.say(_describe_data(feed, world_size, settings.accumulate_grad_batches))
     console.say(line)
     if settings.limit_train_batches and not (reader.map_style or settings.overfit_batches or settings.fast_dev_run):
         console.warn(
@@ -101,30 +105,37 @@ def make_plan(
     if settings.max_tokens is not None:  # Without it, the basis reads as it does in older checkpoints.
         budgets += (settings.max_tokens, tokens_per_full_batch(reader.source))
     plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, world_size)))
-    if extent and not feed.varies_by_pass():
-        plan.batches = extent.batches
+    if length and not feed.varies_by_pass():
+        plan.batches = length.batches
     resized = earlier is not None and (feed.has_other_batch_size() or _differ(plan.batches, earlier.get("batches")))
     if earlier is not None and earlier["basis"] == plan.basis and not resized:
         return replace(plan, **earlier)  # Passes may differ in length, so measuring again could give another plan.
-    if isinstance(policy, Steps):
-        plan.epoch_steps = policy.steps
-    elif isinstance(policy, Length) or (reader.map_style and extent):
-        plan.epoch_steps = stated
-    elif settings.fast_dev_run:
-        plan.epoch_steps = -(-int(settings.fast_dev_run) // settings.accumulate_grad_batches)
-    elif policy.count and earlier is not None:
-        plan.epoch_steps = earlier["epoch_steps"]
-    elif policy.count:
-        plan.epoch_steps = _count(feed, console)
+    plan.epoch_steps = _epoch_steps(context, feed, policy, stated, earlier)
     plan.stated_steps = plan.epoch_steps or stated
     return plan
+
+
+def _epoch_steps(
+    context: RunContext, feed: Feed, policy: Policy, stated: int | None, earlier: dict[str, Any] | None
+) -> int | None:
+    """The steps of an epoch, if they are certain. `stated` is what the data's length says, if it has one."""
+    settings = context.settings
+    if isinstance(policy, Steps):
+        return policy.steps
+    if isinstance(policy, Length) or (feed.reader.map_style and stated is not None):
+        return stated
+    if settings.fast_dev_run:
+        return -(-int(settings.fast_dev_run) // settings.accumulate_grad_batches)
+    if not policy.count:
+        return None
+    return _count_steps(feed, context.console) if earlier is None else earlier["epoch_steps"]
 
 
 def _differ(one: int | None, other: int | None) -> bool:
     return None not in (one, other) and one != other
 
 
-def _count(feed: Feed, console: Console) -> int:
+def _count_steps(feed: Feed, console: Console) -> int:
     if feed.is_one_shot():
         raise ConfigError(
             "epoch.count=true reads the data once beforehand, which would use up its generator. "
@@ -135,7 +146,7 @@ def _count(feed: Feed, console: Console) -> int:
     return steps
 
 
-def _describe(feed: Feed, world: int, window: int) -> str:
+def _describe_data(feed: Feed, world: int, micro_batches: int) -> str:
     source = feed.reader.source
     parts = [type(source).__name__, "no length"]
     if feed.stated_length:
@@ -145,7 +156,7 @@ def _describe(feed: Feed, world: int, window: int) -> str:
         parts.append(counted(source.num_workers, "worker"))
     size = getattr(getattr(source, "batch_sampler", None), "batch_size", None)
     if size:
-        parts.append(f"batch {size}, global batch {size * world * window}")
+        parts.append(f"batch {size}, global batch {size * world * micro_batches}")
     else:
-        parts.append(f"{counted(world * window, 'batch')} a step")
+        parts.append(f"{counted(world * micro_batches, 'batch')} a step")
     return f"data: {', '.join(parts)}"

@@ -1,74 +1,84 @@
-"""Takes snapshots of a run, and hands them to the callbacks that save."""
+"""Takes snapshots of a run's state, and passes them to the callbacks' `on_save`, which write the checkpoints."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-from collections.abc import Callable
+import functools
 from typing import Any
 
-from xltrain.checkpoint.shard_writer import ShardWriter
-from xltrain.distributed.comm import SAVE, Communicator, SyncedFlags
-from xltrain.engine._activity import Activity
-from xltrain.engine.hooks import HookRunner, owner_name
+from xltrain.checkpoint.disk_space import check_disk_space, checkpoint_size
+from xltrain.checkpoint.shard_writer import ShardWriter, sharded_snapshot
+from xltrain.checkpoint.state import RunState
+from xltrain.distributed.comm import SAVE
+from xltrain.engine.context import RunContext
+from xltrain.engine.hooks import owner_name
+from xltrain.engine.step import NonFiniteGuard
 from xltrain.errors import ConfigError, XltrainError
-from xltrain.hooks import Run, Snapshot
+from xltrain.hooks import Snapshot
 
 State = dict[str, Any]
 
 
 class Saver:
-    """All processes must call each method together. `collect` copies the run's state, and `flush` sends its record."""
+    """Saves when the loop says so. All processes must call each method together.
+
+    There is a `shard_writer` under FSDP, where each process writes its own shards.
+    """
 
     def __init__(
-        self,
-        collect: Callable[[], State],
-        flush: Callable[[], None],
-        *,
-        run: Run,
-        hooks: HookRunner,
-        comm: Communicator,
-        flags: SyncedFlags,
-        activity: Activity,
-        shard_writer: ShardWriter | None,
+        self, context: RunContext, state: RunState, guard: NonFiniteGuard, shard_writer: ShardWriter | None
     ) -> None:
-        self._collect = collect
-        self._flush = flush
-        self._run = run
-        self._hooks = hooks
-        self._comm = comm
-        self._flags = flags
-        self._activity = activity
+        self._context = context
+        self._run, self._hooks = context.run, context.hooks
+        self._state = state
+        self._guard = guard
         self._shard_writer = shard_writer
-        self._wanted = self._evaluation_alters = False
+        self._is_enabled = False
+        self._has_on_eval_start = False
         self._saved_at: int | None = None
         self._writes: list[concurrent.futures.Future[Any]] = []
 
+    def check_disk_space(self, will_train: bool) -> None:
+        """Refuse a run whose checkpoints would not fit on the disk."""
+        run, run_dir, size = self._run, self._run.run_dir, 0
+        if run_dir is not None and self._hooks.saves_whole_checkpoints():
+            size = checkpoint_size(run.task, run.optimizers, self._hooks.initial_states())
+        files = 1 if self._shard_writer is None else run.world_size + 1
+
+        def check() -> None:
+            if run_dir is not None and size and will_train:
+                check_disk_space(run_dir, size, files)
+
+        self._context.comm.on_rank_zero(check)
+
     def begin(self) -> None:
-        """The present step needs no saving: it is the first, or the one that the run resumes from."""
+        """Call before the first step. The state at that point is new, or is from a checkpoint, so it is not saved."""
         self._saved_at = self._run.step
         savers = self._hooks.named("on_save")
         has_folder = self._run.run_dir is not None
-        views = self._comm.all_gather(
-            (has_folder, has_folder and bool(savers), bool(self._hooks.named("on_eval_start")))
-        )
-        has_folder, self._wanted, self._evaluation_alters = map(any, zip(*views, strict=True))
+        local = has_folder, has_folder and bool(savers), bool(self._hooks.named("on_eval_start"))
+        by_rank = self._context.comm.all_gather(local)
+        has_folder, self._is_enabled, self._has_on_eval_start = map(any, zip(*by_rank, strict=True))
         if savers and not has_folder:
-            name = owner_name(savers[0])
-            raise ConfigError(f"{name} would save nothing, as the engine has no folder. Give it a run_dir.")
+            raise ConfigError(
+                f"{owner_name(savers[0])} would save nothing, as the engine has no folder. Give it a run_dir."
+            )
 
-    def is_behind(self) -> bool:
+    def has_unsaved_steps(self) -> bool:
         return self._saved_at != self._run.step
 
     def save(self, state: State | None = None, resumable: bool = True) -> None:
-        self._flags.consume(SAVE)
+        """Save `state`, or else the run as it is now."""
+        context = self._context
+        context.flags.consume(SAVE)
         self._saved_at = self._run.step
-        if not self._wanted:
+        if not self._is_enabled:
             return
-        doing, self._activity.doing = self._activity.doing, "saving a checkpoint"
+        activity, context.activity = context.activity, "saving a checkpoint"
         if state is None:
-            state = self._copy_state()
-        self._flush()
+            state = self._snapshot()
+        context.tracker.flush()
         with contextlib.ExitStack() as stack:
             if self._shard_writer is not None:
                 stack.enter_context(self._shard_writer.saving(state, self._writes))
@@ -76,27 +86,40 @@ class Saver:
                 write = hook(self._run, Snapshot(state, resumable))
                 if isinstance(write, concurrent.futures.Future):
                     self._writes.append(write)
-        self._activity.doing = doing
+        context.activity = activity
 
     def save_best(self) -> None:
-        """Keep the weights if the run's closing validation found them the best, but not as a place to resume from."""
-        if self._flags.consume(SAVE):
+        """If the run's final validation found a new best, save it, but not as a checkpoint to resume from."""
+        if self._context.flags.consume(SAVE):
             self.save(resumable=False)
 
-    def before_validation(self) -> State | None:
-        """The state to `rescue` from a broken-off validation, if an `on_eval_start` may have changed it by then."""
-        if self._evaluation_alters and self._wanted and self.is_behind():
-            return self._copy_state()
+    def snapshot_before_validation(self) -> State | None:
+        """The state to save if the validation fails. It is needed only if an `on_eval_start` may change the run."""
+        if self._has_on_eval_start and self._is_enabled and self.has_unsaved_steps():
+            return self._snapshot()
         return None
 
-    def rescue(self, state: State | None = None) -> None:
-        """Save the steps made so far, on the way out of a failure that left the state whole."""
-        if self.is_behind():
+    def save_after_failure(self, state: State | None = None) -> None:
+        """Save the steps made so far, after an error that has left the state intact. That error is the one to raise."""
+        if self.has_unsaved_steps():
             with contextlib.suppress(XltrainError):
                 self.save(state)
 
-    def _copy_state(self) -> State:
-        # A write in the background holds the copy before this one.
+    def _snapshot(self) -> State:
+        """Copy the run's state to the host, and check that the weights are fit to save."""
+        context, accel = self._context, self._context.accel
+        # A background write still holds the previous copy, and two would double the memory.
         concurrent.futures.wait(self._writes)
         self._writes.clear()
-        return self._collect()
+        context.captures.check()
+        self._guard.check_pending()
+        check_weights = functools.partial(self._guard.check_weights, self._run.step)
+        if self._shard_writer is not None:
+            state = self._state.collect(
+                accel.to_host, everywhere=True, shared_to_host=context.strategy.weights.snapshot
+            )
+            return sharded_snapshot(state, self._shard_writer, context.comm, check_weights)
+        # All of XLA's hosts take part in reading a tensor.
+        state = self._state.collect(accel.snapshot, everywhere=accel.one_program)
+        context.comm.on_rank_zero(lambda: check_weights(state["model"]))
+        return state

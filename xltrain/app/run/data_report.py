@@ -18,9 +18,7 @@ _MANY_SHAPES = 8
 def check_data(splits: Mapping[str, Data], settings: Settings, epoch: Length | Steps | Exhaust | None) -> int:
     """Print a report on each loader. Returns the exit status: 1 if a run on this data would fail."""
     loader_wait, timeout = LoaderWait(), parse_duration("timeout", settings.timeout)
-    guard = SignalGuard(
-        SyncedFlags(Communicator()), loader_wait, 0, timeout, give_up=lambda error: logger.error(str(error))
-    )
+    guard = SignalGuard(SyncedFlags(Communicator()), loader_wait, 0, timeout)
     faults = warnings = 0
     for name, data in splits.items():
         limit = getattr(settings, _limit_key(name), None)

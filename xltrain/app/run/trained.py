@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import warnings
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,12 @@ from xltrain._utils.console import first_few, logger
 from xltrain._utils.tree import map_leaves
 from xltrain._utils.urls import checked_url, is_url
 from xltrain._utils.weight_names import uncompiled_name
-from xltrain.accel import choose
+from xltrain.accel import Accelerator, choose
 from xltrain.app.config.interpolation import import_resolvers, literal, resolving
 from xltrain.app.config.job import Job
 from xltrain.app.config.run_lookup import remote_run_record
 from xltrain.app.config.run_record import RunRecord, read_run_record
 from xltrain.app.config.schema import Config
-from xltrain.app.run._idle_run import idle_run, is_idle
 from xltrain.app.run.build import build_task
 from xltrain.app.run.output import display_path
 from xltrain.app.run.project import find_project, inside_project
@@ -37,6 +37,7 @@ from xltrain.checkpoint.weights import weights_to_load
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.model_state import Weights
 from xltrain.errors import ConfigError
+from xltrain.hooks import Run, has_engine
 from xltrain.settings import Settings
 from xltrain.storage.checkpoint_paths import checkpoint_under, is_checkpoint, likeliest_run
 from xltrain.storage.run_folder import RunFolder, stored_path
@@ -119,8 +120,10 @@ def _with_weights(task: xt.Task, saved: LoadedCheckpoint) -> xt.Task:
     weights = Weights(task.cpu(), accel)
     weights.load(weights_to_load(saved, weights.state_dict()).weights, saved.origin)
     run = vars(task).get("run")
-    if run is None or is_idle(run):  # A run that an engine gave it may be in progress.
-        task.run = idle_run(task, accel, saved.state)
+    if run is None or (
+        isinstance(run, Run) and not has_engine(run)
+    ):  # A run that an engine gave it may be in progress.
+        task.run = _run_without_engine(task, accel, saved.state)
     return task.eval()
 
 
@@ -222,3 +225,12 @@ def _save_safetensors(task: xt.Task, file: Path) -> None:
             "Give the task an export(self, folder) of its own."
         )
     save_file(tensors, file, metadata={"format": "pt"})
+
+
+def _run_without_engine(task: xt.Task, accel: Accelerator, state: dict[str, Any]) -> Run:
+    """The `run` of a loaded task. It reads as in a test of the checkpoint with this `state`."""
+    # With no cycle between the two, a task that is dropped frees its weights at once.
+    run = Run(weakref.proxy(task), accel, rank=0, world_size=1)
+    run.stage, run.step, run.epoch = "test", state.get("step", 0), state.get("epoch", 0)
+    run.metrics = state.get("metrics", {})
+    return run

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -126,22 +127,23 @@ def test_a_buffer_that_a_worker_refills_is_not_overwritten_on_its_way(kind, widt
 
 
 @pytest.mark.parametrize("width", [4, LARGE])
-def test_a_source_that_begins_to_refill_late_is_exact_or_an_error(width):
+def test_a_source_that_begins_to_refill_late_is_exact(width):
     fill, _ = refilling("tensor", width)
     task = Firsts()
     data = (fill(n) if n > 40 else torch.full((width,), n) for n in range(50))
-    if width == 4:
-        assert told(engine(max_epochs=1).fit(task, data)) == [] and task.seen["train"] == [*range(50)]
-    else:
-        with pytest.raises(xt.DataError, match=r"refill.*clone"):
-            engine(max_epochs=1).fit(task, data)
+    assert told(engine(max_epochs=1).fit(task, data)) == [] and task.seen["train"] == [*range(50)]
 
 
-def test_large_batches_in_new_memory_are_not_copied_for_long():
+def test_a_large_batch_is_let_go_once_it_is_copied():
     made = []
-    task = Firsts(lambda batch: any(batch is each for each in made))
-    engine(max_epochs=1).fit(task, (made.append(torch.zeros(LARGE)) or made[-1] for _ in range(10)))
-    assert all(task.seen["train"][4:])
+
+    def make():
+        made.append(weakref.ref(batch := torch.zeros(LARGE)))
+        return batch
+
+    task = Firsts(lambda batch: sum(each() is not None for each in made))
+    engine(max_epochs=1, accumulate_grad_batches=3).fit(task, (make() for _ in range(12)))
+    assert max(task.seen["train"]) <= 1
 
 
 @pytest.mark.parametrize("make", [torch.zeros, np.zeros])
@@ -169,18 +171,17 @@ def test_a_refilled_chunk_behind_from_numpy_gives_the_plain_loops_values():
 
 
 def test_a_large_tensor_that_comes_again_is_copied_only_when_it_has_changed():
-    table, made, given = torch.zeros(LARGE), [], []
+    table, given = torch.zeros(LARGE), []
 
     def stream():
         for number in range(30):
             if number == 20:
                 table[7] = 1
-            made.append(torch.zeros(LARGE))
-            yield {"table": table, "x": made[-1]}
+            yield {"table": table, "x": torch.zeros(LARGE)}
 
     task = Firsts(lambda batch: given.append(batch) or batch["table"][7])
     assert told(engine(max_epochs=1).fit(task, stream)) == [] and task.seen["train"] == [0] * 20 + [1] * 10
-    assert len({id(batch["table"]) for batch in given[1:]}) == 2 and given[10]["x"] is made[10]
+    assert len({id(batch["table"]) for batch in given[1:]}) == 2
 
 
 def test_a_buffer_can_still_be_resized_after_the_engine_has_looked_at_it():

@@ -11,7 +11,7 @@ from typing import Any
 
 from xltrain._utils.batches import bytes_in
 from xltrain.data._context import Context
-from xltrain.data._refills import SMALL_BYTES, Refills
+from xltrain.data._refills import SMALL_BYTES, BatchCopier
 from xltrain.data.scope import Scope, ShareScope
 from xltrain.errors import Interrupted
 
@@ -33,7 +33,7 @@ class Buffer:
         context: Context,
         scope: Scope | ShareScope | None = None,
         burst: int = 1,
-        refills: Refills | None = None,
+        refills: BatchCopier | None = None,
         first: int = 0,
     ) -> None:
         self.read = first
@@ -64,18 +64,14 @@ class Buffer:
 
     def peek(self, count: int) -> list[Any]:
         """The next `count` items, or fewer at the end. They stay in the buffer."""
-        if self._refills is not None:
-            self._refills.span = 0
         self._fill(count, burst=1)
         return list(self._ready)[:count]
 
-    def take(self, count: int, kept: bool = False) -> list[Any]:
-        """The next `count` items, or fewer at the end. They are `kept` if they are the window of one step."""
+    def take(self, count: int) -> list[Any]:
+        """The next `count` items, or fewer at the end."""
         ready = self._ready
         count = min(count, self.stop - self.read + len(ready))
         if len(ready) < count:
-            if self._refills is not None:
-                self._refills.span = 2 * count if kept else 0
             self._fill(count, self._burst if self.taken > self._first else 1)
             if len(ready) < count and self._error is not None:
                 raise self._error
@@ -115,5 +111,5 @@ class Buffer:
             loader_wait.since = None
             if measuring:
                 size = bytes_in(item)
-            ready.append(item if refills is None else refills.own(item, size))
+            ready.append(item if refills is None else refills.copy(item, size))
             self.read = read = read + 1

@@ -1,14 +1,11 @@
-"""Keeps the batches that were read ahead safe from a source that refills its buffers.
-
-This file uses the private `_version` of tensors, which counts the writes that torch has made to one.
-"""
+"""Copies batches that are read ahead, as their source may overwrite them."""
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,130 +15,82 @@ from xltrain.errors import DataError
 
 SMALL_BYTES = 512 << 10
 """Up to this size, a batch costs too little to copy, or to hold, for that to matter."""
-_SMALL_ARRAY_BYTES = 64 << 10
-_MARKED_VALUES = 1024
+_SMALL_TENSOR_BYTES = 64 << 10
+_SAMPLED_VALUES = 1024
 _FIRST_COMPARISONS = 8
 _COMPARED_EVERY = 64
 
 
-@dataclass
-class _Sighting:
-    """A large tensor or array of a recent batch."""
+class BatchCopier:
+    """Copies each batch, as a source may refill one buffer while earlier batches wait for their step.
 
-    original: Any
-    """Kept alive, so that only a refill can put other values at its address."""
-    given: Any
-    """The original, or the copy that took its place."""
-    mark: object
-    """What changes if the one that was given is overwritten, or the original of a copy."""
-    batch_number: int
-    reuses: int = 0
-
-
-class Refills:
-    """Copies every batch, but for large arrays once the source has shown that it makes them in new memory.
-
-    A large tensor that comes again and again unchanged is copied once.
+    A large tensor that comes again unchanged, such as a graph or a mask, shares the copy that a waiting batch still
+    has. Without that, a constant 100 MB tensor made a step of four micro-batches 13 times as slow, and took 1 GB more.
     """
 
     def __init__(self, name: str) -> None:
-        self.span = 0
-        """How many batches are alive at once. At 0 that is unknown, and every batch is copied."""
         self._name = name
-        self._recent: dict[int | None, _Sighting] = {}
-        self._large_batches = 0
-        self._refills = False
+        self._copies: dict[int, _TensorCopy] = {}
+        """By the id of the original."""
 
-    def own(self, batch: Any, size: int) -> Any:
-        """`batch`, or a copy of it, which the source will not change. `size` is in bytes."""
-        if size <= SMALL_BYTES or not self.span:
+    def copy(self, batch: Any, size: int) -> Any:
+        """A copy of `batch`, which has `size` bytes."""
+        if size <= SMALL_BYTES:
             return copy_of(batch)
-        # An address is looked up anew, as a buffer that is resized moves.
-        oldest = self._large_batches - self.span
-        self._recent = {_address(seen.original): seen for seen in self._recent.values() if seen.batch_number > oldest}
-        # No step has had the last batch yet, so only the source can have changed it.
-        for seen in self._recent.values():
-            if seen.batch_number == self._large_batches:
-                self._check(seen)
-        self._large_batches += 1
-        return copy_of(batch, self._own_array)
+        self._copies = {key: each for key, each in self._copies.items() if each.copy() is not None}
+        return copy_of(batch, self._copy_array)
 
-    def _own_array(self, array: Any) -> Any:
-        address = _address(array)
-        if address is None:
+    def _copy_array(self, array: Any) -> Any:
+        if not _is_worth_sharing(array):
             return copy_of_array(array)
-        seen = self._recent.get(address)
-        if seen is None:
-            # A tensor over memory that is not torch's own may be a slice of a chunk, at an address of its own.
-            borrowed = isinstance(array, Tensor) and array.is_cpu and not array.untyped_storage().resizable()
-            trusted = not (self._refills or borrowed) and self._large_batches > self.span + 1
-        elif seen.batch_number == self._large_batches:  # Two parts of one batch share their memory.
-            return array if seen.given is seen.original else copy_of_array(array)
-        elif self._is_unchanged(seen, array):
-            seen.batch_number = self._large_batches
-            seen.reuses += 1
-            return seen.given
-        else:
-            self._check(seen)
-            self._refills, trusted = True, False
-        if trusted:
-            self._recent[address] = _Sighting(array, array, _mark(array), self._large_batches)
-            return array
-        twin = copy_of_array(array)
-        self._recent[address] = _Sighting(array, twin, _writes(array, twin), self._large_batches)
-        return twin
+        known = self._copies.get(id(array))
+        if known is not None and known.original() is array:
+            copy = known.copy()
+            if copy is not None and self._is_up_to_date(known, array, copy):
+                known.reuses += 1
+                return copy
+        copy = array.clone()
+        if (stamp := _write_stamp(array, copy)) is not None:
+            self._copies[id(array)] = _TensorCopy(weakref.ref(array), weakref.ref(copy), stamp)
+        return copy
 
-    def _check(self, seen: _Sighting) -> None:
-        if seen.given is seen.original and _mark(seen.original) != seen.mark:
-            self._give_up("overwrote a batch that had been read ahead")
-
-    def _is_unchanged(self, seen: _Sighting, array: Any) -> bool:
-        """Whether the copy that was made of `array` still serves."""
-        if array is not seen.original or array is seen.given:
+    def _is_up_to_date(self, known: _TensorCopy, original: Tensor, copy: Tensor) -> bool:
+        if known.stamp != _write_stamp(original, copy):
             return False
-        if seen.mark is None or seen.mark != _writes(array, seen.given):
-            return False
-        # Code outside torch can write to a tensor without being counted.
-        if seen.reuses > _FIRST_COMPARISONS and seen.reuses % _COMPARED_EVERY:
+        # Code outside torch can write to a tensor without raising its version, so the values are compared at times.
+        if known.reuses > _FIRST_COMPARISONS and known.reuses % _COMPARED_EVERY:
             return True
-        if torch.equal(array, seen.given):
+        if torch.equal(original, copy):
             return True
-        if seen.reuses > _FIRST_COMPARISONS:
-            self._give_up(f"up to {_COMPARED_EVERY} batches had that buffer's earlier values")
+        if known.reuses > _FIRST_COMPARISONS:
+            raise DataError(
+                f"The {self._name} data began in mid-pass to refill a large buffer, and so up to {_COMPARED_EVERY} "
+                "batches had that buffer's earlier values. Let it yield copies, with .clone() or .copy()."
+            )
         return False
 
-    def _give_up(self, harm: str) -> None:
-        raise DataError(
-            f"The {self._name} data began in mid-pass to refill a large buffer, and so {harm}. Let it yield copies, "
-            "with .clone() or .copy()."
-        )
+
+@dataclass
+class _TensorCopy:
+    """A large tensor and its copy, neither of which this keeps alive."""
+
+    original: weakref.ref[Tensor]
+    copy: weakref.ref[Tensor]
+    stamp: object
+    reuses: int = 0
 
 
-def _address(array: Any) -> int | None:
-    """Where the memory begins of which `array` is a part; None for one that is simply copied."""
-    if isinstance(array, Tensor):
-        plain = is_dense(array) and (array.is_cpu or array.is_cuda) and not array.requires_grad
-        if plain and type(array).__torch_dispatch__ is Tensor.__torch_dispatch__ and array.nbytes > _SMALL_ARRAY_BYTES:
-            return array.untyped_storage().data_ptr()
+def _is_worth_sharing(array: Any) -> bool:
+    """Whether it is a large, plain tensor whose version counts all writes: NumPy's and other processes' are not."""
+    if not isinstance(array, Tensor) or type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    if not is_dense(array) or array.requires_grad or array.is_inference() or array.nbytes <= _SMALL_TENSOR_BYTES:
+        return False
+    return array.is_cuda or (array.is_cpu and not array.is_shared() and array.untyped_storage().resizable())
+
+
+def _write_stamp(original: Tensor, copy: Tensor) -> object:
+    """A value that changes when either tensor is written to, or None if there is none. It waits for no device."""
+    if copy.is_inference():
         return None
-    if array.nbytes <= _SMALL_ARRAY_BYTES or array.dtype.hasobject:
-        return None
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array.ctypes.data  # type: ignore[no-any-return]
-
-
-def _mark(array: Any) -> object:
-    """Something that a refill changes, had without waiting for a device."""
-    if isinstance(array, Tensor) and not array.is_cpu:
-        return array.is_inference() or array._version
-    return some_values(array, _MARKED_VALUES).tobytes()
-
-
-def _writes(array: Any, twin: Any) -> object:
-    """Something that changes when either is written to; None if NumPy or another process could write to `array`."""
-    if not isinstance(array, Tensor) or array.is_inference() or twin.is_inference():
-        return None
-    if array.is_cpu and (array.is_shared() or not array.untyped_storage().resizable()):
-        return None
-    return array._version, twin._version, _mark(array)
+    return original._version, copy._version, original.is_cpu and some_values(original, _SAMPLED_VALUES).tobytes()

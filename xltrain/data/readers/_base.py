@@ -14,7 +14,7 @@ from xltrain._utils.digests import Labels, digest, labels_of, same_labels
 from xltrain.data._context import Context
 from xltrain.data._epochs import listeners, set_epoch
 from xltrain.data._loaders import index_sampler, makes_new_batches
-from xltrain.data._refills import Refills
+from xltrain.data._refills import BatchCopier
 from xltrain.data.division._overlap import RankOverlap
 from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.division._verdict import Verdict, doubtful
@@ -210,10 +210,10 @@ class Reader:
         comm = self.context.comm
         return (skip + comm.rank, comm.world_size) if self.by_engine else (skip, 1)
 
-    def _refills(self) -> Refills | None:
+    def _refills(self) -> BatchCopier | None:
         if makes_new_batches(self.source):
             return None
-        return Refills(self.name)
+        return BatchCopier(self.name)
 
     def _adopt(self, verdict: Verdict) -> None:
         self.by_engine = verdict.by_engine

@@ -156,7 +156,7 @@ class IndexedReader(BufferedReader):
     def take(self, count: int) -> list[Any]:
         assert self._buffer is not None
         self.upcoming = []
-        self.upcoming = self._buffer.take(count, kept=True)
+        self.upcoming = self._buffer.take(count)
         if self._watches_samples and self._overlap is not None:
             self._overlap.note(self.upcoming)
         return self.upcoming

@@ -22,7 +22,7 @@ from xltrain.data._buffer import Buffer
 from xltrain.data._context import Context
 from xltrain.data._epochs import set_epoch
 from xltrain.data._loaders import LoaderCopy, StandIn, collate
-from xltrain.data._refills import Refills
+from xltrain.data._refills import BatchCopier
 from xltrain.data.division._rank_seeds import RankHistory
 from xltrain.data.readers._base import FOLLOWED, STAGES
 from xltrain.data.readers._buffered import BufferedReader
@@ -203,7 +203,7 @@ class SeekingReader(BufferedReader):
             if progress.corpora:
                 self.corpora.update(progress.corpora)
         self._taken = 0
-        self.upcoming = self._buffer.take(count, kept=True)
+        self.upcoming = self._buffer.take(count)
         self._taken = len(self.upcoming)
         return self.upcoming
 
@@ -331,7 +331,7 @@ class SeekingReader(BufferedReader):
         collates = getattr(self._loader, "collate_fn", default_convert) not in _TORCHS_COLLATING
         return self.seeks and not collates and not any(stage.random for stage in self._last.walk())
 
-    def _refills(self) -> Refills | None:
+    def _refills(self) -> BatchCopier | None:
         if isinstance(self._last, Pack) and getattr(self._loader, "collate_fn", default_convert) is default_convert:
             return None
         return super()._refills()

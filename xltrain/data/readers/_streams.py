@@ -112,7 +112,7 @@ class StreamReader(Reader):
         self.upcoming = []
         if self._picking:
             return self._deal(count) if self._dealing else self._pick(count)
-        self.upcoming = batches = self._ready_buffer().take(count, kept=True)
+        self.upcoming = batches = self._ready_buffer().take(count)
         if self._overlap is not None:
             self._overlap.note(batches)
         return batches

@@ -13,7 +13,6 @@ from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_work
 import xltrain as xt
 from tests.ranks import on_ranks
 from tests.support import Claims, Ids, IdStream, Net, Records, batches, engine, told
-from xltrain.data.division import _watched
 
 
 def read(data, epochs=2, **settings):
@@ -96,14 +95,14 @@ class Meets(IdStream):
 
 @pytest.mark.parametrize("asks_first", [True, False])
 def test_workers_may_wait_for_each_other(asks_first, monkeypatch):
-    monkeypatch.setattr(_watched, "_HEAD_START_SECONDS", 100 if asks_first else 0)
+    monkeypatch.setattr("xltrain.data.sharding.worker_dataset._HEAD_START_SECONDS", 100 if asks_first else 0)
     assert read(DataLoader(Meets(asks_first), 4, num_workers=2)) == ([[*range(24)]] * 2, [])
 
 
 @pytest.mark.parametrize("by", [(), ["worker"]])
 def test_how_slowly_the_first_worker_starts_changes_nothing(by, monkeypatch):
     def order(head_start):
-        monkeypatch.setattr(_watched, "_HEAD_START_SECONDS", head_start)
+        monkeypatch.setattr("xltrain.data.sharding.worker_dataset._HEAD_START_SECONDS", head_start)
         task, stream = Records(), IdStream(100_000, by, "random", noisy=True)
         assert told(engine(max_steps=12).fit(task, DataLoader(stream, 4, num_workers=2))) == []
         return task.ids

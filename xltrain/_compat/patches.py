@@ -11,7 +11,16 @@ from typing import Any
 from xltrain._compat.private import required
 
 PATCHES: dict[str, str] = {
-    # Data loading
+    # Data loading. These are made only in workers and other forks, and end with them.
+    # A worker's dataset is a proxy, and a WorkerInfo is read-only, but users' code must find its own dataset in it.
+    "torch.utils.data._utils.worker:_worker_info": "A DataLoader with num_workers > 0",
+    # A DataLoader inside a generator cannot be given a worker_init_fn or a collate_fn.
+    "torch.utils.data._utils.worker:WorkerInfo.__getattribute__": "Checking the workers of a wrapped DataLoader",
+    "torch.utils.data._utils.fetch:_BaseDatasetFetcher.__init__": "Checking the workers of a wrapped DataLoader",
+    "torch.utils.data._utils.signal_handling:_set_worker_signal_handlers": "Saving on a signal, with wrapped workers",
+    # An RNG that a dataset creates without a seed can be made repeatable in no other way.
+    "random:Random.seed": "Comparing the samples of a dataset between processes",
+    "numpy.random.bit_generator:randbits": "Comparing the samples of a dataset between processes",
     # Devices
     # None. For the length of a run, `accel/xla/operators.py` overrides XLA's `batch_norm` through `torch.library`.
     # Distributed training

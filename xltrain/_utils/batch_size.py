@@ -1,4 +1,7 @@
-"""How many samples a batch holds."""
+"""Infers how many samples a batch holds, which is its default weight in the loss and in metrics.
+
+`size_of` goes by the batch alone. `with_size` runs where a DataLoader collates, and so knows the samples too.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from xltrain._utils.batches import ARRAYS, ATOMS, Collated, attribute_of, columns, is_external, shapes_of
+from xltrain._utils.batches import ARRAYS, ATOMS, SizedBatch, attribute_of, columns, is_external, shapes_of
 from xltrain._utils.tree import branches
 
 # What PyTorch Geometric, TensorDict and DGL call the size of their batches.
@@ -42,7 +45,7 @@ def size_of(batch: Any) -> int | None:
         else:
             if rows is not None:
                 return rows
-    elif kind is Collated:
+    elif kind is SizedBatch:
         return batch.size  # type: ignore[no-any-return]
     elif isinstance(batch, tuple) and type(getattr(batch, "num_samples", None)) is int:
         return batch.num_samples  # type: ignore[attr-defined]
@@ -50,12 +53,15 @@ def size_of(batch: Any) -> int | None:
 
 
 def with_size(batch: Any, samples: list[Any], stacked: bool) -> Any:
-    """`batch`, made of `samples`; as a `Collated` if `size_of` would be wrong. `default_collate`'s are `stacked`."""
+    """`batch`, which was collated from `samples`, or a `SizedBatch` around it if `size_of` would be wrong.
+
+    `stacked` says that `default_collate` made it, which keeps every sample.
+    """
     apparent = size_of(batch)
     if type(apparent) is int and apparent == len(samples):
         return batch
     size = _collated_size(batch, [sample for sample in samples if sample is not None], apparent, stacked)
-    return batch if size is None else Collated(batch, size)
+    return batch if size is None else SizedBatch(batch, size)
 
 
 def _collated_size(batch: Any, samples: list[Any], apparent: int | None, stacked: bool) -> int | None:
@@ -76,7 +82,7 @@ def _collated_size(batch: Any, samples: list[Any], apparent: int | None, stacked
     # The arrays that `first` may have been stacked from, one of each sample.
     rows = [next((array for array in own if array.ndim == first.ndim - 1), None) for own in inputs]
     lengths = [len(row) for row in rows if row is not None]
-    if sum(size_of(sample) or 0 for sample in samples) == apparent and _ranks(inputs[0]) == _ranks(arrays):
+    if sum(size_of(sample) or 0 for sample in samples) == apparent and _ndims(inputs[0]) == _ndims(arrays):
         return None  # The items were batches, and have been joined.
     if lengths and apparent < count and first.shape[1] in lengths:
         return None  # Some were dropped.
@@ -96,6 +102,7 @@ def _keeps_apart(batch: Any, samples: list[Any]) -> bool:
 
 
 def _parts(batch: Any) -> list[Any]:
+    """The batch's leaves, among which an object that states its size counts as one."""
     return list(columns(batch, whole=lambda part: is_external(part) or _stated_size(part)))
 
 
@@ -103,11 +110,12 @@ def _arrays(parts: list[Any]) -> list[Any]:
     return [part for part in parts if isinstance(part, ARRAYS) and part.ndim and not getattr(part, "is_nested", False)]
 
 
-def _ranks(arrays: list[Any]) -> set[int]:
+def _ndims(arrays: list[Any]) -> set[int]:
     return {array.ndim for array in arrays}
 
 
 def _size_by_parts(batch: Any) -> int | None:
+    """The general case of `size_of`, from the surest evidence to the weakest."""
     stated = _stated_size(batch)
     if stated is not None:
         return stated
@@ -160,6 +168,7 @@ def _tensor_rows(parts: list[Any]) -> list[int]:
 
 
 def _agreed(lengths: list[int], voters: list[int]) -> int | None:
+    """The one value of `lengths`; or, if they differ, the commonest of `voters` as a guess."""
     if len(set(lengths)) > 1:
         return GuessedSize(Counter(voters).most_common(1)[0][0])
     return lengths[0] if lengths else None

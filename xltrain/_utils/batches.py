@@ -18,17 +18,22 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
-from xltrain._utils.tree import attributes, branches, map_leaves, with_branches
+from xltrain._utils.object_graph import attributes
+from xltrain._utils.tree import branches, map_leaves, with_branches
 
 ATOMS = (str, bytes, numbers.Number, np.generic, PurePath, type(None))
+"""Immutable values that have no parts."""
 ARRAYS = (Tensor, np.ndarray)
+SMALL_BATCH_BYTES = 512 << 10
+"""Up to this size, a batch costs too little to copy, or to hold, for that to matter."""
+
 _COLUMNS = (*ARRAYS, *ATOMS)
-_DEEPEST = 8
+_MAX_DEPTH = 8
 _COMMON_ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
-class Collated(NamedTuple):
-    """A batch whose parts don't show its true size, on its way from the loader that knows it to the step."""
+class SizedBatch(NamedTuple):
+    """Carries a batch's size from the loader that collated it to the step, where the batch's shapes would mislead."""
 
     batch: Any
     size: int
@@ -47,72 +52,75 @@ def map_tensors(change: Callable[[Tensor], Any], batch: Any, device: torch.devic
     return map_leaves(visit, batch, (Tensor, PackedSequence, torch.Size))
 
 
-def copy_of(batch: Any, own: Callable[[Any], Any] | None = None, depth: int = 0) -> Any:
-    """A batch whose containers, tensors and arrays are its own. What cannot be rebuilt stays as it is.
+def copy_of(batch: Any, copy_array: Callable[[Any], Any] | None = None, depth: int = 0) -> Any:
+    """A deep copy of a batch's containers, tensors and arrays. What cannot be rebuilt is shared with the original.
 
-    So does a tensor that gathers gradients. `own` takes the place of copying for the other tensors and arrays.
+    So is a leaf tensor that requires gradients. `copy_array`, if given, is used in place of `copy_of_array`.
     """
     kind = type(batch)
     if kind is Tensor or (kind is not tuple and kind is not list and isinstance(batch, ARRAYS)):
-        return (own or copy_of_array)(batch)
-    if kind in _COMMON_ATOMS or depth == _DEEPEST:
+        return (copy_array or copy_of_array)(batch)
+    if kind in _COMMON_ATOMS or depth == _MAX_DEPTH:
         return batch
     if kind is tuple or kind is list:
         items = []
         for item in batch:
-            if own is None and type(item) is Tensor and not item.requires_grad:  # The usual batch, without a call.
+            if (
+                copy_array is None and type(item) is Tensor and not item.requires_grad
+            ):  # The usual batch, without a call.
                 items.append(item.clone())
             else:
-                items.append(item if type(item) in _COMMON_ATOMS else copy_of(item, own, depth + 1))
+                items.append(item if type(item) in _COMMON_ATOMS else copy_of(item, copy_array, depth + 1))
         return items if kind is list else tuple(items)
     if kind is dict:
-        return {name: copy_of(child, own, depth + 1) for name, child in batch.items()}
+        return {name: copy_of(child, copy_array, depth + 1) for name, child in batch.items()}
     try:
-        return _copy_of_object(batch, own, depth)
+        return _copy_of_object(batch, copy_array, depth)
     except Exception:  # A plain loop copies nothing, so a class that objects is no fault.
         return batch
 
 
 def copy_of_array(part: Any) -> Any:
+    """A copy of a tensor or NumPy array. A leaf that requires gradients stays itself, so that it receives them."""
     if isinstance(part, np.ndarray):
         return np.array(part, subok=not isinstance(part, np.memmap))
     return part if part.requires_grad and part.is_leaf else part.clone()
 
 
-def _copy_of_object(batch: Any, own: Callable[[Any], Any] | None, depth: int) -> Any:
+def _copy_of_object(batch: Any, copy_array: Callable[[Any], Any] | None, depth: int) -> Any:
     if isinstance(batch, (bytearray, array.array, deque, set)):
         return copy.copy(batch)
     if isinstance(batch, memoryview):
         return memoryview(np.array(batch))  # type: ignore[arg-type]
     children = branches(batch)
-    if children is None and _is_holder(batch, depth):
+    if children is None and _is_batch_container(batch, depth):
         children = attributes(batch)
     if not children:
         return batch
-    twin = with_branches(batch, {name: copy_of(child, own, depth + 1) for name, child in children.items()})
-    return twin if type(twin) is type(batch) else batch
+    clone = with_branches(batch, {name: copy_of(child, copy_array, depth + 1) for name, child in children.items()})
+    return clone if type(clone) is type(batch) else batch
 
 
-def _is_holder(value: Any, depth: int) -> bool:
+def _is_batch_container(value: Any, depth: int) -> bool:
     """Whether an object of the user's own class is there to carry the batch, rather than something it refers to."""
     if isinstance(value, (enum.Enum, *ATOMS)) or hasattr(type(value), "__del__"):
         return False
     if callable(value) or is_external(value):
         return False
     held = list(attributes(value).values())
-    return depth == 0 or any(isinstance(part, ARRAYS) for part in columns(held, _DEEPEST - 3, is_external))
+    return depth == 0 or any(isinstance(part, ARRAYS) for part in columns(held, _MAX_DEPTH - 3, is_external))
 
 
 def is_external(value: Any) -> bool:
-    """Whether a batch that holds `value` only points to it. Such things can be huge."""
+    """Whether `value` is no part of an object that refers to it, such as a dataset or a model. These can be huge."""
     return isinstance(value, (Dataset, DataLoader, torch.nn.Module, ModuleType, type))
 
 
 def columns(batch: Any, depth: int = 0, whole: Callable[[Any], object] | None = None) -> Iterator[Any]:
-    """The parts of `batch`: tensors, arrays, lists of plain values, single values, and what is to stay `whole`."""
-    if type(batch) is Collated:
+    """The leaves of `batch`: tensors, arrays, lists of plain values, single values, and parts that `whole` accepts."""
+    if type(batch) is SizedBatch:
         batch = batch.batch
-    if isinstance(batch, _COLUMNS) or depth == _DEEPEST or _is_plain_list(batch) or (whole and whole(batch)):
+    if isinstance(batch, _COLUMNS) or depth == _MAX_DEPTH or _is_plain_list(batch) or (whole and whole(batch)):
         yield batch
         return
     children = branches(batch)
@@ -143,6 +151,7 @@ def shapes_of(batch: Any) -> tuple[tuple[int, ...], ...]:
 
 
 def is_dense(tensor: Tensor) -> bool:
+    """Whether it is neither sparse nor nested."""
     return tensor.layout == torch.strided and not tensor.is_nested
 
 

@@ -12,16 +12,17 @@ import numpy as np
 from torch import Tensor
 
 from xltrain._utils.batch_size import rows_of, size_of
-from xltrain._utils.batches import ATOMS, Collated, columns, is_dense
+from xltrain._utils.batches import ATOMS, SizedBatch, columns, is_dense
 
 _DIGEST_ELEMENTS = 16384
 _PAD_VALUES = (0, -1, -100)
 
-Labels = list[list[Any]]
-"""For each of a batch's `label_columns`: its place, its digest, that of its rows if all are equal, and their number."""
+LabelDigests = list[list[Any]]
+"""For each of a batch's `label_columns`: its index, its digest, that of its rows if all are equal, and their number."""
 
 
 def hashed(content: bytes) -> int:
+    """A 56-bit hash. Unlike `hash`, it is the same in every process."""
     return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest(), "little")
 
 
@@ -37,10 +38,10 @@ def signature(batch: Any) -> int:
 
 
 def sample_digests(batch: Any) -> list[int]:
-    """One for each sample, whatever its batch is padded to; one in all if the batch cannot be taken apart."""
+    """A digest of each sample, whatever its batch is padded to; one in all if the batch cannot be taken apart."""
     size = size_of(batch)
     parts = [part for part in columns(batch) if rows_of(part) is not None]
-    if type(batch) is Collated and not all(rows_of(part) == size for part in parts):
+    if type(batch) is SizedBatch and not all(rows_of(part) == size for part in parts):
         return [digest(batch)]
     # A batch that states its size may have filler rows after its samples.
     rows = rows_of(parts[0]) if parts and hasattr(batch, "num_samples") else size
@@ -53,28 +54,29 @@ def sample_digests(batch: Any) -> list[int]:
 def label_columns(batch: Any) -> dict[int, list[int]]:
     """A fingerprint of each row, by column, for those columns that hold whole numbers or strings."""
     labels = {}
-    for at, column in enumerate(columns(batch)):
+    for index, column in enumerate(columns(batch)):
         if isinstance(column, Tensor) and is_dense(column) and not column.is_floating_point():
             column = as_array(column)
         listed = isinstance(column, (list, tuple)) and not any(isinstance(row, float) for row in column)
         if listed or (isinstance(column, np.ndarray) and column.ndim and column.dtype.kind in "biuSU"):
-            labels[at] = [hashed(_bytes(row)) for row in column]
+            labels[index] = [hashed(_bytes(row)) for row in column]
     return labels
 
 
-def labels_of(batch: Any) -> Labels:
+def label_digests(batch: Any) -> LabelDigests:
+    """Identifies a batch by its ids and labels, which a random augmentation tends to leave alone."""
     return [
-        [at, hashed(repr(rows).encode()), rows[0] if len(set(rows)) == 1 else None, len(rows)]
-        for at, rows in label_columns(batch).items()
+        [index, hashed(repr(rows).encode()), rows[0] if len(set(rows)) == 1 else None, len(rows)]
+        for index, rows in label_columns(batch).items()
     ]
 
 
-def same_labels(batches: list[Labels], others: list[Labels]) -> bool:
+def same_labels(batches: list[LabelDigests], others: list[LabelDigests]) -> bool:
     """Whether some column is the same in both readings of these batches, and tells samples apart."""
     kept = [{each[0]: each for each in one if each in other} for one, other in zip(batches, others, strict=True)]
-    for at in set(kept[0]).intersection(*kept):
-        values = {batch[at][2] for batch in kept}
-        if None in values or len(values) > 1 or all(batch[at][3] == 1 for batch in kept):
+    for index in set(kept[0]).intersection(*kept):
+        values = {batch[index][2] for batch in kept}
+        if None in values or len(values) > 1 or all(batch[index][3] == 1 for batch in kept):
             return True
     return False
 
@@ -96,20 +98,20 @@ def as_array(tensor: Tensor) -> np.ndarray:
         return tensor.dequantize().float().numpy(force=True)
 
 
-def some_values(array: Any, most: int) -> np.ndarray:
+def sample_values(array: Any, limit: int) -> np.ndarray:
     """An even sample of a tensor's or array's values, at a bounded cost.
 
     A tensor is left as it is: one that NumPy has seen can no longer be resized.
     """
     if not isinstance(array, Tensor):
         array = np.asarray(array)
-        return array.flat[:: array.size // most * 2 + 1]  # type: ignore[no-any-return]
+        return array.flat[:: array.size // limit * 2 + 1]  # type: ignore[no-any-return]
     array = array.detach()
     if not is_dense(array):
-        return some_values(as_array(array), most)
-    while not array.is_contiguous() and array.numel() > 16 * most:
+        return sample_values(as_array(array), limit)
+    while not array.is_contiguous() and array.numel() > 16 * limit:
         array = array.movedim(array.shape.index(max(array.shape)), 0)[::3]
-    return as_array(array.reshape(-1)[:: array.numel() // most * 2 + 1].clone())
+    return as_array(array.reshape(-1)[:: array.numel() // limit * 2 + 1].clone())
 
 
 def _bytes(part: Any) -> bytes:

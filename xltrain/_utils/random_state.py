@@ -1,4 +1,4 @@
-"""The host's three global generators: torch's, Python's and NumPy's."""
+"""Seeds, saves and restores the host's three global RNGs: torch's, Python's and NumPy's, always in that order."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ import torch
 from numpy.random.mtrand import get_bit_generator
 
 State = tuple[Any, Any, Any]
+"""The states of all three."""
+ALL_RNGS = range(3)
+"""An RNG is referred to by its index in a `State`."""
+TORCH_RNG = 0
 
 
 def derive(*parts: object) -> int:
@@ -22,46 +26,47 @@ def derive(*parts: object) -> int:
 
 
 def seed(for_torch: int, for_python: int | None = None, for_numpy: int | None = None) -> None:
+    """Seed all three; with one argument, alike."""
     torch.default_generator.manual_seed(for_torch % 2**64)
     random.seed(for_torch if for_python is None else for_python)
     np.random.seed((for_torch if for_numpy is None else for_numpy) % 2**32)
 
 
-def seed_some(generators: Sequence[int], seed: int) -> None:
-    """Seed only those generators, which are given by their place in a `State`."""
+def seed_selected(rngs: Sequence[int], seed: int) -> None:
+    """Seed only these RNGs, each with a seed of its own that follows from `seed`."""
     seeders = torch.default_generator.manual_seed, random.seed, np.random.seed
-    for at in generators:
-        seeders[at](derive(seed, at))
+    for rng in rngs:
+        seeders[rng](derive(seed, rng))
 
 
-def drawn_between(before: State, after: State) -> list[int]:
-    """The generators whose state has moved."""
+def advanced_between(before: State, after: State) -> list[int]:
+    """The RNGs whose state has changed."""
     moved = not before[0].equal(after[0]), before[1] != after[1], pickle.dumps(before[2]) != pickle.dumps(after[2])
-    return [at for at in range(3) if moved[at]]
+    return [rng for rng in ALL_RNGS if moved[rng]]
 
 
 def fingerprints() -> list[int]:
-    """One for each generator's state."""
+    """A fingerprint of each RNG's state."""
     for_torch, for_python, for_numpy = capture()
     return [derive(for_torch.tolist()), derive(for_python), derive(pickle.dumps(for_numpy))]
 
 
 def draw() -> tuple[int, int, int]:
-    """One number from each generator."""
+    """One number from each RNG."""
     return int(torch.randint(2**31, ())), random.getrandbits(31), int(np.random.randint(2**31))
 
 
 class _NumpyState:
-    """Reads NumPy's state only if its generator has moved, as that takes longer than half of a small step."""
+    """Reads NumPy's state only if its RNG has advanced, as that takes longer than half of a small step."""
 
-    _BYTES = 624 * 4 + 4  # The Mersenne Twister's words, and the place among them.
+    _BYTES = 624 * 4 + 4  # The Mersenne Twister's words, and the index among them.
 
     def __init__(self) -> None:
         self._known: tuple[bytes | None, Any] = None, None
 
     def get(self) -> Any:
         raw, (known_raw, state) = self._raw(), self._known
-        # A normal deviate that NumPy has kept can be drawn without moving the generator.
+        # A normal deviate that NumPy has kept can be drawn without advancing the RNG.
         if raw is None or raw != known_raw or state[3]:
             state = np.random.get_state()
             self._known = raw, state
@@ -86,6 +91,7 @@ _numpy = _NumpyState()
 
 
 def capture() -> State:
+    """The present states, for `restore`."""
     return torch.default_generator.get_state(), random.getstate(), _numpy.get()
 
 

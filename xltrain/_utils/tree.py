@@ -1,7 +1,7 @@
-"""The one way through nested containers: lists, tuples, mappings, dataclasses and namespaces.
+"""Maps over nested containers, as a pytree library does: lists, tuples, mappings, dataclasses and namespaces.
 
 torch's pytrees don't serve here, as they take every class that nobody has registered for a leaf, and batches are
-often users' own dataclasses and mappings.
+often users' own dataclasses and mappings. This file needs no torch, so the config code can use it too.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Mapping
-from types import MemberDescriptorType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -27,18 +27,6 @@ def branches(node: Any) -> dict[Any, Any] | None:
     if isinstance(node, SimpleNamespace):
         return dict(vars(node))
     return None
-
-
-def slot_names(kind: type) -> list[str]:
-    """The attributes that the class and its bases declare in `__slots__`."""
-    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [name for base in bases for name, each in vars(base).items() if type(each) is MemberDescriptorType]
-
-
-def attributes(value: Any) -> dict[str, Any]:
-    """What an object holds, in its `__dict__` and in its slots."""
-    in_slots = {name: getattr(value, name) for name in slot_names(type(value)) if hasattr(value, name)}
-    return {**getattr(value, "__dict__", {}), **in_slots}
 
 
 def with_branches(node: Any, children: dict[Any, Any]) -> Any:

@@ -1,10 +1,11 @@
-"""Reads data as a run in one process would, trains nothing, and notes what it finds."""
+"""The work behind `mode=check`: reads data as a single-process run would, trains nothing, and reports what it finds."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 
 from torch.utils.data import DataLoader
@@ -12,9 +13,10 @@ from torch.utils.data import DataLoader
 from xltrain._utils.batches import shapes_of
 from xltrain._utils.console import Console
 from xltrain._utils.digests import digest, sample_digests
-from xltrain.data._context import Context
-from xltrain.data.feed import Feed, closing
-from xltrain.data.scope import DataRank, Scope
+from xltrain.data.feed import Feed, FeedFactory, closing
+from xltrain.data.loaders import dataset_of, is_self_sharding
+from xltrain.data.micro_batches import tokens_per_full_batch
+from xltrain.data.scope import DataRank, DataScope
 from xltrain.data.spec import Data, is_function
 from xltrain.data.stages.functions import is_stateful
 from xltrain.data.stages.purity import find_impure_function
@@ -27,12 +29,12 @@ MOST_BATCHES = 10_000
 MOST_SECONDS = 20.0
 _TIMED_SECONDS = 2.0
 _COMPARED_BATCHES = 8
-_SECOND_LOOK_BATCHES = 100
+_SECOND_PASS_BATCHES = 100
 
 
 @dataclass
 class Pass:
-    """One reading, to its end if `ended`. `samples` is None if a batch's size could not be told."""
+    """What one pass delivered, to its end if `ended`. `samples` is None if a batch's size could not be told."""
 
     batches: int = 0
     samples: int | None = 0
@@ -59,11 +61,11 @@ class Findings:
     divides_itself: bool = False
     packed: bool = False
     resume: str = ""
-    """How a resumed run would find its place."""
+    """How a resumed run would find its position."""
     length: int | None = None
     no_length: str = ""
     slack: int = 0
-    """By how many batches a true length can be exceeded."""
+    """By how many batches a pass can exceed a correct `len()`."""
     first: Pass | None = None
     second: Pass | None = None
     rebuilt: bool = False
@@ -73,13 +75,13 @@ class Findings:
     first_batch_seconds: float | None = None
     batches_per_second: float | None = None
     remarks: list[str] = field(default_factory=list)
-    """What the engine said about the division."""
+    """What the engine said about the sharding."""
     warnings: list[str] = field(default_factory=list)
     fault: str | None = None
 
 
-class _Notes(Console):
-    """Keeps what a run would print."""
+class _RecordingConsole(Console):
+    """Records in `findings` what a run would print."""
 
     def __init__(self, findings: Findings) -> None:
         super().__init__()
@@ -99,110 +101,106 @@ class _Notes(Console):
 def examine(
     data: Data, name: str, seed: int = 0, limit: Limit = None, loader_wait: LoaderWait | None = None
 ) -> Findings:
-    """Read two passes, then the start of the first again. `limit` takes the place of the bounds on a pass."""
+    """Read two passes, then the start of the first again. `limit` replaces the bounds on a pass."""
     findings = Findings(name, data.shard)
-    context = Context(seed=seed, console=_Notes(findings), loader_wait=loader_wait or LoaderWait())
+    new_feed = partial(Feed, data, name, seed=seed, console=_RecordingConsole(findings), loader_wait=loader_wait)
     try:
-        opening = _read_twice(data, context, limit, findings)
-        _read_anew(data, context, opening, findings)
+        first_digests = _read_twice(new_feed, limit, findings)
+        _read_in_new_run(new_feed, first_digests, findings)
     except (DataError, StallError) as error:
         findings.fault = str(error)
     return findings
 
 
-def _test_stages(feed: Feed, context: Context, findings: Findings) -> bool:
-    """Whether a stage has shown that it breaks its promise, and so may have been changed by the test."""
+def _has_impure_stage(feed: Feed, findings: Findings) -> bool:
+    """Whether a stage's function has turned out to keep state, which this test of it may then have changed."""
     last = last_stage(feed.reader.source)
     if last is None or not last.seekable or is_stateful(last) or findings.name != "train":
         return False
-    with Scope(context.seed, DataRank(seed=context.seed)):
+    seed = feed.reader.seed
+    with DataScope(seed, DataRank(seed=seed)):
         finding = find_impure_function(last)
     if finding is not None:
         findings.warnings.append(finding)
     return finding is not None
 
 
-def _read_twice(data: Data, context: Context, limit: Limit, findings: Findings) -> list[int]:
-    """Returns the fingerprints of the first few batches."""
-    opening: list[int] = []
-    feed = Feed(data, findings.name, seed=context.seed, console=context.console, loader_wait=context.loader_wait)
-    if _test_stages(feed, context, findings):
-        feed = Feed(data, findings.name, seed=context.seed, console=context.console, loader_wait=context.loader_wait)
+def _read_twice(new_feed: FeedFactory, limit: Limit, findings: Findings) -> list[int]:
+    """Read two passes of one feed, and return the digests of its first few batches."""
+    first_digests: list[int] = []
+    feed = new_feed()
+    if _has_impure_stage(feed, findings):
+        feed = new_feed()
     with closing(feed):
         _describe(feed, findings)
-        reader, (most, seconds) = feed.reader, _bounds(limit, findings)
-        findings.first = first = _read_pass(feed, most, seconds, opening)
+        reader, (max_batches, seconds) = feed.reader, _bounds(limit, findings)
+        findings.first = first = _read_pass(feed, max_batches, seconds, first_digests)
         if not first.ended:
             feed.rewind(1)
         # A pass that ended gets room to spare the second time, as passes differ in length and speed.
-        bounds = (2 * most, 2 * seconds) if first.ended else (min(first.batches, _SECOND_LOOK_BATCHES), seconds)
+        bounds = (2 * max_batches, 2 * seconds) if first.ended else (min(first.batches, _SECOND_PASS_BATCHES), seconds)
         findings.second = _read_pass(feed, *bounds, [])
-        findings.rebuilt = feed.reader is not reader and not data.reload
-    return opening
+        findings.rebuilt = feed.reader is not reader and not feed.data.reload
+    return first_digests
 
 
 def _describe(feed: Feed, findings: Findings) -> None:
     reader = feed.reader
-    dataset = reader.source.dataset if isinstance(reader.source, DataLoader) else reader.source
-    findings.kind, findings.map_style, findings.slack = type(dataset).__name__, reader.map_style, reader.slack
+    dataset = dataset_of(reader.source)
+    findings.kind, findings.map_style, findings.slack = type(dataset).__name__, reader.map_style, reader.extra_batches
     findings.workers = reader.source.num_workers if isinstance(reader.source, DataLoader) else 0
-    findings.divides_itself = bool(getattr(dataset, "_divides_itself", False))
+    findings.divides_itself = is_self_sharding(dataset)
     findings.length, findings.no_length = reader.length(), reader.no_length
-    findings.packed = getattr(last_stage(reader.source), "tokens_per_item", None) is not None
-    findings.resume = reader.way_to_resume()
+    findings.packed = tokens_per_full_batch(reader.source) is not None
+    findings.resume = reader.resume_method()
 
 
 def _bounds(limit: Limit, findings: Findings) -> tuple[int, float]:
+    """The most batches, and seconds, for which a pass is read."""
     if isinstance(limit, int):
         return limit, math.inf
     return max(MOST_BATCHES, 2 * (findings.length or 0)), MOST_SECONDS
 
 
-def _read_pass(feed: Feed, most: int, seconds: float, opening: list[int]) -> Pass:
+def _read_pass(feed: Feed, max_batches: int, seconds: float, first_digests: list[int]) -> Pass:
     found, deadline = Pass(), math.inf
     feed.reader.corpora.clear()
-    while not found.ended and found.batches < most and monotonic() < deadline:
-        window = feed.next()
-        found.ended = feed.mark_used(window)
+    while not found.ended and found.batches < max_batches and monotonic() < deadline:
+        step = feed.next()
+        found.ended = feed.mark_used(step)
         deadline = min(deadline, monotonic() + seconds)
-        (batch,), (size,) = window.batches, window.sizes
+        (batch,), (size,) = step.batches, step.sizes
         found.batches += 1
         found.samples = None if size is None or found.samples is None else found.samples + size
         found.shapes[shapes_of(batch)] += 1
         found.fingerprints += sample_digests(batch)
-        if len(opening) < _COMPARED_BATCHES:
-            opening.append(digest(batch))
+        if len(first_digests) < _COMPARED_BATCHES:
+            first_digests.append(digest(batch))
     feed.check_sharding()
     found.corpora = feed.reader.corpora.copy()
     return found
 
 
-def _read_anew(data: Data, context: Context, opening: list[int], findings: Findings) -> None:
+def _read_in_new_run(new_feed: FeedFactory, first_digests: list[int], findings: Findings) -> None:
     """Start over as a resumed run would. Nothing is computed between the batches, so this also gives the speed."""
     assert findings.first is not None
-    if not is_function(data.source) and not findings.first.ended:
+    feed = new_feed(console=_RecordingConsole(Findings(findings.name, findings.shard)))
+    if not is_function(feed.data.source) and not findings.first.ended:
         return  # It may be a generator that has merely moved on.
-    held: list[int] = []
+    digests: list[int] = []
     times: list[float] = []
-    feed = Feed(
-        data,
-        findings.name,
-        seed=context.seed,
-        console=_Notes(Findings(findings.name, data.shard)),
-        loader_wait=context.loader_wait,
-    )
     with closing(feed):
         feed.measure()
         began, ended = monotonic(), False
         while not ended and len(times) < findings.first.batches:
-            window = feed.next()
-            ended = feed.mark_used(window)
+            step = feed.next()
+            ended = feed.mark_used(step)
             times.append(monotonic())
-            if len(held) < len(opening):
-                held.append(digest(window.batches[0]))
+            if len(digests) < len(first_digests):
+                digests.append(digest(step.batches[0]))
             elif times[-1] - times[0] > _TIMED_SECONDS:
                 break
-    findings.repeatable = held == opening
+    findings.repeatable = digests == first_digests
     findings.first_batch_seconds = times[0] - began
     # The feed reads ahead, so in a short pass the batches after the first would seem to take no time.
     steady = times[-1] - times[0] > _TIMED_SECONDS / 4

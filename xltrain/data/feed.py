@@ -1,7 +1,10 @@
-"""Turns one `Data` into windows of batches, pass after pass, in step with the other processes.
+"""`Feed` turns one `Data` into each step's micro-batches, pass after pass, in step with the other ranks.
 
-The feed reads one window ahead. Each process's count for that window is exchanged in the background
-during the current step, so all know when a pass ends without waiting for each other.
+It is the engine's only way to data. A reader (`readers/`) gets this rank's batches from the user's source; the feed
+counts them, ends and begins passes, and saves and restores the position (`resume.py`).
+
+The feed reads one step ahead. Each rank's counts for that step are all-gathered in the background during the current
+one, so all know when a pass ends without waiting for each other.
 """
 
 from __future__ import annotations
@@ -10,45 +13,45 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from torch.utils.data import DistributedSampler
 
 from xltrain._utils.console import Console
 from xltrain._utils.digests import digest
-from xltrain.data import _layout
-from xltrain.data._context import Context
-from xltrain.data._epochs import listeners
-from xltrain.data._length import LengthTracker, PassLength
-from xltrain.data._makeup import Makeup, differing, names_used_by
-from xltrain.data._opening import open_reader
-from xltrain.data._window import MicroBatches
-from xltrain.data.division._rank_seeds import RankHistory
-from xltrain.data.readers._base import Reader
+from xltrain.data import resume
+from xltrain.data.length import LengthTracker, PassLength
+from xltrain.data.loaders import epoch_listeners
+from xltrain.data.micro_batches import MicroBatches
+from xltrain.data.object_fingerprint import ObjectParts, differing_paths, reachable_names
+from xltrain.data.readers.factory import open_reader
+from xltrain.data.readers.reader import Reader, ReaderContext
 from xltrain.data.spec import Data, is_function
 from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
 from xltrain.errors import DataError, Interrupted, PeerError
 from xltrain.settings import Limit
 
-_AUDIT_WINDOWS = 256
+_CHECK_SHARDING_EVERY = 256
+"""In steps. It is also checked at the end of each pass."""
 
 FeedFactory = Callable[..., "Feed"]
 """`Feed`, with the arguments that all feeds of a run share already bound."""
 
 
-@contextlib.contextmanager
-def closing(holder: Any) -> Iterator[None]:
-    """Close a feed, or what holds feeds. After an error, that does not wait for workers that are stuck."""
-    try:
-        yield
-    except BaseException:
-        holder.close(abruptly=True)
-        raise
-    holder.close(abruptly=False)
-
-
 class Feed:
-    """Call `next` for a window, use it, then call `settle`. All processes must do so together."""
+    """Call `next` for a step's micro-batches, use them, then call `mark_used`. All processes must do so together.
+
+    Args:
+        name: What messages call the data, such as "train". It also goes into its seeds.
+        data_group: The data-parallel group, among whose ranks the data is sharded, seeded, compared and counted.
+        world: All processes, if they are more than that. It only carries `flags` and read failures, and lets each
+            host's first process build the source first.
+        flags: Stop and save requests, which are synchronised along with each step's counts.
+        loader_wait: Tells the watchdog when the feed is waiting for a batch.
+        compare_shapes: Whether to fill in `MicroBatches.same_shapes`.
+        micro_batches: How many batches a step takes on each rank.
+        limit: Ends each pass after so many batches on each rank, or such a fraction. Errors call it `limit_name`.
+    """
 
     def __init__(
         self,
@@ -66,169 +69,212 @@ class Feed:
         limit: Limit = None,
         limit_name: str = "limit",
     ) -> None:
-        group, window = data_group or Communicator(), micro_batches
-        flags = flags or SyncedFlags(world or group)
-        context = Context(seed, group, flags, console or Console(), loader_wait or LoaderWait(), compare_shapes)
         self.data = data
         self.name = name
+        self.data_group = data_group or Communicator()
+        world, console = world or self.data_group, console or Console()
+        self._context = ReaderContext(
+            data, name, seed, self.data_group, world, flags or SyncedFlags(world), console, loader_wait or LoaderWait()
+        )
+        self._single_process = world.world_size == 1
+        self._micro_batches = micro_batches
+        self._compare_shapes = compare_shapes
+
+        # What the engine may set.
+        self.count_tokens: Callable[[list[Any]], int] | None = None
+        """Gives `MicroBatches.tokens`, which is 0 without it."""
+        self.repeats_first_pass = False
+        """Whether every pass is the first one again."""
+        self.held_out: Iterable[Feed] = ()
+        """The feeds whose samples must not turn up in this one."""
+
+        # Progress.
+        self.length = LengthTracker(name, console, micro_batches, limit, limit_name)
         self.pass_index = 0
         self.batches = 0
-        """Batches that all processes have used in this pass; likewise `samples`."""
+        """Batches that the whole group has used in this pass; likewise `samples`."""
         self.samples = 0
         self.total_samples = 0
         self.total_tokens = 0
-        self.count_tokens: Callable[[list[Any]], int] | None = None
-        """Gives a window's `tokens`, which are 0 without it."""
-        self.length = LengthTracker(name, context, window, limit, limit_name)
         self.waited = 0.0
         """Seconds spent waiting for batches, other than each pass's first."""
-        self.repeats_first_pass = False
-        """Whether every pass is the first one again."""
         self.failed_together = False
-        """Whether the data failed between two steps, with every process aware of it."""
+        """Whether the data failed between two steps, with every process aware of it, so that the run can be saved."""
+        self._pass_has_begun = False
+        self._own_batches = 0
+        self._steps = 0
+        self._prefetched: MicroBatches | None = None
+        self._sharding_error: DataError | None = None
+
+        # The source, which the user's function may have to build again.
+        self._reader: Reader | None = None
+        self._built_for_pass = 0
+        self._reader_was_used = False
+        """Whether the reader has served a pass before."""
+        self._must_rebuild = False
+        """Whether the function must be called again for the next pass."""
+        self._split: list[int] | None = None
+
+        # Resuming.
         self.steps_ahead = 0
         """By how many steps a resume under other settings has moved the pass on, or back, in the present epoch."""
-        self.held_out: Iterable[Feed] = ()
-        """The feeds whose samples must not turn up in this one."""
-        self._context = context
-        self._history = RankHistory()
-        self._repeats: DataError | None = None
-        """What an audit has found."""
-        self._split: list[int] | None = None
-        self._alone = context.comm.world_size == 1
-        self._window = window
-        self._reader: Reader | None = None
-        self._built_for = 0
-        """The pass for which the user's function was called."""
-        self._reused = False
-        """Whether the reader has served a pass before."""
-        self._stale = False
-        """Whether the function must be called again for the next pass."""
-        self._begun = False
-        self._own_batches = 0
-        self._windows = 0
-        self._ahead: MicroBatches | None = None
-        self._bookmark: dict[str, Any] | None = None
-        """The saved place, until the pass has found it."""
-        self._place: dict[str, Any] | None = None
-        """The saved place that this pass has carried on from, in its own batches."""
-        self._expected: int | None = None
-        """The digest of the batch that is due at that place."""
+        self._loaded_state: dict[str, Any] | None = None
+        """What `load_state_dict` was given, until the pass has got there."""
+        self._resumed_from: dict[str, Any] | None = None
+        """That state in batches of the present size, if this pass has gone on from it."""
+        self._expected_digest: int | None = None
+        """Of the batch that is due there."""
+
+        # Planning touches the data before `on_epoch_start`, which may change it.
         self._as_measured: dict[str, int] | None = None
-        """What the data was made of when the run was planned, until the first pass opens."""
-        self._used: set[str] | None = None
-        """The attributes that count for that."""
+        """The data's fingerprints when the run was planned, until the first pass opens."""
+        self._relevant_names: set[str] | None = None
+        """The attributes that those cover."""
         self._counted: tuple[int, bool] | None = None
-        """If counting used up the function's result: its first window's digest, and whether the function changed."""
+        """If counting used up the function's result: its first step's digest, and whether the function changed."""
+
+    # The training loop's calls.
+
+    def next(self) -> MicroBatches:
+        """The next step's micro-batches, from a new pass if the last one is over.
+
+        They are empty only if a resumed pass turns out to have nothing left, and then need no `mark_used`.
+        """
+        try:
+            step = self._prefetched or self._open_pass()
+            if step.error is not None:
+                self.failed_together = True
+                raise step.error
+        except BaseException:
+            self.failed_together |= self._single_process or (self._reader is not None and self._reader.refused)
+            raise
+        if not step.count:
+            return step
+        self._context.loader_wait.loader_name = self.name
+        began = monotonic()
+        self._prefetch()
+        self.waited += monotonic() - began
+        return step
+
+    def mark_used(self, step: MicroBatches) -> bool:
+        """Count a step's micro-batches as used, and tell whether they were the last of their pass."""
+        self.batches += step.count
+        self.samples += step.samples
+        self.total_samples += step.samples
+        self.total_tokens += step.tokens
+        self._own_batches += len(step.batches)
+        self._steps += 1
+        following = self._prefetched
+        assert following is not None
+        if not self._single_process:
+            following.finish_sync(self.reader, self.batches)
+        if following.error is None and (not following.count or self._steps % _CHECK_SHARDING_EVERY == 0):
+            following.error = self._find_sharding_error()  # The step that has been made still counts.
+        if not following.count and following.error is None:
+            self._finish_pass()
+            return True
+        if self.batches >= self.length.endless_after:
+            self.length.warn_endless(self.batches)
+        return False
+
+    def one_pass(self) -> Iterator[MicroBatches]:
+        """Each step's micro-batches, up to the end of the pass."""
+        while True:
+            step = self.next()
+            step.first_index = self.batches + self.data_group.rank if self.reader.engine_shards else self._own_batches
+            yield step
+            if self.mark_used(step):
+                return
+
+    def has_short_batches_left(self) -> bool:
+        """Whether a correct length has been reached in batches, but not in samples, as workers end on short ones."""
+        stated = self.stated_length
+        if stated is None or not 0 <= self.batches - stated.batches < self.length.extra_batches:
+            return False
+        return self.samples < stated.batches * self.reader.source.batch_size
+
+    def restore_epoch(self, others: Iterable[Feed]) -> None:
+        """Undo the `set_epoch` calls of feeds that share a dataset with this one."""
+        if self._pass_has_begun:
+            self.reader.restore_epoch([other.reader for other in others])
+
+    def check_sharding(self) -> None:
+        """Raise, on all ranks together, if the pass so far has shown that samples repeat or are lost."""
+        if self._pass_has_begun and (error := self._sharding_error or self._find_sharding_error()):
+            self.failed_together = True
+            raise error
+
+    def rewind(self, pass_index: int) -> None:
+        """Drop the pass in progress, so that pass `pass_index` comes next."""
+        if self._pass_has_begun:
+            self.reader.end()
+            self._reader_was_used = True
+            # Knowing now what the next pass would find lets a run that resumes here build the same source.
+            if is_function(self.data.source):
+                self._must_rebuild = self._on_any_rank(self._is_built_per_pass(cut=self.length.stop is not None))
+        self.pass_index, self._as_measured = pass_index, None
+        self._reset_pass()
+
+    def close(self, abruptly: bool = False) -> None:
+        """End the workers; `abruptly`, without waiting for those that are stuck."""
+        self._prefetched = None
+        if self._reader is not None:
+            self._reader.close(abruptly)
+
+    # What the engine asks to plan a run.
 
     @property
     def reader(self) -> Reader:
         """The reader of the source, for which the user's function is called if it hasn't been."""
-        return self._reader or self._build(self._built_for)
+        return self._reader or self._build_reader(self._built_for_pass)
 
     @property
     def stated_length(self) -> PassLength | None:
-        """The stated length of the pass."""
+        """What `len()` says of the present pass, once it has been measured or begun."""
         return self.length.stated
 
     def measure(self, exactly: bool = True) -> PassLength | None:
-        """The length of the coming pass, if all processes have one.
+        """The length of the coming pass, if all ranks have one.
 
-        Whether a length is the whole or one process's part depends on who divides, and only reading tells that of
-        some streams. Unless the length is needed `exactly`, it is then taken for the whole, and nothing is read.
+        Whether a `len()` is the whole or one rank's shard depends on who shards, and only reading tells that of some
+        streams. Unless the length is needed `exactly`, it is then taken for the whole, and nothing is read.
         """
         reader = self.reader
-        if self._begun:
+        if self._pass_has_begun:
             return self.stated_length
-        reader.announce(self.pass_index)
-        known = self._alone
-        if not known and None not in self._context.comm.all_gather(reader.length()):
-            known = reader.foresee_division(self._bookmark and self._bookmark["reader"]) or not exactly
-            if not known:
-                self._begin()
-        if known:
+        reader.set_epoch(self.pass_index)
+        sharding_known = self.data_group.world_size == 1
+        if not sharding_known and None not in self.data_group.all_gather(reader.length()):
+            sharding_known = reader.predict_sharding(self._loaded_state and self._loaded_state["reader"]) or not exactly
+            if not sharding_known:
+                self._begin_pass()
+        if sharding_known:
             self.length.measure(reader)
         # Otherwise, measuring has done nothing that would have to be done again.
-        if self._begun or is_function(self.data.source) or listeners(self.data.source):
-            self._used = names_used_by((self.data.source, reader.source))
-            self._as_measured = self._makeup()
+        if self._pass_has_begun or is_function(self.data.source) or epoch_listeners(self.data.source):
+            self._relevant_names = reachable_names((self.data.source, reader.source))
+            self._as_measured = self._data_fingerprints()
         return self.stated_length
 
     @contextlib.contextmanager
     def ignoring_changes(self) -> Iterator[None]:
-        """For code that runs between `measure` and the first pass, and is no hook: its changes undo nothing."""
+        """For code other than hooks between `measure` and the first pass: what it changes causes no rebuild."""
         measured = self._as_measured
-        before = {} if measured is None else self._makeup()
+        before = {} if measured is None else self._data_fingerprints()
         yield
         if measured is not None:
-            by_hooks, after = differing([measured, before]), self._makeup()
+            by_hooks, after = differing_paths([measured, before]), self._data_fingerprints()
             self._as_measured = {path: value for path, value in after.items() if path not in by_hooks}
             self._as_measured |= {path: measured[path] for path in by_hooks & measured.keys()}
 
     def count_steps(self) -> int:
         """Read the first pass beforehand. If it can be read again, the user's function is not called for that."""
-        reader, before, windows = self.reader, self._function_state(), self.one_pass()
-        first, steps = digest(next(windows).batches), 1 + sum(1 for _ in windows)
+        reader, before, steps = self.reader, self._function_fingerprints(), self.one_pass()
+        first, count = digest(next(steps).batches), 1 + sum(1 for _ in steps)
         self.rewind(0)
-        self._stale, self.waited = any(self._context.comm.all_gather(self._stale and reader.is_spent(cut=True))), 0.0
-        self._counted = (first, before != self._function_state()) if self._stale else None
-        return steps
-
-    def next(self) -> MicroBatches:
-        """The next window, from a new pass if the last one is over.
-
-        It is empty only if a resumed pass turns out to have nothing left, and then needs no `settle`.
-        """
-        try:
-            window = self._ahead or self._open()
-            if window.error is not None:
-                self.failed_together = True
-                raise window.error
-        except BaseException:
-            self.failed_together |= self._alone or (self._reader is not None and self._reader.refused)
-            raise
-        if not window.count:
-            return window
-        self._context.loader_wait.loader_name = self.name
-        began = monotonic()
-        self._fetch()
-        self.waited += monotonic() - began
-        return window
-
-    def mark_used(self, window: MicroBatches) -> bool:
-        """Count `window` as used, and tell whether it was the last of its pass."""
-        self.batches += window.count
-        self.samples += window.samples
-        self.total_samples += window.samples
-        self.total_tokens += window.tokens
-        self._own_batches += len(window.batches)
-        self._windows += 1
-        ahead = self._ahead
-        assert ahead is not None
-        if not self._alone:
-            ahead.agree(self.reader, self.batches)
-        if ahead.error is None and (not ahead.count or self._windows % _AUDIT_WINDOWS == 0):
-            ahead.error = self._audit()  # The step that has been made still counts.
-        if not ahead.count and ahead.error is None:
-            self._finish()
-            return True
-        if self.batches >= self.length.alarm:
-            self.length.warn_endless(self.batches)
-        return False
-
-    def one_pass(self) -> Iterator[MicroBatches]:
-        """The windows up to the end of the pass."""
-        while True:
-            window = self.next()
-            window.first_index = self.batches + self._context.comm.rank if self.reader.by_engine else self._own_batches
-            yield window
-            if self.mark_used(window):
-                return
-
-    def restore_epoch(self, others: Iterable[Feed]) -> None:
-        """Undo the `set_epoch` calls of feeds that share a dataset with this one."""
-        if self._begun:
-            self.reader.repeat_announcement([other.reader for other in others])
+        self._must_rebuild, self.waited = self._on_any_rank(self._must_rebuild and reader.is_spent(cut=True)), 0.0
+        self._counted = (first, before != self._function_fingerprints()) if self._must_rebuild else None
+        return count
 
     def is_one_shot(self) -> bool:
         """Whether one pass is known to use the data up for good."""
@@ -236,276 +282,276 @@ class Feed:
 
     def varies_by_pass(self) -> bool:
         """Whether the data may have another length in each pass, by `set_epoch` or by being built again."""
-        parts = [each for each in listeners(self.reader.source) if type(each) is not DistributedSampler]
-        return bool(parts) or self.data.reload or not self.reader.map_style
+        listeners = [each for each in epoch_listeners(self.reader.source) if type(each) is not DistributedSampler]
+        return bool(listeners) or self.data.reload or not self.reader.map_style
 
     def has_other_batch_size(self) -> bool:
-        """Whether that has changed since the run was saved."""
-        before = self._bookmark and self._bookmark["layout"]["batch_size"]
-        return before is not None and before != _layout.of(self.reader)["batch_size"]
-
-    def has_short_batches_left(self) -> bool:
-        """Whether a true length has been reached in batches only because the workers end on short ones."""
-        if self.stated_length is None or not 0 <= self.batches - self.stated_length.batches < self.length.slack:
-            return False
-        return self.samples < self.stated_length.batches * self.reader.source.batch_size
-
-    def check_sharding(self) -> None:
-        """Raise, on all processes together, if the pass so far has shown that samples repeat or are lost."""
-        if self._begun and (error := self._repeats or self._audit()):
-            self.failed_together = True
-            raise error
+        """Whether the batch size has changed since the run was saved."""
+        before = self._loaded_state and self._loaded_state["layout"]["batch_size"]
+        return before is not None and before != resume.layout_of(self.reader)["batch_size"]
 
     def steps_to_skip(self) -> int:
-        """What `steps_ahead` will be, as far as that can be told before the pass begins. All processes ask together."""
-        saved = self._saved_place()
-        if self._begun or saved is None:
+        """What `steps_ahead` will be, as far as that can be told before the pass begins. It is a collective."""
+        saved = self._mid_pass_state()
+        if self._pass_has_begun or saved is None:
             return self.steps_ahead
-        if _layout.obstacles(self.reader, saved, _layout.changes(self.reader, saved)):
+        if resume.obstacles(self.reader, saved, resume.layout_changes(self.reader, saved)):
             return self.steps_ahead - int(saved["windows"])
-        return self.steps_ahead + self._steps_at(saved) - int(saved["windows"])
+        return self.steps_ahead + self._steps_before(saved) - int(saved["windows"])
 
-    def rewind(self, pass_index: int) -> None:
-        """Drop the pass in progress, so that pass `pass_index` comes next."""
-        if self._begun:
-            self.reader.end()
-            self._reused = True
-            # Knowing now what the next pass would find lets a run that resumes here build the same source.
-            if is_function(self.data.source):
-                self._stale = any(
-                    self._context.comm.all_gather(self._serves_one_pass(cut=self.length.stop is not None))
-                )
-        self.pass_index, self._as_measured = pass_index, None
-        self._forget_pass()
-
-    def close(self, abruptly: bool = False) -> None:
-        self._ahead = None
-        if self._reader is not None:
-            self._reader.close(abruptly)
+    # Checkpoints.
 
     def passes_state(self) -> dict[str, Any]:
         """The part of `state_dict` that serves data which is always read from the start of a pass."""
-        return {"pass": self.pass_index, "built_for": self.pass_index if self._stale else self._built_for}
+        return {"pass": self.pass_index, "built_for": self.pass_index if self._must_rebuild else self._built_for_pass}
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last settled window, as this process sees it."""
-        if self._bookmark is not None:
-            return self._bookmark
-        reader, last_pass, history = self.reader, self.length.last_pass, self._history
+        """This rank's position after the last step that was used. What has only been prefetched doesn't count."""
+        if self._loaded_state is not None:
+            return self._loaded_state
+        reader, last_pass = self.reader, self.length.last_pass
+        reader_has_state = self._pass_has_begun or (self._reader_was_used and not self._must_rebuild)
         return {
             **self.passes_state(),
             "batches": self.batches,
             "own_batches": self._own_batches,
             "samples": self.samples,
-            "windows": self._windows,
+            "windows": self._steps,
             "last_pass": last_pass and [last_pass.batches, last_pass.steps],
-            "layout": _layout.of(reader),
-            "reader": reader.mark() if self._begun or (self._reused and not self._stale) else None,
+            "layout": resume.layout_of(reader),
+            "reader": reader.state_dict() if reader_has_state else None,
             "next": digest(reader.upcoming[0]) if self.batches and reader.upcoming else None,
-            "labels": reader.due_labels() if self.batches else [],
+            "labels": reader.upcoming_labels() if self.batches else [],
             "seed": reader.seed,
-            "rank_seeds": [history.generators, history.from_batch, history.late],
+            **self._context.rank_seeding.state_dict(),
             "split": self._split,
             "steps_ahead": self.steps_ahead,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go back to a saved place. The data is not touched until it is needed."""
-        self.pass_index, self._built_for = state["pass"], state["built_for"]
+        """Go back to a `state_dict` or `passes_state`. The data is not touched until it is needed."""
+        self.pass_index, self._built_for_pass = state["pass"], state["built_for"]
         if "batches" in state:
-            # Runs of earlier releases seeded all ranks alike, and go on so.
-            history = self._history
-            history.generators, history.from_batch, history.late = state.get("rank_seeds", ([], 0, []))
-            self._bookmark, self.steps_ahead = state, state.get("steps_ahead", 0)
+            self._context.rank_seeding.load_state_dict(state)
+            self._loaded_state, self.steps_ahead = state, state.get("steps_ahead", 0)
             self.length.last_pass = state["last_pass"] and PassLength(*state["last_pass"])
 
-    def load_rank_states(self, places: list[dict[str, Any]]) -> None:
-        """As `load_state_dict`, given what each process saved. There may be more or fewer of them now."""
-        comm = self._context.comm
-        if len(places) == comm.world_size:
-            self.load_state_dict(places[comm.rank])
-        else:
-            self.load_state_dict(_layout.place_for_other_processes(places))
+    def load_rank_states(self, states: list[dict[str, Any]]) -> None:
+        """As `load_state_dict`, given what each process of the world saved. There may be more or fewer of them now."""
+        world = self._context.world
+        self.load_state_dict(
+            states[world.rank] if len(states) == world.world_size else resume.merge_rank_states(states)
+        )
 
-    def _forget_pass(self) -> None:
-        self._begun, self._ahead, self._place = False, None, None
-        self.batches = self.samples = self._own_batches = self._windows = 0
+    # Beginning and ending a pass.
 
-    def _serves_one_pass(self, cut: bool) -> bool:
+    def _prefetch(self) -> MicroBatches:
+        reader = self._reader
+        assert reader is not None
+        try:
+            step = MicroBatches(reader.take(self._micro_batches))
+            if self.count_tokens is not None:
+                step.tokens = self.count_tokens(step.batches)
+        except PeerError:
+            raise
+        except (Exception, Interrupted) as error:
+            step = MicroBatches([], error)  # The steps before it still count.
+        self._prefetched = step
+        if not self._single_process:
+            step.start_sync(reader, self._compare_shapes)
+        return step
+
+    def _open_pass(self) -> MicroBatches:
+        """Begin a pass, unless `measure` has, and read its first step."""
+        if self._counted is not None:
+            return self._open_counted_pass(*self._counted)
+        self._follow_changes_since_measuring()
+        if not self._pass_has_begun:
+            self._begin_pass()
+        step = self._prefetch()
+        if not self._single_process:
+            step.finish_sync(self.reader, self.batches)
+        if step.error is not None:
+            return step
+        saved = self._resumed_from
+        if saved is not None and (reason := resume.find_mismatch(self.reader, saved, self._expected_digest)):
+            self._restart_pass(reason)
+            return self._open_pass()
+        self._loaded_state = None
+        if step.count:
+            return step
+        if self.batches:  # The run was saved at the very end of this pass.
+            step.error = self._find_sharding_error()
+            if step.error is None:
+                self._finish_pass()
+            return step
+        if not (is_function(self.data.source) and self._reader_was_used):
+            spent = self.length.last_pass is not None and not is_function(self.data.source)
+            raise self.reader.empty_pass_error(self.pass_index, spent)
+        self.rewind(self.pass_index)  # The function's result has turned out to be spent.
+        self._build_reader(self.pass_index)
+        return self._open_pass()
+
+    def _begin_pass(self) -> None:
+        """Settle who shards the pass, and point the reader at its first batch or at the saved position."""
+        reader = self._build_reader(self.pass_index) if self._must_rebuild else self.reader
+        self._context.loader_wait.loader_name = self.name
+        reader.set_epoch(self.pass_index)
+        if self._loaded_state is not None:
+            resume.refuse_changed_split(reader, self._loaded_state.get("split"), self._split)
+        if self._built_for_pass and self.held_out:
+            resume.refuse_leaking_split(reader, (other.reader for other in self.held_out))
+        mid_pass = self._mid_pass_state()
+        saved = mid_pass or self._loaded_state
+        reader.seed = self._context.seed if mid_pass is None else mid_pass.get("seed", self._context.seed)
+        changes = {} if saved is None else resume.layout_changes(reader, saved)
+        reader.begin(self.pass_index, saved and resume.usable_reader_state(reader, saved, changes))
+        self._pass_has_begun = True
+        self.length.measure(reader)
+        self._resumed_from, self._expected_digest = None, None
+        if mid_pass is not None:
+            self._resume_pass(mid_pass, changes)
+        reader.seek(
+            self.batches if reader.engine_shards else self._own_batches, self.length.stop, self._expected_digest
+        )
+
+    def _finish_pass(self) -> None:
+        self._context.checked_whole_pass |= self._resumed_from is None
+        self.length.finish(PassLength(self.batches, self._steps))
+        self.rewind(0 if self.repeats_first_pass else self.pass_index + 1)
+
+    def _reset_pass(self) -> None:
+        self._pass_has_begun, self._prefetched, self._resumed_from = False, None, None
+        self.batches = self.samples = self._own_batches = self._steps = 0
+
+    def _find_sharding_error(self) -> DataError | None:
+        text = self.reader.sharding_error()
+        self._sharding_error = DataError(text) if text else None
+        return self._sharding_error
+
+    def _on_any_rank(self, condition: bool) -> bool:
+        return any(self.data_group.all_gather(condition))
+
+    # Building the source, and building it again.
+
+    def _build_reader(self, pass_index: int) -> Reader:
+        if self._reader is not None:
+            self._reader.close()
+        self._reader = open_reader(self._context, pass_index)
+        self._split = resume.split_fingerprint(self._reader.source) if pass_index == 0 else None
+        self._built_for_pass, self._reader_was_used, self._must_rebuild = pass_index, False, False
+        return self._reader
+
+    def _is_built_per_pass(self, cut: bool) -> bool:
         """Whether the user's function is called for each pass."""
-        return self.data.reload or self._built_for > 0 or self.reader.is_spent(cut)
+        return self.data.reload or self._built_for_pass > 0 or self.reader.is_spent(cut)
 
-    def _makeup(self) -> dict[str, int]:
-        return Makeup((self.data.source, self.reader.source), named=self._used).fingerprints()
+    def _data_fingerprints(self) -> dict[str, int]:
+        return ObjectParts((self.data.source, self.reader.source), only_names=self._relevant_names).fingerprints()
 
-    def _function_state(self) -> dict[str, int]:
-        return Makeup(self.data.source, named=self._used).fingerprints() if is_function(self.data.source) else {}
+    def _function_fingerprints(self) -> dict[str, int]:
+        source = self.data.source
+        return ObjectParts(source, only_names=self._relevant_names).fingerprints() if is_function(source) else {}
 
-    def _open_after_counting(self, first: int, changed: bool) -> MicroBatches:
-        """Refuse a function that has moved on, and no longer gives the pass that was counted."""
-        self._counted, before = None, self._function_state()
-        window = self._open()
-        moved_on = digest(window.batches) != first and (changed or before != self._function_state())
-        if window.error is None and any(self._context.comm.all_gather(moved_on)):
-            window.error = DataError(
-                f"epoch.count=true has used up what the {self.name} data's function gave first. The function keeps "
-                "state, and its second call gives other batches, so a part would never be trained on. Let it return "
-                "something that can be read twice, such as a DataLoader, or set max_steps instead of counting."
-            )
-        return window
-
-    def _follow_changes(self) -> None:
+    def _follow_changes_since_measuring(self) -> None:
         """Measuring came before `on_epoch_start`. If the data has changed since, undo what it did to the pass."""
         measured, self._as_measured = self._as_measured, None
         if measured is None:
             return
-        paths = differing([measured, self._makeup()])
+        paths = differing_paths([measured, self._data_fingerprints()])
         if is_function(self.data.source):
-            in_function = any(path.startswith(".0") for path in paths)
-            rebuild = self._begun or (in_function and self._serves_one_pass(cut=True))
+            function_changed = any(path.startswith(".0") for path in paths)
+            rebuild = self._pass_has_begun or (function_changed and self._is_built_per_pass(cut=True))
         else:
-            rebuild = self._begun and not self.is_one_shot()
-        views = self._context.comm.all_gather((bool(paths), rebuild))
-        if not any(changed for changed, _ in views):
+            rebuild = self._pass_has_begun and not self.is_one_shot()
+        by_rank = self.data_group.all_gather((bool(paths), rebuild))
+        if not any(changed for changed, _ in by_rank):
             return
-        if any(rebuild for _, rebuild in views):
-            self._forget_pass()
-            self._build(self._built_for)
-        elif not self._begun:
-            self.reader.announce(self.pass_index, again=True)
+        if any(rebuild for _, rebuild in by_rank):
+            self._reset_pass()
+            self._build_reader(self._built_for_pass)
+        elif not self._pass_has_begun:
+            self.reader.set_epoch(self.pass_index, again=True)
 
-    def _build(self, pass_index: int) -> Reader:
-        if self._reader is not None:
-            self._reader.close()
-        self._reader = open_reader(self.data, self.name, self._context, pass_index, self._history)
-        self._split = _layout.split_of(self._reader.source) if pass_index == 0 else None
-        self._built_for, self._reused, self._stale = pass_index, False, False
-        return self._reader
-
-    def _saved_place(self) -> dict[str, Any] | None:
-        """The bookmark in batches of the present size, if it is in mid-pass."""
-        saved = self._bookmark
-        return self.reader.rebatched(saved) if saved is not None and saved["windows"] else None
-
-    def _begin(self) -> None:
-        reader = self._build(self.pass_index) if self._stale else self.reader
-        self._context.loader_wait.loader_name = self.name
-        reader.announce(self.pass_index)
-        if self._bookmark is not None:
-            _layout.refuse_other_split(reader, self._bookmark.get("split"), self._split)
-        if self._built_for and self.held_out:
-            _layout.refuse_redrawn_split(reader, (other.reader for other in self.held_out))
-        place = self._saved_place()
-        saved = place or self._bookmark
-        reader.seed = self._context.seed if place is None else place.get("seed", self._context.seed)
-        changes = {} if saved is None else _layout.changes(reader, saved)
-        reader.begin(self.pass_index, saved and _layout.usable_mark(reader, saved["reader"], changes))
-        self._begun = True
-        self.length.measure(reader)
-        self._place, self._expected = None, None
-        if place is not None:
-            self._go_to(place, changes)
-        reader.start(self.batches if reader.by_engine else self._own_batches, self.length.stop, self._expected)
-
-    def _go_to(self, place: dict[str, Any], changes: dict[str, str]) -> None:
-        assert self._bookmark is not None
-        reasons, steps = _layout.obstacles(self.reader, place, changes), 0
-        if reasons:
-            _layout.allow_restart(self.reader, self._bookmark, "; ".join(reasons))
-            self.reader.start_over()
-        else:
-            steps = self._steps_at(place)
-            self.batches, self.samples, self._own_batches = place["batches"], place["samples"], place["own_batches"]
-            self._place, self._windows = place, steps
-            self._expected = place["next"] if _layout.is_same_batch_due(self.reader, changes) else None
-        self.steps_ahead = self._bookmark.get("steps_ahead", 0) + steps - place["windows"]
-
-    def _steps_at(self, place: dict[str, Any]) -> int:
-        """How many of the pass's stated steps lie before `place`, at the present size of a step."""
-        comm, reader, extent = self._context.comm, self.reader, self.stated_length
-        if extent is None or place["batches"] > extent.batches:
-            return int(place["windows"])
-        if reader.by_engine:
-            used, left, step = place["batches"], extent.batches - place["batches"], self._window * comm.world_size
-        else:
-            own = min(reader.length() or 0, self.length.stop or math.inf) - place["own_batches"]
-            used, left = map(max, zip(*comm.all_gather((place["own_batches"], own)), strict=True))
-            step = self._window
-        if used == place["windows"] * step:
-            return int(place["windows"])
-        return extent.steps - math.ceil(left / step)
-
-    def _restart(self) -> None:
-        assert self._bookmark is not None
-        _layout.allow_restart(
-            self.reader, self._bookmark, _layout.OTHER_RECORDS if self.reader.seeks else _layout.DIFFERS
-        )
-        if any(self._context.comm.all_gather(self.is_one_shot())):
-            raise DataError(
-                f"The {self.name} data cannot start its pass again, as the search for its place has used part of its "
-                "generator up. Pass a function that builds it."
+    def _open_counted_pass(self, first: int, changed: bool) -> MicroBatches:
+        """After `count_steps`: refuse a function that has moved on, and no longer gives the pass that was counted."""
+        self._counted, before = None, self._function_fingerprints()
+        step = self._open_pass()
+        moved_on = digest(step.batches) != first and (changed or before != self._function_fingerprints())
+        if step.error is None and self._on_any_rank(moved_on):
+            step.error = DataError(
+                f"epoch.count=true has used up what the {self.name} data's function gave first. The function keeps "
+                "state, and its second call gives other batches, so a part would never be trained on. Let it return "
+                "something that can be read twice, such as a DataLoader, or set max_steps instead of counting."
             )
-        self.steps_ahead -= self._windows
+        return step
+
+    # Resuming in mid-pass.
+
+    def _mid_pass_state(self) -> dict[str, Any] | None:
+        """The loaded state in batches of the present size, if it was saved in mid-pass."""
+        saved = self._loaded_state
+        return self.reader.adapt_to_batch_size(saved) if saved is not None and saved["windows"] else None
+
+    def _resume_pass(self, saved: dict[str, Any], changes: dict[str, str]) -> None:
+        """Take over the saved counts; or, if the `changes` rule that out, let the pass start again or refuse."""
+        assert self._loaded_state is not None
+        reasons, steps = resume.obstacles(self.reader, saved, changes), 0
+        if reasons:
+            resume.require_restart_allowed(self.reader, self._loaded_state, "; ".join(reasons))
+            self.reader.discard_saved_state()
+        else:
+            steps = self._steps_before(saved)
+            self.batches, self.samples, self._own_batches = saved["batches"], saved["samples"], saved["own_batches"]
+            self._resumed_from, self._steps = saved, steps
+            self._expected_digest = resume.expected_digest(self.reader, saved, changes)
+        self.steps_ahead = self._loaded_state.get("steps_ahead", 0) + steps - saved["windows"]
+
+    def _steps_before(self, saved: dict[str, Any]) -> int:
+        """How many of the pass's stated steps lie before the saved position, at the present size of a step."""
+        group, reader, stated = self.data_group, self.reader, self.stated_length
+        if stated is None or saved["batches"] > stated.batches:
+            return int(saved["windows"])
+        if reader.engine_shards:
+            used, left = saved["batches"], stated.batches - saved["batches"]
+            per_step = self._micro_batches * group.world_size
+        else:
+            own_left = min(reader.length() or 0, self.length.stop or math.inf) - saved["own_batches"]
+            used, left = map(max, zip(*group.all_gather((saved["own_batches"], own_left)), strict=True))
+            per_step = self._micro_batches
+        if used == saved["windows"] * per_step:
+            return int(saved["windows"])
+        return stated.steps - math.ceil(left / per_step)
+
+    def _restart_pass(self, reason: str) -> None:
+        """Go back to the start of a resumed pass that has delivered other samples than were due, or refuse."""
+        assert self._loaded_state is not None
+        resume.require_restart_allowed(self.reader, self._loaded_state, reason)
+        if self._on_any_rank(self.is_one_shot()):
+            raise DataError(
+                f"The {self.name} data cannot start its pass again, as the search for its position has used part of "
+                "its generator up. Pass a function that builds it."
+            )
+        self.steps_ahead -= self._steps
         spent = is_function(self.data.source) and self.reader.is_spent(cut=True)
         self.reader.end()
-        self.reader.start_over()
-        self._bookmark = None
-        self._forget_pass()
-        if any(self._context.comm.all_gather(spent)):
-            self._build(self._built_for)
+        self.reader.discard_saved_state()
+        self._loaded_state = None
+        self._reset_pass()
+        if self._on_any_rank(spent):
+            self._build_reader(self._built_for_pass)
 
-    def _audit(self) -> DataError | None:
-        text = self.reader.audit()
-        self._repeats = DataError(text) if text else None
-        return self._repeats
 
-    def _open(self) -> MicroBatches:
-        """Start a pass and agree on its first window."""
-        if self._counted is not None:
-            return self._open_after_counting(*self._counted)
-        self._follow_changes()
-        if not self._begun:
-            self._begin()
-        window = self._fetch()
-        if not self._alone:
-            window.agree(self.reader, self.batches)
-        if window.error is not None:
-            return window
-        if self._place is not None and _layout.has_changed(self.reader, self._place, self._expected):
-            self._restart()
-            return self._open()
-        self._bookmark = None
-        if window.count:
-            return window
-        if self.batches:
-            window.error = self._audit()
-            if window.error is None:
-                self._finish()
-            return window
-        if not (is_function(self.data.source) and self._reused):
-            spent = self.length.last_pass is not None and not is_function(self.data.source)
-            raise self.reader.empty_pass(self.pass_index, spent)
-        self.rewind(self.pass_index)
-        self._build(self.pass_index)
-        return self._open()
+class _HoldsFeeds(Protocol):
+    def close(self, abruptly: bool) -> None: ...
 
-    def _fetch(self) -> MicroBatches:
-        reader = self._reader
-        assert reader is not None
-        try:
-            window = MicroBatches(reader.take(self._window))
-            if self.count_tokens is not None:
-                window.tokens = self.count_tokens(window.batches)
-        except PeerError:
-            raise
-        except (Exception, Interrupted) as error:
-            window = MicroBatches([], error)  # The steps before it still count.
-        self._ahead = window
-        if not self._alone:
-            window.post(reader)
-        return window
 
-    def _finish(self) -> None:
-        self._history.watched |= self._place is None
-        self.length.finish(PassLength(self.batches, self._windows))
-        self.rewind(0 if self.repeats_first_pass else self.pass_index + 1)
+@contextlib.contextmanager
+def closing(holder: _HoldsFeeds) -> Iterator[None]:
+    """Close a feed, or what holds feeds. After an error, that does not wait for workers that are stuck."""
+    try:
+        yield
+    except BaseException:
+        holder.close(abruptly=True)
+        raise
+    holder.close(abruptly=False)

@@ -1,4 +1,8 @@
-"""Tells xltrain's own stream stages which part of the data is theirs."""
+"""What users' data code sees while the engine runs it: global RNGs of its own, and its data-parallel rank.
+
+That code runs on the training thread. With RNG states apart from the model's, the order of the data depends neither on
+dropout nor on how far ahead the engine reads.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,10 @@ from xltrain._utils import random_state
 
 @dataclass(frozen=True)
 class DataRank:
-    """This process's place among those that read the data, and the engine's seed."""
+    """A process's rank in the data-parallel group, that group's size, and the run's seed.
+
+    xltrain's own stream stages shard and seed by it.
+    """
 
     rank: int = 0
     world_size: int = 1
@@ -25,7 +32,7 @@ _current: DataRank | None = None
 
 
 def current_data_rank() -> DataRank:
-    """What the engine has set while it reads; without an engine, what `torch.distributed` says."""
+    """What the engine has set while it reads. In a plain loop, without an engine, it is `torch.distributed`'s."""
     if _current is not None:
         return _current
     if dist.is_available() and dist.is_initialized():
@@ -38,52 +45,55 @@ def engine_is_reading() -> bool:
     return _current is not None
 
 
-def set_data_rank(share: DataRank | None) -> DataRank | None:
-    """Set the share, and return the one that it replaces."""
+def set_data_rank(data_rank: DataRank | None) -> DataRank | None:
+    """Set what `current_data_rank` returns, and return the value that it replaces."""
     global _current
-    previous, _current = _current, share
+    previous, _current = _current, data_rank
     return previous
 
 
-class Scope:
-    """While it is entered, the global generators and the share are the data's own, and `also` is entered."""
+class DataScope:
+    """A reusable context that swaps in the data's own global RNG states and its rank, and enters `inner`.
 
-    def __init__(self, seed: int, share: DataRank, also: AbstractContextManager[None] | None = None) -> None:
-        self.state: random_state.State | None = None
+    The RNGs start from `seed`, and go on from where they were each time that it is entered again.
+    """
+
+    def __init__(self, seed: int, data_rank: DataRank, inner: AbstractContextManager[None] | None = None) -> None:
+        self.rng_state: random_state.State | None = None
         self._seed = seed
-        self._share = share
-        self._also = also or nullcontext()
+        self._data_rank = data_rank
+        self._inner = inner or nullcontext()
 
     def __enter__(self) -> None:
-        self._outer = random_state.capture(), set_data_rank(self._share)
-        if self.state is None:
+        self._outer = random_state.capture(), set_data_rank(self._data_rank)
+        if self.rng_state is None:
             random_state.seed(self._seed)
         else:
-            random_state.restore(self.state)
-        self._also.__enter__()
+            random_state.restore(self.rng_state)
+        self._inner.__enter__()
 
     def __exit__(self, *error: object) -> None:
-        self._also.__exit__(None, None, None)
-        self.state = random_state.capture()
+        self._inner.__exit__(None, None, None)
+        self.rng_state = random_state.capture()
         random_state.restore(self._outer[0])
         set_data_rank(self._outer[1])
 
 
-class ShareScope:
-    """Takes the place of a `Scope` for data that draws nothing, at a hundredth of the cost."""
+class RankScope:
+    """Sets only the rank. It serves data that uses no RNG, at a hundredth of a `DataScope`'s cost."""
 
-    def __init__(self, share: DataRank) -> None:
-        self._share = share
+    def __init__(self, data_rank: DataRank) -> None:
+        self._data_rank = data_rank
 
     def __enter__(self) -> None:
-        self._outer = set_data_rank(self._share)
+        self._outer = set_data_rank(self._data_rank)
 
     def __exit__(self, *error: object) -> None:
         set_data_rank(self._outer)
 
 
 def lazily(make: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-    """What `for item in make()` gives. Nothing is called before the first item is wanted.
+    """What `for item in make()` gives. Nothing is called before the first item is wanted, and so outside the scope.
 
     The user's `__iter__` may rewind, so it must run just once, and `itertools` would call it again. Unlike `yield
     from`, this never closes a generator that belongs to the user.

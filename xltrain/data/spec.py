@@ -1,4 +1,4 @@
-"""`Data`, and the forms in which users may pass data."""
+"""`Data`, the public description of a data source, and the conversion of whatever else users pass to it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from xltrain.errors import ConfigError
 from xltrain.settings import one_of, whole
 
-_MOST_READ_AHEAD = 48
-_SEVERAL = "To pair their batches, pass lambda: zip(a, b); to read one after the other, lambda: itertools.chain(a, b)."
+_MAX_READ_AHEAD = 48
+_HOW_TO_COMBINE = (
+    "To pair their batches, pass lambda: zip(a, b); to read one after the other, lambda: itertools.chain(a, b)."
+)
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Data:
             whichever turns out to be needed (`"auto"`).
         reload: Whether to call the function before every pass, and not only when its result is spent.
         read_ahead: How many small batches are read at a time. Use 1 for data that depends on the latest steps.
-        on_change: What a resume does if the training data no longer fits the saved place: refuse (`"error"`), or start
-            that pass again (`"restart"`).
+        on_change: What a resume does if the training data no longer fits the saved position: refuse (`"error"`), or
+            start that pass again (`"restart"`).
     """
 
     source: Iterable[Any] | Callable[[], Iterable[Any]]
@@ -40,8 +42,8 @@ class Data:
     def __post_init__(self) -> None:
         one_of("shard", self.shard, ("auto", "self", "split"))
         one_of("on_change", self.on_change, ("error", "restart"))
-        if whole("read_ahead", self.read_ahead, 1) > _MOST_READ_AHEAD:
-            raise ConfigError(f"read_ahead={self.read_ahead} is above the limit of {_MOST_READ_AHEAD}. Lower it.")
+        if whole("read_ahead", self.read_ahead, 1) > _MAX_READ_AHEAD:
+            raise ConfigError(f"read_ahead={self.read_ahead} is above the limit of {_MAX_READ_AHEAD}. Lower it.")
         if self.reload and not is_function(self.source):
             raise ConfigError(
                 f"reload=True needs a function to call again, but the source is a {type(self.source).__name__}. "
@@ -50,6 +52,7 @@ class Data:
 
 
 def is_function(source: object) -> bool:
+    """Whether `source` must be called to get the batches."""
     return isinstance(source, type) or (callable(source) and not isinstance(source, Iterable))
 
 
@@ -64,7 +67,9 @@ def check_batches(name: str, source: object) -> None:
         raise ConfigError(f"The {name} data is a {kind}, which holds samples, not batches. Wrap it in a DataLoader.")
     members = list(source.values()) if isinstance(source, Mapping) else source
     if isinstance(members, (list, tuple)) and any(map(_is_loader, members)):
-        raise ConfigError(f"The {name} data is a {kind} of loaders, but it must be one source of batches. {_SEVERAL}")
+        raise ConfigError(
+            f"The {name} data is a {kind} of loaders, but it must be one source of batches. {_HOW_TO_COMBINE}"
+        )
     iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
     if not iterable or isinstance(source, (str, bytes, os.PathLike, Mapping, Tensor)):
         raise ConfigError(
@@ -74,6 +79,7 @@ def check_batches(name: str, source: object) -> None:
 
 
 def as_data(name: str, given: Any) -> Data:
+    """What the user gave as the `name` data, checked and wrapped."""
     data = given if isinstance(given, Data) else Data(given)
     if not is_function(data.source):
         check_batches(name, data.source)

@@ -22,9 +22,9 @@ from xltrain._utils.console import Console, logger
 from xltrain.accel import Accelerator, RunOptions
 from xltrain.checkpoint.resolve import CheckpointResolver
 from xltrain.checkpoint.state import LoadedCheckpoint
-from xltrain.data._worker_process import protecting_hidden_workers
 from xltrain.data.feed import Feed
 from xltrain.data.spec import Data
+from xltrain.data.subprocesses import protecting_hidden_workers
 from xltrain.distributed.comm import SAVE, STOP, Communicator, LoaderWait, SyncedFlags
 from xltrain.distributed.factory import create_strategy
 from xltrain.distributed.mesh import Launch

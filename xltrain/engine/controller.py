@@ -10,8 +10,8 @@ from time import monotonic
 from typing import Any
 
 from xltrain._utils.console import counted
-from xltrain.data._window import MicroBatches
 from xltrain.data.feed import Feed
+from xltrain.data.micro_batches import MicroBatches
 from xltrain.distributed.comm import STOP, TIME_UP, VALIDATE, SyncedFlags
 from xltrain.epochs import Exhaust, Policy, Steps, WholePass
 from xltrain.errors import ConfigError

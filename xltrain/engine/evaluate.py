@@ -21,8 +21,8 @@ from xltrain._utils.batches import copy_of
 from xltrain._utils.weight_names import match_names
 from xltrain.checkpoint.formats import peek_checkpoint
 from xltrain.checkpoint.weights import weights_to_load
-from xltrain.data._window import MicroBatches
 from xltrain.data.feed import Feed, closing
+from xltrain.data.micro_batches import MicroBatches
 from xltrain.data.spec import Data
 from xltrain.distributed.strategy import Batches
 from xltrain.engine.context import RunContext

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from xltrain._utils.console import Console, counted
 from xltrain.data.feed import Feed
+from xltrain.data.micro_batches import count_tokens, count_tokens_if_cheap, tokens_per_full_batch
 from xltrain.data.spec import Data
-from xltrain.data.tokens import count_tokens, count_tokens_if_cheap, tokens_per_full_batch
 from xltrain.engine.context import RunContext
 from xltrain.epochs import Exhaust, Length, Policy, Steps, choose_policy
 from xltrain.errors import ConfigError

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from xltrain._compat.updates import divide_each, multiply_each
 from xltrain.accel import OptimizerStep, Scalar
-from xltrain.data._window import MicroBatches
+from xltrain.data.micro_batches import MicroBatches
 from xltrain.distributed.strategy import Batches, LossScaler
 from xltrain.engine.capture.capture import Capture
 from xltrain.engine.context import RunContext

@@ -13,8 +13,8 @@ from typing import Any
 from xltrain._utils.console import Console
 from xltrain._utils.digests import sample_digests
 from xltrain._utils.tree import map_leaves
-from xltrain.data._window import MicroBatches
 from xltrain.data.feed import Feed, closing
+from xltrain.data.micro_batches import MicroBatches
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import DataError
 

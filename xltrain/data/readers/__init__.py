@@ -1,1 +1,1 @@
-"""One reader for each kind of source: lists of batches, map-style loaders and streams."""
+"""Readers get one rank's batches from a user's source. `factory.py` picks the reader that suits each kind of source."""

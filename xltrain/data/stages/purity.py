@@ -18,12 +18,12 @@ from typing import Any, TypeVar
 
 from xltrain._utils import random_state
 from xltrain._utils.digests import digest
-from xltrain.data.fork import run_in_fork
 from xltrain.data.scope import DataRank
 from xltrain.data.stages.buffers import Shuffle, Sort
 from xltrain.data.stages.functions import Filter, FlatMap, FunctionStage, is_stateful
 from xltrain.data.stages.seeding import Seeder
 from xltrain.data.stages.stage import Entry, ReadContext, Stage, StageState
+from xltrain.data.subprocesses import run_in_fork
 
 T = TypeVar("T")
 

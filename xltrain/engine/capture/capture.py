@@ -26,7 +26,7 @@ from xltrain.accel.recording import (
     Trace,
     hyperparameters_of,
 )
-from xltrain.data._window import MicroBatches
+from xltrain.data.micro_batches import MicroBatches
 from xltrain.distributed.strategy import Batches, Strategy
 from xltrain.engine.capture.guards import Change, PythonState, SideEffectGuard
 from xltrain.engine.capture.step_io import BatchSignature, StepOutputs

@@ -1,0 +1,145 @@
+"""The micro-batches of one optimizer step, and their counts of batches, samples and tokens over all ranks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from xltrain._utils.batch_size import size_of
+from xltrain._utils.batches import SizedBatch
+from xltrain._utils.console import counted
+from xltrain._utils.digests import signature
+from xltrain._utils.tree import branches
+from xltrain.data.readers.reader import Reader
+from xltrain.data.stages.stream import last_stage
+from xltrain.errors import ConfigError, DataError, PeerError
+
+_TOKEN_FIELDS = ("num_tokens", "attention_mask")
+_TYPES_WITHOUT_FIELDS = (list, tuple, torch.Tensor)
+
+
+class MicroBatches:
+    """This rank's `batches` for one step, and their `sizes` in samples.
+
+    After `finish_sync`, `count`, `samples` and `tokens` are sums over the data-parallel group. A `count` of 0 means
+    that the pass has ended on all of its ranks.
+    """
+
+    __slots__ = ("_pending", "batches", "count", "error", "first_index", "same_shapes", "samples", "sizes", "tokens")
+
+    def __init__(self, batches: list[Any], error: BaseException | None = None) -> None:
+        self.sizes = sizes = list(map(size_of, batches))
+        for batch in batches:
+            if type(batch) is SizedBatch:
+                batches = [each.batch if type(each) is SizedBatch else each for each in batches]
+                break
+        self.batches = batches
+        self.count = len(batches)
+        self.samples = sum(filter(None, sizes))
+        self.tokens = 0
+        self.same_shapes = True
+        """Whether all ranks have as many batches, alike but for their tensors' values. Compared only on request."""
+        self.first_index = 0
+        """The index of the first batch in its pass. Only `Feed.one_pass` sets it."""
+        self.error = error
+        """What reading them raised. It is raised when their step is due, so that the steps before it count."""
+
+    def start_sync(self, reader: Reader, compare_shapes: bool) -> None:
+        """Start an all-gather of the counts in the background. This rank's pending flags travel with them."""
+        context = reader.context
+        shapes = hash(tuple(map(signature, self.batches))) if compare_shapes else 0
+        counts = [self.error is not None, self.count, self.samples, self.tokens, reader.checksum, shapes]
+        row = context.flags.take_pending() + counts
+        # Flags and failures concern every process, and counts only the ranks that share the data.
+        in_world = context.world.all_gather_async(row)
+        self._pending = in_world, None if context.group is context.world else context.group.all_gather_async(row)
+
+    def finish_sync(self, reader: Reader, batches_before: int) -> None:
+        """Wait for that all-gather, and sum the counts. If any rank has failed, all get an `error`."""
+        in_world, in_group = self._pending
+        rows = in_world()
+        reader.context.flags.merge(rows)
+        columns = list(zip(*rows, strict=True))
+        failed = columns[-6]
+        if in_group is not None:
+            columns = list(zip(*in_group(), strict=True))
+        counts, samples, tokens, checksums, shapes = columns[-5:]
+        self.count, self.samples, self.tokens = sum(counts), sum(samples), sum(tokens)
+        self.same_shapes = len(set(shapes)) == 1
+        if self.error is not None:
+            return
+        if any(failed):
+            self.error = PeerError(
+                f"Rank {failed.index(1)} failed while reading the {reader.name} data, so rank "
+                f"{reader.context.world.rank} stops too. See that rank's error."
+            )
+        elif len(set(checksums)) > 1:
+            self.error = DataError(
+                f"The {reader.name} data began alike on all processes, so each kept every n-th batch, but after "
+                f'{counted(batches_before, "batch")} it differs between them. Set shard="self" if it divides itself '
+                'among the processes, and shard="split" if not.'
+            )
+
+
+def count_tokens(batches: list[Any]) -> int:
+    """For a run with `max_tokens`. The field may also be one level down, as in `(encoding, labels)`."""
+    total = 0
+    for batch in batches:
+        holders = [batch, *(branches(batch) or {}).values()]
+        counts = (_sum_of_field(_token_field(holder)) for holder in holders)
+        tokens = next((each for each in counts if each is not None), None)
+        if tokens is None:
+            raise ConfigError(
+                f"max_tokens counts each batch's num_tokens, or else the ones in its attention_mask, but this "
+                f"{type(batch).__name__} has neither. Add one of them, or end the run by max_steps."
+            )
+        total += tokens
+    return total
+
+
+def count_tokens_if_cheap(batches: list[Any]) -> int:
+    """For a run that only logs the count. It neither searches a batch nor waits for a device."""
+    total = 0
+    for batch in batches:
+        if type(batch) not in _TYPES_WITHOUT_FIELDS:
+            field = _token_field(batch)
+            if getattr(field, "is_cpu", True):
+                total += _sum_of_field(field) or 0
+    return total
+
+
+def tokens_per_full_batch(source: Any) -> int | None:
+    """How many tokens each batch has room for, if `source` is a chain of stages that packs or a DataLoader over one."""
+    last = last_stage(source)
+    if last is None or last.tokens_per_item is None:
+        return None
+    return last.tokens_per_item * (getattr(source, "batch_size", None) or 1)
+
+
+def _token_field(batch: Any) -> Any:
+    for name in _TOKEN_FIELDS:
+        if isinstance(batch, Mapping):
+            if name in batch:
+                return batch[name]
+            continue
+        with contextlib.suppress(AttributeError, KeyError):  # Some classes look attributes up in a dict.
+            return getattr(batch, name)
+    return None
+
+
+def _sum_of_field(field: Any) -> int | None:
+    """None for what counts no tokens, such as a mask of pairs or one that is added to the attention scores."""
+    if field is None or type(field) is int:
+        return field
+    try:
+        numbers = torch.as_tensor(field)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if numbers.ndim > 2 or numbers.layout != torch.strided or numbers.is_nested:
+        return None
+    if numbers.is_floating_point() and not bool(((numbers >= 0) & numbers.isfinite()).all()):
+        return None
+    return int(numbers.sum(dtype=torch.int64))

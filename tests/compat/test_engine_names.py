@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 
 import xltrain as xt
 from tests.support import Net, batches, engine
-from xltrain._compat import nn_module, torchmetrics_state, updates
+from xltrain._compat import modules, spectral_norm, torchmetrics_state, updates
 
 DATA = batches(range(8), 4)
 
@@ -51,7 +51,7 @@ def test_a_scheduler_may_advance_before_the_first_update():
 @pytest.mark.parametrize("normalize", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
 def test_spectral_norms_are_found_by_their_names_in_the_state_dict(normalize):
     model = nn.Sequential(normalize(nn.Linear(2, 3)))
-    (norm,) = nn_module.spectral_norms(model)
+    (norm,) = spectral_norm.spectral_norms(model)
     assert {norm.weight, norm.u, norm.v} <= model.state_dict().keys()
 
 
@@ -61,11 +61,11 @@ def test_a_spectral_norm_whose_vectors_cannot_be_found_is_refused():
     del nn.utils.parametrizations.spectral_norm(parametrized).parametrizations.weight[0]._u
     for model in (hooked, parametrized):
         with pytest.raises(xt.ConfigError, match="EMA of a model with spectral norm relies on"):
-            nn_module.spectral_norms(model)
+            spectral_norm.spectral_norms(model)
 
 
 def test_only_the_sanity_run_needs_a_modules_registries(monkeypatch):
-    monkeypatch.setattr(nn_module, "_REGISTRIES", ("_gone",))
+    monkeypatch.setattr(modules, "_REGISTRIES", ("_gone",))
     with pytest.raises(xt.ConfigError, match=r"num_sanity_val_steps\) relies on torch.nn.Module._gone"):
         engine(max_epochs=1).fit(Net(), DATA, DATA)
     assert engine(max_epochs=1, num_sanity_val_steps=0).fit(Net(), DATA, DATA).steps == 2

@@ -34,6 +34,8 @@ gradient_hooks_of: Callable[[Tensor], tuple[Any, Any]] = operator.attrgetter(
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 """The dicts in which a module keeps its members. Messages leave them out of an attribute's path."""
 
+_REGISTRIES = ("_modules", "_parameters")
+
 BOOKKEEPING_ATTRIBUTES = frozenset({"_update_count", "_computed", "_forward_cache", "_opt_called"})
 """What torchmetrics and LR schedulers update in each call, and no step's result depends on.
 
@@ -51,6 +53,14 @@ def require_module_internals(feature: str) -> None:
     for name in ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks"):
         if not hasattr(tensor, name):
             raise unsupported(f"torch.Tensor.{name}", feature)
+
+
+def registry_attributes() -> tuple[str, ...]:
+    """The attributes in which a module keeps its children and its parameters."""
+    for name in _REGISTRIES:
+        if name not in vars(nn.Module()):
+            raise unsupported(f"torch.nn.Module.{name}", "The sanity run (num_sanity_val_steps)")
+    return _REGISTRIES
 
 
 def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from xltrain._compat.nn_module import SpectralNorm, spectral_norms
+from xltrain._compat.spectral_norm import SpectralNorm, spectral_norms
 from xltrain._utils.parameters import refuse_lazy_modules
 from xltrain.checkpoint import match_names
 from xltrain.errors import ConfigError

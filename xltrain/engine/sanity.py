@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xltrain._compat.nn_module import registry_attributes
+from xltrain._compat.modules import registry_attributes
 from xltrain._utils.batches import ATOMS, is_external
 from xltrain._utils.object_graph import (
     Contents,

@@ -1,4 +1,4 @@
-"""The private attributes of `nn.Module` and of spectral norm, for the sanity run and for `EMA`."""
+"""Finds spectral norm's weights and vectors in a model, for `EMA`. torch keeps both of its forms private."""
 
 from __future__ import annotations
 
@@ -11,16 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm as SpectralNormHook
 
 from xltrain._compat.private import unsupported
 
-_REGISTRIES = ("_modules", "_parameters")
 _EMA_FEATURE = "EMA of a model with spectral norm"
-
-
-def registry_attributes() -> tuple[str, ...]:
-    """The attributes in which a module keeps its children and its parameters."""
-    for name in _REGISTRIES:
-        if name not in vars(nn.Module()):
-            raise unsupported(f"torch.nn.Module.{name}", "The sanity run (num_sanity_val_steps)")
-    return _REGISTRIES
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The engine's settings, and the functions that validate such values. Needs no torch."""
+"""`Settings` and `Fsdp`, which check `Engine`'s keywords, and the checks that other settings share. Needs no torch."""
 
 from __future__ import annotations
 
@@ -13,27 +13,8 @@ from xltrain._utils.console import counted, nearest
 from xltrain._utils.urls import checked_url
 from xltrain.errors import ConfigError
 
-_UNITS = {"d": 86400.0, "h": 3600.0, "ms": 0.001, "m": 60.0, "s": 1.0}
-_PART = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(ms|[dhms])\s*")
-
-
-def parse_duration(name: str, text: object) -> float:
-    """The seconds in `text`, which is the value of the setting `name`."""
-    if isinstance(text, str) and not _PART.sub("", text):
-        seconds = sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text))
-        if seconds > 0:
-            return seconds
-    raise ConfigError(
-        f'{name}={text!r} must be a duration above zero, with units. Write it like "90s", "20m" or "1h30m".'
-    )
-
-
-def format_duration(seconds: float) -> str:
-    """`seconds`, rounded, in the form that `parse_duration` reads."""
-    if seconds < 59.5:
-        return f"{seconds:.2g}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+_SECONDS_PER_UNIT = {"d": 86400.0, "h": 3600.0, "ms": 0.001, "m": 60.0, "s": 1.0}
+_DURATION_PART = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(ms|[dhms])\s*")
 
 
 Limit = int | float | None
@@ -42,66 +23,9 @@ Limit = int | float | None
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def whole(name: str, value: Any, least: int) -> int:
-    """`value` as an int. Whole floats pass, since YAML reads `1e3` as one."""
-    if _is_number(value) and value >= least and float(value).is_integer():
-        return int(value)
-    raise ConfigError(f"{name}={value!r} must be a whole number, {least} or more. Try {name}={max(least, 1)}.")
-
-
-def one_of(name: str, value: Any, options: Sequence[str]) -> None:
-    if value not in options:
-        raise ConfigError(
-            f"{name}={value!r} must be one of {', '.join(options)}. Try {name}={nearest(str(value), options, 0)}."
-        )
-
-
-def _amount(name: str, value: Any, unit: str) -> int | float:
-    """An int for a count, a float for a fraction."""
-    if _is_number(value) and value >= 0:
-        if value >= sys.maxsize:
-            return sys.maxsize
-        if isinstance(value, numbers.Integral) or value == 0 or (value > 1 and float(value).is_integer()):
-            return int(value)
-        if value <= 1:
-            return float(value)
-    raise ConfigError(
-        f"{name}={value!r} must be a whole number of {unit} or a fraction up to 1.0. Try {name}=100 or {name}=0.25."
-    )
-
-
-def _limit(name: str, value: Any) -> Limit:
-    if value is None:
-        return None
-    amount = _amount(name, value, "batches")
-    if amount == sys.maxsize or (isinstance(amount, float) and amount == 1):
-        return None
-    return amount
-
-
-def _interval(name: str, value: Any) -> int | float | str:
-    if isinstance(value, str):
-        parse_duration(name, value)
-        return value
-    amount = _amount(name, value, "steps")
-    if amount:
-        return amount
-    raise ConfigError(f"{name}={value!r} must be above 0. To turn validation off, use limit_val_batches=0.")
-
-
-def _unless_off(limit: Limit, replacement: Limit) -> Limit:
-    if limit == 0:
-        return 0
-    return replacement
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`Engine`'s keywords that are also config keys."""
+    """`Engine`'s keywords that are also config keys, checked and normalised. `Engine` documents each."""
 
     max_epochs: int | None = None
     max_steps: int | None = None
@@ -264,3 +188,81 @@ def as_fsdp(parallel: object) -> Fsdp | None:
     if parallel == "fsdp":
         return Fsdp()
     return None
+
+
+def parse_duration(name: str, text: object) -> float:
+    """The seconds in `text`, which is the value of the setting `name`."""
+    if isinstance(text, str) and not _DURATION_PART.sub("", text):
+        seconds = sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in _DURATION_PART.findall(text))
+        if seconds > 0:
+            return seconds
+    raise ConfigError(
+        f'{name}={text!r} must be a duration above zero, with units. Write it like "90s", "20m" or "1h30m".'
+    )
+
+
+def format_duration(seconds: float) -> str:
+    """`seconds`, rounded, in the form that `parse_duration` reads."""
+    if seconds < 59.5:
+        return f"{seconds:.2g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    """`value`, of the setting `name`, as an int. Whole floats pass, since YAML reads `1e3` as one."""
+    if _is_number(value) and value >= least and float(value).is_integer():
+        return int(value)
+    raise ConfigError(f"{name}={value!r} must be a whole number, {least} or more. Try {name}={max(least, 1)}.")
+
+
+def one_of(name: str, value: Any, options: Sequence[str]) -> None:
+    """Refuse a `value` of the setting `name` that is not among `options`."""
+    if value not in options:
+        raise ConfigError(
+            f"{name}={value!r} must be one of {', '.join(options)}. Try {name}={nearest(str(value), options, 0)}."
+        )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _amount(name: str, value: Any, unit: str) -> int | float:
+    """An int for a count, a float for a fraction."""
+    if _is_number(value) and value >= 0:
+        if value >= sys.maxsize:
+            return sys.maxsize
+        if isinstance(value, numbers.Integral) or value == 0 or (value > 1 and float(value).is_integer()):
+            return int(value)
+        if value <= 1:
+            return float(value)
+    raise ConfigError(
+        f"{name}={value!r} must be a whole number of {unit} or a fraction up to 1.0. Try {name}=100 or {name}=0.25."
+    )
+
+
+def _limit(name: str, value: Any) -> Limit:
+    if value is None:
+        return None
+    amount = _amount(name, value, "batches")
+    if amount == sys.maxsize or (isinstance(amount, float) and amount == 1):
+        return None
+    return amount
+
+
+def _interval(name: str, value: Any) -> int | float | str:
+    if isinstance(value, str):
+        parse_duration(name, value)
+        return value
+    amount = _amount(name, value, "steps")
+    if amount:
+        return amount
+    raise ConfigError(f"{name}={value!r} must be above 0. To turn validation off, use limit_val_batches=0.")
+
+
+def _unless_off(limit: Limit, replacement: Limit) -> Limit:
+    """`replacement`, unless `limit` turns its stage off."""
+    if limit == 0:
+        return 0
+    return replacement

@@ -77,6 +77,9 @@ class RunContext:
     run: Run = field(init=False)
     console: Console = field(init=False)
     comm: Communicator = field(init=False)
+    """All processes."""
+    data_group: Communicator = field(init=False)
+    """The data-parallel group: the processes among which the data is sharded."""
     flags: SyncedFlags = field(init=False)
     signal_guard: SignalGuard = field(init=False)
     hooks: HookRunner = field(init=False)
@@ -102,7 +105,7 @@ class RunContext:
 
     @contextlib.contextmanager
     def open(self, stage: str, writes: bool) -> Iterator[None]:
-        """Hold the device and the process group. A call that `writes` also locks the run folder and handles signals."""
+        """Hold the device and the process groups. A call that `writes` also locks the folder and handles signals."""
         settings, launch = self.settings, self.launch
         self.console = console = Console(launch.rank)
         self.say, self.warn = console.say, console.warn
@@ -112,16 +115,19 @@ class RunContext:
             self.accel = stack.enter_context(self.accel.running(options))
             self.run = run = Run(self.task, self.accel, launch.rank, launch.world_size, self)
             run.stage, run.run_dir, run.config, run.max_epochs = stage, self.run_dir, self.config, settings.max_epochs
-            self.comm = comm = launch.new_communicator(self.describe_activity)
-            stack.push(lambda kind, *_: comm.close(abruptly=kind not in (None, GeneratorExit)))
-            self.flags, self._loader_wait = SyncedFlags(comm), LoaderWait()
+            mesh = launch.new_mesh(self.describe_activity)
+            self.comm, self.data_group = mesh.world, mesh.data_parallel
+            stack.push(lambda kind, *_: mesh.close(abruptly=kind not in (None, GeneratorExit)))
+            self.flags, self._loader_wait = SyncedFlags(self.comm), LoaderWait()
             self.signal_guard = SignalGuard(self.flags, self._loader_wait, launch.rank, launch.timeout)
             stack.enter_context(self.signal_guard.guarding(handles_signals=writes))
             stack.enter_context(protecting_hidden_workers())
             self.hooks = HookRunner(self.callbacks, run)
             self._open_outputs(stack, writes)
             stack.enter_context(_attached(self.task, run))
-            self.strategy = strategy = create_strategy(self.task, self.accel, comm, self.fsdp, launch.timeout)
+            self.strategy = strategy = create_strategy(
+                self.task, self.accel, self.data_group, self.fsdp, launch.timeout
+            )
             # The task keeps its `run` afterwards, and with it this context, which must then hold no device memory.
             stack.callback(delattr, self, "strategy")
             stack.push(lambda kind, error, traceback: strategy.close(error))
@@ -164,12 +170,12 @@ class RunContext:
     def new_feed(
         self, data: Data, name: str, micro_batches: int = 1, limit: Limit = None, limit_name: str = "limit"
     ) -> Feed:
-        """A feed of `data`. Every process is a data-parallel rank, so the data's group is the world."""
+        """A feed of this process's shard of `data`."""
         return Feed(
             data,
             name,
             seed=self.settings.seed,
-            data_group=self.comm,
+            data_group=self.data_group,
             world=self.comm,
             flags=self.flags,
             console=self.console,

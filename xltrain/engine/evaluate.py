@@ -50,7 +50,7 @@ class Evaluator:
         self._step = context.prepare_step(context.task.eval_step)
         self._capture = context.captures.make("evaluation", {"eval_step": context.task.eval_step})
         self.feeds = feeds = self._new_feeds()
-        self.data = ValidationData(self._new_feeds, context.comm, context.console)
+        self.data = ValidationData(self._new_feeds, context.data_group, context.console)
         self.fingerprints_data = False
         """Whether `data` sees the batches. Only a run that is resumed, or can be, needs that."""
         self._open_passes: dict[str | None, tuple[Iterable[MicroBatches], dict[str, Any]]] = {}

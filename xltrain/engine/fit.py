@@ -234,6 +234,7 @@ class _Fit:
         state.register_value("one_program", lambda: context.accel.one_program)
         # Under XLA's SPMD, every process has accumulated the metrics of all, so only one saved state may count.
         distinct = slice(1) if state.resumed_value("one_program") else slice(None)
+        # The keys stand for the training metrics since the last log, and the values given to `run.log`.
         metrics, logged, step_comm = step.metrics, context.logger.logged_values, context.strategy.step_comm
         state.register_per_process(
             "tally", metrics.state_dict, lambda states: metrics.load_rank_states(states[distinct], step_comm)

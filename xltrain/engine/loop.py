@@ -95,7 +95,7 @@ class Loop:
         if metrics and self._controller.tokens and not self._task_logs_tokens:
             metrics[_TOKENS] = float(self._controller.tokens)
         self._logger.log(metrics)
-        self._track(take_corpus_shares(self._feed, self._context.comm))
+        self._track(take_corpus_shares(self._feed, self._context.data_group))
         if self._throughput.timings_are_due():
             self._track_timings()
         self._throughput.warn_if_loader_is_slow(self._run.step - self.first_step)

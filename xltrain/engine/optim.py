@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -168,7 +169,7 @@ class ScheduledOptimizer:
             if require_direction(direction, self._monitor, user) != self._scheduler.mode:
                 self._scheduler = factory(self.optimizer, mode=direction)
         elif conflict := mode_conflict(direction, self._monitor, self._scheduler.mode, user):
-            if "mode" not in getattr(factory, "keywords", {}):  # It may be no more than torch's default.
+            if "mode" not in _unpack_partial(factory)[1]:  # It may be no more than torch's default.
                 raise ConfigError(f"{conflict} If it is, pass functools.partial(ReduceLROnPlateau, mode=...).")
             self._run.warn(conflict, f"{user} mode")
 
@@ -362,22 +363,28 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
-def _takes_total_steps(factory: Any) -> bool:
-    """Whether the engine must pass `total_steps` to a scheduler's factory, which is often a `functools.partial`."""
-    if {"total_steps", "steps_per_epoch"} & {key for key, value in getattr(factory, "keywords", {}).items() if value}:
+def _unpack_partial(factory: Callable[..., Any]) -> tuple[Any, dict[str, Any]]:
+    """A scheduler factory's function, and the keywords that a `functools.partial` has bound."""
+    return (factory.func, factory.keywords) if isinstance(factory, functools.partial) else (factory, {})
+
+
+def _takes_total_steps(factory: Callable[..., Any]) -> bool:
+    """Whether the engine must pass `total_steps` to a scheduler's factory."""
+    function, keywords = _unpack_partial(factory)
+    if keywords.get("total_steps") or keywords.get("steps_per_epoch"):
         return False
-    if getattr(factory, "func", factory) in (schedules.constant, schedules.inverse_sqrt):
-        return getattr(factory, "keywords", {}).get("warmup_ratio") is not None
+    if function in (schedules.constant, schedules.inverse_sqrt):
+        return keywords.get("warmup_ratio") is not None
     try:
         return "total_steps" in inspect.signature(factory).parameters
     except (TypeError, ValueError):
         return False
 
 
-def _lacks_mode(factory: Any) -> bool:
+def _lacks_mode(factory: Callable[..., Any]) -> bool:
     """Whether it makes a plateau scheduler, and nobody has said which way its metric improves."""
-    is_plateau = getattr(factory, "func", factory) is ReduceLROnPlateau
-    return is_plateau and getattr(factory, "keywords", {}).get("mode") is None
+    function, keywords = _unpack_partial(factory)
+    return function is ReduceLROnPlateau and keywords.get("mode") is None
 
 
 def _comparable(value: Any) -> Any:
@@ -439,8 +446,7 @@ def _keyed_by_index(saved: dict[str, Any], optimizer: Optimizer, task: nn.Module
         if set(own) != set(groups[index]):
             raise ConfigError(
                 f"{min(set(own) ^ set(groups[index]))} is in group {index} of only one of the checkpoint's optimizer "
-                "and this run's. Go back to that optimizer, or use init in place of resume to take the weights "
-                "alone."
+                "and this run's. Go back to that optimizer, or use init in place of resume to take the weights alone."
             )
         groups[index] = own
     indices = {name: index for index, name in enumerate(name for group in groups for name in group)}

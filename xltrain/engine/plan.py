@@ -67,19 +67,13 @@ def training_feed(context: RunContext, data: Data) -> Feed:
 def tokens_per_step(context: RunContext, feed: Feed) -> int | None:
     """The tokens of a step over all processes, if the batches are packed."""
     tokens = tokens_per_full_batch(feed.reader.source)
-    return tokens and tokens * context.settings.accumulate_grad_batches * context.run.world_size
+    return tokens and tokens * context.settings.accumulate_grad_batches * context.data_group.world_size
 
 
 def make_plan(context: RunContext, feed: Feed, earlier: dict[str, Any] | None) -> Plan:
     """Measure the training data, choose the epoch policy, and print both. `earlier` is a resumed run's saved plan."""
-    settings, console, world_size, policy = (
-        context.settings,
-        context.console,
-        context.run.world_size,
-        context.epoch_policy,
-    )
-    if settings.fast_dev_run:
-        policy = Exhaust()
+    settings, console, data_ranks = context.settings, context.console, context.data_group.world_size
+    policy = Exhaust() if settings.fast_dev_run else context.epoch_policy
     fractions = [
         each for each in (settings.val_check_interval, settings.limit_train_batches) if isinstance(each, float)
     ]
@@ -89,7 +83,7 @@ def make_plan(context: RunContext, feed: Feed, earlier: dict[str, Any] | None) -
     if length:
         no_length, stated = "", length.steps
     policy, line = choose_policy(policy, reader.map_style, no_length)
-    console.say(_describe_data(feed, world_size, settings.accumulate_grad_batches))
+    console.say(_describe_data(feed, data_ranks, settings.accumulate_grad_batches))
     console.say(line)
     if settings.limit_train_batches and not (reader.map_style or settings.overfit_batches or settings.fast_dev_run):
         console.warn(
@@ -101,10 +95,11 @@ def make_plan(context: RunContext, feed: Feed, earlier: dict[str, Any] | None) -
     ends_by_epochs = settings.max_steps is settings.max_tokens is settings.max_time is None
     if isinstance(policy, Exhaust) and (policy.count or ends_by_epochs):
         feed.length.endless_advice = _ENDLESS_ADVICE
+    # Checkpoints store `basis`, so its text must stay as it is.
     budgets: tuple[Any, ...] = settings.max_epochs, settings.max_steps, settings.limit_train_batches
-    if settings.max_tokens is not None:  # Without it, the basis reads as it does in older checkpoints.
+    if settings.max_tokens is not None:
         budgets += (settings.max_tokens, tokens_per_full_batch(reader.source))
-    plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, world_size)))
+    plan = Plan(policy, no_length, repr((policy, budgets, settings.accumulate_grad_batches, data_ranks)))
     if length and not feed.varies_by_pass():
         plan.batches = length.batches
     resized = earlier is not None and (feed.has_other_batch_size() or _differ(plan.batches, earlier.get("batches")))
@@ -146,7 +141,7 @@ def _count_steps(feed: Feed, console: Console) -> int:
     return steps
 
 
-def _describe_data(feed: Feed, world: int, micro_batches: int) -> str:
+def _describe_data(feed: Feed, data_ranks: int, micro_batches: int) -> str:
     source = feed.reader.source
     parts = [type(source).__name__, "no length"]
     if feed.stated_length:
@@ -156,7 +151,7 @@ def _describe_data(feed: Feed, world: int, micro_batches: int) -> str:
         parts.append(counted(source.num_workers, "worker"))
     size = getattr(getattr(source, "batch_sampler", None), "batch_size", None)
     if size:
-        parts.append(f"batch {size}, global batch {size * world * micro_batches}")
+        parts.append(f"batch {size}, global batch {size * data_ranks * micro_batches}")
     else:
-        parts.append(f"{counted(world * micro_batches, 'batch')} a step")
+        parts.append(f"{counted(data_ranks * micro_batches, 'batch')} a step")
     return f"data: {', '.join(parts)}"

@@ -84,13 +84,13 @@ class Throughput:
         return self._seconds + monotonic() - self._since
 
 
-def take_corpus_shares(feed: Feed, comm: Communicator) -> dict[str, float]:
+def take_corpus_shares(feed: Feed, data_group: Communicator) -> dict[str, float]:
     """In a mix of corpora, each one's share of what has been trained on since the last call. This is a collective."""
     reader = feed.reader
     if not reader.is_mixed:
         return {}
     totals: Counter[str] = Counter()
-    for of_rank in comm.all_gather(dict(reader.corpora)):
+    for of_rank in data_group.all_gather(dict(reader.corpora)):
         totals.update(of_rank)
     # A corpus that has ended stays, at 0, so that its curve shows that.
     reader.corpora.subtract(dict(reader.corpora))

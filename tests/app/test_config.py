@@ -144,6 +144,16 @@ def test_a_model_or_dataset_from_the_command_line_replaces_an_inline_one(toy_pro
     assert job("experiment=mnist_iter", "dataset=mnist").config.dataset["train"]["stream"] is True
 
 
+def test_files_on_hydras_search_path_compose_like_the_projects_own(toy_project):
+    experiment = "# @package _global_\ndefaults: [toy]\noptim: {betas: [0.5, 0.9], weight_decay: 0.5}"
+    toy_project.write("elsewhere/experiment/far.yaml", experiment)
+    toy_project.write("elsewhere/extra/one.yaml", "# @package vars\nextra: 1")
+    command = "experiment=far optim=sgd +extra=one 'hydra.searchpath=[file://elsewhere]' --cfg job"
+    printed = yaml.safe_load(toy_project.run(command).out)
+    assert printed["optim"]["weight_decay"] == 0.5 and "betas" not in printed["optim"]
+    assert printed["vars"] == {"extra": 1}
+
+
 def test_keys_that_the_schema_knows_need_no_plus(toy_project):
     made = job(
         "+experiment=toy",

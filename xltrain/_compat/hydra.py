@@ -186,5 +186,4 @@ def intercepting_interpolations(intercept: Callable[[Node, Callable[[], Any]], A
 
 def dotted_key(node: Node) -> str:
     """Where `node` is in its config, for a message."""
-    full_key = optional("omegaconf.basecontainer:BaseContainer._get_full_key")
-    return "A key" if full_key is None else node._get_full_key(None)
+    return node._get_full_key(None) if optional("omegaconf:Node._get_full_key") else "A key"

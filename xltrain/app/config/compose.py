@@ -15,7 +15,7 @@ from typing import Any, cast
 
 import hydra
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathElement
 from hydra.core.default_element import ResultDefault
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
@@ -58,14 +58,20 @@ _PLUGIN_PACKAGES = {
 def start_hydra(extra_folders: Sequence[Path] = ()) -> ProjectLoader:
     """Initialize Hydra for the working folder. It searches `extra_folders`, then `./conf`, then the bundled configs."""
     add_to_import_path(Path.cwd())
-    Plugins.instance().register(FolderSource)
-    GlobalHydra.instance().clear()
-    hydra.initialize(config_path=None, job_name="xltrain", version_base="1.3")
-    search_path = GlobalHydra.instance().config_loader().get_search_path()
-    for folder in reversed([*extra_folders, *config_folders(Path.cwd())]):
+    folders = [*extra_folders, *config_folders(Path.cwd())]
+    for folder in folders:
         if not folder.is_dir():
             raise ConfigError(f"The config folder {folder} does not exist. Give a folder of YAML files.")
-        search_path.append("main", f"{FolderSource.scheme()}://{folder.absolute()}", SearchPathQuery(provider="hydra"))
+    Plugins.instance().register(FolderSource)
+    GlobalHydra.instance().clear()
+    # Hydra takes one folder, and would read it with its own source. Ours take that entry's place.
+    hydra.initialize_config_dir(str(folders[-1]), job_name="xltrain", version_base="1.3")
+    search_path = GlobalHydra.instance().config_loader().get_search_path()
+    entries = search_path.get_path()
+    index = [entry.path for entry in entries].index(str(folders[-1]))
+    entries[index : index + 1] = [
+        SearchPathElement("main", f"{FolderSource.scheme()}://{folder.absolute()}") for folder in folders
+    ]
     loader = ProjectLoader(search_path)
     install_loader(loader)
     return loader

@@ -1,5 +1,5 @@
 checkpoint:
   every: null  # Steps or a duration, on top of each epoch's end.
   monitor: null  # The first validation loader's loss.
-  mode: null  # min or max; by default, as the metric or its name tells.
+  mode: null  # min or max; by default, inferred from the metric or its name.
   keep: 2

@@ -1,8 +1,8 @@
 # The source of Python's library and the prose of its reference, mixed and packed. Needs loader=prebatched.
 
 tokenizer: null  # Bytes, or a Hugging Face tokenizer's name or folder.
-length: 128  # Tokens in a row.
-batch_size: 16  # Rows in a batch, per process.
+length: 128  # Sequence length, in tokens.
+batch_size: 16  # Sequences in a batch, per process.
 weights: {code: 3, prose: 1}
 
 train:

@@ -2,14 +2,14 @@
 # A path is a pattern, a list of them, or those for each corpus by name. Validation and the test run if they have one.
 
 tokenizer: null  # Bytes, or a Hugging Face tokenizer's name or folder.
-length: 128  # Tokens in a row.
-batch_size: 16  # Rows in a batch, per process.
+length: 128  # Sequence length, in tokens.
+batch_size: 16  # Sequences in a batch, per process.
 format: null  # By each file's name, or one of records' formats, such as text or jsonl.
 field: text  # Where a record has its text.
 weights: null  # By corpus; equal by default.
 weights_by: documents  # Or tokens.
 stages: []  # Other weights for later: [{from_tokens: 8e8, weights: {code: 1, prose: 3}}].
-on_error: raise  # Or skip, which passes over bad records.
+on_error: raise  # Or skip, to leave bad records out.
 max_bad_share: 0.01  # More skipped records than this stop the run.
 
 train:
@@ -19,7 +19,7 @@ train:
   weights: ${dataset.weights}
   weights_by: ${dataset.weights_by}
   stages: ${dataset.stages}
-  buffer: 1000  # Documents of each corpus to shuffle among.
+  buffer: 1000  # The shuffle buffer, in documents for each corpus.
   format: ${dataset.format}
   field: ${dataset.field}
   on_error: ${dataset.on_error}

@@ -1,2 +1,2 @@
-# length for map-style data, exhaust for a stream.
+# epoch=length for map-style data, and epoch=exhaust for a stream.
 name: auto

@@ -1,3 +1,3 @@
-# An epoch is a fixed number of steps, and the data carries on across epochs.
+# An epoch is a fixed number of steps, and the data continues across epochs.
 name: steps
 steps: null

@@ -1,4 +1,4 @@
-# A GPT with 85M weights, besides its embedding. With GPT-2's tokenizer it has GPT-2 small's 124M.
+# A GPT with 85M parameters, not counting its embedding. With GPT-2's tokenizer it has GPT-2 small's 124M.
 _target_: xltrain.experiments.lm.task.LanguageModel
 width: 768
 layers: 12

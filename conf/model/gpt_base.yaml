@@ -1,4 +1,4 @@
-# A GPT with 25M weights, besides its embedding.
+# A GPT with 25M parameters, not counting its embedding.
 _target_: xltrain.experiments.lm.task.LanguageModel
 width: 512
 layers: 8

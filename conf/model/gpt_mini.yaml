@@ -1,4 +1,4 @@
-# A GPT with 3M weights, besides its embedding.
+# A GPT with 3M parameters, not counting its embedding.
 _target_: xltrain.experiments.lm.task.LanguageModel
 width: 256
 layers: 4

@@ -1,4 +1,4 @@
-# A GPT with 0.1M weights, besides its embedding.
+# A GPT with 0.1M parameters, not counting its embedding.
 _target_: xltrain.experiments.lm.task.LanguageModel
 width: 64
 layers: 2

@@ -1,2 +1,2 @@
-# The rate stays at optim.lr.
+# The learning rate stays at optim.lr.
 _target_: null

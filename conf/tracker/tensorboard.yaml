@@ -1,3 +1,3 @@
-# Every run has this one. Other trackers come beside it.
+# Every run logs to TensorBoard. Any other tracker is in addition to it.
 tensorboard:
   _target_: xltrain.trackers.TensorBoard

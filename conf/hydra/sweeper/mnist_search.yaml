@@ -4,7 +4,7 @@ defaults:
   - optuna
 
 n_trials: 12
-# Trials that are drawn at a time; hydra.launcher.n_jobs says how many of them run side by side.
+# Trials that are drawn at a time; hydra.launcher.n_jobs says how many of them run in parallel.
 n_jobs: 1
 sampler:
   # Random trials before the sampler starts to learn from results.

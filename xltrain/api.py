@@ -17,8 +17,8 @@ from xltrain import callbacks as built_in
 from xltrain._utils.weight_names import as_patterns
 from xltrain.accel import Accelerator, ProcessInfo, choose
 from xltrain.data.spec import Data, as_data, by_name
-from xltrain.distributed.factory import check_settings
 from xltrain.distributed.mesh import Launch
+from xltrain.distributed.strategy_factory import check_settings
 from xltrain.engine import inference
 from xltrain.engine.context import CheckpointSource, RunContext
 from xltrain.engine.fit import fit

@@ -171,13 +171,13 @@ class Fsdp:
         Args:
             task: The task. If it is not sharded over processes, nothing happens.
         """
-        units = vars(task).get(UNITS)
-        if units is not None:
-            units.dissolve()
+        sharded_model = vars(task).get(SHARDED_MODEL)
+        if sharded_model is not None:
+            sharded_model.gather()
 
 
-UNITS = "_xltrain_units"
-"""The attribute under which a task that is split over processes keeps its parts, from one run to the next."""
+SHARDED_MODEL = "_xltrain_sharded_model"
+"""The attribute in which a task that FSDP2 has sharded keeps its `ShardedModel`, from one run to the next."""
 
 
 def as_fsdp(parallel: object) -> Fsdp | None:

@@ -1,7 +1,7 @@
 """`Strategy`: all that the engine asks of a model that may be replicated or sharded over several devices.
 
 The classes here are the single-process case, with plain gradient accumulation. `ddp`, `fsdp` and `spmd` subclass
-them, and `factory.create_strategy` picks one for a run.
+them, and `strategy_factory` picks one for a run.
 """
 
 from __future__ import annotations

@@ -26,9 +26,9 @@ from xltrain.data.feed import Feed
 from xltrain.data.spec import Data
 from xltrain.data.subprocesses import protecting_hidden_workers
 from xltrain.distributed.comm import SAVE, STOP, Communicator, LoaderWait, SyncedFlags
-from xltrain.distributed.factory import create_strategy
 from xltrain.distributed.mesh import Launch
 from xltrain.distributed.strategy import Strategy
+from xltrain.distributed.strategy_factory import create_strategy
 from xltrain.engine.capture.manager import CaptureManager
 from xltrain.engine.controller import EpochController
 from xltrain.engine.hooks import HookRunner

@@ -1,9 +1,9 @@
 """`parallel=fsdp` on GPUs and the CPU, built on torch's FSDP2.
 
 Each rank has its own batches, and a shard of the parameters, their gradients and the optimizer's state. This file has
-the `Strategy`. `model` shards the task and keeps the ranks' collectives in the same order, and `unit` is what FSDP2
-itself wraps. `groups` has the process groups, `dtensor` and `proxy` what users' code sees of sharded parameters, and
-`checks` the refusals.
+the `Strategy`. `sharded_model` shards the task and keeps the ranks' collectives in the same order, and `unit` is what
+FSDP2 itself wraps. `groups` has the process groups, `dtensor` and `proxy` what users' code sees of sharded parameters,
+and `checks` the refusals.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ from xltrain.distributed.ddp import DDPStrategy
 from xltrain.distributed.fsdp.checks import check_no_dtensors, check_optimizer
 from xltrain.distributed.fsdp.dtensor import DTensorWeights, to_local
 from xltrain.distributed.fsdp.groups import get_groups
-from xltrain.distributed.fsdp.model import ShardedModel
+from xltrain.distributed.fsdp.sharded_model import ShardedModel
 from xltrain.distributed.fsdp.unit import FSDPUnit
 from xltrain.distributed.model_state import describe_sharding
 from xltrain.distributed.strategy import Batches, Forward, GradientAccumulator, LossScaler
 from xltrain.errors import ConfigError, Interrupted, NonFiniteError
-from xltrain.settings import UNITS, Fsdp
+from xltrain.settings import SHARDED_MODEL, Fsdp
 
 
 class FSDPStrategy(DDPStrategy):
@@ -53,11 +53,13 @@ class FSDPStrategy(DDPStrategy):
 
     @property
     def _model(self) -> ShardedModel:
-        return vars(self._task)[UNITS]
+        return vars(self._task)[SHARDED_MODEL]
 
     def to_device(self) -> None:
-        if UNITS not in vars(self._task):
-            vars(self._task)[UNITS] = ShardedModel(self._task, self._blocks, self._groups, self._accel, self._comm)
+        if SHARDED_MODEL not in vars(self._task):
+            vars(self._task)[SHARDED_MODEL] = ShardedModel(
+                self._task, self._blocks, self._groups, self._accel, self._comm
+            )
         elif self._model.groups.is_aborted:
             raise ConfigError(
                 "The task was sharded by a run that failed, and its process groups are closed. Build the task anew, "

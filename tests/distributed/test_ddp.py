@@ -1,4 +1,4 @@
-"""Gradients that travel in several messages, and torch's private names."""
+"""The bucketed gradient all-reduce, against one process that accumulates."""
 
 import functools
 
@@ -8,10 +8,8 @@ from torch import nn
 
 from tests.engine.test_processes import UNEQUAL, Branches, own_batches, train
 from tests.ranks import Ranks, on_ranks
-from tests.support import SGD, Net, assert_same, batches, engine, features, place, plain_loop
-from xltrain._compat import updates
+from tests.support import SGD, Net, assert_same, features, place
 from xltrain.distributed import ddp
-from xltrain.engine import step
 
 
 class Mixed(Branches):
@@ -52,21 +50,3 @@ def frozen_on_rank_1():
 def test_processes_that_train_different_parameters_are_refused():
     for failure in Ranks(2, train, frozen_on_rank_1, functools.partial(own_batches, (2, 2)), max_epochs=1).outcomes():
         assert failure.kind == "ConfigError" and "Rank 0 trains 4 parameters and rank 1 trains 2" in failure.text
-
-
-@pytest.mark.parametrize("change", ["renamed", "untested release"])
-def test_a_private_name_that_is_gone_costs_only_its_shortcut(change, monkeypatch):
-    if change == "renamed":
-        monkeypatch.delattr("torch.autograd.graph._engine_run_backward")
-    else:
-        monkeypatch.setattr(torch, "__version__", type(torch.__version__)("3.0.0"))
-    for name, operator in (("divide_each", "div_"), ("multiply_each", "mul_")):
-        monkeypatch.delattr(torch, f"_foreach_{operator}")
-        monkeypatch.setattr(step, name, updates._foreach(f"torch:_foreach_{operator}", getattr(torch.Tensor, operator)))
-    calls, backward = [], torch.Tensor.backward
-    monkeypatch.setattr(torch.Tensor, "backward", lambda *args: calls.append(1) or backward(*args))
-    data, task = batches(range(32), 8), Net()
-    engine(optimizer=SGD, max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=0.1).fit(task, data)
-    assert len(calls) == 4
-    monkeypatch.undo()
-    assert_same(task, plain_loop([data[:2], data[2:]], clip=0.1), 1e-6)

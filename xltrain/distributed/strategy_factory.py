@@ -17,7 +17,7 @@ from xltrain.distributed.model_state import ShardedWeights, describe_sharding
 from xltrain.distributed.spmd import ShardedSPMDStrategy, SPMDStrategy
 from xltrain.distributed.strategy import Strategy
 from xltrain.errors import ConfigError
-from xltrain.settings import UNITS, Fsdp, Settings
+from xltrain.settings import SHARDED_MODEL, Fsdp, Settings
 
 
 def create_strategy(
@@ -54,7 +54,7 @@ def check_settings(settings: Settings, accel: Accelerator, fsdp: Fsdp | None, wo
 
 def _check_not_sharded(task: nn.Module, fsdp: Fsdp | None) -> None:
     """Refuse a task that is sharded already, unless xltrain has done that and this run uses `parallel=fsdp` too."""
-    if UNITS in vars(task):
+    if SHARDED_MODEL in vars(task):
         if fsdp is None:
             raise ConfigError(
                 "An earlier run has sharded the task. Use parallel=fsdp again, or call xltrain.Fsdp.gather(task) first."

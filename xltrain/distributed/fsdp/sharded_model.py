@@ -28,7 +28,7 @@ from xltrain.distributed.fsdp.groups import FSDPGroups
 from xltrain.distributed.fsdp.proxy import Slot
 from xltrain.distributed.fsdp.unit import FSDPUnit
 from xltrain.errors import ConfigError
-from xltrain.settings import UNITS
+from xltrain.settings import SHARDED_MODEL
 
 _CALLS_COMPARED = 3
 """A write through `.data` bumps no version counter, so a step function's first calls compare the values themselves."""
@@ -160,14 +160,14 @@ class ShardedModel:
             for unit in self._units:
                 unit.expose_sharded()
 
-    def dissolve(self) -> None:
+    def gather(self) -> None:
         """Undo the sharding: all-gather the parameters onto the CPU, and restore the task's modules."""
         full = {key: param for unit in self._units for key, param in unit.full_parameters().items()}
         for params in map(parameters_of, self._task.modules()):
             params.update({name: full[id(param)] for name, param in params.items() if id(param) in full})
         for undo in self._undo:
             undo()
-        del vars(self._task)[UNITS]
+        del vars(self._task)[SHARDED_MODEL]
         self._task.cpu()
 
     def _move_buffers_to_device(self, accel: Accelerator) -> None:

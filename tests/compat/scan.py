@@ -10,6 +10,7 @@ PACKAGE = Path(xltrain.__file__).parent
 COMPAT = PACKAGE / "_compat"
 LOOKUPS = ("optional", "shortcut", "required", "patched")
 DOCUMENTED = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_replace", "_target_", "_partial_"}
+DOCUMENTED |= {"_args_", "_convert_", "_recursive_"}
 """Python and Hydra document these, despite their underscores."""
 
 

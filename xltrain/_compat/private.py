@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import pkgutil
 from typing import Any
 
@@ -38,6 +37,8 @@ def required(name: str, feature: str) -> Any:
 
 def unsupported(name: str, feature: str) -> ConfigError:
     """The error for a `feature` whose private name is gone. `name` begins with the library's module."""
+    import importlib.metadata  # It would cost every command 20 ms.
+
     package = name.replace(":", ".").partition(".")[0]
     library = _DISTRIBUTIONS.get(package, package)
     return ConfigError(

@@ -74,10 +74,12 @@ class EMA(Callback):
         run.accel.flush()
 
     def on_update(self, run: Run) -> None:
-        averages = list(self._averages.values())
-        weights = [read().to(average.dtype) for read, average in zip(self._readers.values(), averages, strict=True)]
-        if averages:
-            _ema_function(self.decay)(averages, weights, None)
+        # Under FSDP the parameters are DTensors and the buffers are not, and one foreach call can't take both.
+        for names in (self._parameters, self._averages.keys() - self._parameters):
+            averages = {name: average for name, average in self._averages.items() if name in names}
+            weights = [self._readers[name]().to(average.dtype) for name, average in averages.items()]
+            if averages:
+                _ema_function(self.decay)(list(averages.values()), weights, None)
 
     def evaluation_weights(self) -> dict[str, Tensor]:
         weights = {alias: self._averages[name] for alias, name in self._aliases.items()}

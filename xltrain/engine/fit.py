@@ -27,7 +27,7 @@ from xltrain.distributed.strategy import LossScaler
 from xltrain.engine.context import CheckpointSource, RunContext, status_after
 from xltrain.engine.controller import EpochController, ValidationTiming
 from xltrain.engine.evaluate import Evaluator
-from xltrain.engine.hooks import check_methods
+from xltrain.engine.hooks import check_methods, with_rank_local
 from xltrain.engine.loop import Loop
 from xltrain.engine.model import ModelSummary, TrainingFlags, WeightViews, warn_of_eval_mode
 from xltrain.engine.optim import build_phases
@@ -326,7 +326,9 @@ class _Fit:
         mark_as_fitted(run.task)
         local = state.resumed_rank_value("callbacks") or {}
         reshard = functools.partial(context.strategy.weights.reshard_state, current_state=hooks.state_dict)
-        state.register_value("callbacks", hooks.state_dict, lambda saved: hooks.load_state_dict(reshard(saved | local)))
+        state.register_value(
+            "callbacks", hooks.state_dict, lambda saved: hooks.load_state_dict(reshard(with_rank_local(saved, local)))
+        )
         state.register_per_process("callbacks", lambda: hooks.rank_local_states(context.comm))
         state.register_value("warnings", self._warnings, self._earlier_warnings.update)
         state.register_per_process("generators", random_state.capture)

@@ -6,17 +6,20 @@ import contextlib
 import difflib
 import functools
 import inspect
+import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from xltrain._utils import serialization
 from xltrain._utils.console import nearest
 from xltrain._utils.digests import digest
 from xltrain._utils.object_graph import closure_variables, global_variables, is_user_function, walk, wrapped_parts
+from xltrain._utils.shards import map_state
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Callback, Run
@@ -38,6 +41,9 @@ _OTHER_FRAMEWORKS_HOOK = re.compile(r"on_(\w+_(start|begin|end)|(before|after)_\
 """How Lightning, Keras and transformers name their hooks."""
 _TYPO_SIMILARITY = 0.85
 """How alike two names must be for one to be a typo. `val_step` and `optimisers` are; `update` and `predict` are not."""
+
+_SHARDED_PATHS = "sharded paths"
+"""Among a rank's own callback states, the key of the paths at which those have sharded tensors."""
 
 
 class HookRunner:
@@ -144,15 +150,30 @@ class HookRunner:
         return states
 
     def rank_local_states(self, comm: Communicator) -> dict[str, Any]:
-        """The states that differ from rank 0's, which this rank must save for itself. This is a collective."""
+        """The states that differ from rank 0's, which this rank must save for itself. This is a collective.
+
+        Sharded tensors are saved once, with rank 0's states. Here they are empty, and `with_rank_local` fills them in.
+        """
         if comm.world_size == 1:
             return {}
-        states = self.state_dict()
-        digests = {name: digest(serialization.pack(state, _without_sharded)) for name, state in states.items()}
-        of_rank_zero = comm.broadcast(digests)
-        local = {name: state for name, state in states.items() if digests[name] != of_rank_zero.get(name)}
-        serialization.pack(local, _refuse_sharded)
-        return local
+        paths: list[tuple[Any, ...]] = []
+
+        def unless_sharded(tensor: Any, path: tuple[Any, ...]) -> Any:
+            if not hasattr(tensor, "device_mesh"):
+                return tensor
+            paths.append(path)
+            return torch.empty(0)
+
+        states = map_state(unless_sharded, serialization.unpack(serialization.pack(self.state_dict(), list)))
+        digests = {name: digest(serialization.pack(state, list)) for name, state in states.items()}
+        digests_of_rank_zero, paths_of_rank_zero = comm.broadcast((digests, paths))
+        if not set(paths) <= set(paths_of_rank_zero):
+            raise CheckpointError(
+                f"The state of {next(path[0] for path in paths if path not in paths_of_rank_zero)} has a sharded "
+                f"tensor on rank {comm.rank} that rank 0's lacks. Keep it under the same key on all ranks."
+            )
+        local = {name: state for name, state in states.items() if digests[name] != digests_of_rank_zero.get(name)}
+        return {**local, _SHARDED_PATHS: paths} if local and paths else local
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         callbacks = by_class_name(self._callbacks)
@@ -188,18 +209,14 @@ def owner_name(hook: Hook) -> str:
     return type(hook.__self__).__name__ if inspect.ismethod(hook) else "A callback"
 
 
-def _without_sharded(tensors: Sequence[Tensor]) -> list[Any]:
-    """Leaves DTensors out of a comparison between ranks: each rank holds another shard of the same value."""
-    return [None if hasattr(tensor, "device_mesh") else tensor for tensor in tensors]
+def with_rank_local(saved: dict[str, Any], local: dict[str, Any]) -> dict[str, Any]:
+    """The callbacks' states for this rank: rank 0's, but for those that `rank_local_states` gave here."""
+    paths = set(local.get(_SHARDED_PATHS, ()))
 
+    def filled_in(tensor: Any, path: tuple[Any, ...]) -> Any:
+        return functools.reduce(operator.getitem, path, saved) if path in paths else tensor
 
-def _refuse_sharded(tensors: Sequence[Tensor]) -> list[Tensor]:
-    if any(each is None for each in _without_sharded(tensors)):
-        raise CheckpointError(
-            "A callback's state has tensors that are sharded over the processes, and differs between the processes in "
-            "other ways too. Keep the two in separate callbacks."
-        )
-    return list(tensors)
+    return saved | map_state(filled_in, {name: state for name, state in local.items() if name != _SHARDED_PATHS})
 
 
 def check_methods(task: Task, callbacks: Sequence[Callback], run: Run) -> None:

@@ -8,7 +8,7 @@ from xltrain.accel.base import Accelerator
 from xltrain.accel.cpu import Cpu
 from xltrain.accel.cuda import Gpu
 from xltrain.accel.detect import count_tpu_chips, has_xla
-from xltrain.accel.types import Generator, OptimizerStep, ProcessInfo, Report, RunOptions, Scalar, Splitter
+from xltrain.accel.types import Generator, ProcessInfo, Report, RunOptions, Scalar, Splitter, Stepper
 from xltrain.accel.xla.accelerator import Tpu, XlaCpu
 from xltrain.errors import ConfigError
 from xltrain.settings import one_of
@@ -18,12 +18,12 @@ __all__ = [
     "Cpu",
     "Generator",
     "Gpu",
-    "OptimizerStep",
     "ProcessInfo",
     "Report",
     "RunOptions",
     "Scalar",
     "Splitter",
+    "Stepper",
     "Tpu",
     "XlaCpu",
     "choose",

@@ -22,7 +22,7 @@ from xltrain._utils.batches import map_tensors
 from xltrain.accel import placement
 from xltrain.accel.optimizer_step import build_optimizer_step, fuse_adam
 from xltrain.accel.recording import StepRecorder
-from xltrain.accel.types import Generator, OptimizerStep, ProcessInfo, Report, RunOptions, Scalar, Splitter
+from xltrain.accel.types import Generator, ProcessInfo, Report, RunOptions, Scalar, Splitter, Stepper
 from xltrain.errors import ConfigError
 
 _MAX_STATIC_COMPILES = 4
@@ -168,7 +168,7 @@ class Accelerator:
         """
         raise ConfigError(f"{self.kind} cannot split a model over its devices. Use parallel=replicate.")
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> OptimizerStep:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
         """The function that runs this optimizer's steps, in the fastest way that the device has.
 
         That function takes None, or a boolean tensor on the device that skips the step if it is true.

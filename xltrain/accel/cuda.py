@@ -31,7 +31,7 @@ from xltrain.accel.cuda_graphs import CUDA_GRAPH_COMPILE_MODES, CudaRecorder
 from xltrain.accel.detect import describe_available
 from xltrain.accel.optimizer_step import build_optimizer_step, fuse_adam
 from xltrain.accel.recording import StepRecorder
-from xltrain.accel.types import OptimizerStep, ProcessInfo, Report, RunOptions, Scalar
+from xltrain.accel.types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 from xltrain.errors import ConfigError
 from xltrain.settings import whole
 
@@ -106,7 +106,7 @@ class Gpu(Accelerator):
         self._compile_uses_graphs = compile in CUDA_GRAPH_COMPILE_MODES
         return super().prepare(step, precision, compile)
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> OptimizerStep:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
         placement.move_optimizer_state(optimizer)
         placement.keep_state_in_param_format(optimizer)
 

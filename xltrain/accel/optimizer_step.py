@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
 from xltrain._compat import shortcuts
-from xltrain.accel.types import OptimizerStep
+from xltrain.accel.types import Stepper
 
 FusedStep = Callable[[Tensor | None], bool]
-"""An `OptimizerStep` that calls a fused kernel directly. It returns False, having done nothing, if it can't."""
+"""An `Stepper` that calls a fused kernel directly. It returns False, having done nothing, if it can't."""
 
 
 def build_optimizer_step(
     optimizer: Optimizer, fused_step: FusedStep | None, step_unless: Callable[[Tensor], None]
-) -> OptimizerStep:
+) -> Stepper:
     """The fastest route to the optimizer's step: `fused_step`, or else `step` without its two wrappers.
 
     The wrappers cost a small model a tenth of its time. Whenever one has work to do, as with a step hook or under the

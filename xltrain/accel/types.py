@@ -15,7 +15,7 @@ from xltrain.errors import ConfigError
 Scalar = float | Tensor
 """A Python number if the value is on the host. Otherwise a 0-d device tensor, which is not read until the next log."""
 
-OptimizerStep = Callable[[Tensor | None], None]
+Stepper = Callable[[Tensor | None], None]
 """Runs `optimizer.step()`. Its argument is None, or a boolean device tensor that skips the step if it is true."""
 
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from xltrain._utils.batches import map_tensors, shapes_of
 from xltrain._utils.shards import ShardedTensor, TensorShard
-from xltrain.accel import Accelerator, OptimizerStep, Splitter
+from xltrain.accel import Accelerator, Splitter, Stepper
 from xltrain.distributed.blocks import find_blocks
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.model_state import ShardedWeights, describe_sharding
@@ -122,7 +122,7 @@ class ShardedSPMDStrategy(SPMDStrategy):
         total_bytes = sum(param.numel() * param.element_size() for param in params)
         return describe_sharding(self._shards, self.devices, None, local_bytes, total_bytes)
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> OptimizerStep:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
         step, splitter = super().stepper(optimizer, must_hold, fuse), self._splitter
         seen: set[tuple[Tensor, str]] = set()
 

@@ -18,7 +18,7 @@ from xltrain._compat.backward import make_backward
 from xltrain._utils import serialization
 from xltrain._utils.digests import digest
 from xltrain._utils.parameters import refuse_lazy_modules
-from xltrain.accel import Accelerator, OptimizerStep, Scalar
+from xltrain.accel import Accelerator, Scalar, Stepper
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.model_state import Weights
 
@@ -93,7 +93,7 @@ class Strategy:
         """The object that runs the forward and backward passes for one optimizer. See `GradientAccumulator`."""
         return GradientAccumulator(forward, only_given_params, loss_scaler)
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> OptimizerStep:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
         """As `Accelerator.stepper`. A sharded strategy refuses an optimizer that would be wrong on shards."""
         return self._accel.stepper(optimizer, must_hold=must_hold, fuse=fuse)
 

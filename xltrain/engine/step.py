@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from xltrain._compat.updates import divide_each, multiply_each
-from xltrain.accel import OptimizerStep, Scalar
+from xltrain.accel import Scalar, Stepper
 from xltrain.data.micro_batches import MicroBatches
 from xltrain.distributed.strategy import Batches, LossScaler
 from xltrain.engine.capture.capture import Capture
@@ -150,7 +150,7 @@ class PhaseUpdate:
         self,
         context: RunContext,
         phase: Phase,
-        optimizer_step: OptimizerStep,
+        optimizer_step: Stepper,
         *,
         step_metrics: StepMetrics,
         scaler: LossScaler | None,
@@ -400,7 +400,7 @@ def _build_updates(
     optimized = {id(param) for phase in phases for param in params_of(phase.optimizer)}
     unoptimized: list[Tensor] = [each for each in task.parameters() if each.requires_grad and id(each) not in optimized]
     sparse = any(getattr(module, "sparse", None) is True for module in task.modules())
-    steps: dict[Optimizer, OptimizerStep] = {}
+    steps: dict[Optimizer, Stepper] = {}
     updates = []
     for phase in phases:
         optimizer, kind = phase.optimizer, PhaseUpdate

@@ -23,7 +23,7 @@ from xltrain._utils.parameters import refuse_lazy_modules
 from xltrain.accel.base import Accelerator
 from xltrain.accel.detect import count_tpu_chips, describe_available, has_xla
 from xltrain.accel.recording import StepRecorder
-from xltrain.accel.types import OptimizerStep, ProcessInfo, Report, RunOptions, Scalar, Splitter
+from xltrain.accel.types import ProcessInfo, Report, RunOptions, Scalar, Splitter, Stepper
 from xltrain.accel.xla import operators
 from xltrain.accel.xla.diagnostics import CompileMonitor, UnevenBatchMonitor
 from xltrain.accel.xla.optimizers import build_xla_optimizer_step
@@ -100,7 +100,7 @@ class Xla(Accelerator):
     def splitter(self, shards: int) -> Splitter:
         return XlaSplitter(self._runtime, shards)
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> OptimizerStep:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
         return build_xla_optimizer_step(self._runtime, optimizer, must_hold, fuse)
 
     def send(self, batches: list[Any], joined: bool = False) -> list[Any]:

@@ -9,12 +9,12 @@ from torch.optim import SGD, Optimizer
 from xltrain.accel.optimizer_step import FusedStep, build_optimizer_step, can_fuse_adam, is_plain_adam_group, params_of
 from xltrain.accel.placement import move_optimizer_state
 from xltrain.accel.recording import hyperparameters_of
-from xltrain.accel.types import OptimizerStep
+from xltrain.accel.types import Stepper
 from xltrain.accel.xla.runtime import XlaRuntime
 from xltrain.errors import ConfigError
 
 
-def build_xla_optimizer_step(runtime: XlaRuntime, optimizer: Optimizer, must_hold: bool, fuse: bool) -> OptimizerStep:
+def build_xla_optimizer_step(runtime: XlaRuntime, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
     """`Accelerator.stepper` on XLA."""
     _check_params_on_device(optimizer)
     move_optimizer_state(optimizer)

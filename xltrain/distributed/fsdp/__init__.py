@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
 from xltrain._compat.fsdp2 import require_fsdp_internals
-from xltrain.accel import Accelerator, OptimizerStep, Scalar
+from xltrain.accel import Accelerator, Scalar, Stepper
 from xltrain.accel.optimizer_step import is_plain_adam_group, params_of
 from xltrain.distributed.blocks import find_blocks
 from xltrain.distributed.comm import Communicator
@@ -105,7 +105,7 @@ class FSDPStrategy(DDPStrategy):
             forward, only_given_params, self._model, self._count_idle_passes, self._accel, self._comm
         )
 
-    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> OptimizerStep:
+    def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
         check_optimizer(optimizer)
         self._model.check_owns(params_of(optimizer))
         if self._accel.device.type in ("cpu", "cuda"):

@@ -1,5 +1,6 @@
 """On several processes, different samples get different draws, while shuffles that the ranks share stay alike."""
 
+import functools
 import itertools
 import random
 
@@ -83,6 +84,41 @@ def sampled_in_hidden_workers():
 def shuffled_after_seeding():
     torch.manual_seed(0)
     return shuffled_by_torch()
+
+
+class CountsPasses(OwnPart):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        self.order = functools.partial(random.Random(self.passes).sample, range(COUNT), COUNT)
+        return super().__iter__()
+
+
+class ShufflesInPlace(OwnPart):
+    def __init__(self, numbers, shuffle):
+        super().__init__(self.shuffled)
+        self.numbers, self.rng = numbers, shuffle
+
+    def shuffled(self):
+        self.rng.shuffle(self.numbers)
+        return self.numbers
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+
+class SetsEpochs(Wrapper):
+    passes = itertools.count()
+
+    def __iter__(self):
+        self.loader.sampler.set_epoch(next(self.passes))
+        return super().__iter__()
 
 
 def with_noise_alone(number):
@@ -219,3 +255,86 @@ def shuffles_or_seeds_itself():
 def test_a_stream_whose_ranks_share_no_augmentation_is_not_refused():
     for (error, first), (_, second) in zip(*on_ranks(2, shuffles_or_seeds_itself), strict=True):
         assert error == "" and len({each[1] for each in first + second}) == 16 * SIZE
+
+
+def hidden(dataset, **options):
+    """A loader whose workers don't take their seeds from torch's generator in each pass, in each way to hide it."""
+
+    def loader(**more):
+        return DataLoader(dataset, SIZE, num_workers=1, **options, **more)
+
+    return {
+        "persistent": Wrapper(loader(persistent_workers=True)),
+        "with a generator": lambda: wrapped(loader(generator=torch.Generator().manual_seed(0))),
+        "started by zip": lambda: (pair[0] for pair in zip(loader(), itertools.count())),
+    }
+
+
+def reseeded_or_rewound():
+    engine()
+    sampler = DistributedSampler(Augmented())
+    kinds = {
+        **{f"a sampler, {name}": each for name, each in hidden(Augmented(), sampler=sampler).items()},
+        "stages, persistent": hidden(source(range(COUNT)).map(augmented))["persistent"],
+        "a wrapper that sets epochs": SetsEpochs(DataLoader(Augmented(), SIZE, sampler=sampler, num_workers=1)),
+        "counts its passes": DataLoader(CountsPasses(), SIZE),
+        "shuffles a list": DataLoader(ShufflesInPlace([*range(COUNT)], random.Random(0)), SIZE),
+        "shuffles an array": DataLoader(ShufflesInPlace(np.arange(COUNT), np.random.default_rng(0)), SIZE),
+    }
+    return {name: outcome(data) for name, data in kinds.items()}
+
+
+@pytest.mark.slow
+def test_hidden_workers_and_streams_that_begin_otherwise_have_their_own_draws_from_the_first_sample():
+    first, second = on_ranks(2, reseeded_or_rewound)
+    for name, (error, seen) in first.items():
+        assert error == "", name
+        _, ids, draws = zip(*seen, *second[name][1], strict=True)
+        assert (sorted(ids), len(set(draws))) == ([*range(COUNT)], COUNT), name
+
+
+def stopped_and_resumed(folder):
+    engine()
+
+    def seen(name, stops):
+        found = []
+        for steps in stops:
+            sampler, task = DistributedSampler(Augmented()), Draws()
+            data = hidden(Augmented(), sampler=sampler).get(name) or DataLoader(CountsPasses(), SIZE)
+            run = engine(max_steps=steps, run_dir=folder / f"{name}{len(stops)}")
+            assert told(run.fit(task, data, resume="auto")) == []
+            found += task.seen
+        return found
+
+    return [seen(name, [3, 9]) == seen(name, [9]) for name in ("persistent", "started by zip", "counts its passes")]
+
+
+@pytest.mark.slow
+def test_they_resume_with_the_same_draws(tmp_path):
+    assert on_ranks(2, stopped_and_resumed, tmp_path) == [[True] * 3] * 2
+
+
+def seed_by_rank(worker):
+    torch.manual_seed(torch.initial_seed() % 2**32 + place()[0])
+
+
+def hidden_streams():
+    engine()
+    refused = hidden(OwnPart())
+    accepted = [
+        hidden(OwnPart(), worker_init_fn=seed_by_rank)["persistent"],
+        hidden(OwnPart(shuffled_in_a_buffer, augment=lambda number: (number, number)))["with a generator"],
+        hidden(Augmented())["started by zip"],
+    ]
+    return list(map(outcome, refused.values())), list(map(outcome, accepted))
+
+
+@pytest.mark.slow
+def test_hidden_workers_that_cannot_be_reseeded_are_refused_only_if_they_augment_alike():
+    (refused, first), (also_refused, second) = on_ranks(2, hidden_streams)
+    for error, seen in refused + also_refused:
+        assert "same augmentations" in error and "worker_init_fn" in error and seen == []
+    for (error, seen), (_, others) in zip(first, second, strict=True):
+        assert error == ""
+        _, ids, draws = zip(*seen, *others, strict=True)
+        assert (sorted(ids), len(set(draws))) == ([*range(COUNT)], COUNT)

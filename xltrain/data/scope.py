@@ -7,7 +7,7 @@ dropout nor on how far ahead the engine reads.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,16 +53,16 @@ def set_data_rank(data_rank: DataRank | None) -> DataRank | None:
 
 
 class DataScope:
-    """A reusable context that swaps in the data's own global RNG states and its rank, and enters `inner`.
+    """A reusable context that swaps in the data's own global RNG states and its rank, and enters each of `inner`.
 
     The RNGs start from `seed`, and go on from where they were each time that it is entered again.
     """
 
-    def __init__(self, seed: int, data_rank: DataRank, inner: AbstractContextManager[None] | None = None) -> None:
+    def __init__(self, seed: int, data_rank: DataRank, *inner: AbstractContextManager[None] | None) -> None:
         self.rng_state: random_state.State | None = None
         self._seed = seed
         self._data_rank = data_rank
-        self._inner = inner or nullcontext()
+        self._inner = [each for each in inner if each is not None]
 
     def __enter__(self) -> None:
         self._outer = random_state.capture(), set_data_rank(self._data_rank)
@@ -70,10 +70,12 @@ class DataScope:
             random_state.seed(self._seed)
         else:
             random_state.restore(self.rng_state)
-        self._inner.__enter__()
+        for each in self._inner:
+            each.__enter__()
 
     def __exit__(self, *error: object) -> None:
-        self._inner.__exit__(None, None, None)
+        for each in self._inner:
+            each.__exit__(None, None, None)
         self.rng_state = random_state.capture()
         random_state.restore(self._outer[0])
         set_data_rank(self._outer[1])

@@ -14,6 +14,7 @@ from xltrain.data.readers.map_style import ListReader, MapStyleReader
 from xltrain.data.readers.reader import Reader, ReaderContext
 from xltrain.data.readers.seeking import SeekingReader
 from xltrain.data.scope import DataRank, DataScope
+from xltrain.data.sharding.hidden_seeds import HiddenWorkerSeeds
 from xltrain.data.sharding.hidden_workers import HiddenWorkerCheck
 from xltrain.data.spec import check_batches, is_function
 from xltrain.data.stages.mixing import Mix
@@ -26,8 +27,10 @@ def open_reader(context: ReaderContext, pass_index: int) -> Reader:
     """The reader for the source of pass `pass_index`. All processes must call this together."""
     source: Any = context.data.source
     hidden_workers, build = HiddenWorkerCheck(), None
+    may_shard_itself = context.group.world_size > 1 and context.data.shard != "split"
+    hidden_seeds = HiddenWorkerSeeds(context.group, context.rank_seeding) if may_shard_itself else None
     if is_function(source):
-        build = partial(_build, source, context, pass_index)
+        build = partial(_build, source, context, pass_index, hidden_seeds)
         with hidden_workers:  # A generator expression starts its loader's workers as soon as it is made.
             source = _local_rank_zero_first(build, context.world)
         check_batches(context.name, source)
@@ -38,13 +41,15 @@ def open_reader(context: ReaderContext, pass_index: int) -> Reader:
     if SeekingReader.suits(source, context.data):
         return SeekingReader(source, context)
     _refuse_partly_sharded_mix(source, context)
-    return IterableReader(source, context, hidden_workers, build)
+    return IterableReader(source, context, hidden_workers, hidden_seeds, build)
 
 
-def _build(function: Callable[[], Any], context: ReaderContext, pass_index: int) -> Any:
+def _build(
+    function: Callable[[], Any], context: ReaderContext, pass_index: int, hidden_seeds: HiddenWorkerSeeds | None
+) -> Any:
     data_rank = DataRank(context.group.rank, context.group.world_size, context.seed)
     # The seed is the same for every loader, so that functions which split one dataset agree.
-    with DataScope(random_state.derive(context.seed, "build", pass_index), data_rank):
+    with DataScope(random_state.derive(context.seed, "build", pass_index), data_rank, hidden_seeds):
         return function()
 
 

@@ -10,6 +10,7 @@ import itertools
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from time import monotonic, thread_time
 from typing import Any
 
@@ -23,9 +24,11 @@ from xltrain.data.readers.reader import Reader, ReaderContext
 from xltrain.data.readers.stream_source import StreamSource
 from xltrain.data.scope import DataScope
 from xltrain.data.sharding import stream_ranks
+from xltrain.data.sharding.hidden_seeds import HiddenWorkerSeeds
 from xltrain.data.sharding.hidden_workers import HiddenWorkerCheck
 from xltrain.data.sharding.rank_seeds import SeedChoice, choose_rank_seeds, choose_rank_seeds_unread
 from xltrain.data.sharding.stream_probe import StreamProber
+from xltrain.data.sharding.stream_rewind import StreamRewind
 from xltrain.data.sharding.stream_workers import StreamWorkers
 from xltrain.data.sharding.verdict import Verdict
 from xltrain.data.sharding.worker_dataset import WorkerMode
@@ -43,7 +46,12 @@ class IterableReader(Reader):
     """A stream, with or without a DataLoader around it. `rebuild` calls the user's function again, if there is one."""
 
     def __init__(
-        self, source: Any, context: ReaderContext, hidden_workers: HiddenWorkerCheck, rebuild: Callable[[], Any] | None
+        self,
+        source: Any,
+        context: ReaderContext,
+        hidden_workers: HiddenWorkerCheck,
+        hidden_seeds: HiddenWorkerSeeds | None,
+        rebuild: Callable[[], Any] | None,
     ) -> None:
         super().__init__(source, context)
         self._self_sharding = self.shard != "split" and is_self_sharding(dataset_of(source))
@@ -53,6 +61,7 @@ class IterableReader(Reader):
         self._seeding = context.rank_seeding
         self._set_source(source)
         self._hidden_workers = None if self._workers or self.shard == "self" else hidden_workers
+        self._hidden_seeds = None if self._workers else hidden_seeds
         self._sharding_decided = False
         self._compared_columns: list[int] = []
         """Those by which ranks that read the same stream compare their batches, if not by all."""
@@ -90,6 +99,8 @@ class IterableReader(Reader):
             self._compared_columns = self._saved.get("compared", [])
         if several_ranks and not self._sharding_decided:
             self._decide_sharding()
+        if self._hidden_seeds is not None:
+            self._hidden_seeds.stop_recording()
         seems_sharded = several_ranks and self.shard == "auto" and not (self.engine_shards or self._self_sharding)
         if seems_sharded and not self.context.checked_whole_pass:
             self._check_for_duplicates(sample_digests)
@@ -167,7 +178,7 @@ class IterableReader(Reader):
 
     def _open(self, snapshot: _Snapshot | None = None) -> ReadAheadBuffer:
         """Make the buffer, at the start of the pass or at a snapshot. Nothing is read until it is asked."""
-        self._scope = DataScope(self._seed_for("stream"), self._data_rank(), self._hidden_workers)
+        self._scope = DataScope(self._seed_for("stream"), self._data_rank(), self._hidden_workers, self._hidden_seeds)
         first = 0
         if snapshot is not None and snapshot["pass"] == self._pass_index:
             self._scope.rng_state, first = snapshot["generators"], snapshot["at"]
@@ -188,6 +199,7 @@ class IterableReader(Reader):
         until_rank_seeds = self._seeding.first_batch(self._pass_index) - first if self._workers is None else -1
         if until_rank_seeds == 0:
             self._seed_by_rank()
+        self._note_rank_seeds(in_force=until_rank_seeds <= 0)
         first_seed = random_state.derive(self.seed, self.name, "workers")
         batches = self._stream.open(self._pass_index, self._seed_for("workers"), first_seed, state)
         head = list(itertools.islice(batches, 1))
@@ -254,9 +266,10 @@ class IterableReader(Reader):
         self.engine_shards = False
         group, is_auto = self.group, self.shard == "auto"
         differences = stream_ranks.StaticDifferences.between_ranks(self.source, group) if is_auto else None
-        prober = StreamProber(self._fresh_source, lambda: DataScope(self._seed_for("stream"), self._data_rank()))
-        choice = SeedChoice()
-        if self._seeding.rngs is None and any(group.all_gather(self._is_one_shot() and self._rebuild is None)):
+        prober = StreamProber(self._fresh_source, self._probe_scope)
+        choice, decides_seeds = SeedChoice(), self._seeding.rngs is None
+        rewind = StreamRewind(self.source if decides_seeds and self._workers is None else None)
+        if decides_seeds and any(group.all_gather(self._is_one_shot() and self._rebuild is None)):
             choice = choose_rank_seeds_unread(prober, group, self._may_seed_late())
             self._seeding.adopt(choice)
         children = set(multiprocessing.active_children())
@@ -280,13 +293,20 @@ class IterableReader(Reader):
             )
         self._sharding_decided = True
         if not self.engine_shards and self._seeding.rngs is None:
-            choice = self._decide_rank_seeds(prober, used_rngs, starts_workers, heads[group.rank].batches)
-        if choice.conflicting and not self.engine_shards and self.name == "train":
+            choice = self._decide_rank_seeds(prober, used_rngs, starts_workers, heads[group.rank].batches, rewind)
+        if decides_seeds and not self.engine_shards and self.name == "train":
+            self._refuse_shared_augmentations(choice)
+
+    def _refuse_shared_augmentations(self, choice: SeedChoice) -> None:
+        error = choice.refusal(self.name) if choice.conflicting else ""
+        if not error and self._hidden_seeds is not None:
+            error = self._hidden_seeds.error(self.name, self._probe_scope)
+        if error:
             self.refused, self._seeding.rngs, self._sharding_decided = True, None, False
-            raise DataError(choice.refusal(self.name))
+            raise DataError(error)
 
     def _decide_rank_seeds(
-        self, prober: StreamProber, used_rngs: list[int], starts_workers: bool, head: list[int]
+        self, prober: StreamProber, used_rngs: list[int], starts_workers: bool, head: list[int], rewind: StreamRewind
     ) -> SeedChoice:
         """For a stream that shards itself, of which batches with the digests `head` have been read."""
         group, self._seeding.rngs = self.group, []
@@ -300,12 +320,27 @@ class IterableReader(Reader):
             return choice
         if self._workers is not None or all(group.all_gather(base.batches[:1] == head[:1])):
             self._read_again()
+        elif all(group.all_gather(self._repeats_head_after(rewind, prober, head))):
+            self._read_again(rewind)
         else:  # A second reading begins otherwise, so starting again might lose samples.
             assert self._buffer is not None
             self._seeding.late_start = [self._pass_index, self._buffer.read]
             with self._scope:
                 self._seed_by_rank()
         return choice
+
+    def _repeats_head_after(self, rewind: StreamRewind, prober: StreamProber, head: list[int]) -> bool:
+        """Whether, in a fork, undoing what the first reading has changed makes the stream give its batches again."""
+
+        def rewound() -> Iterable[Any]:
+            rewind.restore()
+            return self._fresh_source()
+
+        probe = replace(prober, make=rewound).read(max_batches=len(head)) if rewind.is_possible() else None
+        return probe is not None and probe.batches == head
+
+    def _probe_scope(self) -> DataScope:
+        return DataScope(self._seed_for("stream"), self._data_rank(), self._hidden_seeds)
 
     def _used_rngs(self, buffer: ReadAheadBuffer) -> list[int]:
         """The global RNGs that the stream goes on using after its first batch, which has been read."""
@@ -323,6 +358,12 @@ class IterableReader(Reader):
     def _seed_by_rank(self) -> None:
         seed = random_state.derive(self._seed_for("draws"), self.group.rank)
         random_state.seed_selected(self._seeding.rngs or (), seed)
+        self._note_rank_seeds(in_force=True)
+
+    def _note_rank_seeds(self, in_force: bool) -> None:
+        if self._hidden_seeds is not None:
+            chosen = self._seeding.rngs or ()
+            self._hidden_seeds.torch_is_seeded_by_rank = in_force and random_state.TORCH_RNG in chosen
 
     def _is_one_shot(self) -> bool:
         return self._workers is None and self.is_spent(cut=True)
@@ -335,14 +376,19 @@ class IterableReader(Reader):
         set_epoch(source, self._pass_index)
         return source  # type: ignore[no-any-return]
 
-    def _read_again(self) -> None:
+    def _read_again(self, rewind: StreamRewind | None = None) -> None:
         """Drop what has been read, and open the pass anew."""
         self.close()
+        if rewind is not None:
+            rewind.restore()
+        had_unseeded_workers = self._hidden_seeds is not None and self._hidden_seeds.forget_loaders()
         if self._workers is not None:
             self._workers.mode = self._mode_at_start
         elif self._is_one_shot():
             self._set_source(self._fresh_source())
-        self._open()
+        buffer = self._open()
+        if had_unseeded_workers:
+            buffer.peek(1)  # Shows which seeds they get this time.
 
     # Saving and resuming.
 

@@ -6,7 +6,8 @@ sharded itself is left alone, and where that stays unclear the run is refused wi
 | data | among ranks | among workers |
 | --- | --- | --- |
 | map-style | `samplers.py`, `datasets.py` | the DataLoader does it |
-| streams | `stream_ranks.py`, `rank_seeds.py`, both by `stream_probe.py` | `stream_workers.py`, `hidden_workers.py` |
+| streams | `stream_ranks.py`, by `stream_probe.py` | `stream_workers.py`, `hidden_workers.py` |
 
-`duplicates.py` then checks the rest of the first pass. "Group" always means the data-parallel group.
+`duplicates.py` then checks the rest of the first pass. `rank_seeds.py` and `hidden_seeds.py` give the ranks of a
+sharded stream different augmentations. "Group" always means the data-parallel group.
 """

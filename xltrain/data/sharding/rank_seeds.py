@@ -29,6 +29,8 @@ class RankSeeding:
     """How many batches of a pass are read before that."""
     late_start: Sequence[int] = ()
     """The pass that had begun when it was decided, and the batch from which it holds there."""
+    reseeds_hidden_workers: bool = True
+    """Whether `hidden_seeds.py` does so. A run that began without it goes on without, to keep its batches."""
 
     def first_batch(self, pass_index: int) -> int:
         """The first batch of that pass to be read under the seeds by rank."""
@@ -38,11 +40,15 @@ class RankSeeding:
         self.rngs, self.from_batch = choice.rngs, choice.from_batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rank_seeds": [self.rngs, self.from_batch, self.late_start]}
+        return {
+            "rank_seeds": [self.rngs, self.from_batch, self.late_start],
+            "seeds_hidden_workers": self.reseeds_hidden_workers,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # Runs of earlier releases seeded all ranks alike, and go on so.
         self.rngs, self.from_batch, self.late_start = state.get("rank_seeds", ([], 0, []))
+        self.reseeds_hidden_workers = state.get("seeds_hidden_workers", False)
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,18 @@ def choose_rank_seeds_unread(prober: StreamProber, group: Communicator, may_seed
     if by_rank.count(by_rank[0]) == len(by_rank):  # It uses no RNG, or is the same on all ranks and must stay so.
         return SeedChoice()
     return choose_rank_seeds(prober, base, used_rngs, group, may_seed_late)
+
+
+def augments_alike(prober: StreamProber, group: Communicator) -> bool:
+    """Whether a loader whose workers get the same seeds on all ranks augments its samples with them. A collective."""
+    heads = group.all_gather(prober.read(max_batches=2))
+    used_rngs = sorted({rng for head in heads if head is not None for rng in head.used_rngs})
+    base = prober.read() if used_rngs else None
+    if not all(group.all_gather(base is not None)) or base is None:
+        return False
+    trials = _ReseedTrials(prober, base, group)
+    alike = [rng for rng in used_rngs if not trials.differs_by_rank(rng, after_batches=int(trials.stream_seeds(rng)))]
+    return bool(alike and trials.augmenting(alike, used_rngs, prober.read()))
 
 
 class _ReseedTrials:

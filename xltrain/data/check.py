@@ -14,7 +14,7 @@ from xltrain._utils.batches import shapes_of
 from xltrain._utils.console import Console
 from xltrain._utils.digests import digest, sample_digests
 from xltrain.data.feed import Feed, FeedFactory, closing
-from xltrain.data.loaders import dataset_of, is_self_sharding
+from xltrain.data.loader_copy import dataset_of, is_self_sharding
 from xltrain.data.micro_batches import tokens_per_full_batch
 from xltrain.data.scope import DataRank, DataScope
 from xltrain.data.spec import Data, is_function

@@ -1,7 +1,7 @@
 """`Feed` turns one `Data` into each step's micro-batches, pass after pass, in step with the other ranks.
 
 It is the engine's only way to data. A reader (`readers/`) gets this rank's batches from the user's source; the feed
-counts them, ends and begins passes, and saves and restores the position (`resume.py`).
+counts them, ends and begins passes, and saves and restores the position (`resuming.py`).
 
 The feed reads one step ahead. Each rank's counts for that step are all-gathered in the background during the current
 one, so all know when a pass ends without waiting for each other.
@@ -19,9 +19,9 @@ from torch.utils.data import DistributedSampler
 
 from xltrain._utils.console import Console
 from xltrain._utils.digests import digest
-from xltrain.data import resume
+from xltrain.data import resuming
 from xltrain.data.length import LengthTracker, PassLength
-from xltrain.data.loaders import epoch_listeners
+from xltrain.data.loader_copy import epoch_listeners
 from xltrain.data.micro_batches import MicroBatches
 from xltrain.data.object_fingerprint import ObjectParts, differing_paths, reachable_names
 from xltrain.data.readers.factory import open_reader
@@ -288,14 +288,14 @@ class Feed:
     def has_other_batch_size(self) -> bool:
         """Whether the batch size has changed since the run was saved."""
         before = self._loaded_state and self._loaded_state["layout"]["batch_size"]
-        return before is not None and before != resume.layout_of(self.reader)["batch_size"]
+        return before is not None and before != resuming.layout_of(self.reader)["batch_size"]
 
     def steps_to_skip(self) -> int:
         """What `steps_ahead` will be, as far as that can be told before the pass begins. It is a collective."""
         saved = self._mid_pass_state()
         if self._pass_has_begun or saved is None:
             return self.steps_ahead
-        if resume.obstacles(self.reader, saved, resume.layout_changes(self.reader, saved)):
+        if resuming.obstacles(self.reader, saved, resuming.layout_changes(self.reader, saved)):
             return self.steps_ahead - int(saved["windows"])
         return self.steps_ahead + self._steps_before(saved) - int(saved["windows"])
 
@@ -318,7 +318,7 @@ class Feed:
             "samples": self.samples,
             "windows": self._steps,
             "last_pass": last_pass and [last_pass.batches, last_pass.steps],
-            "layout": resume.layout_of(reader),
+            "layout": resuming.layout_of(reader),
             "reader": reader.state_dict() if reader_has_state else None,
             "next": digest(reader.upcoming[0]) if self.batches and reader.upcoming else None,
             "labels": reader.upcoming_labels() if self.batches else [],
@@ -340,7 +340,7 @@ class Feed:
         """As `load_state_dict`, given what each process of the world saved. There may be more or fewer of them now."""
         world = self._context.world
         self.load_state_dict(
-            states[world.rank] if len(states) == world.world_size else resume.merge_rank_states(states)
+            states[world.rank] if len(states) == world.world_size else resuming.merge_rank_states(states)
         )
 
     # Beginning and ending a pass.
@@ -374,7 +374,7 @@ class Feed:
         if step.error is not None:
             return step
         saved = self._resumed_from
-        if saved is not None and (reason := resume.find_mismatch(self.reader, saved, self._expected_digest)):
+        if saved is not None and (reason := resuming.find_mismatch(self.reader, saved, self._expected_digest)):
             self._restart_pass(reason)
             return self._open_pass()
         self._loaded_state = None
@@ -398,14 +398,14 @@ class Feed:
         self._context.loader_wait.loader_name = self.name
         reader.set_epoch(self.pass_index)
         if self._loaded_state is not None:
-            resume.refuse_changed_split(reader, self._loaded_state.get("split"), self._split)
+            resuming.refuse_changed_split(reader, self._loaded_state.get("split"), self._split)
         if self._built_for_pass and self.held_out:
-            resume.refuse_leaking_split(reader, (other.reader for other in self.held_out))
+            resuming.refuse_leaking_split(reader, (other.reader for other in self.held_out))
         mid_pass = self._mid_pass_state()
         saved = mid_pass or self._loaded_state
         reader.seed = self._context.seed if mid_pass is None else mid_pass.get("seed", self._context.seed)
-        changes = {} if saved is None else resume.layout_changes(reader, saved)
-        reader.begin(self.pass_index, saved and resume.usable_reader_state(reader, saved, changes))
+        changes = {} if saved is None else resuming.layout_changes(reader, saved)
+        reader.begin(self.pass_index, saved and resuming.usable_reader_state(reader, saved, changes))
         self._pass_has_begun = True
         self.length.measure(reader)
         self._resumed_from, self._expected_digest = None, None
@@ -438,7 +438,7 @@ class Feed:
         if self._reader is not None:
             self._reader.close()
         self._reader = open_reader(self._context, pass_index)
-        self._split = resume.split_fingerprint(self._reader.source) if pass_index == 0 else None
+        self._split = resuming.split_fingerprint(self._reader.source) if pass_index == 0 else None
         self._built_for_pass, self._reader_was_used, self._must_rebuild = pass_index, False, False
         return self._reader
 
@@ -496,15 +496,15 @@ class Feed:
     def _resume_pass(self, saved: dict[str, Any], changes: dict[str, str]) -> None:
         """Take over the saved counts; or, if the `changes` rule that out, let the pass start again or refuse."""
         assert self._loaded_state is not None
-        reasons, steps = resume.obstacles(self.reader, saved, changes), 0
+        reasons, steps = resuming.obstacles(self.reader, saved, changes), 0
         if reasons:
-            resume.require_restart_allowed(self.reader, self._loaded_state, "; ".join(reasons))
+            resuming.require_restart_allowed(self.reader, self._loaded_state, "; ".join(reasons))
             self.reader.discard_saved_state()
         else:
             steps = self._steps_before(saved)
             self.batches, self.samples, self._own_batches = saved["batches"], saved["samples"], saved["own_batches"]
             self._resumed_from, self._steps = saved, steps
-            self._expected_digest = resume.expected_digest(self.reader, saved, changes)
+            self._expected_digest = resuming.expected_digest(self.reader, saved, changes)
         self.steps_ahead = self._loaded_state.get("steps_ahead", 0) + steps - saved["windows"]
 
     def _steps_before(self, saved: dict[str, Any]) -> int:
@@ -526,7 +526,7 @@ class Feed:
     def _restart_pass(self, reason: str) -> None:
         """Go back to the start of a resumed pass that has delivered other samples than were due, or refuse."""
         assert self._loaded_state is not None
-        resume.require_restart_allowed(self.reader, self._loaded_state, reason)
+        resuming.require_restart_allowed(self.reader, self._loaded_state, reason)
         if self._on_any_rank(self.is_one_shot()):
             raise DataError(
                 f"The {self.name} data cannot start its pass again, as the search for its position has used part of "

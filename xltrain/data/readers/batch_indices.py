@@ -26,7 +26,7 @@ from torch.utils.data import (
 
 from xltrain._utils import random_state
 from xltrain._utils.batches import ARRAYS, copy_of_array
-from xltrain.data.loaders import (
+from xltrain.data.loader_copy import (
     DatasetProxy,
     NotSamples,
     Proxy,

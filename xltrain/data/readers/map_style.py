@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler
 
 from xltrain._utils import random_state
 from xltrain._utils.digests import digest, sample_digests
-from xltrain.data.loaders import LoaderCopy, index_sampler, is_torchdata, overrides_iter
+from xltrain.data.loader_copy import LoaderCopy, index_sampler, is_torchdata, overrides_iter
 from xltrain.data.object_fingerprint import ObjectParts, fingerprint, length_of
 from xltrain.data.readers.batch_indices import (
     SamplerProxy,

@@ -13,7 +13,14 @@ from torch.utils.data import DataLoader
 from xltrain._utils import random_state
 from xltrain._utils.console import Console
 from xltrain._utils.digests import LabelDigests, digest, label_digests, same_labels
-from xltrain.data.loaders import LoaderCopy, allocates_batches, dataset_of, epoch_listeners, index_sampler, set_epoch
+from xltrain.data.loader_copy import (
+    LoaderCopy,
+    allocates_batches,
+    dataset_of,
+    epoch_listeners,
+    index_sampler,
+    set_epoch,
+)
 from xltrain.data.readers.read_ahead import BatchCopier, ReadAheadBuffer
 from xltrain.data.scope import DataRank
 from xltrain.data.sharding.duplicates import RankDuplicates

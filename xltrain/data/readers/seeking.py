@@ -23,7 +23,7 @@ from xltrain._compat.data_loader import copy_loader
 from xltrain._utils import random_state
 from xltrain._utils.console import counted
 from xltrain._utils.digests import hashed
-from xltrain.data.loaders import DatasetProxy, LoaderCopy, collate, set_epoch
+from xltrain.data.loader_copy import DatasetProxy, LoaderCopy, collate, set_epoch
 from xltrain.data.readers.read_ahead import AVOID_REPLAY, BatchCopier, ReadAheadBuffer
 from xltrain.data.readers.reader import MIGRATED_CHANGES, STAGES, Reader, ReaderContext
 from xltrain.data.scope import DataRank, DataScope, RankScope

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from xltrain.data.loaders import LoaderCopy, dataset_of, has_readable_state, has_state_methods, is_torchdata
+from xltrain.data.loader_copy import LoaderCopy, dataset_of, has_readable_state, has_state_methods, is_torchdata
 from xltrain.data.scope import DataRank, lazily
 from xltrain.data.sharding.stream_workers import StreamWorkers
 

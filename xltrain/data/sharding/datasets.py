@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, default_collate
 from xltrain._compat.data_loader import replace_entropy
 from xltrain._utils.batches import columns
 from xltrain._utils.digests import digest, mostly_distinct
-from xltrain.data.loaders import act_as_first_worker, overrides_iter, without_workers
+from xltrain.data.loader_copy import act_as_first_worker, overrides_iter, without_workers
 from xltrain.data.object_fingerprint import ObjectParts, differing_paths, item_fingerprints, length_of
 from xltrain.data.scope import DataScope
 from xltrain.data.sharding.duplicates import lists_overlap

@@ -23,7 +23,7 @@ from xltrain._compat.data_loader import Collate
 from xltrain._utils import random_state
 from xltrain._utils.digests import digest
 from xltrain._utils.object_graph import has_type
-from xltrain.data.loaders import is_self_sharding
+from xltrain.data.loader_copy import is_self_sharding
 from xltrain.data.scope import DataScope
 from xltrain.data.sharding.rank_seeds import RankSeeding, augments_alike
 from xltrain.data.sharding.samplers import distributed_sampler

@@ -21,7 +21,7 @@ from xltrain._compat import data_loader as torch_loader
 from xltrain._compat.data_loader import Collate
 from xltrain._utils.digests import digest
 from xltrain._utils.object_graph import closure_variables, has_type, walk
-from xltrain.data.loaders import DatasetProxy, WorkerInfoProxy, is_self_sharding
+from xltrain.data.loader_copy import DatasetProxy, WorkerInfoProxy, is_self_sharding
 from xltrain.data.sharding.duplicates import SKETCH_CELLS, Sketch, sketches_overlap
 from xltrain.hooks import Run
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from xltrain._utils.digests import digest, mostly_distinct
-from xltrain.data.loaders import index_sampler
+from xltrain.data.loader_copy import index_sampler
 from xltrain.data.object_fingerprint import fingerprint
 from xltrain.data.scope import DataScope
 from xltrain.data.sharding.datasets import PROBED_SAMPLES, DatasetComparison, length_or_none

@@ -24,7 +24,7 @@ from xltrain._utils import random_state
 from xltrain._utils.batch_size import rows_of, size_of
 from xltrain._utils.batches import ARRAYS, bytes_in, columns
 from xltrain._utils.digests import digest, mostly_distinct, sample_values
-from xltrain.data.loaders import act_as_first_worker, without_workers
+from xltrain.data.loader_copy import act_as_first_worker, without_workers
 from xltrain.data.scope import DataScope
 from xltrain.data.stages.stage import current_reader
 from xltrain.data.subprocesses import run_in_fork

@@ -21,7 +21,7 @@ from xltrain._utils import random_state
 from xltrain._utils.batches import bytes_in
 from xltrain._utils.console import Console
 from xltrain._utils.digests import mostly_distinct
-from xltrain.data.loaders import LoaderCopy, has_state_methods, is_torchdata
+from xltrain.data.loader_copy import LoaderCopy, has_state_methods, is_torchdata
 from xltrain.data.scope import DataRank
 from xltrain.data.sharding.duplicates import lists_overlap, sketches_overlap
 from xltrain.data.sharding.rank_seeds import RankSeeding

@@ -19,7 +19,7 @@ from torch.utils.data import IterableDataset
 from xltrain._utils import random_state
 from xltrain._utils.batches import ARRAYS, columns
 from xltrain._utils.digests import digest, sample_values
-from xltrain.data.loaders import DatasetProxy, WorkerInfoProxy, set_epoch
+from xltrain.data.loader_copy import DatasetProxy, WorkerInfoProxy, set_epoch
 from xltrain.data.scope import lazily
 from xltrain.data.sharding.duplicates import Sketch
 

@@ -48,7 +48,7 @@ _patches_of_this_fork = contextlib.ExitStack()
 def copy_loader(loader: DataLoader[Any], **changes: Any) -> Any:
     """A shallow copy with other attributes, which a DataLoader refuses to have set. It starts workers of its own."""
     if "_iterator" not in vars(loader) and loader.persistent_workers and "_iterator" not in _instance_attributes():
-        raise unsupported("torch.utils.data:DataLoader._iterator", "persistent_workers=True")
+        raise unsupported("torch.utils.data.DataLoader._iterator", "persistent_workers=True")
     clone = copy.copy(loader)
     # A DataLoader whose length has been asked for warns if its stream is longer. The engine has its own warning.
     vars(clone).update(_iterator=None, _IterableDataset_len_called=None, **changes)
@@ -177,7 +177,7 @@ def _patch_this_fork(name: str, replace: Callable[[Any], Any]) -> None:
 def _iterator_attribute(iterator: Any, name: str) -> Any:
     # A library's subclass may leave it unset, which is no sign that torch has dropped it.
     if name not in vars(iterator) and name not in _instance_attributes():
-        raise unsupported(f"torch.utils.data:DataLoader iterators' {name}", "Data that wraps a DataLoader")
+        raise unsupported(f"torch.utils.data.dataloader._BaseDataLoaderIter.{name}", "Data that wraps a DataLoader")
     return vars(iterator).get(name)
 
 

@@ -35,7 +35,7 @@ from xltrain.data.loader_copy import (
     set_epoch,
     stop_iteration_error,
 )
-from xltrain.data.readers.read_ahead import ReadAheadBuffer
+from xltrain.data.read_ahead import ReadAheadBuffer
 from xltrain.data.scope import DataRank, DataScope, lazily
 from xltrain.data.sharding.samplers import distributed_sampler, with_seed
 

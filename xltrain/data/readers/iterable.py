@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from xltrain._utils import random_state, serialization
 from xltrain._utils.digests import LabelDigests, digest, label_digests, same_labels, sample_digests
 from xltrain.data.loader_copy import dataset_of, is_self_sharding, overrides_iter, set_epoch
-from xltrain.data.readers.read_ahead import AVOID_REPLAY, ReadAheadBuffer
+from xltrain.data.read_ahead import AVOID_REPLAY, ReadAheadBuffer
 from xltrain.data.readers.reader import Reader, ReaderContext
 from xltrain.data.readers.stream_source import StreamSource
 from xltrain.data.scope import DataScope

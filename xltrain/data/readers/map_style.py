@@ -17,6 +17,7 @@ from xltrain._utils import random_state
 from xltrain._utils.digests import digest, sample_digests
 from xltrain.data.loader_copy import LoaderCopy, index_sampler, is_torchdata, overrides_iter
 from xltrain.data.object_fingerprint import ObjectParts, fingerprint, length_of
+from xltrain.data.read_ahead import ReadAheadBuffer
 from xltrain.data.readers.batch_indices import (
     SamplerProxy,
     SeededBatch,
@@ -29,7 +30,6 @@ from xltrain.data.readers.batch_indices import (
     tensor_fast_path,
     without_padding,
 )
-from xltrain.data.readers.read_ahead import ReadAheadBuffer
 from xltrain.data.readers.reader import Reader, ReaderContext
 from xltrain.data.scope import DataScope
 from xltrain.data.sharding.datasets import PROBED_SAMPLES, has_unseeded_randomness, length_or_none

@@ -21,7 +21,7 @@ from xltrain.data.loader_copy import (
     index_sampler,
     set_epoch,
 )
-from xltrain.data.readers.read_ahead import BatchCopier, ReadAheadBuffer
+from xltrain.data.read_ahead import BatchCopier, ReadAheadBuffer
 from xltrain.data.scope import DataRank
 from xltrain.data.sharding.duplicates import RankDuplicates
 from xltrain.data.sharding.rank_seeds import RankSeeding

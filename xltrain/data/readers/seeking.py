@@ -24,7 +24,7 @@ from xltrain._utils import random_state
 from xltrain._utils.console import counted
 from xltrain._utils.digests import hashed
 from xltrain.data.loader_copy import DatasetProxy, LoaderCopy, collate, set_epoch
-from xltrain.data.readers.read_ahead import AVOID_REPLAY, BatchCopier, ReadAheadBuffer
+from xltrain.data.read_ahead import AVOID_REPLAY, BatchCopier, ReadAheadBuffer
 from xltrain.data.readers.reader import MIGRATED_CHANGES, STAGES, Reader, ReaderContext
 from xltrain.data.scope import DataRank, DataScope, RankScope
 from xltrain.data.spec import Data

@@ -17,7 +17,7 @@ from xltrain._utils import random_state
 from xltrain._utils.batches import bytes_in
 from xltrain._utils.digests import digest, label_columns, mostly_distinct, sample_digests
 from xltrain.data.object_fingerprint import ObjectParts, differing_paths
-from xltrain.data.readers.read_ahead import ReadAheadBuffer
+from xltrain.data.read_ahead import ReadAheadBuffer
 from xltrain.data.sharding.duplicates import lists_overlap
 from xltrain.data.sharding.stream_probe import MAX_COMPARED_BYTES, StreamProber, changed_columns, is_reordered
 from xltrain.data.sharding.verdict import Verdict, unclear

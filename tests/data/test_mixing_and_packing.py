@@ -92,7 +92,7 @@ def test_copies_of_a_mix_that_nothing_divides_stay_alike():
     chain.set_epoch(0)
     with as_reader(1, 2):
         other = list(chain)
-    assert list(chain) == other and not chain._divides_itself
+    assert list(chain) == other and not chain._self_sharding
 
 
 @settings(max_examples=60)

@@ -85,8 +85,8 @@ def test_copies_of_an_undivided_stream_stay_alike_so_that_the_engine_can_tell():
     data.set_epoch(0)
     both = list(DataLoader(data, batch_size=None, num_workers=2))
     assert both[::2] == both[1::2] == read_as(DataRank(1, 2), data) != list(range(30))
-    assert not data._divides_itself
-    assert stream(source(range(3))).batch(2)._divides_itself
+    assert not data._self_sharding
+    assert stream(source(range(3))).batch(2)._self_sharding
 
 
 def test_stages_chain_onto_the_users_iterable_and_pass_the_epoch_on():

@@ -266,7 +266,7 @@ def dataset_of(source: Any) -> Any:
 
 def is_self_sharding(dataset: Any) -> bool:
     """Whether it is a chain of xltrain's stages that shards itself among ranks and workers."""
-    return bool(getattr(dataset, "_divides_itself", False))
+    return bool(getattr(dataset, "_self_sharding", False))
 
 
 def has_state_methods(source: object) -> bool:

@@ -68,7 +68,7 @@ def _refuse_partly_sharded_mix(source: Any, context: ReaderContext) -> None:
     last, readers = last_stage(source), context.group.world_size * max(getattr(source, "num_workers", 0), 1)
     if last is None or context.data.shard != "auto" or readers == 1:
         return
-    parts = [part for stage in last.walk() if isinstance(stage, Mix) for part in stage.undivided_parts]
+    parts = [part for stage in last.walk() if isinstance(stage, Mix) for part in stage.unsharded_parts]
     if parts:
         raise DataError(
             f"The {context.name} data mixes a part that is divided among its {readers} readers with a stream(...), "

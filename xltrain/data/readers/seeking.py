@@ -54,7 +54,7 @@ class SeekingReader(Reader):
         last = last_stage(source)
         if last is None or isinstance(last, Replayed) or data.shard == "split":
             return False
-        return last.divides_itself and (type(source) is DataLoader or isinstance(source, Stream))
+        return last.self_sharding and (type(source) is DataLoader or isinstance(source, Stream))
 
     def __init__(self, source: Any, context: ReaderContext) -> None:
         super().__init__(source, context)

@@ -21,7 +21,7 @@ _ALWAYS_ALLOWED = 10
 
 @dataclass(frozen=True)
 class SkipPolicy:
-    """The setting of one `records` that skips. Its counts are saved in the position under `name`."""
+    """The settings of one `records(on_error="skip")`. Its counts are saved in the position under `name`."""
 
     name: str
     max_bad_share: float
@@ -35,7 +35,10 @@ class RecordOrigin(NamedTuple):
 
 
 class SkipCounter:
-    """How many records of one `records` a reader has read and skipped in this pass."""
+    """How many records a reader has read and skipped in this pass, for one call of `records`.
+
+    It starts from the counts in `saved`, and writes new ones to `updates`: the two parts of a `StageState`.
+    """
 
     def __init__(self, policy: SkipPolicy, saved: dict[Any, Any], updates: dict[Any, Any]) -> None:
         self._name, self._max_share, self._updates = policy.name, policy.max_bad_share, updates
@@ -88,7 +91,8 @@ class SkipCounters:
 
     def __init__(self) -> None:
         self._counters: dict[SkipPolicy, SkipCounter] = {}
-        self.attach({}, {})
+        self._saved: dict[Any, Any] = {}
+        self._updates: dict[Any, Any] = {}
 
     def attach(self, saved: dict[Any, Any], updates: dict[Any, Any]) -> None:
         """Keep the counts in the last stage's state, so that a resumed run stops where an uninterrupted one would."""

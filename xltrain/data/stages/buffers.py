@@ -16,7 +16,10 @@ from xltrain.data.stages.stage import BufferedTransform, Entry, Key, ReadContext
 from xltrain.errors import DataError
 
 _MAX_WAIT = 3
-"""In buffer sizes. Left to chance, the oldest item would be 7 to 12 back, and a resume would decompress all of that."""
+"""How long an item may stay in a shuffle buffer, in multiples of the buffer's size.
+
+Without a limit the oldest would be 7 to 12 buffers back, and a resume would decompress all that lies between.
+"""
 
 _Group = tuple[list[Entry], tuple[int, int] | None]
 """A batch's entries, and its bucket's rows and width if it has one."""

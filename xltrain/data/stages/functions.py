@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from xltrain.data.loaders import is_self_sharding
 from xltrain.data.scope import current_data_rank
 from xltrain.data.stages.bad_records import RecordOrigin
 from xltrain.data.stages.stage import (
@@ -23,13 +24,12 @@ from xltrain.data.stages.stage import (
     changed_item_error,
     current_reader,
     group_by_first,
-    is_divided_stream,
 )
 from xltrain.errors import ConfigError, DataError
 
 
 class FunctionStage(Transform):
-    """What the three share: seeding the global RNGs by item and stage, and naming the record on which a call fails."""
+    """A stage that calls a user's function. It seeds the global RNGs for each call, and names a record that fails."""
 
     method = ""
     """The method of `Stream` that adds this stage."""
@@ -87,6 +87,8 @@ class FunctionStage(Transform):
 
 
 class Map(FunctionStage):
+    """Replaces each item by the function's result, under the same key. `pad` is a `Map` too."""
+
     method = "map"
 
     def read(self, context: ReadContext, state: StageState) -> Iterator[Entry]:
@@ -105,6 +107,8 @@ class Lookup(Map):
 
 
 class Filter(FunctionStage):
+    """Drops the items that the function rejects. The others keep their keys."""
+
     method = "filter"
 
     def read(self, context: ReadContext, state: StageState) -> Iterator[Entry]:
@@ -177,7 +181,7 @@ class FlatMap(FunctionStage, BufferedTransform):
 
     def _call(self, item: Any) -> Iterable[Any]:
         outputs = self.function(item)
-        if self.divides_itself and is_divided_stream(outputs) and current_reader(current_data_rank())[1] > 1:
+        if self.self_sharding and is_self_sharding(outputs) and current_reader(current_data_rank())[1] > 1:
             raise DataError(
                 "flat_map() was given a function that returns a chain from records() or source(). That would divide "
                 "each reader's part among the readers again, and lose the rest. Give records() the list of all the "

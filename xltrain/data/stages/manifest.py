@@ -28,9 +28,9 @@ FileInfo = Sequence[Any]
 """A file's name, size and format."""
 
 NO_MANIFEST = (
-    "The saved position lists no files, as none of an earlier release does, so a change of files can't be followed "
-    'yet. Put them back as they were, resume for a step (on_error="skip" passes over a bad line) and save; from then '
-    "on they may change"
+    "An earlier release saved this position, without a list of its files, so it can't be adapted to a change of "
+    'files. Put them back as they were, resume for a step (on_error="skip" passes over a bad line) and save; from '
+    "then on they may change"
 )
 
 _PASSWORD = re.compile(r"://[^/]*@")

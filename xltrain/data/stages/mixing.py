@@ -67,7 +67,7 @@ class Mix(Stage):
         self.aliases: list[int | None] = list(range(len(parts)))
         """The indices that the parts had when the pass began. None is for a part that was read without a mix then."""
         self.seed = derive(seed, [part.seed for part in self.inputs])
-        self.divides_itself = all(part.divides_itself for part in self.inputs)
+        self.self_sharding = all(part.self_sharding for part in self.inputs)
         self.seekable = all(part.seekable for part in self.inputs)
         if len({part.tokens_per_item for part in self.inputs}) == 1:
             self.tokens_per_item = self.inputs[0].tokens_per_item
@@ -82,12 +82,12 @@ class Mix(Stage):
         self.endless = not finite
 
     @property
-    def undivided_parts(self) -> list[str]:
+    def unsharded_parts(self) -> list[str]:
         """The parts that each reader reads in full, if others are sharded: the readers differ, and yet repeat these."""
         used = {self.names[part]: self.inputs[part] for part in self._used_parts}
-        if not any(stage.divides_itself for stage in used.values()):
+        if not any(stage.self_sharding for stage in used.values()):
             return []
-        return [name for name, stage in used.items() if not stage.divides_itself]
+        return [name for name, stage in used.items() if not stage.self_sharding]
 
     def describe(self) -> str:
         return f"Mix({self.names}, seed {self.seed:08x})"

@@ -16,11 +16,12 @@ import torch
 
 from xltrain._compat.streams import first_release_shuffle
 from xltrain._utils.random_state import derive
+from xltrain.data.loaders import is_self_sharding
 from xltrain.data.scope import DataRank
 from xltrain.data.stages.buffers import Shuffle
 from xltrain.data.stages.seeding import permutation
 from xltrain.data.stages.sources import forward_set_epoch
-from xltrain.data.stages.stage import Entry, ReadContext, Stage, StageState, current_reader, is_divided_stream
+from xltrain.data.stages.stage import Entry, ReadContext, Stage, StageState, current_reader
 
 StageFactory = Callable[[Stage], Stage]
 """Builds a stage on the given input."""
@@ -39,7 +40,7 @@ class Replayed(Stage):
         self, source: SequenceSource | IterableSource, seed: int, factories: tuple[StageFactory, ...] = ()
     ) -> None:
         self.seed = derive(seed, len(factories))
-        self.divides_itself = source.divides_itself
+        self.self_sharding = source.self_sharding
         self._source = source
         self._users_seed = seed
         self._factories = factories
@@ -60,7 +61,7 @@ class Replayed(Stage):
         seeds = self._pass_seeds(context)
         entries = self._source.read(seeds)
         for index, factory in enumerate(self._factories):
-            stage = factory(_Started(entries, self.divides_itself))
+            stage = factory(_Started(entries, self.self_sharding))
             if isinstance(stage, Shuffle):
                 seed = seeds.reader_seed(index, self._source.shard(seeds))
                 entries = first_release_shuffle(entries, stage.capacity, seed)
@@ -86,7 +87,7 @@ class SequenceSource:
 
     items: Any
     shuffle: bool
-    divides_itself = True
+    self_sharding = True
 
     def shard(self, seeds: _PassSeeds) -> tuple[int, int]:
         """This reader's shard, which rotates with each round, and the number of shards."""
@@ -117,8 +118,8 @@ class IterableSource:
     items: Iterable[Any] | Callable[[], Iterable[Any]]
 
     @property
-    def divides_itself(self) -> bool:
-        return is_divided_stream(self.items)
+    def self_sharding(self) -> bool:
+        return is_self_sharding(self.items)
 
     def shard(self, seeds: _PassSeeds) -> None:
         """None on purpose: identical copies that shuffled by worker or rank would be mistaken for shards."""
@@ -158,9 +159,9 @@ class _Started(Stage):
 
     seekable = False
 
-    def __init__(self, entries: Iterator[Entry], divides_itself: bool) -> None:
+    def __init__(self, entries: Iterator[Entry], self_sharding: bool) -> None:
         self._entries = entries
-        self.divides_itself = divides_itself
+        self.self_sharding = self_sharding
 
     def read(self, context: ReadContext, state: StageState) -> Iterator[Entry]:
         return self._entries

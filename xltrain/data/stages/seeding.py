@@ -18,6 +18,8 @@ import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 _BLOCK = 256
+"""How many numbers `uniforms` draws from one seed."""
+# For the shortcut in `Seeder.seeded`, which explains them.
 _TRIAL_CALLS = 200
 _HAS_DRAWN = -1
 _CANARIES = 1024
@@ -44,6 +46,7 @@ class Seeder:
         """An index into `_canaries()`. It is past the end if the RNGs are in any other state."""
 
     def seed(self, stage_seed: int, seed_key: object) -> None:
+        """Seed all three RNGs for one stage's call on one item."""
         if self._restore_rng and self.callers_state is None:
             self._save_callers_state()
         self._next_canary = _CANARIES

@@ -241,13 +241,13 @@ def _balanced_shards(order: tuple[int, ...], sizes: tuple[int | None, ...], read
     shards = [shard_files(order[:whole], n, readers) + shard_files(order[whole:], n, readers) for n in range(readers)]
     max_weight = mean = sum(weights) / readers
     # This ends at the latest when all readers share each file.
-    while sum(max(_load(shard, weights) - mean, 0) for shard in shards) > _MAX_IMBALANCE * mean * readers:
+    while sum(max(_total_weight(shard, weights) - mean, 0) for shard in shards) > _MAX_IMBALANCE * mean * readers:
         shards = _largest_first(order, weights, readers, max_weight)
         max_weight /= 1.5
     return shards
 
 
-def _load(slices: list[FileSlice], weights: Sequence[float]) -> float:
+def _total_weight(slices: list[FileSlice], weights: Sequence[float]) -> float:
     return sum(weights[part.file] / part.stride for part in slices)
 
 

@@ -47,9 +47,10 @@ class Stage:
 
     inputs: tuple[Stage, ...] = ()
     seed = 0
-    divides_itself = True
+    self_sharding = True
     """Whether each reader gets only its own shard of the data."""
     endless = False
+    """Whether it never ends, as after a `repeat()` without a count."""
     seekable = True
     """Whether its items can be rebuilt from their keys: all its data comes from `records` or `source(seek=True)`."""
     random = False
@@ -110,7 +111,7 @@ class Transform(Stage):
         self.input = input
         self.inputs = (input,)
         self.seed = input.seed + 1
-        self.divides_itself = input.divides_itself
+        self.self_sharding = input.self_sharding
         self.endless = input.endless
         self.seekable = input.seekable
         self.tokens_per_item = input.tokens_per_item
@@ -265,11 +266,6 @@ def current_reader(data_rank: DataRank) -> tuple[int, int]:
     worker = get_worker_info()
     index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
     return data_rank.rank + index * data_rank.world_size, workers * data_rank.world_size
-
-
-def is_divided_stream(data: object) -> bool:
-    """Whether `data` is a `Stream` that gives each reader its own shard, or a wrapper that forwards to one."""
-    return bool(getattr(data, "_divides_itself", False))
 
 
 def copy_state(state: StateDict) -> StateDict:

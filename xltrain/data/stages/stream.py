@@ -154,9 +154,9 @@ class Stream(IterableDataset[Any]):
         return {**self.__dict__, "_parent_rank": current_data_rank()}
 
     @property
-    def _divides_itself(self) -> bool:
+    def _self_sharding(self) -> bool:
         """Tells the engine, and the chains that read this one, that each reader gets only its own shard."""
-        return self._last.divides_itself
+        return self._last.self_sharding
 
     def _then(self, factory: StageFactory) -> Stream:
         """This chain with one more stage."""
@@ -173,8 +173,8 @@ class Stream(IterableDataset[Any]):
     def _start_position(self, data_rank: DataRank) -> Position:
         """The position at which the next pass begins."""
         # The readers of a chain that nothing shards must stay identical, so that the engine can detect the duplicates.
-        divided = any(stage.divides_itself for stage in self._last.walk())
-        reader, readers = current_reader(data_rank) if divided and not isinstance(self._last, Replayed) else (0, 1)
+        sharded = any(stage.self_sharding for stage in self._last.walk())
+        reader, readers = current_reader(data_rank) if sharded and not isinstance(self._last, Replayed) else (0, 1)
         salt = 0
         if self._pass_index is None:
             worker = get_worker_info()
@@ -199,7 +199,7 @@ class SeekingStream(Stream):
         self._pass_chain = last
         """The chain that reads that pass. After a `Migration`, it is a copy of `_last` with the saved seeds."""
         self._manifest: tuple[Stage, str] | None = None
-        """The latest result of `encoded_manifest`, after the chain that it is for."""
+        """A chain and its `encoded_manifest`, cached since that lists all files."""
         self._cursor: Cursor | None = None
         self._loaded_by: int | None = None
         """The pid of the process that has loaded a state, until a pass begins from it."""

@@ -150,7 +150,7 @@ def whole(task):
 
 
 def own(batches):
-    """This process's turn of the batches. Some processes run dry before the others."""
+    """This rank's shard of the batches. Some ranks get fewer than the others."""
     rank, world = place()
     return xt.Data(Claims(batches[rank::world], len(batches[rank::world])), shard="self")
 

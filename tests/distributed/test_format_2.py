@@ -50,7 +50,7 @@ def assert_carried_on(found, unbroken):
 
 @pytest.fixture
 def stored(tmp_path):
-    """Three steps of `job` on two split processes."""
+    """Three steps of `job` on two processes, sharded."""
     return shutil.copytree(STORED, tmp_path / "run", symlinks=True)
 
 
@@ -77,7 +77,7 @@ def test_the_stored_run_names_its_state_and_serves_init_and_checkpoint(stored):
     assert engine(run_dir=stored).evaluate(Tied(8), SIX, "best")["test/loss"] == pytest.approx(loss, abs=1e-5)
 
 
-def test_a_split_run_loads_one_tensor_at_a_time(stored, monkeypatch):
+def test_a_sharded_run_loads_one_tensor_at_a_time(stored, monkeypatch):
     read, pieces, held = sharded._read_shard, [], []
 
     def reading(files, entry):
@@ -122,10 +122,10 @@ def test_damage_falls_back_to_the_newest_whole_checkpoint(stored, file, damage):
     for parallel in ("replicate", "fsdp"):
         with pytest.raises(xt.ConfigError, match="give checkpoint=.*step-000000002"):
             engine(parallel=parallel).evaluate(Tied(8), SIX[:1], stored)
-    with pytest.raises(xt.ConfigError, match="no whole checkpoint"):
+    with pytest.raises(xt.ConfigError, match="no intact checkpoint"):
         engine().evaluate(Tied(8), SIX, stored / "checkpoints/step-000000003")
     job(stored, "fsdp", stop=3)
-    assert "The newest whole checkpoint serves" in summary(stored)["warnings"][0]
+    assert "Using the newest intact checkpoint" in summary(stored)["warnings"][0]
 
 
 def terminate(run):

@@ -65,7 +65,7 @@ def train_cases(parallel, accumulate, names):
         pytest.param(2, 1, 1, ["routed"], marks=slow),
     ],
 )
-def test_sharded_processes_equal_one_on_unequal_batches_with_a_dry_rank(world, shards, accumulate, names):
+def test_sharded_processes_equal_one_on_unequal_batches_with_an_idle_rank(world, shards, accumulate, names):
     expected = train_cases("replicate", world * accumulate, names)
     for found in on_ranks(world, train_cases, xt.Fsdp(shards), accumulate, names):
         for name in names:

@@ -257,7 +257,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_newest_whole_one(accel, damage, t
             damage
         ]
     )
-    with pytest.warns(xt.XltrainWarning, match=r"last\.pt.*serves.*step-000000004\.pt"):
+    with pytest.warns(xt.XltrainWarning, match=r"last\.pt.*newest intact.*step-000000004\.pt"):
         engine(accel=accel, max_epochs=3, run_dir=tmp_path).fit(task, data, resume="auto")
     assert_same(task, whole)
 
@@ -265,7 +265,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_newest_whole_one(accel, damage, t
 def test_with_no_whole_checkpoint_the_run_is_refused_rather_than_restarted(tmp_path):
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "checkpoints" / "last.pt").write_text("notes")
-    with pytest.raises(xt.ConfigError, match="no whole checkpoint"):
+    with pytest.raises(xt.ConfigError, match="no intact checkpoint"):
         engine(max_epochs=1, run_dir=tmp_path).fit(Net(), batches([1]), resume="auto")
 
 

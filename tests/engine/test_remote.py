@@ -138,11 +138,11 @@ def test_a_damaged_checkpoint_falls_back_and_is_replaced(tmp_path, whole):
     copy = tmp_path / "copy"
     train(tmp_path / "a", copy, 12)
     damage(copy / "checkpoints/last.pt", copy / "checkpoints/step-000000012.pt")
-    with pytest.warns(xt.XltrainWarning, match=r"Could not read file://.*12.pt.*serves: file://.*09.pt"):
+    with pytest.warns(xt.XltrainWarning, match=r"Could not read file://.*12.pt.*intact checkpoint: file://.*09.pt"):
         task = train(tmp_path / "b", copy, 18)
     assert_unbroken(task, tmp_path / "b", whole)
     damage(*(copy / "checkpoints").iterdir())
-    with pytest.raises(xt.ConfigError, match="finds no whole checkpoint"):
+    with pytest.raises(xt.ConfigError, match="finds no intact checkpoint"):
         train(tmp_path / "c", copy, 18)
     with quietly():
         train(tmp_path / "b", copy, 18)
@@ -305,7 +305,7 @@ def test_a_bad_url_is_refused_at_once(tmp_path, url, message):
 def test_a_remote_that_cannot_serve_is_refused_before_training(tmp_path, before_put, monkeypatch):
     with pytest.raises(xt.ConfigError, match="Give it a run_dir"):
         engine(remote="memory://run")
-    with pytest.raises(xt.ConfigError, match="one in the other"):
+    with pytest.raises(xt.ConfigError, match="overlaps the run folder"):
         engine(run_dir=tmp_path, remote=tmp_path / "copy")
     train(tmp_path / "a", None, 3)
     monkeypatch.setenv("STORE_TOKEN", "hunter2-hunter2")

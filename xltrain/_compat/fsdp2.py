@@ -100,7 +100,7 @@ def install_dtensor_patches(
     such as a callback's running average, stays a `DTensor` even after `Fsdp.gather`. Without the patch, its
     `norm().item()` would silently be one rank's part.
 
-    A subclass cannot serve: FSDP2 creates the parameters and gradients, and every operation returns a plain `DTensor`.
+    A subclass is no use: FSDP2 creates the parameters and gradients, and every operation returns a plain `DTensor`.
     A `TorchFunctionMode` would slow down every operation on its thread, and would have to outlast the run just as well.
     """
     for name in _READ_METHODS:

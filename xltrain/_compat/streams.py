@@ -41,7 +41,7 @@ def csv_with_field_limit(limit: int) -> ModuleType:
 
 
 def first_release_shuffle(items: Iterator[T], buffer: int, seed: int) -> Iterator[T]:
-    """The order of `shuffle` in a chain that is replayed. A stored run resumes rightly only while it stays the same.
+    """The order of `shuffle` in a chain that is replayed. A stored run resumes correctly only while it stays the same.
 
     A seekable chain can't use it: it would have to save the RNG state, and an item could wait for any length of time.
     """

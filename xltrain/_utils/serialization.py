@@ -1,7 +1,7 @@
 """Converts a run's state to the types that `torch.load(weights_only=True)` accepts on any machine, and back.
 
 NumPy arrays, bytes, deques, defaultdicts and paths become tagged dictionaries, and other objects are refused. torch's
-pytrees don't serve here: they take sets and most mappings for leaves, and drop a `state_dict`'s module versions.
+pytrees can't do this: they take sets and most mappings for leaves, and drop a `state_dict`'s module versions.
 """
 
 from __future__ import annotations

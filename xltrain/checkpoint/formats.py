@@ -73,10 +73,12 @@ def link_checkpoint(source: Path, target: Path) -> None:
 
 
 def copy_checkpoint(source: Path, target: Path) -> None:
+    """Copy a checkpoint's bytes, so that the two share no file."""
     _duplicate(source, target, _copy_file)
 
 
 def remove_checkpoint(path: Path) -> None:
+    """Delete the checkpoint of this name in both formats, if it exists."""
     file = path.with_suffix(".pt")
     file.unlink(missing_ok=True)
     sharded.remove(file)

@@ -2,7 +2,8 @@
 
 The value is a keyword (`auto`, `best`, `last`, `average`), a path or a URL, of a run or of one checkpoint. A run means
 its newest intact checkpoint, on disk or in its remote copy. `xltrain.storage.checkpoint_paths` has the rules that go
-by file names alone, which the command line applies before it imports torch.
+by file names alone, which the command line applies before it imports torch. A run's *records* are its files other than
+checkpoints, such as its metrics and its log.
 """
 
 from __future__ import annotations
@@ -40,10 +41,13 @@ class _SearchResult:
     """The newer checkpoints that could not be read, each with the reason."""
 
     def required(self, setting: str, if_absent: str | None) -> _SearchResult:
-        """Refuse a search that found only damaged files; or none at all, if `if_absent` gives words for that."""
+        """Refuse a search that found only damaged files, or no files. `if_absent` is the error's reason for the latter.
+
+        With None for `if_absent`, finding no files is accepted.
+        """
         if self.checkpoint is None and self.damaged:
             files = "; ".join(self.damaged)
-            raise ConfigError(f"{setting} finds no whole checkpoint: {files}. Name another run or file.")
+            raise ConfigError(f"{setting} finds no intact checkpoint: {files}. Name another run or file.")
         if self.checkpoint is None and if_absent is not None:
             raise ConfigError(f"{setting} needs a run folder or a checkpoint file, but {if_absent}. Check the path.")
         return self
@@ -99,13 +103,13 @@ class CheckpointResolver:
                 f"{damaged}. For the newest that can, give {name}={checkpoint.origin}."
             )
         if damaged:
-            self._warn("damaged", f"Could not read {damaged}. The newest whole checkpoint serves: {checkpoint.origin}.")
+            self._warn("damaged", f"Could not read {damaged}. Using the newest intact checkpoint: {checkpoint.origin}.")
         if len(checkpoint.state.get("averaged", ())) == 1:
             self._warn(
                 "average", "checkpoint=average finds only the best checkpoint. To keep more, train with keep_best=3."
             )
         state = checkpoint.state
-        if not state:
+        if not state:  # See `_for_broadcast`.
             path = readable_copy(checkpoint.path, self._comm, self._download_folder())
             state = read_checkpoint_lazily(path, verify=False)  # Rank 0 has verified it.
         return replace(checkpoint, state=serialization.unpack(state))
@@ -160,7 +164,7 @@ class CheckpointResolver:
                 if mirror.folder.has_checkpoint():
                     raise ConfigError(
                         f"{path} and remote={mirror.remote.url} hold checkpoints of different runs, so it is not "
-                        "clear which to carry on. For the remote's, choose an empty run folder. For the folder's, "
+                        "clear which to resume. For the remote's, choose an empty run folder. For the folder's, "
                         "choose another remote."
                     )
                 mirror.folder.archive_results()
@@ -198,9 +202,9 @@ class CheckpointResolver:
             return found
 
     def _download_named_checkpoint(self, run_url: str, name: Path, is_own_run: bool) -> _SearchResult:
-        """Resuming from an older checkpoint works as on disk: its own run keeps its records, another gets `best`."""
+        """For `resume=URL` of one checkpoint other than `last`: download that and `best`, where they are missing."""
         if is_own_run and self._run_dir is not None:
-            self._find_in_own_run(self._run_dir)
+            self._find_in_own_run(self._run_dir)  # A run that goes back to its own checkpoint keeps its records.
             folder = RunFolder(self._run_dir)
         else:
             folder = RunFolder(self._download_folder())

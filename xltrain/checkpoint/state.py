@@ -56,7 +56,7 @@ class RunState:
 
     def __init__(self, comm: Communicator, resumed: LoadedCheckpoint | None) -> None:
         if resumed is not None and "processes" not in resumed.state:
-            raise ConfigError(f"{resumed.origin} holds weights, but no run to carry on. Use init in place of resume.")
+            raise ConfigError(f"{resumed.origin} holds weights, but no run to resume. Use init in place of resume.")
         self._comm = comm
         self._resumed = {} if resumed is None else resumed.state
         self._shared: dict[str, Callable[[], Any]] = {}

@@ -35,6 +35,8 @@ class FrozenWeightsChanged(ConfigError):
 
 @dataclass(frozen=True)
 class WeightsToLoad:
+    """The result of `weights_to_load`."""
+
     weights: Mapping[str, Any]
     """A complete `state_dict`: the checkpoint's weights, and the task's own where those stay."""
     replaced: frozenset[str]
@@ -156,7 +158,7 @@ def average_checkpoints(best: dict[str, Any], others: Iterator[dict[str, Any]]) 
         if weights.keys() != model.keys() or any(weights[name].shape != sums[name].shape for name in sums):
             raise ConfigError(
                 f"The checkpoints of steps {steps[0]} and {state.get('step')} hold different weights, as they do under "
-                "save_frozen=false once a layer has thawed, so they have no average. Use checkpoint=best."
+                "save_frozen=false once a layer is unfrozen, so they have no average. Use checkpoint=best."
             )
         for name, total in sums.items():
             total += weights[name]

@@ -18,7 +18,7 @@ class Communicator:
     """Collectives on picklable objects within a group of processes.
 
     Every rank of the group must call each method, in the same order. This base class is a group of one, so callers
-    need no special case for a single process. `GlooCommunicator` serves larger groups.
+    need no special case for a single process. `GlooCommunicator` is for larger groups.
 
     Attributes:
         rank: This process's rank within the group.

@@ -1,6 +1,7 @@
 """`Engine(remote=...)` in a run: the checks before it, the background uploads during it, and the warnings.
 
 This module decides when to upload and how long to wait. `xltrain.storage.mirror` decides what, and in which order.
+A run's *records* are its files other than checkpoints, such as its metrics and its log.
 """
 
 from __future__ import annotations
@@ -150,7 +151,7 @@ def check_remote(url: str | None, run_dir: Path | None) -> None:
     if url.startswith("file://"):
         copy, folder = Path(url.removeprefix("file://")).resolve(), run_dir.resolve()
         if copy.is_relative_to(folder) or folder.is_relative_to(copy):
-            raise ConfigError(f"remote={url} and the run folder {run_dir} lie one in the other. Choose another remote.")
+            raise ConfigError(f"remote={url} overlaps the run folder {run_dir}. Choose another remote.")
 
 
 def upload_records(folder: Path, url: str, max_wait: float = math.inf, strict: bool = False) -> str | None:

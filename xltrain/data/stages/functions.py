@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from xltrain.data.loaders import is_self_sharding
+from xltrain.data.loader_copy import is_self_sharding
 from xltrain.data.scope import current_data_rank
 from xltrain.data.stages.bad_records import RecordOrigin
 from xltrain.data.stages.stage import (

@@ -16,7 +16,7 @@ import torch
 
 from xltrain._compat.streams import first_release_shuffle
 from xltrain._utils.random_state import derive
-from xltrain.data.loaders import is_self_sharding
+from xltrain.data.loader_copy import is_self_sharding
 from xltrain.data.scope import DataRank
 from xltrain.data.stages.buffers import Shuffle
 from xltrain.data.stages.seeding import permutation

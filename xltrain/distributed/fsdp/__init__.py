@@ -79,7 +79,7 @@ class FSDPStrategy(DDPStrategy):
         return describe_sharding(self._groups.shards, self.devices, len(self._blocks), local_bytes, total_bytes)
 
     def broadcast_weights(self) -> None:
-        """`to_device` has done that, before it sharded them."""
+        """Nothing to do: `to_device` has broadcast the weights before it sharded them."""
 
     def prepare_step(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         prepared = super().prepare_step(step, precision, compile)

@@ -25,7 +25,7 @@ USED_OUTSIDE_BLOCK = (
     f"The step uses a block's weights outside that block's forward, where they are sharded. {USE_OTHER_BLOCKS}"
 )
 
-ELEMENTWISE_OPTIMIZERS = (
+_ELEMENTWISE_OPTIMIZERS = (
     optim.SGD,
     optim.Adam,
     optim.AdamW,
@@ -86,7 +86,7 @@ def check_optimizer(optimizer: optim.Optimizer) -> None:
             f"{kind.__name__} assigns through masks, which torch cannot do on the tensors that parallel=fsdp has "
             "sharded. Use another optimizer, or parallel=replicate."
         )
-    is_known = any(kind.step is known.step for known in ELEMENTWISE_OPTIMIZERS)
+    is_known = any(kind.step is known.step for known in _ELEMENTWISE_OPTIMIZERS)
     if not (is_known or getattr(optimizer, "elementwise", False)):
         raise ConfigError(
             f"{kind.__name__} may need a whole weight for its update, and under parallel=fsdp a process has only a "

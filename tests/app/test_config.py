@@ -273,3 +273,14 @@ def test_items_beyond_ascii_need_no_quotes():
 @given(st.text("a\\${}", max_size=8))
 def test_a_literal_is_not_interpolated(text):
     assert OmegaConf.create({"key": literal(text)}).key == text
+
+
+def test_a_variable_to_copy_must_be_set(toy_project, monkeypatch):
+    monkeypatch.delenv("UNSET", raising=False)
+    assert "variable UNSET, which is not set" in toy_project.refusal("experiment=toy hydra.job.env_copy=[UNSET]")
+
+    toy_project.write("conf/experiment/copying.yaml", "defaults: [toy]\nhydra: {job: {env_copy: [UNSET]}}")
+    monkeypatch.setenv("UNSET", "for now")
+    toy_project.run("experiment=copying engine.max_epochs=0 hydra.run.dir=run")
+    monkeypatch.delenv("UNSET")
+    assert "variable UNSET, which is not set" in toy_project.refusal("resume=run")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -123,7 +124,8 @@ class ProjectLoader(ConfigLoader):
             if unknown:
                 remedy = _options_with_key(composition, unknown[0]) or unknown_key_remedy(unknown[0], cfg)
                 raise ConfigError(f"{unknown[0]} is not a key of this config. {remedy}")
-            composition.finish(cfg, run_mode, from_shell, validate_sweep_overrides)
+            with _explaining_unset_variables(cfg):
+                composition.finish(cfg, run_mode, from_shell, validate_sweep_overrides)
             hide_env_in_hydra_node(cfg.hydra)
             plain = cast(dict[str, Any], OmegaConf.to_container(cfg))
 
@@ -305,7 +307,7 @@ def _origins(files: list[ConfigFile], overrides: list[Override]) -> Origins:
 
 
 def _inherits_capture(plain: dict[str, Any], origins: Origins, saved: dict[str, Any] | None) -> bool:
-    """Whether a user's model has `capture` from a bundled experiment, which can vouch only for the bundled models."""
+    """Whether a user's model inherits `capture` from a bundled experiment, where it is safe only for bundled models."""
     engine = plain.get("engine")
     if not isinstance(engine, dict) or engine.get("capture") != "xla" or "engine.capture" in origins.by_key:
         return False
@@ -325,6 +327,25 @@ def _options_with_key(composition: Composition, key: str) -> str | None:
     if not having:
         return None
     return f"It comes with {' or '.join(having)}. To add it here, write +{key}=..."
+
+
+class UnsetVariableError(ConfigError):
+    """The config is sound, but `hydra.job.env_copy` names a variable that this environment lacks."""
+
+
+@contextlib.contextmanager
+def _explaining_unset_variables(cfg: DictConfig) -> Iterator[None]:
+    """Hydra looks up the names in `env_copy` unchecked, right after it has applied the overrides to `cfg`."""
+    try:
+        yield
+    except KeyError:
+        for name in cfg.hydra.job.env_copy:
+            if name not in os.environ:
+                raise UnsetVariableError(
+                    f"hydra.job.env_copy names the environment variable {name}, which is not set. "
+                    "Set it, or take it off the list."
+                ) from None
+        raise
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from xltrain._utils.redaction import as_folder_name
 from xltrain._utils.urls import checked_url, is_url
-from xltrain.app.config.compose import ProjectLoader, composing
+from xltrain.app.config.compose import ProjectLoader, UnsetVariableError, composing
 from xltrain.app.config.identity import differing_keys
 from xltrain.app.config.interpolation import literal, resolving
 from xltrain.app.config.keys import Origins, flatten, unresolved_values
@@ -162,9 +162,11 @@ def _on_saved_config(loader: ProjectLoader, config_name: str, overrides: list[st
         switched = {parse_override(line).key_or_group for line in switches}
         chosen = [line for line in chosen if parse_override(line).key_or_group not in switched]
         saved = _with_options_switched(saved, before, loader.load(config_name, [*chosen, *switches]))
-    _replace_typed_corpora(saved, record.overrides, values)
+    _replace_overridden_corpora(saved, record.overrides, values)
     try:
         cfg = loader.load(config_name, [*chosen, *switches, *values], saved)
+    except UnsetVariableError:
+        raise
     except ConfigError:
         # The files that the run was composed from may be gone. They would only have supplied the `hydra` node.
         cfg = loader.load(config_name, values, saved)
@@ -197,8 +199,8 @@ def _new_overrides(
     return switches, values
 
 
-def _replace_typed_corpora(saved: dict[str, Any], earlier: list[str], values: list[str]) -> None:
-    """Make a typed dict of corpora replace the one that was typed before. Hydra would merge the two."""
+def _replace_overridden_corpora(saved: dict[str, Any], earlier: list[str], values: list[str]) -> None:
+    """Make a dict of corpora on the command line replace that of an earlier command. Hydra would merge the two."""
     typed_before = {each.key_or_group: each.value() for each in map(parse_override, earlier)}
     for override in map(parse_override, values):
         *parents, last = override.key_or_group.split(".")

@@ -107,6 +107,7 @@ signal.pause()
     ("action", "status", "error"),
     [
         ("os.kill(os.getpid(), signal.SIGKILL)", 1, "Rank 1 was killed by SIGKILL."),
+        ("os.kill(os.getpid(), 40)", 1, "Rank 1 was killed by signal 40."),
         ("os._exit(7)", 1, "Rank 1 exited with status 7."),
         ("os.kill(os.getppid(), signal.SIGTERM)", 143, None),
     ],

@@ -74,6 +74,13 @@ def test_one_ranks_refusal_is_everyones(hosts, commands, cause):
     assert all(cause in output and "Traceback" not in output for output in outputs)
 
 
+@pytest.mark.slow
+def test_every_rank_imports_torch_with_the_jobs_variables(hosts):
+    # torch reads the second on import, and refuses this value.
+    variables = "+hydra.job.env_set.HERE=${hydra:runtime.output_dir} +hydra.job.env_set.TORCH_LOGS=no_such_log"
+    assert all("Invalid log settings: no_such_log" in output for output in hosts(f"{RUN} {variables}")[1])
+
+
 def join(task, fingerprint):
     with join_srun_tasks(task, fingerprint) as environment:
         return environment
@@ -96,6 +103,19 @@ def test_tasks_are_told_their_place_on_their_node():
 def test_one_task_that_differs_keeps_all_apart(configs, capsys):
     assert environments(configs, nodes=[0] * 3) == [{}] * 3
     assert "Warning" not in capsys.readouterr().err
+
+
+def test_no_task_drops_out_once_all_have_agreed(monkeypatch):
+    asked = set()
+
+    def answers_once(task):
+        if task.number in asked:
+            raise OSError("scontrol gave no answer")
+        asked.add(task.number)
+        return "127.0.0.1"
+
+    monkeypatch.setattr(SrunTask, "first_host", answers_once)
+    assert [each.get("RANK") for each in environments(["same"] * 2, nodes=[0, 0])] == ["0", "1"]
 
 
 SILENT_PROGRAM = """

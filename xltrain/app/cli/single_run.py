@@ -182,8 +182,7 @@ def _run_as_rank_zero(loader: ProjectLoader, compose: Compose, overrides: list[s
 
 def _run_as_other_rank(compose: Compose) -> int:
     # The rendezvous imports torch, which reads some environment variables only on import.
-    with contextlib.suppress(ConfigError), resolving():
-        os.environ.update(compose(EarlierRun()).cfg.hydra.job.env_set)
+    os.environ.update(_job_environment(compose))
     rendezvous = Rendezvous(_RENDEZVOUS_SECONDS)
     gathered = rendezvous.all_gather(None)
     _raise_config_errors(gathered)
@@ -224,10 +223,20 @@ def ranks_from_srun(loader: ProjectLoader, name: str, overrides: list[str], comp
 
 
 def _job_environment(compose: Compose) -> dict[str, str]:
-    """`hydra.job.env_set`. A saved config is read only if the command cannot be composed without it."""
+    """Those of `hydra.job.env_set` that resolve before the job has a folder.
+
+    A saved config is read only if the command cannot be composed without it.
+    """
     for earlier in (EarlierRun(), None):
-        with contextlib.suppress(ConfigError), resolving():
-            return dict(compose(earlier).cfg.hydra.job.env_set)
+        try:
+            env_set = compose(earlier).cfg.hydra.job.env_set
+        except ConfigError:
+            continue
+        resolved = {}
+        for name in env_set:
+            with contextlib.suppress(ConfigError), resolving():
+                resolved[name] = env_set[name]
+        return resolved
     return {}
 
 

@@ -101,5 +101,6 @@ def _signal_and_wait(ranks: list[subprocess.Popen[bytes]], number: signal.Signal
 
 def _describe_exit(code: int) -> str:
     if code < 0:
-        return f"was killed by {signal.Signals(-code).name}"
+        names = {each.value: each.name for each in signal.Signals}  # Real-time signals have none.
+        return f"was killed by {names.get(-code, f'signal {-code}')}"
     return f"exited with status {code}"

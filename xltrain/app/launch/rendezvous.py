@@ -71,7 +71,7 @@ class Rendezvous:
         prefix, replies, deadline = uuid.uuid4().hex, 0, time.monotonic() + self._seconds
         while store.add(f"{prefix}/received", 0) < self._world_size - 1:
             if time.monotonic() > deadline:
-                raise self._peer_error("not all of them came")
+                raise self._peer_error("not all of them connected")
             requests = store.add("requests", 0)
             for number in range(replies, requests):
                 store.set(f"reply/{number + 1}", prefix)

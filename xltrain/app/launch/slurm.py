@@ -86,15 +86,16 @@ def join_srun_tasks(task: SrunTask, fingerprint: str | None) -> Iterator[dict[st
 
     env = {}
     try:
+        host = task.first_host()  # It can fail, and once the decision is out, no task may drop out of the run.
         if task.number == 0:
             # The run gets a store on a free port, so that `task.port` is soon available to other jobs again.
             run_store = host_store(task.interface)
             decision = _decide(task, fingerprint, run_store.port)
         else:
-            decision = _await_decision(task, fingerprint)
+            decision = _await_decision(task, host, fingerprint)
         if decision is not None:
             nodes, port = decision
-            env = rank_environment(task.number, nodes, task.first_host(), port)
+            env = rank_environment(task.number, nodes, host, port)
     except (OSError, DistError) as error:
         reason = str(error).partition("\n")[0]
         print_error(
@@ -146,7 +147,7 @@ def _decide(task: SrunTask, fingerprint: str | None, run_port: int) -> _Decision
     store = host_store(task.interface, task.port)
     keys = [f"{task.step}/task/{number}" for number in range(1, task.tasks)]
     if not _poll(lambda: store.check(keys)):
-        raise TimeoutError("not all of them came")
+        raise TimeoutError("not all of them connected")
     others = [json.loads(store.get(key)) for key in keys]
     decision = None
     if fingerprint is not None and all(other["fingerprint"] == fingerprint for other in others):
@@ -159,11 +160,11 @@ def _decide(task: SrunTask, fingerprint: str | None, run_port: int) -> _Decision
     return decision
 
 
-def _await_decision(task: SrunTask, fingerprint: str | None) -> _Decision:
+def _await_decision(task: SrunTask, host: str, fingerprint: str | None) -> _Decision:
     """On the other tasks: publish this one's fingerprint, and read task 0's decision."""
     from torch.distributed import TCPStore
 
-    host, key = task.first_host(), f"{task.step}/task/{task.number}"
+    key = f"{task.step}/task/{task.number}"
 
     def exchange() -> _Decision:
         # Task 0 decides or closes the store within its own time limit.

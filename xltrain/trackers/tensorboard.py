@@ -110,4 +110,5 @@ class TensorBoard(Tracker, Callback):
 
 
 def _warn_of_write_error(run: Run, error: OSError) -> None:
-    run.warn(disk_warning(run.run_dir, error), "journal")
+    # `metrics.jsonl` uses the same cause, so a full disk warns once. Checkpoints store the word.
+    run.warn(disk_warning(run.run_dir, error), cause="journal")

@@ -1,6 +1,6 @@
 """Turns config files, command-line overrides and a saved run into a validated `Job`. Imports no torch.
 
-A key such as `engine.max_steps=100` takes this way:
+A key such as `engine.max_steps=100` goes through these steps:
 
 1. `overrides.py` parses the text into Hydra's `Override`.
 2. `compose.py` merges the YAML files and applies the overrides, which gives a `DictConfig`. If the command resumes a

@@ -112,7 +112,7 @@ class Origins:
         return [key for key in keys if f"{key}.".startswith(f"{node}.")]
 
     def is_typed(self, key: str) -> bool:
-        """Whether it was given on the command line."""
+        """Whether the user typed the key on the command line, as opposed to setting it in a file."""
         return self.by_key.get(key) == _COMMAND_LINE
 
     def where(self, key: str) -> str:

@@ -14,8 +14,11 @@ from xltrain.settings import Settings, parse_duration
 
 _MANY_SHAPES = 8
 
+_EpochPolicy = Length | Steps | Exhaust | None
+"""The configured policy, or None for `epoch=auto`."""
 
-def check_data(splits: Mapping[str, Data], settings: Settings, epoch: Length | Steps | Exhaust | None) -> int:
+
+def check_data(splits: Mapping[str, Data], settings: Settings, epoch: _EpochPolicy) -> int:
     """Print a report on each loader. Returns the exit status: 1 if a run on this data would fail."""
     loader_wait, timeout = LoaderWait(), parse_duration("timeout", settings.timeout)
     guard = SignalGuard(SyncedFlags(Communicator()), loader_wait, 0, timeout)
@@ -36,8 +39,8 @@ def check_data(splits: Mapping[str, Data], settings: Settings, epoch: Length | S
     return min(faults, 1)
 
 
-def _report_rows(found: Findings, epoch: object) -> Iterator[tuple[str, str]]:
-    """The report's rows, as label and text. `epoch` is the configured policy."""
+def _report_rows(found: Findings, epoch: _EpochPolicy) -> Iterator[tuple[str, str]]:
+    """The report's rows, as label and text."""
     if found.kind and found.map_style:
         yield "data", f"map-style ({found.kind})"
     elif found.kind:
@@ -74,7 +77,7 @@ def _findings_rows(found: Findings, first: Pass) -> Iterator[tuple[str, str]]:
         yield "speed", f"{speed} batches a second; the first takes {found.first_batch_seconds:.2f} s"
 
 
-def _advice_rows(found: Findings, first: Pass, epoch: object) -> Iterator[tuple[str, str]]:
+def _advice_rows(found: Findings, first: Pass, epoch: _EpochPolicy) -> Iterator[tuple[str, str]]:
     if found.name == "train":
         policy = _recommended_policy(found, first)
         if isinstance(epoch, Steps) and "epoch=steps" not in policy:
@@ -117,12 +120,12 @@ def _length_is_correct(found: Findings, first: Pass) -> bool | None:
 def _length(found: Findings, first: Pass) -> str:
     if found.length is None:
         return f"none: {found.no_length}"
-    stated, true = counted(found.length, "batch"), _length_is_correct(found, first)
-    if true is None:
+    stated, is_correct = counted(found.length, "batch"), _length_is_correct(found, first)
+    if is_correct is None:
         return f"says {stated}; not read to the end"
     if not first.ended:
         return f"false: says {stated}, has more than {first.batches:,}"
-    if not true:
+    if not is_correct:
         return f"false: says {stated}, has {first.batches:,}"
     if first.batches != found.length:
         return f"true: {stated}, plus the workers' short last ones"
@@ -155,7 +158,7 @@ def _workers(found: Findings) -> str:
     if found.workers == 1:
         return "1, which reads it all"
     if found.map_style:
-        return f"{found.workers}; the DataLoader deals the indices to them"
+        return f"{found.workers}; the DataLoader divides the indices among them"
     if found.shard == "split":
         return f"{found.workers}; with shard=split, 1 of them reads it all"
     if found.remarks:
@@ -167,7 +170,7 @@ def _processes(found: Findings) -> str:
     if found.shard == "self":
         return "it divides itself among them, says shard=self"
     if found.shard == "split":
-        return "the engine deals the batches to them (shard=split)"
+        return "the engine scatters the batches to them (shard=split)"
     if found.divides_itself:
         return "it divides itself among them"
     if found.repeatable is False and not found.map_style:
@@ -201,17 +204,17 @@ def _shapes(first: Pass, second: Pass | None) -> str:
 
 
 def _recommended_policy(found: Findings, first: Pass) -> str:
-    true = _length_is_correct(found, first)
-    if found.map_style and found.length is not None and true is not False:
+    is_correct = _length_is_correct(found, first)
+    if found.map_style and found.length is not None and is_correct is not False:
         return "epoch=length (which epoch=auto chooses)"
     if first.ended:
-        return "epoch=exhaust (an epoch is one pass)" + "; epoch=length works too" * bool(true)
-    if found.length is not None and true is None:
+        return "epoch=exhaust (an epoch is one pass)" + "; epoch=length works too" * bool(is_correct)
+    if found.length is not None and is_correct is None:
         return "epoch=exhaust (an epoch is one pass), or epoch=steps epoch.steps=1000 for shorter epochs"
     return "epoch=steps epoch.steps=1000, since a pass is long or endless"
 
 
-def _warnings(found: Findings, first: Pass, epoch: object) -> Iterator[str]:
+def _warnings(found: Findings, first: Pass, epoch: _EpochPolicy) -> Iterator[str]:
     yield from found.warnings
     training, second = found.name == "train", found.second
     if not first.ended and not found.map_style and (found.length is None or _length_is_correct(found, first) is False):

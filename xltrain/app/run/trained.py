@@ -120,9 +120,8 @@ def _with_weights(task: xt.Task, saved: LoadedCheckpoint) -> xt.Task:
     weights = Weights(task.cpu(), accel)
     weights.load(weights_to_load(saved, weights.state_dict()).weights, saved.origin)
     run = vars(task).get("run")
-    if run is None or (
-        isinstance(run, Run) and not has_engine(run)
-    ):  # A run that an engine gave it may be in progress.
+    # A run that an engine gave it may be in progress, so that one stays.
+    if run is None or (isinstance(run, Run) and not has_engine(run)):
         task.run = _run_without_engine(task, accel, saved.state)
     return task.eval()
 

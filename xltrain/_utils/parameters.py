@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from xltrain._utils.weight_names import match_names
 from xltrain.errors import ConfigError
@@ -106,6 +107,14 @@ def would_round(task: nn.Module, saved: Mapping[str, Any]) -> bool:
         return False
     saved = match_names(saved, task.state_dict(keep_vars=True))
     return any(getattr(saved.get(name), "dtype", None) == torch.float32 for name in half)
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    """The parameters of all groups. Don't change or keep the list: to save a copy in each step, it may be a group's."""
+    groups = optimizer.param_groups
+    if len(groups) == 1:
+        return groups[0]["params"]
+    return [param for group in groups for param in group["params"]]
 
 
 def refuse_lazy_modules(task: nn.Module, who_needs: str) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
 from xltrain._compat import shortcuts
+from xltrain._utils.parameters import params_of
 from xltrain.accel.types import Stepper
 
 FusedStep = Callable[[Tensor | None], bool]
@@ -93,11 +94,6 @@ def is_plain_adam_group(group: dict[str, Any]) -> bool:
     return not (group["amsgrad"] or isinstance(group["lr"], Tensor) or isinstance(group["betas"][0], Tensor))
 
 
-def params_of(optimizer: Optimizer) -> list[Tensor]:
-    """The parameters of all groups."""
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
 def _direct_adam_step(optimizer: Optimizer, params: list[Tensor]) -> FusedStep | None:
     """Calls the fused kernel on `params`, which have one device and dtype.
 
@@ -107,7 +103,7 @@ def _direct_adam_step(optimizer: Optimizer, params: list[Tensor]) -> FusedStep |
     if kernels is None:
         return None
     foreach_add, adam, adamw = kernels
-    one = torch.ones((), dtype=torch.float32, device=params[0].device)
+    one, count = torch.ones((), dtype=torch.float32, device=params[0].device), len(params)
 
     def step(skip: Tensor | None) -> bool:
         groups = []
@@ -115,7 +111,7 @@ def _direct_adam_step(optimizer: Optimizer, params: list[Tensor]) -> FusedStep |
             trained = [param for param in group["params"] if param.grad is not None]
             groups.append((group, trained, [optimizer.state[param] for param in trained]))
         # Parameters may have been added since. And `Adam.step` must create the state of a parameter that has none yet.
-        if sum(len(group["params"]) for group, _, _ in groups) != len(params):
+        if sum(len(group["params"]) for group, _, _ in groups) != count:
             return False
         if not all(group["fused"] and is_plain_adam_group(group) and all(states) for group, _, states in groups):
             return False

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from xltrain._compat.modules import buffers_of, copy_gradient_hooks, parameters_of, require_module_internals
 from xltrain._utils.batches import is_dense
+from xltrain._utils.parameters import params_of
 from xltrain.errors import ConfigError
 
 _CHANNELS_LAST_BY_NDIM = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -223,7 +224,7 @@ def keep_state_in_param_format(optimizer: Optimizer) -> None:
     A fused kernel walks through a parameter and its state in memory order. If their strides differ, the CUDA kernel
     raises, and the CPU kernel silently pairs the wrong elements.
     """
-    if not any(supports_channels_last(param) for group in optimizer.param_groups for param in group["params"]):
+    if not any(map(supports_channels_last, params_of(optimizer))):
         return
     _restride_state(optimizer)
     with contextlib.suppress(AttributeError):  # A wrapper that never called `Optimizer.__init__` takes no hooks.

@@ -52,7 +52,7 @@ class MetricMonitor(Callback):
 
     def _forget_best(self, run: Run) -> None:
         """Drop all that depends on the metric's earlier values."""
-        self._best = None
+        raise NotImplementedError
 
     def _replace_best(self, run: Run, values: dict[int, float]) -> None:
         """Replace the metric's earlier values with those that the best checkpoints have now, by step."""

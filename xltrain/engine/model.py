@@ -11,10 +11,11 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from xltrain._utils.console import first_few
+from xltrain._utils.parameters import params_of
 from xltrain._utils.weight_names import uncompiled_name
 from xltrain.distributed.strategy import Strategy
 from xltrain.engine.hooks import HookRunner
-from xltrain.engine.optim import OptimizerModes, params_of
+from xltrain.engine.optim import OptimizerModes
 from xltrain.hooks import Run
 
 _MAX_SUMMARY_ROWS = 200

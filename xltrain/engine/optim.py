@@ -19,6 +19,7 @@ from xltrain import schedules
 from xltrain._compat.updates import NESTED_SCHEDULERS, check_nested_schedulers, silence_step_order_warning
 from xltrain._utils import serialization
 from xltrain._utils.metric_direction import mode_conflict, require_direction
+from xltrain._utils.parameters import params_of
 from xltrain._utils.weight_names import names_matching, uncompiled_name
 from xltrain.accel import Accelerator
 from xltrain.distributed.strategy import Strategy
@@ -348,13 +349,6 @@ def as_schedule(scheduler: Callable[..., Any] | Schedule | None) -> Schedule | N
     if scheduler is None or isinstance(scheduler, Schedule):
         return scheduler
     return Schedule(scheduler)
-
-
-def params_of(optimizer: Optimizer) -> list[Tensor]:
-    groups = optimizer.param_groups
-    if len(groups) == 1:
-        return groups[0]["params"]
-    return [param for group in groups for param in group["params"]]
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

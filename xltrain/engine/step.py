@@ -18,13 +18,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from xltrain._compat.updates import divide_each, multiply_each
+from xltrain._utils.parameters import params_of
 from xltrain.accel import Scalar, Stepper
 from xltrain.data.micro_batches import MicroBatches
 from xltrain.distributed.strategy import Batches, LossScaler
 from xltrain.engine.capture.capture import Capture
 from xltrain.engine.context import RunContext
 from xltrain.engine.metrics import MAX_PENDING, MetricAccumulator, StepMetrics, to_numbers
-from xltrain.engine.optim import OptimizerModes, Optimizers, needs_closure, params_of
+from xltrain.engine.optim import OptimizerModes, Optimizers, needs_closure
 from xltrain.errors import ConfigError, NonFiniteError
 from xltrain.task import Phase
 

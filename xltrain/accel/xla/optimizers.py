@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from xltrain.accel.optimizer_step import FusedStep, build_optimizer_step, can_fuse_adam, is_plain_adam_group, params_of
+from xltrain._utils.parameters import params_of
+from xltrain.accel.optimizer_step import FusedStep, build_optimizer_step, can_fuse_adam, is_plain_adam_group
 from xltrain.accel.placement import move_optimizer_state
 from xltrain.accel.recording import hyperparameters_of
 from xltrain.accel.types import Stepper

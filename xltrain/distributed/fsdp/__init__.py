@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
 from xltrain._compat.fsdp2 import require_fsdp_internals
+from xltrain._utils.parameters import params_of
 from xltrain.accel import Accelerator, Scalar, Stepper
-from xltrain.accel.optimizer_step import is_plain_adam_group, params_of
+from xltrain.accel.optimizer_step import is_plain_adam_group
 from xltrain.distributed.blocks import find_blocks
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.ddp import DDPStrategy

@@ -42,6 +42,7 @@ from xltrain._utils.object_graph import (
     walk,
     wrapped_parts,
 )
+from xltrain._utils.parameters import params_of
 from xltrain.accel.recording import caller_location, hyperparameters_of
 from xltrain.hooks import Run
 from xltrain.task import Task
@@ -220,9 +221,8 @@ class PythonState:
         for container in (groups, optimizer.state, *(group["params"] for group in groups)):
             self._containers.append(("optimizer", container, _items_by_key(container)))
         self._summaries.append(("optimizer", lambda: id(optimizer.state)))
-        params = [param for group in groups for param in group["params"]]
         device_lrs = [lr for group in groups if isinstance(lr := group.get("lr"), Tensor) and not lr.is_cpu]
-        return [(path, tensor) for tensor in (*params, *device_lrs)]
+        return [(path, tensor) for tensor in (*params_of(optimizer), *device_lrs)]
 
     def _watch_mentioned_attributes(self) -> list[tuple[str, Any]]:
         """Any function may be passed any module, so each mentioned name is looked for in each namespace."""

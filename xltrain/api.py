@@ -67,8 +67,8 @@ class Engine:
         val_check_interval: How often to validate: in steps (an int), as a fraction of an epoch (a float), or as a
             duration.
         num_sanity_val_steps: How many validation batches to try before training. -1 is all.
-        overfit_batches: For debugging, train on the same so many batches, or that fraction, again and again.
-        fast_dev_run: For debugging, run one batch of each stage, or so many, and save no checkpoint.
+        overfit_batches: For debugging, train repeatedly on this many batches (an int), or this fraction (a float).
+        fast_dev_run: For debugging, run one batch of each stage (or this many, if an int), and save no checkpoint.
         precision: `"fp32"`, or autocast to `"bf16"` or `"fp16"`; under all three, trained weights are held in fp32.
             `"bf16-true"` trains them in the type that they were loaded in.
         channels_last: Whether 4-D and 5-D weights and batch tensors get the layout in which convolutions are faster.

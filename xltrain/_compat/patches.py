@@ -23,6 +23,7 @@ PATCHES: dict[str, str] = {
     "numpy.random.bit_generator:randbits": "Comparing the samples of a dataset between processes",
     # Devices
     # None. For the length of a run, `accel/xla/operators.py` overrides XLA's `batch_norm` through `torch.library`.
+    # It also gives `torch.nn.GRU` back its own class, which importing torch_xla replaces.
     # Distributed training
     # On a DTensor, these read one rank's part of a sum or a norm, and assigning to `data` does nothing. They are fixed
     # for xltrain's own meshes, and are the only patches that outlast the run, as the task's DTensors do (fsdp2.py).

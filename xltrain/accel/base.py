@@ -166,7 +166,7 @@ class Accelerator:
         Args:
             shards: Over how many devices a tensor is sharded. It divides the number of devices.
         """
-        raise ConfigError(f"{self.kind} cannot split a model over its devices. Use parallel=replicate.")
+        raise ConfigError(f"{self.kind} cannot shard a model over its devices. Use parallel=replicate.")
 
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
         """The function that runs this optimizer's steps, in the fastest way that the device has.

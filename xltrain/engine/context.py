@@ -221,7 +221,7 @@ class RunContext:
                     logger.error(f"Rank {rank} failed while {activity}: {type(error).__name__}")
                 raise
 
-    # The requests of `Run`. `open` binds `log`, `say` and `warn`, which a step may call, directly to their targets.
+    # The `RunRequests` protocol. `open` binds its `log`, `say` and `warn` directly, to save a step one call each.
 
     def writer(self) -> Any:
         return self.tracker.writer()
@@ -261,7 +261,8 @@ class RunContext:
 class StepRng:
     """The RNGs that steps draw from, as for dropout: torch's, Python's and NumPy's on the host, and the device's.
 
-    `rank` is this process's number among those that must draw differently.
+    `rank` is the data-parallel rank, so that replicas get different dropout masks. It is 0 on all of XLA's hosts, which
+    run one program.
     """
 
     def __init__(self, seed: int, rank: int, accel: Accelerator) -> None:

@@ -62,7 +62,7 @@ class EpochController:
             micro_batches = self.feed.next()
             if micro_batches.count:
                 yield micro_batches
-            # Otherwise a resumed pass had nothing left.
+            # No micro-batches: the pass had already ended, as a resumed one may have.
             elif isinstance(self.policy, Exhaust) and epoch.steps:
                 epoch.ended_by = "exhausted"
             elif epoch.steps and (isinstance(self.policy, WholePass) or self._has_stated_length(epoch)):

@@ -40,7 +40,7 @@ _LOSS_COUNT = ""
 
 
 class Evaluator:
-    """The loaders of the stage `val` or `test`, by name. A single loader has the name None."""
+    """Computes the metrics of the stage `val` or `test`. `loaders` are keyed by name, and a single one by None."""
 
     def __init__(self, context: RunContext, stage: str, loaders: dict[str | None, Data]) -> None:
         self._context = context
@@ -52,7 +52,7 @@ class Evaluator:
         self.feeds = feeds = self._new_feeds()
         self.data = ValidationData(self._new_feeds, context.data_group, context.console)
         self.fingerprints_data = False
-        """Whether `data` sees the batches. Only a run that is resumed, or can be, needs that."""
+        """Whether to fingerprint the batches. Only a run that is resumed, or can be, needs that."""
         self._open_passes: dict[str | None, tuple[Iterable[MicroBatches], dict[str, Any]]] = {}
         """The passes that the sanity run has begun, each with its feed's state from before."""
         self._throughputs = {name: Throughput(feed, context.console) for name, feed in feeds.items()}
@@ -317,7 +317,7 @@ def _merge_finalized(by_rank: list[dict[str, Any]], prefix: str) -> dict[str, An
             if not _are_equal(merged.setdefault(key, value), value, tolerance=1e-4):
                 raise ConfigError(
                     f"finalize gives {prefix}{key} as {value} on rank {rank} and as {merged[key]} on an earlier one, "
-                    "so it goes by what each process has seen alone. Return those values from eval_step as "
+                    "so it depends on values that only one process has. Return those values from eval_step as "
                     'Out(loss, metrics={"name": xt.Cat(tensor)}), and finalize finds all of them in metrics["name"].'
                 )
     return merged

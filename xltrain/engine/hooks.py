@@ -30,7 +30,7 @@ Hook = Callable[..., Any]
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 _ENGINE_ONLY_HOOKS = ("on_update", "on_resume", "on_save")
-"""These read like names of helpers. One that the callback also calls by itself would run twice."""
+"""A user may give a helper method one of these names. If the callback calls it too, it would run twice."""
 _LIGHTNING_METHODS = {
     "training_step": "step",
     "validation_step": "eval_step",

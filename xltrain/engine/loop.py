@@ -28,7 +28,7 @@ _TOKENS = "train/tokens"
 
 
 class Loop:
-    """Trains until the budget is used up. `fit.py` builds the parts, and none of them knows the loop."""
+    """Trains until the budget is used up. `fit.py` builds the parts that it calls."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class Loop:
         return bool(stopping)
 
     def _sync_flags(self) -> None:
-        """Exchange requests now, outside the steps, where a round trip costs little. After a signal, save and raise."""
+        """Agree on the flags with a blocking collective, which steps avoid. After a signal, save and raise."""
         self._controller.check_time()
         self._flags.sync()
         if self._flags.signal:

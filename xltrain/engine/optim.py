@@ -198,6 +198,7 @@ class ScheduledOptimizer:
             self._scheduler.step()
 
     def _kind(self) -> list[Any]:
+        """The scheduler's class and interval, as checkpoints store them."""
         return [type(self._scheduler).__name__, self.interval]
 
     def state_dict(self) -> dict[str, Any]:

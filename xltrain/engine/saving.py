@@ -21,7 +21,7 @@ State = dict[str, Any]
 
 
 class Saver:
-    """Saves when the loop says so. All processes must call each method together.
+    """Takes the checkpoints that the loop asks for. All processes must call each method together.
 
     There is a `shard_writer` under FSDP, where each process writes its own shards.
     """

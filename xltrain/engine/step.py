@@ -88,7 +88,7 @@ class TrainStep:
             self._capture.begin_round()
 
     def check_trained(self, steps: int) -> bool:
-        """Update `has_trained`, which is a collective. False if a phase has run by now, and learned nothing."""
+        """False if a phase has run in `steps` steps, but on no batch with a weight above 0. This is a collective."""
         if not self.has_trained:
             self._guard.check_pending()
             self.has_trained = any(self._strategy.step_comm.all_gather(self.metrics.has_weight(self._loss_names)))
@@ -223,7 +223,8 @@ class PhaseUpdate:
         grads = self._strategy.local_grads(_dense_gradients(params, self._sparse))
         if not grads or not (isinstance(total_weight, Tensor) or total_weight):
             return None, None, False
-        # A flag makes the host wait if the optimizer is not fused. Under fp16, all processes must take the same branch.
+        # An optimizer that is not fused must read `empty` on the host, so it is left out if this rank has had a weight.
+        # Not under fp16, where all ranks must take the same branch in `_step_optimizer`.
         may_be_empty = not self._has_weight or self._scaler is not None
         empty = total_weight == 0 if may_be_empty and isinstance(total_weight, Tensor) else None
         self._average(grads, total_weight, empty, losses)
@@ -241,6 +242,7 @@ class PhaseUpdate:
         return (losses, norm), empty, nonfinite
 
     def _average(self, grads: list[Tensor], total_weight: Scalar, empty: Tensor | None, losses: Scalar) -> None:
+        """Divide the summed gradients by their total weight, and under fp16 by the loss scale."""
         scaler = self._scaler
         if scaler is not None:
             total_weight = total_weight + 0 * losses  # The scaler skips a NaN loss only if the gradients are NaN too.
@@ -455,7 +457,10 @@ def _clip(grads: list[Tensor], factor: Scalar) -> None:
 
 
 def _is_nonfinite(loss: Scalar, norm: Scalar, skipping: bool, scaled: bool) -> bool | Tensor:
-    """Whether to cancel an update. On a device that is a tensor if `skipping`; else False, as the guard will stop.
+    """Whether to cancel an update for a NaN or infinite loss or gradient norm.
+
+    For values on a device, the answer is a boolean tensor if `skipping`. Otherwise it is False, to avoid a device sync:
+    `NonFiniteGuard` stops the run before those weights are saved.
 
     Under fp16 (`scaled`), gradients that overflow are left to the loss scaler.
     """

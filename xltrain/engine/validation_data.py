@@ -78,7 +78,7 @@ class ValidationData:
     def _loaders_of(self, metric: str) -> list[str]:
         if metric.startswith("train/"):
             return []
-        # What a callback logs under a name of its local may come from any loader.
+        # What a callback logs under a name of its own may come from any loader.
         return [name for name in self._known if metric.startswith(f"{name}/")] or list(self._known)
 
     def fingerprinting(
@@ -100,7 +100,7 @@ class ValidationData:
             self._known[name] = {"fingerprint": found, "passes": passes, "version": None}
 
     def _check(self, name: str, found: Fingerprint | None, passes: dict[str, Any]) -> None:
-        """Compare the loader with the saved fingerprint. `found` is that of its present pass, if one was read."""
+        """Classify the loader as unchanged, unproven or changed. `found` is its present pass, if one was read."""
         self._unchecked.discard(name)
         known = self._known[name]
         if found and _fingerprints_agree(found, known["fingerprint"]):
@@ -159,7 +159,7 @@ def _metrics_agree(saved: MetricsByStep, now: MetricsByStep) -> bool:
 
 
 def _without_folder(leaf: Any) -> Any:
-    """A requeued job may have its files in another folder."""
+    """An absolute path as its file name alone, since a requeued job may have its files in another folder."""
     return leaf.rpartition("/")[2] if isinstance(leaf, str) and leaf.startswith("/") else leaf
 
 

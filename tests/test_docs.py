@@ -104,3 +104,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_code_map_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+/[\w/]*|[\w/]+\.py)`", (ROOT / "docs/code-map.md").read_text(encoding="utf-8"))
+    folders = ROOT, ROOT / "xltrain", ROOT / "xltrain/app"
+    assert len(paths) > 50 and [path for path in paths if not any((each / path).exists() for each in folders)] == []

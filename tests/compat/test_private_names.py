@@ -23,6 +23,10 @@ def test_the_installed_release_has_each_name(name):
     private.required(name, "This test")
 
 
+def test_no_other_package_uses_a_private_name():
+    assert scan.outside_compat() == []
+
+
 def test_a_missing_name_costs_its_feature():
     assert private.optional("torch.nn:_gone") is private.shortcut("torch._gone:name") is None
     with pytest.raises(

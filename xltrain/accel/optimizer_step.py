@@ -19,7 +19,7 @@ from xltrain._utils.parameters import params_of
 from xltrain.accel.types import Stepper
 
 FusedStep = Callable[[Tensor | None], bool]
-"""An `Stepper` that calls a fused kernel directly. It returns False, having done nothing, if it can't."""
+"""A `Stepper` that calls a fused kernel directly. It returns False, having done nothing, if it can't."""
 
 
 def build_optimizer_step(

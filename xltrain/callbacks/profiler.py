@@ -11,10 +11,10 @@ from xltrain.storage.run_folder import RunFolder
 
 
 class Profiler(Callback):
-    """Traces a few steps.
+    """Runs `torch.profiler` over a few training steps.
 
-    Each process writes a Chrome trace to `tensorboard/profile/`. Rank 0 also puts the costliest
-    operators under TensorBoard's Text tab.
+    Each process writes a Chrome trace to the run folder's `tensorboard/profile/`. Rank 0 also puts the operators
+    with the most CPU time under TensorBoard's Text tab.
 
     Args:
         wait: How many steps go by first.

@@ -112,7 +112,7 @@ class _DDPAccumulator(GradientAccumulator):
                 if objective.requires_grad:
                     self._masked_backward(objective, weight, params)
             total_weight = self._accel.keep(all_reduce.finish(total_weight))
-        return total_weight, total_weight
+        return total_weight, total_weight  # Finite only if all ranks' losses were, so it serves as both results.
 
     def close(self) -> None:
         all_reduce, self._all_reduce = self._all_reduce, None

@@ -123,7 +123,8 @@ class Strategy:
 class GradientAccumulator:
     """Accumulates the gradients of one step's micro-batches, each loss multiplied by its weight.
 
-    The caller divides by the total weight, so the result does not depend on how the samples were batched.
+    A micro-batch's weight is the number of items that its loss is a mean over, such as samples or tokens. The caller
+    divides by the total weight, so the result does not depend on how the samples were batched.
 
     Args:
         forward: Gives the loss of a micro-batch.
@@ -141,7 +142,8 @@ class GradientAccumulator:
     def compute(self, batches: Batches, params: list[Tensor]) -> tuple[Scalar, Scalar]:
         """Fill `.grad`. Returns what to divide the gradients by, and a number that is finite if all losses were.
 
-        A divisor of 0 means that the batches had no weight, and the gradients may then be NaN. A bool counts as 0 or 1.
+        The divisor is the batches' total weight. If it is 0, the gradients may be NaN. It is a bool if they are a mean
+        already and need no division: whether the weight is above 0.
         """
         total_weight: Scalar = 0
         loss_sum: Scalar = 0.0

@@ -2,6 +2,9 @@
 
 Each iteration gets one step's micro-batches from the `Feed` (data/feed.py), through the `EpochController`, and hands
 them to `TrainStep` (step.py). The rest of this file decides when to log, validate, save and stop.
+
+A pass is one iteration over the loader; the epoch policy says whether an epoch is one. The budgets are `max_steps`,
+`max_epochs`, `max_tokens` and `max_time`. The flags are requests to stop, save or validate that all ranks agree on.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ from xltrain.engine.throughput import Throughput, take_corpus_shares
 from xltrain.errors import DataError, Interrupted, NonFiniteError
 
 _MAX_EMPTY_STEPS = 100
-"""For how many steps a run may begin with batches of weight 0."""
+"""For how many steps a run may begin with batches of loss weight 0, such as those whose labels are all masked."""
 _TOKENS = "train/tokens"
 
 
@@ -64,19 +67,19 @@ class Loop:
         run, controller, step, flags = self._run, self._controller, self._step, self._flags
         log_every = self._context.settings.log_every_n_steps
         on_step_end = self._hooks.named("on_step_end")
-        frozen_half = self._master_weights.frozen_half
+        frozen_half_params = self._master_weights.frozen_half
         self._saver.begin()
         with self._saving_if_data_fails():
             self._catch_up_on_validation()
             while epoch := self._next_epoch():
                 for micro_batches in controller.iterate(epoch):
-                    if frozen_half:
-                        self._refuse_unfrozen_half()
+                    if frozen_half_params:
+                        self._refuse_unfrozen_half_params()
                     step.run(micro_batches, controller.step + 1)
                     controller.count_step(epoch, micro_batches)
                     run.step = controller.step
                     if not step.has_trained and (run.step >= _MAX_EMPTY_STEPS or self._feed.pass_index):
-                        self._require_training()
+                        self._raise_if_nothing_trained()
                     if on_step_end:
                         self._hooks.call_each(on_step_end)
                     if run.step % log_every == 0 or epoch.ended_by:
@@ -95,9 +98,9 @@ class Loop:
         if metrics and self._controller.tokens and not self._task_logs_tokens:
             metrics[_TOKENS] = float(self._controller.tokens)
         self._logger.log(metrics)
-        self._track(take_corpus_shares(self._feed, self._context.data_group))
+        self._log_to_trackers(take_corpus_shares(self._feed, self._context.data_group))
         if self._throughput.timings_are_due():
-            self._track_timings()
+            self._log_timings()
         self._throughput.warn_if_loader_is_slow(self._run.step - self.first_step)
 
     def _next_epoch(self) -> Epoch | None:
@@ -144,7 +147,7 @@ class Loop:
         self._run.epoch = len(self._controller.done)
         self._step.optimizers.advance("epoch")
         self._hooks.call("on_epoch_end", epoch.ended_by)
-        self._track_timings()
+        self._log_timings()
         sizes = epoch.steps, epoch.samples, self._run.epoch
         self._context.tracker.log_scalars(dict(zip(EPOCH_SIZES, sizes, strict=True)), self._run.step)
         self._logger.log()
@@ -157,10 +160,10 @@ class Loop:
         if self._flags.signal:
             raise Interrupted(self._flags.signal)
         self.log()
-        self._require_training()
+        self._raise_if_nothing_trained()
         self._validate_final_weights()
         self._hooks.call("on_epoch_end", "stopped")
-        self._track_timings()
+        self._log_timings()
         self._logger.log()
         self._saver.save_best()
 
@@ -168,7 +171,7 @@ class Loop:
         """Validate the final weights, if that has not happened yet, and leave all processes with the same model."""
         self._context.captures.check()
         if self._run.step > self.first_step:
-            self._require_training()
+            self._raise_if_nothing_trained()
         if (self._run.step > self.first_step or not self.was_validated) and self._validate_final_weights():
             self._saver.save_best()
         self._guard.check_pending()
@@ -212,23 +215,24 @@ class Loop:
             self._flags.consume(STOP)
         return True
 
-    def _track_timings(self) -> None:
+    def _log_timings(self) -> None:
         timings = self._throughput.timings(self._run.step, self._context.accel)
-        self._track(timings and timings | self._context.captures.scalars())
+        self._log_to_trackers(timings and timings | self._context.captures.scalars())
 
-    def _track(self, scalars: dict[str, float]) -> None:
+    def _log_to_trackers(self, scalars: dict[str, float]) -> None:
         """Log to the trackers alone. A name that the user logs too stays with whoever logged it first."""
         unclaimed = {name: value for name, value in scalars.items() if name not in self._logger.latest}
         self._logger.names.taken.update(unclaimed)
         self._context.tracker.log_scalars(unclaimed, self._run.step)
 
-    def _refuse_unfrozen_half(self) -> None:
+    def _refuse_unfrozen_half_params(self) -> None:
+        """Raise if a parameter that was left in half precision, because it was frozen, has been unfrozen since."""
         error = self._master_weights.unfrozen_half_error()
         if error is not None:
             self._saver.save_after_failure()
             raise error
 
-    def _require_training(self) -> None:
+    def _raise_if_nothing_trained(self) -> None:
         """Raise if no step so far has had anything to learn from."""
         if self._step.check_trained(self._run.step):
             return
@@ -259,6 +263,7 @@ class Loop:
 
     @contextlib.contextmanager
     def _saving_if_data_fails(self) -> Iterator[None]:
+        """If the loader raises in the block, and all ranks know of it, save a checkpoint before the error goes on."""
         try:
             yield
         except BaseException as error:

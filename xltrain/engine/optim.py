@@ -1,4 +1,8 @@
-"""Builds a task's optimizers and learning-rate schedulers, advances the schedulers, and saves and restores both."""
+"""Builds a task's optimizers and learning-rate schedulers, advances the schedulers, and saves and restores both.
+
+A `Phase` is an optimizer with the function that gives its loss; a GAN has two. A `Schedule` is a scheduler's factory
+with the interval at which it advances. `optimizer.step()` is not called here, but by `PhaseUpdate` (step.py).
+"""
 
 from __future__ import annotations
 
@@ -29,10 +33,11 @@ from xltrain.task import Phase, Schedule, Task
 
 # These choose a kernel, so they belong to the device that a run is on, not to its checkpoint.
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
-# Schedulers change these.
+# The keys of a parameter group that torch's schedulers overwrite.
 _SCHEDULED_OPTIONS = ("lr", "momentum", "betas")
 _AUTO = "auto"
-# Libraries' norms, such as LlamaRMSNorm, share no base class with torch's.
+"""The pattern of `optim.no_decay` that stands for all biases and normalization layers."""
+# Normalization layers are told by class name, since those such as LlamaRMSNorm share no base class with torch's.
 _NORM = re.compile(r"Norm(?![a-z])")
 
 
@@ -79,7 +84,7 @@ class Optimizers:
                 )
 
     def scheduled_every(self, interval: str) -> list[ScheduledOptimizer]:
-        """Those whose scheduler advances after every `step`, `epoch` or `eval`."""
+        """The optimizers whose scheduler advances at this `interval`: "step", "epoch" or "eval"."""
         return [each for each in self._scheduled.values() if each.interval == interval]
 
     def advance(self, interval: str) -> None:
@@ -122,11 +127,14 @@ class ScheduledOptimizer:
         self._run = run
         self._schedule = schedule
         self._data_version: int | None = None
+        """`Run.data_version` of the monitored metric at the last advance; likewise `_revalidated`."""
         self._revalidated: dict[int, dict[str, float]] | None = None
-        self._configured = _hyperparameters(optimizer)
+        self._initial_hyperparameters = _hyperparameters(optimizer)
         """Each group's hyperparameters before any scheduler has changed them."""
         self._advances = 0
-        self._total: int | None = None
+        """How often `scheduler.step()` has been called."""
+        self._total_steps: int | None = None
+        """The `total_steps` that the scheduler was built with, if it takes that. It may count epochs."""
         self._scheduler: Any = None
         if schedule is not None:
             self.interval = schedule.interval
@@ -135,15 +143,15 @@ class ScheduledOptimizer:
     def _build(self, schedule: Schedule) -> None:
         if _takes_total_steps(schedule.factory):
             by_epochs = schedule.interval == "epoch" and self._run.max_epochs
-            self._total = by_epochs or self._run.total_steps
-            if self._total is None:
+            self._total_steps = by_epochs or self._run.total_steps
+            if self._total_steps is None:
                 raise ConfigError(
                     "The schedule needs the run's total steps, but the length of an epoch is unknown. Set max_steps; "
                     "or max_tokens, over a chain that packs; "
                     "or use epoch=steps epoch.steps=1000 with max_epochs; or epoch=exhaust epoch.count=true, which "
                     "reads the data once to count it."
                 )
-            self._scheduler = schedule.factory(self.optimizer, total_steps=max(self._total, 1))
+            self._scheduler = schedule.factory(self.optimizer, total_steps=max(self._total_steps, 1))
         elif _lacks_mode(schedule.factory):
             self._scheduler = schedule.factory(self.optimizer, mode="min")  # Until `check_plateau_mode`.
         else:
@@ -162,20 +170,26 @@ class ScheduledOptimizer:
         return (self._schedule and self._schedule.monitor) or self._run.default_monitor
 
     def check_plateau_mode(self) -> None:
-        """Give a plateau scheduler its metric's direction. Call it after the sanity run, which may tell that."""
+        """Set a `ReduceLROnPlateau`'s `mode` to "min" or "max", as suits its metric, or check the one that was given.
+
+        Call it after the sanity validation, in which a torchmetrics metric may reveal its `higher_is_better`.
+        """
         if self._schedule is None or not isinstance(self._scheduler, ReduceLROnPlateau):
             return
-        factory, user, direction = self._schedule.factory, "The plateau schedule", self._run.direction(self._monitor)
+        factory, subject, direction = self._schedule.factory, "The plateau schedule", self._run.direction(self._monitor)
         if _lacks_mode(factory):
-            if require_direction(direction, self._monitor, user) != self._scheduler.mode:
+            if require_direction(direction, self._monitor, subject) != self._scheduler.mode:
                 self._scheduler = factory(self.optimizer, mode=direction)
-        elif conflict := mode_conflict(direction, self._monitor, self._scheduler.mode, user):
-            if "mode" not in _unpack_partial(factory)[1]:  # It may be no more than torch's default.
+        elif conflict := mode_conflict(direction, self._monitor, self._scheduler.mode, subject):
+            if "mode" not in _unpack_partial(factory)[1]:  # Nobody chose it: it may be torch's default.
                 raise ConfigError(f"{conflict} If it is, pass functools.partial(ReduceLROnPlateau, mode=...).")
-            self._run.warn(conflict, f"{user} mode")
+            self._run.warn(conflict, f"{subject} mode")
 
-    def _follow_validation_data(self) -> None:
-        """Reset or correct a plateau scheduler's best value if a resumed run has other validation data."""
+    def _update_plateau_best(self) -> None:
+        """Keep a plateau scheduler's best value comparable if a resume has changed the validation data.
+
+        With other samples, it is forgotten. If the best checkpoints were validated again, it is the best of those.
+        """
         scheduler, name = self._scheduler, self._monitor
         if not isinstance(scheduler, ReduceLROnPlateau):
             return
@@ -188,11 +202,11 @@ class ScheduledOptimizer:
         self._data_version, self._revalidated = version, revalidated
 
     def advance(self) -> None:
-        if self._total is not None and self._advances >= self._total:
-            return  # The data was longer than it said, and some schedulers raise past their end.
+        if self._total_steps is not None and self._advances >= self._total_steps:
+            return  # The loader is longer than its `len()`, and some schedulers raise past their end.
         self._advances += 1
         if self._reads_metric:
-            self._follow_validation_data()
+            self._update_plateau_best()
             self._scheduler.step(self._run.read_metric(self._monitor, "The schedule"))
         else:
             self._scheduler.step()
@@ -203,21 +217,22 @@ class ScheduledOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         names = {id(param): name for name, param in self._run.task.named_parameters()}
-        added = self.optimizer.param_groups[len(self._configured) :]
+        added = self.optimizer.param_groups[len(self._initial_hyperparameters) :]
         return {
             "added_groups": [[names.get(id(param)) for param in group["params"]] for group in added],
             "class": type(self.optimizer).__name__,
             "optimizer": self.optimizer.state_dict(),
-            "configured": self._configured,
+            "configured": self._initial_hyperparameters,
             "schedule": self._kind(),
-            "scheduler": self._scheduler and _without_code(self._scheduler.state_dict()),
+            "scheduler": self._scheduler and _portable_state(self._scheduler.state_dict()),
             "advances": self._advances,
-            "total": self._total,
+            "total": self._total_steps,
             "data_version": self._data_version,
             "revalidated": self._revalidated,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the optimizer's state. If the config has changed, its hyperparameters win over the saved ones."""
         optimizer, saved = self.optimizer, state["optimizer"]
         if len(optimizer.param_groups) == len(state["configured"]):
             self._add_groups(state["added_groups"])
@@ -249,30 +264,31 @@ class ScheduledOptimizer:
         optimizer.load_state_dict({**saved, "param_groups": groups})
 
     def _add_groups(self, added: list[list[str | None]]) -> None:
-        """Add the groups that the earlier run added in mid-run."""
+        """Add the parameter groups that the saved run got from `add_param_group` while it trained."""
         params = {uncompiled_name(name): param for name, param in self._run.task.named_parameters()}
         for names in added:
             known = [uncompiled_name(name) for name in names if name and uncompiled_name(name) in params]
             self.optimizer.add_param_group({"params": [params[name] for name in known]})
 
     def _unchanged_options(self, state: dict[str, Any], group: int) -> list[str]:
-        """The keys of a group that are configured as they were, and that no scheduler moves."""
-        if group >= min(len(self._configured), len(state["configured"])):
+        """The keys of a parameter group whose config is as in the checkpoint, and that no scheduler changes."""
+        if group >= min(len(self._initial_hyperparameters), len(state["configured"])):
             return []
-        before, now = state["configured"][group], self._configured[group]
-        moved = _hyperparameters(self.optimizer)[group]
-        return [key for key in now if key not in _SCHEDULED_OPTIONS and before.get(key) == now[key] == moved[key]]
+        before, now = state["configured"][group], self._initial_hyperparameters[group]
+        current = _hyperparameters(self.optimizer)[group]
+        return [key for key in now if key not in _SCHEDULED_OPTIONS and before.get(key) == now[key] == current[key]]
 
     def _changes(self, state: dict[str, Any]) -> list[str]:
         """How this run's optimizer and schedule are configured differently from the saved ones, in words."""
-        pairs = [("the total", state["total"], self._total), ("the scheduler", state["schedule"], self._kind())]
-        for before, now in zip(state["configured"], self._configured, strict=False):
+        pairs = [("the total", state["total"], self._total_steps), ("the scheduler", state["schedule"], self._kind())]
+        for before, now in zip(state["configured"], self._initial_hyperparameters, strict=False):
             pairs += [(key, before[key], now[key]) for key in now if key in before]
         return list(
             dict.fromkeys(f"{name} was {before} and is now {now}" for name, before, now in pairs if before != now)
         )
 
     def _replay_schedule(self, state: dict[str, Any]) -> None:
+        """Advance the new scheduler to where the run stands. One that reads a metric cannot be, and starts afresh."""
         if self._scheduler is None or self._reads_metric:
             return
         run = self._run
@@ -281,8 +297,9 @@ class ScheduledOptimizer:
 
 
 class OptimizerModes:
-    """Switches optimizers that have `train()` and `eval()`, as schedule-free ones do. Those calls move the weights.
+    """Switches optimizers that have `train()` and `eval()`, as schedule-free ones do.
 
+    Those calls overwrite the parameters, since such an optimizer trains and evaluates at different weights.
     A callback may switch them too, so the mode is set wherever it matters, and never assumed.
     """
 
@@ -302,13 +319,13 @@ class OptimizerModes:
             self._accel.flush()
 
     def affected(self, weights: dict[str, Any]) -> dict[str, Tensor]:
-        """Those of `weights` that a change of mode moves."""
+        """The entries of `weights` that a change of mode overwrites."""
         ids = {id(param) for optimizer in self.switchable for param in params_of(optimizer)}
         return {name: value for name, value in weights.items() if id(value) in ids}
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Use eval mode in the block. The weights come back bit for bit, which switching back alone would not do."""
+        """Use eval mode in the block, then restore the weights from a copy, since `train()` leaves rounding errors."""
         self.train()
         saved = [(param, param.detach().clone()) for optimizer in self.switchable for param in params_of(optimizer)]
         self.eval()
@@ -377,7 +394,7 @@ def _takes_total_steps(factory: Callable[..., Any]) -> bool:
 
 
 def _lacks_mode(factory: Callable[..., Any]) -> bool:
-    """Whether it makes a plateau scheduler, and nobody has said which way its metric improves."""
+    """Whether `factory` is `ReduceLROnPlateau` with no `mode` given."""
     function, keywords = _unpack_partial(factory)
     return function is ReduceLROnPlateau and keywords.get("mode") is None
 
@@ -398,10 +415,10 @@ def _hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
     ]
 
 
-def _without_code(state: dict[str, Any]) -> dict[str, Any]:
-    """A scheduler's state, less the functions and other objects in it, which its factory makes again."""
+def _portable_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler's state, without the functions and other objects in it, which its factory makes again."""
     if NESTED_SCHEDULERS in state:
-        state = {**state, NESTED_SCHEDULERS: list(map(_without_code, state[NESTED_SCHEDULERS]))}
+        state = {**state, NESTED_SCHEDULERS: list(map(_portable_state, state[NESTED_SCHEDULERS]))}
     return {key: value for key, value in state.items() if serialization.is_portable(value)}
 
 
@@ -462,7 +479,7 @@ def _is_bias_or_norm(task: nn.Module, name: str) -> bool:
 
 
 def _split_group(group: dict[str, Any], exempt: set[int]) -> list[dict[str, Any]]:
-    """A parameter group as one with its weight decay and one without, less any that is empty."""
+    """Split a parameter group into one with its weight decay and one without. An empty part is dropped."""
     members = group["params"]
     if isinstance(members, nn.Parameter):
         members = [members]

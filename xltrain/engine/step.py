@@ -2,8 +2,11 @@
 
 `TrainStep` moves the micro-batches to the device and runs a `PhaseUpdate` for each phase (most tasks have one). That
 does the tensor work, in this order: forward and backward on each micro-batch, the gradient all-reduce, the weighted
-mean, clipping, and the optimizer's step. It never counts, logs or reads a device, so that it can be captured and
+mean, clipping, and the optimizer's step. It never counts, logs or syncs a device, so that it can be captured and
 replayed. `TrainStep` does the bookkeeping around it, and `NonFiniteGuard` checks the results.
+
+A micro-batch's weight is the number of items that its loss is a mean over (`Out.weight`): by default its samples, or
+its unmasked labels. To capture a step is to record it, as a CUDA graph or an XLA program, and replay it without Python.
 """
 
 from __future__ import annotations
@@ -30,7 +33,7 @@ from xltrain.errors import ConfigError, NonFiniteError
 from xltrain.task import Phase
 
 UpdateResult = tuple[Scalar, Scalar]
-"""A number that is finite if all of the losses were, and the gradient norm before clipping."""
+"""`loss_check`, a number that only tells whether all losses were finite, and the gradient norm before clipping."""
 
 _NO_NORM = -math.inf
 """The gradient norm of a step whose total weight turns out to be 0 on the device. It is neither logged nor an error."""
@@ -64,7 +67,7 @@ class TrainStep:
             names.taken.add("train/skipped_steps")
 
     def run(self, micro_batches: MicroBatches, number: int) -> None:
-        """Make the run's step `number`, counted from 1."""
+        """Train on `micro_batches`. `number` is this step's number in the run, counted from 1."""
         self._strategy.batches_trained += len(micro_batches.batches)
         if self.modes.switchable:
             self.modes.train()
@@ -76,7 +79,7 @@ class TrainStep:
         )
         for update in self._updates:
             if number % update.phase.every == 0:
-                self._accumulate(update, update.apply(batches), number)
+                self._record_update(update, update.apply(batches), number)
         for schedule in self._step_schedules:
             schedule.advance()
         if self._on_update is not None:
@@ -124,16 +127,17 @@ class TrainStep:
             return [part for result in results for part in result]
 
         parts = capture.step(micro_batches, due, work, self._step_metrics)
-        for update, losses, norm in zip(due, parts[::2], parts[1::2], strict=True):
-            self._accumulate(update, None if norm is None else (losses, norm), number)
+        for update, loss_check, norm in zip(due, parts[::2], parts[1::2], strict=True):
+            self._record_update(update, None if norm is None else (loss_check, norm), number)
         for schedule in self._step_schedules:
             schedule.advance()
 
-    def _accumulate(self, update: PhaseUpdate, result: UpdateResult | None, number: int) -> None:
+    def _record_update(self, update: PhaseUpdate, result: UpdateResult | None, number: int) -> None:
+        """After an update: collect its metrics and learning rates, and have the guard check its loss and norm."""
         self.metrics.take(self._step_metrics)
         if result is not None:
-            losses, norm = result
-            self._guard.check_update(number, update.phase.name, losses, norm)
+            loss_check, norm = result
+            self._guard.check_update(number, update.phase.name, loss_check, norm)
             self.metrics.add(update.prefix + "grad_norm", norm, 1, True)
             self._learning_rates[update] = [group["lr"] for group in update.phase.optimizer.param_groups]
 
@@ -207,7 +211,8 @@ class PhaseUpdate:
                 "tensor, or Out(None, weight=0) to pass over a batch."
             )
         if isinstance(weight, Tensor):
-            # A mean over no items is NaN, and counts as 0. A negative weight, which the host would refuse, becomes NaN.
+            # A mean over no items is NaN, and must count as 0. `sqrt` gives that 0 without a device sync, and NaN for a
+            # negative weight, which the host would refuse.
             value = torch.where(weight > 0, value, weight.sqrt())
         elif weight:
             self._has_weight = True
@@ -219,17 +224,17 @@ class PhaseUpdate:
         """Leave the clipped, weighted mean gradient in each `grad`. Returns the result, `empty` and `nonfinite`."""
         self._has_weight = False
         # Gradient accumulation, then the all-reduce. The gradients are now weighted sums.
-        total_weight, losses = self._gradients.compute(batches, params)
+        total_weight, loss_check = self._gradients.compute(batches, params)
         grads = self._strategy.local_grads(_dense_gradients(params, self._sparse))
         if not grads or not (isinstance(total_weight, Tensor) or total_weight):
             return None, None, False
-        # An optimizer that is not fused must read `empty` on the host, so it is left out if this rank has had a weight.
-        # Not under fp16, where all ranks must take the same branch in `_step_optimizer`.
+        # `empty` costs an unfused optimizer a device sync, so it is None if this rank knows of a weight above 0.
+        # Under fp16 it is always passed, since all ranks must take the same branch in `_step_optimizer`.
         may_be_empty = not self._has_weight or self._scaler is not None
         empty = total_weight == 0 if may_be_empty and isinstance(total_weight, Tensor) else None
-        self._average(grads, total_weight, empty, losses)
+        self._average(grads, total_weight, empty, loss_check)
         norm = self._strategy.grad_norm(grads)
-        nonfinite = _is_nonfinite(losses, norm, self._skipping, self._scaler is not None)
+        nonfinite = _is_nonfinite(loss_check, norm, self._skipping, self._scaler is not None)
         if empty is not None and isinstance(nonfinite, Tensor):
             nonfinite = nonfinite & ~empty
         if nonfinite is not True:
@@ -239,13 +244,14 @@ class PhaseUpdate:
                 self._on_before_update()
         if empty is not None:
             norm = torch.where(empty, _NO_NORM, norm)
-        return (losses, norm), empty, nonfinite
+        return (loss_check, norm), empty, nonfinite
 
-    def _average(self, grads: list[Tensor], total_weight: Scalar, empty: Tensor | None, losses: Scalar) -> None:
+    def _average(self, grads: list[Tensor], total_weight: Scalar, empty: Tensor | None, loss_check: Scalar) -> None:
         """Divide the summed gradients by their total weight, and under fp16 by the loss scale."""
         scaler = self._scaler
         if scaler is not None:
-            total_weight = total_weight + 0 * losses  # The scaler skips a NaN loss only if the gradients are NaN too.
+            # The scaler skips a NaN loss only if the gradients are NaN too.
+            total_weight = total_weight + 0 * loss_check
         if not isinstance(total_weight, Tensor):
             if total_weight != 1:
                 divide_each(grads, total_weight)
@@ -259,6 +265,7 @@ class PhaseUpdate:
             scaler.scaler.unscale_(self.phase.optimizer)
 
     def _step_optimizer(self, empty: Tensor | None, nonfinite: bool | Tensor, norm: Scalar) -> None:
+        """Change the weights, unless the update is cancelled. A `Stepper`'s argument is the condition to skip on."""
         scaler = self._scaler
         if scaler is None:
             if isinstance(nonfinite, Tensor):

@@ -24,13 +24,13 @@ _MAX_VALUE_LENGTH = 6000
 
 
 class MLflow(Tracker):
-    """Sends a run to MLflow, as one run across resumes and tests. It needs the `mlflow` extra.
+    """Sends a run to MLflow, where its resumes and later `mode=test` commands continue it. Needs the `mlflow` extra.
 
     Args:
-        experiment: By default `MLFLOW_EXPERIMENT_NAME`, or else `xltrain`. It is made if it is missing.
+        experiment: The experiment's name, created if missing. By default `MLFLOW_EXPERIMENT_NAME`, or else `xltrain`.
         uri: The server or store, such as `sqlite:///mlflow.db`. By default, MLflow's own choice.
-        name: By default, the end of the run folder's path.
-        tags: For a new run. A sweep's job also gets the tag `group`.
+        name: The run's name. By default, the end of the run folder's path.
+        tags: Set when the run is created. A sweep's job also gets the tag `group`, with the sweep's name.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class MLflow(Tracker):
         self._flush_at = 0.0
 
     def start(self, run: Run, run_id: str | None) -> str:
-        """Open MLflow's run `run_id` again, or a new one for `run`."""
+        """Reopen the MLflow run `run_id`, or create one for `run` if that is None. Returns the MLflow run's id."""
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient, get_tracking_uri
 
@@ -72,15 +72,15 @@ class MLflow(Tracker):
         return self._run_id
 
     def log_config(self, config: dict[str, Any]) -> None:
-        """Keep `config` as parameters. Those cannot change, so a resumed run's new values are tags, `resumed.<key>`."""
+        """Log `config` as params. Those are immutable, so a value that a resume changes is the tag `resumed.<key>`."""
         from mlflow.entities import Param, RunTag
 
-        known, params = self._client.get_run(self._run_id).data, _flat_params(config)
-        new = [Param(key, value) for key, value in params.items() if key not in known.params]
+        logged, params = self._client.get_run(self._run_id).data, _flat_params(config)
+        new = [Param(key, value) for key, value in params.items() if key not in logged.params]
         tags = [
             RunTag(_valid_key(f"resumed.{key}"), value)
             for key, value in params.items()
-            if known.params.get(key, value) != value or f"resumed.{key}" in known.tags
+            if logged.params.get(key, value) != value or f"resumed.{key}" in logged.tags
         ]
         self._client.log_batch(self._run_id, params=new, tags=tags)
 
@@ -94,11 +94,11 @@ class MLflow(Tracker):
             self.flush()
 
     def log_text(self, name: str, text: str, step: int) -> None:
-        """Keep `text` as the artifact `<name>/<step>.md`."""
+        """Log `text` as the artifact `<name>/<step>.md`."""
         self._log_file(name, f"{step:09}.md", text.encode(errors="backslashreplace"))
 
     def log_image(self, name: str, image: bytes, step: int) -> None:
-        """Keep `image` as the artifact `<name>/<step>.png`, or `.gif`."""
+        """Log `image` as the artifact `<name>/<step>.png`, or `.gif`."""
         suffix = "gif" if image.startswith(b"GIF") else "png"
         self._log_file(name, f"{step:09}.{suffix}", image)
 
@@ -112,7 +112,7 @@ class MLflow(Tracker):
             self._flush_at = time.monotonic() + _FLUSH_INTERVAL_SECONDS
 
     def finish(self, status: str) -> None:
-        """Close MLflow's run with `status`, and the best checkpoint's metrics."""
+        """Log the best checkpoint's metrics, and end the MLflow run with `status`."""
         run, self._run = self._run, None
         assert run is not None
         try:
@@ -140,7 +140,7 @@ class MLflow(Tracker):
 
 
 def _valid_key(name: str) -> str:
-    """`name` as MLflow accepts it: few kinds of characters, and as a path it stays inside its folder."""
+    """`name`, cut to MLflow's limit, with `_` for the characters it refuses and for path parts such as `..`."""
     parts = re.sub(r"[^\w\-. /]", "_", name)[:_MAX_KEY_LENGTH].split("/")
     return "/".join(re.sub(r"^\.*$|^\.\.", "_", part) for part in parts)
 

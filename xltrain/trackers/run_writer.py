@@ -1,6 +1,6 @@
 """`run.writer`: a `SummaryWriter` that writes to the run's event file, and copies what it can to the other trackers.
 
-It is apart from `tensorboard.py` because `torch.utils.tensorboard` is slow to import.
+It is a separate module from `tensorboard.py` because `torch.utils.tensorboard` is slow to import.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ class RunWriter(RedirectedSummaryWriter):
     def add_text(
         self, tag: str, text_string: str, global_step: int | None = None, walltime: float | None = None
     ) -> None:
-        """As torch's, with secrets redacted."""
+        """`SummaryWriter.add_text`, with secrets redacted."""
         super().add_text(tag, redacted(text_string), global_step, walltime)
 
     def add_metrics(self, metrics: dict[str, float], step: int) -> None:
-        """Write the run's own metrics, which the other trackers have already."""
+        """Write the engine's metrics to the event file only, since the engine sends them to other trackers itself."""
         self._events.add_scalars(metrics, step)
 
     def close(self) -> None:

@@ -1,7 +1,10 @@
 """Keeps secrets out of a config's text. `_utils/redaction.py` recognizes them, and keeps them out of messages.
 
 As soon as a URL is read, its password or signature moves to an environment variable, and `${oc.env:...}` replaces it.
-So no file that Hydra, a sweeper or a launcher writes can contain it, and from there on every secret is a variable.
+So no file that Hydra, a sweeper or a launcher writes can contain it. The variable is named after the secret's
+`identity`: its URL without the secrets, and which part of the URL it is.
+
+A config is `unresolved` while it still has its `${...}` interpolations. A resolver is OmegaConf's `${name:arguments}`.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ from xltrain._utils.urls import refuse_credentials
 from xltrain.app.config.interpolation import literal
 from xltrain.app.config.keys import walk
 
-# A reference to another key has no colon. Any resolver may fetch a secret, as `${oc.env:TOKEN}` does.
+# The colon tells a resolver, which may fetch a secret as `${oc.env:TOKEN}` does, from a reference such as `${a.b}`.
 _RESOLVER_CALL = re.compile(r"\$\{.*:", re.DOTALL)
 _ENV_CALL = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w+)""")
 _INTERPOLATION = re.compile(r"(\$\{(?:[^{}]|\$\{[^{}]*\})*\})")
@@ -31,7 +34,7 @@ _STORAGE_KEYS = ("engine", "engine.remote", "resume", "init", "checkpoint")
 
 
 def refuse_typed_credentials(overrides: list[str]) -> None:
-    """Refuse credentials in the URL of a run or a checkpoint. Call it before other checks, which quote the override."""
+    """Refuse credentials in a run's or checkpoint's URL on the command line. Call it first: other errors quote it."""
     for line in overrides:
         key, _, value = line.lstrip("+").partition("=")
         if key in _STORAGE_KEYS:
@@ -39,17 +42,17 @@ def refuse_typed_credentials(overrides: list[str]) -> None:
 
 
 def move_secrets_to_env(values: Any) -> Any:
-    """Plain `values`, with each secret in their URLs moved to an environment variable."""
+    """A copy of nested dicts and lists, with each secret in their URLs moved to an environment variable."""
     return map_leaves(lambda leaf: replace_url_secrets(leaf, _store_in_env) if isinstance(leaf, str) else leaf, values)
 
 
 def move_override_secrets_to_env(line: str) -> str:
-    """The same for an override. Its secrets are unescaped, as Hydra would have done with `\\=`."""
+    """`move_secrets_to_env` for a `key=value` override. Hydra's escapes, such as `\\=`, are undone in the secret."""
     return replace_url_secrets(line, lambda secret, identity: _store_in_env(re.sub(r"\\(\W)", r"\1", secret), identity))
 
 
 def drop_url_secrets(values: Any) -> Any:
-    """As `move_secrets_to_env`, but no variable is set. For what earlier releases stored, secrets included."""
+    """As `move_secrets_to_env`, but no variable is set. For stored configs, where old releases left secrets."""
 
     def drop(leaf: Any) -> Any:
         if not isinstance(leaf, str):
@@ -64,7 +67,11 @@ def _variable_name(identity: str) -> str:
 
 
 def _store_in_env(secret: str, identity: str) -> str:
-    """A variable that is already set keeps its value, so the command line's secret wins over a file's for one URL."""
+    """Put `secret` in an environment variable, and return the interpolation that reads it.
+
+    No variable is overwritten: another secret for the same URL gets the suffix `_2`, and so on. The command line is
+    read first, so its secret has the plain name, which stored configs refer to.
+    """
     first = _variable_name(identity)
     names = itertools.chain([first], (f"{first}_{number}" for number in itertools.count(2)))
     name = next(name for name in names if os.environ.setdefault(name, secret) == secret)
@@ -72,7 +79,7 @@ def _store_in_env(secret: str, identity: str) -> str:
 
 
 def hide_env_in_hydra_node(hydra: DictConfig) -> None:
-    """Keep the values of variables out of `.hydra/hydra.yaml`, and out of folders named after the overrides."""
+    """Keep environment variables' values out of `.hydra/hydra.yaml`, and out of folders named after the overrides."""
     for name in hydra.job.env_copy:
         hydra.job.env_set[name] = f"${{oc.env:{name}}}"
     dirname = dict(hydra.job.items_ex(resolve=False))["override_dirname"]
@@ -82,7 +89,7 @@ def hide_env_in_hydra_node(hydra: DictConfig) -> None:
 
 
 def register_env_secrets(unresolved: dict[str, Any]) -> None:
-    """Have messages redact the environment variables that a config reads. Call it before the config is resolved."""
+    """Register the environment variables that a config reads, for redaction in messages. Call it before resolving."""
     # A run's folder is no secret, wherever its name comes from.
     searched = unresolved | {"hydra": unresolved["hydra"] | {"run": None, "sweep": None, "overrides": None}}
     names = {name for _, leaf in walk(searched) if isinstance(leaf, str) for name in _ENV_CALL.findall(leaf)}
@@ -97,7 +104,7 @@ def _register_masked(secret: str, identity: str) -> str:
 
 
 def register_resolver_secrets(unresolved: dict[str, Any], resolved: dict[str, Any]) -> None:
-    """Have messages redact the strings that the user's own resolvers have returned."""
+    """Register the strings that the user's own resolvers have returned, for redaction in messages."""
     values = dict(walk(resolved))
     for key, leaf in walk(unresolved):
         if not isinstance(leaf, str) or not isinstance(values.get(key), str) or not _RESOLVER_CALL.search(leaf):
@@ -111,7 +118,7 @@ def register_resolver_secrets(unresolved: dict[str, Any], resolved: dict[str, An
 
 
 def without_secrets(unresolved: dict[str, Any]) -> dict[str, Any]:
-    """The config for trackers and tables: references to other keys are resolved, and calls of resolvers are not."""
+    """The config for trackers and sweep tables: references to other keys are resolved, but not calls of resolvers."""
     unresolved = drop_url_secrets(unresolved)
     try:
         cfg = OmegaConf.create(map_leaves(_escape_resolver_calls, unresolved))

@@ -25,9 +25,10 @@ LOOPBACK = "127.0.0.1"
 
 
 class Rendezvous:
-    """Lets the ranks that torchrun or Slurm started exchange small objects, to agree on their job.
+    """Lets the ranks that torchrun or Slurm started exchange small objects before they have a process group.
 
-    Waits up to `seconds` for all ranks. Rank 0 may be the one that hosts the store, so keep this for the whole run.
+    Waits up to `seconds` for all ranks. Hold a reference for the whole run: on rank 0 this may own the store's server,
+    which stops when it is garbage-collected.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -62,7 +63,8 @@ class Rendezvous:
     def _agree_on_prefix(self, store: Store) -> str:
         """A key prefix that no earlier start has used, which rank 0 makes up and sends to each rank that asks.
 
-        torchrun's store outlives a restart, and its restart count is no use here: each agent counts differently.
+        torchrun's store keeps its keys when it restarts the ranks. Its restart count cannot serve as the prefix, since
+        each node's torchrun has its own count.
         """
         if self._rank != 0:
             prefix = store.get(f"reply/{store.add('requests', 1)}").decode()
@@ -121,9 +123,9 @@ def rank_environment(rank: int, nodes: Sequence[int], host: str, port: int) -> d
 
 
 def host_store(interface: str, port: int = 0) -> TCPStore:
-    """Start a store's server, on a free port by default. It runs for as long as the result is referred to.
+    """Start a `TCPStore` server, on a free port by default. It runs until the result is garbage-collected.
 
-    The socket is bound here, since torch would listen on every interface. To do that, pass an empty `interface`.
+    It listens on the IP address `interface`, or on all if that is "". torch's own socket would always listen on all.
     """
     from torch.distributed import TCPStore
 

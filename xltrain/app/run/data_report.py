@@ -1,4 +1,7 @@
-"""`mode=check`: has `xltrain.data` examine each configured loader, and prints the findings as a report."""
+"""Prints the report of `mode=check`, a dry run of the loaders. `data/check.py` reads them and returns `Findings`.
+
+A pass is one iteration over a loader, from start to end. A fault is a finding on which a real run would fail.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,8 @@ _EpochPolicy = Length | Steps | Exhaust | None
 def check_data(splits: Mapping[str, Data], settings: Settings, epoch: _EpochPolicy) -> int:
     """Print a report on each loader. Returns the exit status: 1 if a run on this data would fail."""
     loader_wait, timeout = LoaderWait(), parse_duration("timeout", settings.timeout)
-    guard = SignalGuard(SyncedFlags(Communicator()), loader_wait, 0, timeout)
+    # Only its watchdog is used, which interrupts a loader that hangs.
+    guard = SignalGuard(SyncedFlags(Communicator()), loader_wait, rank=0, timeout=timeout)
     faults = warnings = 0
     for name, data in splits.items():
         limit = getattr(settings, _limit_key(name), None)
@@ -54,24 +58,24 @@ def _report_rows(found: Findings, epoch: _EpochPolicy) -> Iterator[tuple[str, st
 
 def _findings_rows(found: Findings, first: Pass) -> Iterator[tuple[str, str]]:
     if first.ended:
-        yield "a pass", _size(first)
+        yield "a pass", _describe_size(first)
     else:
         key = _limit_key(found.name)
-        yield "a pass", f"more than {_size(first)}; the check stopped there (engine.{key}=N reads up to N)"
-    yield "length", _length(found, first)
+        yield "a pass", f"more than {_describe_size(first)}; the check stopped there (engine.{key}=N reads up to N)"
+    yield "length", _describe_length(found, first)
     if found.second is not None:
         works = "works" + " once the spent source is rebuilt" * found.rebuilt
         yield "second pass", f"{works}; {_compare_passes(first, found.second)}"
     if found.repeatable is not None:
         yield "same seed", {True: "gives the same batches", False: "gives other batches"}[found.repeatable]
-    yield "workers", _workers(found)
-    yield "processes", _processes(found)
+    yield "workers", _describe_workers(found)
+    yield "processes", _describe_processes(found)
     if found.name == "train":
         yield "resume", found.resume
     if first.corpora:
-        yield "corpora", _corpus_shares(first, found.packed)
-    yield "repeats", _repeats(first)
-    yield "shapes", _shapes(first, found.second)
+        yield "corpora", _describe_corpora(first, found.packed)
+    yield "repeats", _describe_repeats(first)
+    yield "shapes", _describe_shapes(first, found.second)
     if found.batches_per_second is not None:
         speed = _format_rate(found.batches_per_second)
         yield "speed", f"{speed} batches a second; the first takes {found.first_batch_seconds:.2f} s"
@@ -95,19 +99,19 @@ def _format_rate(rate: float) -> str:
 
 
 def _limit_key(name: str) -> str:
-    """The `engine` key that limits the batches of the loader called `name`."""
+    """The `engine` key that limits the batches of the loader `name`, such as "train" or "val/wiki"."""
     stage = name.partition("/")[0].replace("predict", "test")
     return f"limit_{stage}_batches"
 
 
-def _size(one: Pass) -> str:
-    if one.samples is None:
-        return f"{counted(one.batches, 'batch')}, an unknown number of samples"
-    return f"{counted(one.batches, 'batch')}, {counted(one.samples, 'sample')}"
+def _describe_size(data_pass: Pass) -> str:
+    if data_pass.samples is None:
+        return f"{counted(data_pass.batches, 'batch')}, an unknown number of samples"
+    return f"{counted(data_pass.batches, 'batch')}, {counted(data_pass.samples, 'sample')}"
 
 
 def _length_is_correct(found: Findings, first: Pass) -> bool | None:
-    """None if there is no length, or the check stopped before it could tell."""
+    """Whether `len(loader)` matches the pass. None if there is no length, or the check stopped before it could tell."""
     if found.length is None:
         return None
     if first.ended:
@@ -117,7 +121,7 @@ def _length_is_correct(found: Findings, first: Pass) -> bool | None:
     return None
 
 
-def _length(found: Findings, first: Pass) -> str:
+def _describe_length(found: Findings, first: Pass) -> str:
     if found.length is None:
         return f"none: {found.no_length}"
     stated, is_correct = counted(found.length, "batch"), _length_is_correct(found, first)
@@ -148,11 +152,12 @@ def _compare_passes(first: Pass, second: Pass) -> str:
             return f"reshuffled, in {counted(second.batches, 'batch')}"
         return "reshuffled"
     if first.samples != second.samples:
-        return f"has another size: {_size(second)}"
+        return f"has another size: {_describe_size(second)}"
     return "its samples differ, as under random transforms, so their order can't be compared"
 
 
-def _workers(found: Findings) -> str:
+def _describe_workers(found: Findings) -> str:
+    """How the data is sharded among the DataLoader's workers."""
     if found.workers == 0:
         return "none"
     if found.workers == 1:
@@ -166,7 +171,8 @@ def _workers(found: Findings) -> str:
     return f"{found.workers}; it divides itself among them" + (", says shard=self" * (found.shard == "self"))
 
 
-def _processes(found: Findings) -> str:
+def _describe_processes(found: Findings) -> str:
+    """How the data would be sharded among the ranks of a distributed run."""
     if found.shard == "self":
         return "it divides itself among them, says shard=self"
     if found.shard == "split":
@@ -178,27 +184,31 @@ def _processes(found: Findings) -> str:
     return "the engine divides it, unless a run on several finds that it divides itself"
 
 
-def _corpus_shares(first: Pass, packed: bool) -> str:
+def _describe_corpora(first: Pass, packed: bool) -> str:
+    """How much of a mixture came from each of its datasets."""
     shares = ", ".join(f"{name} {amount / first.corpora.total():.1%}" for name, amount in first.corpora.most_common())
     return f"{shares} of the {'tokens' if packed else 'samples'}"
 
 
-def _repeats(first: Pass) -> str:
+def _describe_repeats(first: Pass) -> str:
     if not first.repeats:
         return "none"
     return f"{first.repeats:,} of {len(first.fingerprints):,} samples equal an earlier one of the pass"
 
 
 def _distinct_shapes(first: Pass, second: Pass | None) -> list[tuple[tuple[int, ...], ...]]:
+    """Each combination of tensor shapes that a batch has had, the most frequent first."""
     return [shapes for shapes, _ in (first.shapes + (second or Pass()).shapes).most_common()]
 
 
-def _shapes(first: Pass, second: Pass | None) -> str:
+def _describe_shapes(first: Pass, second: Pass | None) -> str:
     distinct = _distinct_shapes(first, second)
     if distinct == [()]:
         return "none: the batches hold no tensors"
-    largest = [max(shapes, key=len, default=()) for shapes in distinct]
-    shown = ", ".join("x".join(map(str, shape)) or "scalar" for shape in largest[:4]) + ", ..." * (len(distinct) > 4)
+    highest_ndim = [max(shapes, key=len, default=()) for shapes in distinct]
+    shown = ", ".join("x".join(map(str, shape)) or "scalar" for shape in highest_ndim[:4]) + ", ..." * (
+        len(distinct) > 4
+    )
     text = f"{len(distinct):,} ({shown}), so XLA compiles the step at least {counted(len(distinct), 'time')}"
     return text + "; batch(buckets=...) and pad() of xltrain.data make them few" * (len(distinct) > _MANY_SHAPES)
 

@@ -1,4 +1,7 @@
-"""Sits between any sweeper and any launcher: skips finished jobs, and keeps a failed job from ending the sweep."""
+"""Skips a sweep's finished jobs, and keeps a failed job from ending the sweep.
+
+In Hydra, a sweeper proposes jobs as lists of overrides, and a launcher runs them. `Dispatcher` sits between the two.
+"""
 
 from __future__ import annotations
 
@@ -23,24 +26,33 @@ from xltrain.errors import ConfigError
 
 
 class Dispatcher:
-    """Takes the launcher's place in the sweeper, which only ever calls `launch`."""
+    """Takes the launcher's place in the sweeper, which only ever calls `launch`.
+
+    Args:
+        composer: Builds and checks a job's config from its overrides.
+        index: The sweep folder's list of jobs, including those of earlier commands.
+        objective: The metric whose value is a job's result.
+        is_search: Whether the sweeper may use the results, as Optuna does. False for Hydra's basic grid sweeper.
+    """
 
     def __init__(self, composer: JobComposer, index: JobIndex, objective: Objective, is_search: bool) -> None:
         self.jobs: list[SweepJob] = []
-        """Those that the sweeper has proposed in this command. The index may hold more."""
+        """The jobs that the sweeper has proposed in this command. The index may hold more."""
         self._composer = composer
         self._index = index
         self._objective = objective
         self._is_search = is_search
         self._invalid: set[int] = set()
+        """The numbers of the jobs whose config is invalid."""
         self._to_launch: dict[tuple[str, ...], tuple[SweepJob, Sequence[str]]] = {}
+        """From the overrides that the launcher gets, to the job and the overrides that the sweeper proposed."""
 
     def wrap(self, launcher: Launcher, devices: DeviceAllocator | None) -> Dispatcher:
-        """Pass jobs on to `launcher`. `devices` is given for xltrain's own launcher, and None for any other."""
+        """Pass jobs on to `launcher`, and return self. `devices` is None unless it is xltrain's own launcher."""
         self._launcher = launcher
         if devices is not None:
             pool: JobPool = launcher.pool  # type: ignore[attr-defined]
-            pool.compose, pool.on_job_end, pool.devices = self._launch_config, self._write_table, devices
+            pool.compose, pool.on_job_end, pool.devices = self._config_for_launch, self._write_results_csv, devices
             pool.objective = self._objective.name
         return self
 
@@ -48,7 +60,7 @@ class Dispatcher:
         """Launch those of the proposed jobs that have not completed, and return a result for every one."""
         jobs = [self._find_or_add(overrides) for overrides in job_overrides]
         self._index.save()
-        self._write_table()
+        self._write_results_csv()
         finished = {job.number for job in jobs if job.status == "completed" and not job.is_stale}
         if finished:
             numbers = ", ".join(f"#{number}" for number in sorted(finished))
@@ -60,7 +72,7 @@ class Dispatcher:
         }
         if self._to_launch:
             self._launcher.launch(list(self._to_launch), initial_job_idx=initial_job_idx)
-            self._write_table()
+            self._write_results_csv()
         return [self._result(job) for job in jobs]
 
     def _find_or_add(self, proposed: Sequence[str]) -> SweepJob:
@@ -71,7 +83,7 @@ class Dispatcher:
         try:
             proposed_job = self._composer.compose(proposed)
         except ConfigError as error:
-            # A search can draw a bad mix of values that are each good.
+            # A search can sample values that are valid one by one, but not together.
             settings = {"overrides": overrides}
             job = self._index.find(settings, used) or self._index.add(str(number), overrides, settings)
             job.folder.mkdir(parents=True, exist_ok=True)
@@ -88,6 +100,7 @@ class Dispatcher:
         return job
 
     def _explain_changed_config(self, new: SweepJob) -> None:
+        """If an earlier job had the same overrides, tell the user why `new` runs all the same."""
         for old in reversed(self._index.jobs):
             if old.overrides == new.overrides and old.fingerprint != new.fingerprint:
                 keys = sorted(differing_keys(job_settings(old.settings), new.settings))
@@ -104,14 +117,14 @@ class Dispatcher:
             f"hydra.sweep.subdir={quoted(self._index.subdir(job))}",
         ]
 
-    def _launch_config(self, launched: Sequence[str]) -> DictConfig:
+    def _config_for_launch(self, launched: Sequence[str]) -> DictConfig:
         """What composing the `launched` overrides would give, from the composer's cache."""
         job, overrides = self._to_launch[tuple(launched)]
         return self._composer.compose(overrides).config_in_folder(
             job.number, self._index.folder, self._index.subdir(job)
         )
 
-    def _write_table(self) -> None:
+    def _write_results_csv(self) -> None:
         write_csv(self._index, self._objective)
 
     def _result(self, job: SweepJob) -> JobReturn:
@@ -120,7 +133,7 @@ class Dispatcher:
         value = objective.value(job)
         result = JobReturn(overrides=job.overrides, status=JobStatus.COMPLETED)
         result.return_value = value
-        # A grid stops at a failed result, and has no use for values. A search must be told of a failure.
+        # Hydra's grid sweeper would raise at a failed result, so only a search is told of a failure.
         if self._is_search and (value is None or not math.isfinite(value)):
             message = objective.missing_metric_message([job])
             if message:

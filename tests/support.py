@@ -6,6 +6,7 @@ import json
 import random
 import warnings
 import weakref
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import xltrain as xt
 
+CHECKOUT = Path(__file__).parents[1]
 SGD = functools.partial(torch.optim.SGD, lr=0.1)
 
 

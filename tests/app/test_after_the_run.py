@@ -1,5 +1,6 @@
 """`xt.load`, `mode=export`, `mode=validate` and `predictions=jsonl`."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -10,7 +11,6 @@ from safetensors.torch import load_file
 
 import xltrain as xt
 from tests.support import Net, assert_same, batches, engine
-from xltrain.app.run.predictions import write_json_lines
 
 MODULE = """
 import torch, toy
@@ -27,6 +27,10 @@ class Tied(toy.Line):
 class Exports(toy.Line):
     def export(self, folder):
         (folder / "mine.txt").write_text(str(self.training))
+
+class Predicts(toy.Line):
+    def predict_step(self, batch):
+        return OUTPUT(batch[0])
 
 class Thaws(Tied):
     def __init__(self, width):
@@ -137,6 +141,20 @@ def test_predictions_have_a_line_a_sample_in_the_datas_order(project, processes)
     assert [line[1] for line in lines] == pytest.approx(xt.load("run").net(inputs).squeeze(1).tolist(), abs=1e-6)
 
 
+@pytest.fixture
+def predict(project, monkeypatch):
+    """Runs `predictions=jsonl` on the ids up to `size`, in batches of 2, where `predict_step` gives `output(ids)`."""
+    monkeypatch.syspath_prepend(project.root)
+
+    def run(output, size, status=0):
+        importlib.import_module("tasks").OUTPUT = output
+        data = f"dataset.test.first=0 dataset.test.size={size} loader.batch_size=2"
+        task = "experiment=toy model._target_=tasks.Predicts accel=cpu"
+        return project.run(f"{task} {data} mode=predict predictions=jsonl hydra.run.dir=run", status)
+
+    return run
+
+
 @pytest.mark.parametrize(
     ("output", "line"),
     [
@@ -150,17 +168,21 @@ def test_predictions_have_a_line_a_sample_in_the_datas_order(project, processes)
         (lambda ids: [{"id": n} for n in ids], lambda n: {"id": n}),
     ],
 )
-def test_each_kind_of_output_is_split_into_samples(tmp_path, output, line):
-    outputs = [(index, output(ids), len(ids)) for index, ids in enumerate(batches(range(5), 2))]
-    write_json_lines(tmp_path / "lines", outputs[::-1], rank=0, world_size=1)
-    assert list(map(json.loads, (tmp_path / "lines").read_text().splitlines())) == list(map(line, range(5)))
+def test_each_kind_of_output_is_split_into_samples(predict, output, line):
+    predict(output, 5)
+    lines = Path("run/predictions/predictions.jsonl").read_text().splitlines()
+    assert list(map(json.loads, lines)) == list(map(line, range(5)))
 
 
-def test_an_output_whose_samples_cannot_be_told_is_refused(tmp_path):
-    with pytest.raises(xt.ConfigError, match="samples or fields"):
-        write_json_lines(tmp_path / "lines", [(0, [torch.ones(2), torch.ones(2)], 2)], rank=0, world_size=1)
-    with pytest.raises(xt.ConfigError, match=r"\['states'\] is a Tensor with 7 entries for a batch of 2"):
-        write_json_lines(tmp_path / "lines", [(0, {"states": torch.ones(7, 2)}, 2)], rank=0, world_size=1)
+@pytest.mark.parametrize(
+    ("output", "words"),
+    [
+        ([torch.ones(2), torch.ones(2)], "samples or fields"),
+        ({"states": torch.ones(7, 2)}, "['states'] is a Tensor with 7 entries for a batch of 2"),
+    ],
+)
+def test_an_output_whose_samples_cannot_be_told_is_refused(predict, output, words):
+    assert words in predict(lambda ids: output, 2, status=2).err
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -174,6 +196,5 @@ def test_an_output_whose_samples_cannot_be_told_is_refused(tmp_path):
         (torch.tensor(0.5), torch.tensor(1.0)),
     ],
 )
-def test_two_fields_are_not_taken_for_a_batch_of_two(tmp_path, output, count):
-    with pytest.raises(xt.ConfigError, match="safe in the .pt files"):
-        write_json_lines(tmp_path / "lines", [(index, output, 2) for index in range(count)], rank=0, world_size=1)
+def test_two_fields_are_not_taken_for_a_batch_of_two(predict, output, count):
+    assert "safe in the .pt files" in predict(lambda ids: output, 2 * count, status=2).err

@@ -2,16 +2,19 @@
 
 import itertools
 import random
+import sys
 import threading
+import types
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 import xltrain as xt
-from xltrain.app.run.data_report import check_data
+from tests.data import chains
+from tests.data.test_seeking import numbers
+from tests.support import Net, engine
 from xltrain.data import mix, source
-from xltrain.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -50,13 +53,17 @@ class OneShot(IterableDataset):
 
 
 @pytest.fixture
-def checked(capsys):
-    """The report on one loader, by label."""
+def checked(toy_project, monkeypatch):
+    """The report on what `build()` returns, by label. `split` says where it goes under `dataset`."""
+    module = types.ModuleType("checked_data")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
 
-    def run(data, name="train", epoch=None, **settings):
-        status = check_data({name: data if isinstance(data, xt.Data) else xt.Data(data)}, Settings(**settings), epoch)
-        rows = {"status": status, "warning": ""}
-        for line in capsys.readouterr().out.splitlines():
+    def run(build, overrides="", split="train", status=0):
+        module.build = lambda: build()
+        command = f"mode=check loader=prebatched +dataset.{split}._target_=checked_data.build {overrides}"
+        answer = toy_project.run(command, status)
+        rows = {"warning": "", "verdict": answer.out.rpartition("check: ")[2], "stderr": answer.err}
+        for line in answer.out.splitlines():
             if line.startswith("  "):
                 label = line[:15].strip()
                 rows[label] = rows.get(label, "") + line[15:]
@@ -75,7 +82,7 @@ def test_sound_map_style_data(checked):
     assert rows["shapes"].startswith("2 (8x3, 2x3)")
     assert float(rows["speed"].split()[0].replace(",", "")) > 0
     assert rows["use"].startswith("epoch=length")
-    assert (rows["status"], rows["warning"]) == (0, "")
+    assert rows["warning"] == ""
 
 
 def test_a_mixtures_shares_and_its_way_to_resume(checked):
@@ -106,14 +113,14 @@ def test_a_stream_that_ignores_its_workers(checked):
     rows = checked(loader)
     assert "ignores workers" in rows["workers"]
     assert (rows["a pass"], rows["repeats"]) == ("5 batches, 20 samples", "none")
-    trusted = checked(xt.Data(loader, shard="self"))
+    trusted = checked(loader, "loader.shard=self")
     assert trusted["repeats"].startswith("20 of 40 samples")
     assert "loader.shard" in trusted["warning"]
 
 
 def test_what_a_run_would_refuse_is_a_fault(checked):
-    rows = checked(lambda: (batch for batch in DataLoader(Numbers(20), batch_size=4, num_workers=2)))
-    assert rows["status"] == 1 and "once for each worker" in rows["FAULT"]
+    rows = checked(lambda: (batch for batch in DataLoader(Numbers(20), batch_size=4, num_workers=2)), status=1)
+    assert "once for each worker" in rows["FAULT"]
 
 
 @pytest.mark.slow
@@ -121,14 +128,16 @@ def test_a_one_shot_dataset_is_rebuilt_from_a_function_and_fails_as_an_object(ch
     rows = checked(lambda: DataLoader(OneShot(), batch_size=4))
     assert "OneShot.__len__ raised TypeError" in rows["length"]
     assert rows["second pass"] == "works once the spent source is rebuilt; reshuffled"
-    spent = checked(DataLoader(OneShot(), batch_size=4))
-    assert (spent["status"], spent["a pass"]) == (1, "5 batches, 20 samples")
-    assert "spent" in spent["FAULT"]
+    loader = DataLoader(OneShot(), batch_size=4)
+    spent = checked(lambda: loader, status=1)
+    assert spent["a pass"] == "5 batches, 20 samples"
+    assert "a generator that has been read already" in spent["FAULT"]
+    with pytest.raises(xt.DataError, match="spent"):
+        engine(max_epochs=2).fit(Net(), DataLoader(OneShot(), batch_size=4))
 
 
 def test_a_policy_that_the_data_cannot_serve_is_a_fault(checked):
-    rows = checked(lambda: DataLoader(Numbers(9)), epoch=xt.Length())
-    assert rows["status"] == 1
+    rows = checked(lambda: DataLoader(Numbers(9)), "epoch=length", status=1)
     assert "Numbers has no __len__" in rows["FAULT"]
 
 
@@ -141,16 +150,16 @@ def test_an_endless_stream_is_read_within_bounds(checked, monkeypatch):
     assert rows["a pass"].startswith("more than 40 batches")
     assert rows["use"].startswith("epoch=steps")
     assert "never ends" in rows["warning"]
-    assert "never ends" not in checked(endless, epoch=xt.Steps(5))["warning"]
-    assert checked(endless, limit_train_batches=70)["a pass"].startswith("more than 70 batches")
-    assert "engine.limit_val_batches" in checked(endless, "val/news")["warning"]
+    assert "never ends" not in checked(endless, "epoch=steps epoch.steps=5")["warning"]
+    assert checked(endless, "engine.limit_train_batches=70")["a pass"].startswith("more than 70 batches")
+    assert "engine.limit_val_batches" in checked(endless, split="val.news")["warning"]
     monkeypatch.setattr("xltrain.data.check.MOST_SECONDS", 0)
     assert checked(endless)["a pass"].startswith("more than 1 batch,")
 
 
 def test_only_training_data_must_be_shuffled(checked):
     assert "same order in every pass" in checked(lambda: DataLoader(Numbers(20)))["warning"]
-    assert checked(lambda: DataLoader(Numbers(20)), "val")["warning"] == ""
+    assert checked(lambda: DataLoader(Numbers(20)), split="val")["warning"] == ""
 
 
 def test_an_unseeded_shuffle_is_found(checked):
@@ -172,12 +181,62 @@ def test_samples_are_recognised_under_any_padding(checked, buckets):
 
 
 def test_a_blocked_loader_is_a_fault_after_the_timeout(checked):
-    rows = checked(lambda: (threading.Event().wait(60) for _ in range(2)), timeout="1s")
-    assert rows["status"] == 1
+    rows = checked(lambda: (threading.Event().wait(60) for _ in range(2)), "engine.timeout=1s", status=1)
     assert "timeout=1s" in rows["FAULT"]
 
 
 def test_no_batches_is_a_fault_and_the_users_own_error_passes_through(checked):
-    assert "no batches" in checked(list)["FAULT"]
-    with pytest.raises(ZeroDivisionError):
-        checked(lambda: (torch.ones(1) * (1 / number) for number in (1, 0)))
+    assert "no batches" in checked(lambda: DataLoader([]), status=1)["FAULT"]
+    rows = checked(lambda: (torch.ones(1) * (1 / number) for number in (1, 0)), status=1)
+    assert "Traceback" in rows["stderr"] and "ZeroDivisionError" in rows["stderr"] and "FAULT" not in rows
+
+
+@pytest.mark.parametrize("count", [2, 50])
+def test_the_shares_are_those_of_the_tokens_in_the_batches_that_were_read(checked, count):
+    def build():
+        parts = {"long": source([[1] * 9], seek=True).repeat(), "short": source([[2]], seek=True).repeat()}
+        return mix(parts).pack(50).shuffle(3).batch(4)
+
+    plain = build()
+    plain.set_epoch(0)
+    share = sum(int((batch.tokens == 1).sum()) for batch in itertools.islice(plain, count)) / (count * 4 * 50)
+    assert share == pytest.approx(0.9, abs=0.02 if count == 50 else 0.1)
+    rows = checked(build, f"engine.limit_train_batches={count}")
+    assert rows["corpora"] == f"long {share:.1%}, short {1 - share:.1%} of the tokens"
+    assert "by position" in rows["resume"]
+
+
+def without_repeats(stateful=False):
+    seen = set()
+
+    def is_new(number):
+        return number not in seen and not seen.add(number)
+
+    return source(range(20), shuffle=True, seek=True).filter(is_new, stateful=stateful).map(lambda n: torch.tensor([n]))
+
+
+def every_third():
+    counter = itertools.count()
+    return (
+        source(range(2000), shuffle=True, seek=True).filter(lambda _: next(counter) % 3 == 0, random=False).batch(500)
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "says"),
+    [
+        (every_third, "filter(<lambda>) gives another result"),
+        (without_repeats, "filter(is_new) gives another result"),
+        (lambda: numbers().map(chains.shuffle_tokens, random=False), "map(shuffle_tokens) draws random numbers"),
+        (lambda: numbers().flat_map(chains.halves).pack(4).batch(2), None),
+    ],
+)
+def test_a_stage_that_breaks_its_promise_is_named(checked, build, says):
+    rows = checked(build, "loader.reload=true")
+    assert rows["warning"].startswith(says or "")
+    assert f"0 faults, {'1 warning' if says else '0 warnings'};" in rows["verdict"]
+
+
+def test_a_stage_that_says_it_keeps_state_is_accepted(checked):
+    rows = checked(lambda: without_repeats(stateful=True), "loader.reload=true")
+    assert rows["warning"] == "" and "replay" in rows["resume"]

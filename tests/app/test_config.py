@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from xltrain._utils.bundled import bundled_root
+from tests.support import CHECKOUT
 from xltrain.app.config.compose import start_hydra
 from xltrain.app.config.interpolation import literal
 from xltrain.app.config.job import Job
@@ -32,7 +32,7 @@ def test_help_lists_own_and_bundled_experiments(toy_project):
     text = toy_project.run("").out
     assert text == toy_project.run("--help").out
     assert "A line through some points." in text
-    for file in (bundled_root() / "conf" / "experiment").glob("*.yaml"):
+    for file in (CHECKOUT / "conf" / "experiment").glob("*.yaml"):
         assert f"\n  {file.stem} " in text
 
 
@@ -111,7 +111,7 @@ def test_the_schema_names_the_remedy(wrong, remedy):
 
 
 def test_the_engine_keys_in_the_config_are_the_engines_own():
-    bundled = yaml.safe_load((bundled_root() / "conf" / "config.yaml").read_text())
+    bundled = yaml.safe_load((CHECKOUT / "conf" / "config.yaml").read_text())
     assert bundled["engine"] == {field.name: field.default for field in dataclasses.fields(Settings)}
 
 
@@ -127,7 +127,7 @@ schedule: {warmup_steps: 3, final_ratio: 0.1}
 """,
     )
     groups = ["accel", "epoch", "optim", "schedule", "loader", "callbacks", "debug"]
-    options = [sorted(file.stem for file in (bundled_root() / "conf" / group).glob("*.yaml")) for group in groups]
+    options = [sorted(file.stem for file in (CHECKOUT / "conf" / group).glob("*.yaml")) for group in groups]
     for row in itertools.zip_longest(*options):
         chosen = {group: option for group, option in zip(groups, row, strict=True) if option}
         made = job("experiment=picky", *map("=".join, chosen.items()))
@@ -139,7 +139,7 @@ schedule: {warmup_steps: 3, final_ratio: 0.1}
 
 def test_a_model_or_dataset_from_the_command_line_replaces_an_inline_one(toy_project):
     made = job("experiment=toy", "model=cnn", "dataset=mnist_sample")
-    assert made.resolved["model"] == yaml.safe_load((bundled_root() / "conf/model/cnn.yaml").read_text())
+    assert made.resolved["model"] == yaml.safe_load((CHECKOUT / "conf/model/cnn.yaml").read_text())
     assert made.resolved["dataset"]["train"].keys() == {"_target_", "split", "stream"}
     assert job("experiment=mnist_iter", "dataset=mnist").config.dataset["train"]["stream"] is True
 
@@ -235,7 +235,7 @@ def test_a_model_of_ones_own_inherits_no_capture(toy_project, experiment, overri
 
 
 def test_the_bundled_experiments_are_known_by_name():
-    assert {file.stem for file in (bundled_root() / "conf/experiment").iterdir()} == set(BUNDLED_EXPERIMENTS)
+    assert {file.stem for file in (CHECKOUT / "conf/experiment").iterdir()} == set(BUNDLED_EXPERIMENTS)
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,10 @@ import shlex
 
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from xltrain.app import main
-from xltrain.app.cli.new import experiment_name
 
 
 def files(folder):
@@ -53,10 +52,13 @@ def test_bad_arguments_are_refused(tmp_path, monkeypatch, capsys, args):
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
-@given(st.text(max_size=8))
+@given(st.text(st.characters(codec="utf-8", exclude_characters="/\0"), max_size=8))
 @example("1e3")
 @example("NULL")
-def test_any_folder_name_gives_an_experiment_that_can_be_typed(folder_name):
-    name = experiment_name(folder_name)
+def test_any_folder_name_gives_an_experiment_that_can_be_typed(tmp_path_factory, folder_name):
+    assume(folder_name not in ("", ".", ".."))
+    folder = tmp_path_factory.mktemp("new") / folder_name
+    assert main(["new", str(folder)]) == 0
+    [name] = [file.stem for file in (folder / "conf/experiment").iterdir()]
     assert shlex.quote(name) == name
     assert OverridesParser.create().parse_override(f"experiment={name}").value() == name

@@ -9,8 +9,6 @@ import sys
 import pytest
 import torch
 
-from xltrain._utils import stop_signals
-
 
 def signalled(name):
     return f"experiment=toy hydra.run.dir=run 'callbacks.stop={{_target_:toy.Signal,name:{name},step:5}}'"
@@ -24,7 +22,7 @@ def usr1():
     signal.signal(signal.SIGUSR1, before)
 
 
-@pytest.mark.parametrize("number", stop_signals.TIME_LIMIT_WARNINGS, ids=lambda number: number.name)
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2], ids=lambda number: number.name)
 def test_a_warning_saves_and_stops(toy_project, number):
     assert "resume=run" in toy_project.run(signalled(number.name), status=128 + number).out
     summary = toy_project.json("run/summary.json")

@@ -20,7 +20,6 @@ from tests.data.chains import tokenize, tokens_of, write_corpus
 from tests.ranks import Ranks, on_ranks
 from tests.support import Net, assert_same, engine, noise, quietly, stop_at, told, weights
 from xltrain.data import mix, records, source, stream
-from xltrain.data.check import examine
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -256,45 +255,3 @@ def _with_files_by_rank(folder):
 def test_processes_with_different_files_are_refused(tmp_path):
     for outcome in Ranks(2, _with_files_by_rank, tmp_path).outcomes():
         assert outcome.kind == "DataError" and "Give every process all of the files" in outcome.text
-
-
-def test_the_check_finds_the_shares_of_the_tokens():
-    parts = {"long": source([[1] * 9], seek=True).repeat(), "short": source([[2]], seek=True).repeat()}
-    found = examine(xt.Data(lambda: mix(parts).pack(50).shuffle(3).batch(4)), "train", limit=50)
-    assert (
-        found.first.corpora["long"] / 10_000 == pytest.approx(0.9, abs=0.02) and found.first.corpora.total() == 10_000
-    )
-    assert "by position" in found.resume and found.fault is None
-
-
-def without_repeats(stateful=False):
-    seen = set()
-
-    def is_new(number):
-        return number not in seen and not seen.add(number)
-
-    return source(range(20), seek=True).filter(is_new, stateful=stateful).map(torch.tensor)
-
-
-def every_third():
-    counter = itertools.count()
-    return source(range(2000), seek=True).filter(lambda _: next(counter) % 3 == 0, random=False).batch(500)
-
-
-@pytest.mark.parametrize(
-    ("build", "says"),
-    [
-        (every_third, "filter(<lambda>) gives another result"),
-        (without_repeats, "filter(is_new) gives another result"),
-        (lambda: numbers().map(chains.shuffle_tokens, random=False), "map(shuffle_tokens) draws random numbers"),
-        (lambda: numbers().flat_map(chains.halves).pack(4).batch(2), None),
-    ],
-)
-def test_the_check_names_a_stage_that_breaks_its_promise(build, says):
-    found = examine(xt.Data(build, reload=True), "train")
-    assert [text[: len(says or "")] for text in found.warnings] == ([says] if says else []) and found.fault is None
-
-
-def test_the_check_accepts_a_stage_that_says_it_keeps_state():
-    found = examine(xt.Data(lambda: without_repeats(stateful=True), reload=True), "train")
-    assert not found.warnings and "replay" in found.resume

@@ -6,6 +6,7 @@ from collections import namedtuple
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice, pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset
 
+from tests.support import Records, engine
 from xltrain.data import source, stream
-from xltrain.data.scope import DataRank, set_data_rank
 from xltrain.errors import ConfigError, DataError
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -23,12 +24,11 @@ quick = settings(max_examples=60, deadline=None, derandomize=True, database=None
 lengths = st.lists(st.integers(1, 40), max_size=60)
 
 
-def read_as(share, data):
-    previous = set_data_rank(share)
-    try:
+def read_as(rank, ranks, data):
+    """What a plain loop reads on one rank of a process group."""
+    group = {"is_initialized": lambda: True, "get_rank": lambda: rank, "get_world_size": lambda: ranks}
+    with mock.patch.multiple(torch.distributed, **group):
         return list(data)
-    finally:
-        set_data_rank(previous)
 
 
 def sequences(sizes):
@@ -41,7 +41,7 @@ def test_ranks_share_a_source_evenly_with_no_repeat(size, ranks, shuffle, epoch)
     data = source(range(size), shuffle=shuffle).shuffle(4)
     if epoch is not None:
         data.set_epoch(epoch)
-    parts = [read_as(DataRank(rank, ranks), data) for rank in range(ranks)]
+    parts = [read_as(rank, ranks, data) for rank in range(ranks)]
     assert sorted(item for part in parts for item in part) == list(range(size))
     assert max(map(len, parts)) - min(map(len, parts)) <= 1
 
@@ -64,19 +64,28 @@ def test_a_plain_loop_reads_everything_once_in_a_new_order(persistent, told):
 def test_a_spawned_worker_knows_its_rank():
     data = source(range(10)).map(partial(np.full, 2)).filter(len).sort(3).batch(2, buckets=[4]).pad()
     loader = DataLoader(data, batch_size=None, num_workers=1, multiprocessing_context="spawn", timeout=120)
-    batches = read_as(DataRank(1, 2), loader)
+    batches = read_as(1, 2, loader)
     assert [int(row[0]) for batch in batches for row in batch.data[batch.mask]] == [1, 3, 5, 7, 9]
 
 
 def test_the_order_depends_on_the_pass_and_the_seeds_alone():
-    def order(epoch=0, engine_seed=0, seed=0):
-        data = pickle.loads(pickle.dumps(source(range(50), shuffle=True, seed=seed).shuffle(8)))
-        data.set_epoch(epoch)
-        return tuple(read_as(DataRank(seed=engine_seed), data))
+    def chain(seed=0):
+        return pickle.loads(pickle.dumps(source(range(50), shuffle=True, seed=seed).shuffle(8)))
 
+    def order(epoch=0, seed=0):
+        data = chain(seed)
+        data.set_epoch(epoch)
+        return tuple(data)
+
+    def in_a_run(seed):
+        task = Records()
+        engine(max_epochs=1, seed=seed).fit(task, DataLoader(chain(), batch_size=50))
+        return tuple(task.ids)
+
+    of_runs = [in_a_run(0), in_a_run(1)]
     state = torch.get_rng_state()
-    assert order() == order()
-    assert len({order(), order(epoch=1), order(engine_seed=1), order(seed=1)}) == 4
+    assert order() == order() == of_runs[0]
+    assert len({order(), order(epoch=1), of_runs[1], order(seed=1)}) == 4
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -84,7 +93,7 @@ def test_copies_of_an_undivided_stream_stay_alike_so_that_the_engine_can_tell():
     data = stream(range(30)).shuffle(10)
     data.set_epoch(0)
     both = list(DataLoader(data, batch_size=None, num_workers=2))
-    assert both[::2] == both[1::2] == read_as(DataRank(1, 2), data) != list(range(30))
+    assert both[::2] == both[1::2] == read_as(1, 2, data) != list(range(30))
     assert not data._self_sharding
     assert stream(source(range(3))).batch(2)._self_sharding
 
@@ -110,7 +119,7 @@ def test_a_file_list_becomes_its_records(tmp_path):
         (tmp_path / name).write_text(f"{name}1\n{name}2\n")
     data = source(sorted(tmp_path.iterdir())).flat_map(lambda path: path.read_text().split())
     assert list(data) == ["a1", "a2", "b1", "b2"]
-    assert read_as(DataRank(1, 2), data) == ["b1", "b2"]
+    assert read_as(1, 2, data) == ["b1", "b2"]
 
 
 def test_a_stage_leaves_the_chain_before_it_unchanged():

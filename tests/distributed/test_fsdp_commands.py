@@ -10,14 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import xltrain as xt
 from tests.distributed.models import Deep
 from tests.examples.test_finetune_lm import EXAMPLE, save_tiny_model
 from tests.ranks import on_ranks
 from tests.support import assert_same, summary
 from xltrain.app import main
-from xltrain.checkpoint.formats import read_checkpoint
-from xltrain.distributed import model_init
-from xltrain.distributed.model_init import parameters_on_disk
 
 LM = "experiment=lm accel=cpu dataset.length=16 dataset.batch_size=8 model.width=16 model.layers=2"
 LM += " callbacks.samples.tokens=2 engine.limit_val_batches=2 engine.max_tokens=null schedule=none"
@@ -38,7 +36,7 @@ def commands(folder, *lines):
 
 
 def weights(run):
-    return read_checkpoint(Path(run, "checkpoints", "last.pt"))["model"]
+    return xt.load(run, "last")
 
 
 @pytest.mark.slow
@@ -85,19 +83,27 @@ def test_bad_settings_are_refused(overrides, remedy, capsys):
     assert remedy in capsys.readouterr().err
 
 
+BUILT = {}
+
+
+def large_model():
+    """Notes what it sees while the command line builds the model."""
+    task, values = Deep(512), torch.zeros(512, 1024)
+    module = torch.nn.ParameterDict({"weight": torch.nn.Parameter(values)})
+    values += 1
+    BUILT.update(
+        weights={name: value.clone() for name, value in task.state_dict().items()},
+        shares_its_values=bool(module["weight"].all()),
+        on_disk=bool(task.blocks[0].up.weight.untyped_storage().filename),
+    )
+    return task
+
+
 @pytest.mark.parametrize("parallel", ["fsdp", "replicate"])
-def test_the_command_line_builds_a_model_on_disk_only_to_shard_it(parallel, monkeypatch):
-    moved = []
-    monkeypatch.setattr(model_init, "_move_to_file", lambda module, name, param: moved.append(name))
-    assert main(f"{LM} engine.max_steps=0 engine.limit_val_batches=0 parallel={parallel}".split()) == 0
-    assert bool(moved) == (parallel == "fsdp")
-
-
-def test_a_model_that_is_built_on_disk_has_the_same_weights():
-    with parameters_on_disk():
-        task, values = Deep(512), torch.zeros(512, 1024)
-        module = torch.nn.ParameterDict({"weight": torch.nn.Parameter(values)})
-        values += 1
-    assert module["weight"].all()
-    assert_same(task, Deep(512))
-    assert task.blocks[0].up.weight.untyped_storage().filename
+def test_a_model_is_built_on_disk_only_to_shard_it_and_has_the_same_weights(parallel):
+    BUILT.clear()
+    model = "+model._target_=tests.distributed.test_fsdp_commands.large_model"
+    data = "+dataset.train._target_=tests.support.Ids +dataset.train.count=4"
+    assert main(f"{model} {data} accel=cpu engine.max_steps=0 parallel={parallel}".split()) == 0
+    assert BUILT["on_disk"] == (parallel == "fsdp") and BUILT["shares_its_values"]
+    assert_same(BUILT.pop("weights"), Deep(512))

@@ -13,8 +13,7 @@ import yaml
 from torch.nn import functional as F
 
 import xltrain as xt
-from tests.support import curves, engine, summary
-from xltrain._utils.bundled import bundled_root
+from tests.support import CHECKOUT, curves, engine, summary
 from xltrain.app import main
 from xltrain.data import source
 from xltrain.experiments.lm import batches, corpora
@@ -86,7 +85,7 @@ def test_a_record_without_text_names_the_key(tmp_path):
 
 
 def test_the_largest_size_is_gpt2_small():
-    config = yaml.safe_load((bundled_root() / "conf/model/gpt2_small.yaml").read_text())
+    config = yaml.safe_load((CHECKOUT / "conf/model/gpt2_small.yaml").read_text())
     with torch.device("meta"):
         task = LanguageModel(config["width"], config["layers"], config["heads"])
     weights = sum(each.numel() for each in task.parameters()) + (50_257 - 257) * config["width"]

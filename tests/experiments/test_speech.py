@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xltrain as xt
-from xltrain._utils.bundled import bundled_root
+from tests.support import CHECKOUT
 from xltrain.data import source
 from xltrain.experiments.speech import batches, short, text
 from xltrain.experiments.speech.digits import digit_strings, utterance
@@ -113,7 +113,7 @@ def run_command(folder, *arguments):
 
 @pytest.mark.slow
 def test_the_command_trains_on_a_manifest_alone(tmp_path):
-    folder = bundled_root() / "experiments/speech/recordings"
+    folder = CHECKOUT / "experiments/speech/recordings"
     lines = [json.dumps({"wav": str(folder / f"{digit}.wav"), "txt": str(digit)}) for digit in range(10)]
     (tmp_path / "digits.jsonl").write_text("\n".join(lines))
     summary = run_command(tmp_path, "accel=cpu", "dataset=speech_manifest", "dataset.train.path=digits.jsonl")

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+import xltrain as xt
 from tests.released import programs
-from tests.support import assert_same, curves, logged, saved, summary
-from xltrain.checkpoint.formats import read_checkpoint
+from tests.released.programs_477ae4a import Layers
+from tests.support import assert_same, curves, logged, saved, summary, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*waiting for the loader")
 ROUNDING = 1e-5
@@ -26,7 +27,12 @@ def seen(folder):
 
 
 def weights_in(folder, checkpoint="last"):
-    return read_checkpoint(folder / "checkpoints" / f"{checkpoint}.pt")["model"]
+    path = folder / "checkpoints" / checkpoint
+    if path.is_dir() or tarfile.is_tarfile(path.with_suffix(".pt")):
+        # It is sharded, or the archive of that in a remote copy, which `torch.load` can't open.
+        # All such stored runs train `Layers`.
+        return weights(xt.load(folder, checkpoint, task=Layers()))
+    return saved(folder, checkpoint)["model"]
 
 
 def assert_like_unbroken(folder, unbroken):

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from tests.app.sweep.project import Project
+from tests.support import summary
 from xltrain.app import main
-from xltrain.storage.records import read_summary
 
 TELL = 'printf %s "$2" > "$1/summary.json"'
 # Goes on only once $3 jobs have come this far.
@@ -44,10 +44,10 @@ def project(tmp_path, monkeypatch):
     def command(job):
         project.ran.append(job)
         lr = job.resolved["optim"]["lr"]
-        summary = {"status": "completed", "metrics": {"val/loss": abs(lr - 0.3), "val/accuracy": lr}}
+        result = {"status": "completed", "metrics": {"val/loss": abs(lr - 0.3), "val/accuracy": lr}}
         fault = "none" if (tmp_path / "mended").exists() else job.resolved["model"]["fault"]
         together = str(job.resolved["vars"].get("together", 2))
-        yield ["sh", "-c", SCRIPTS[fault], "sh", str(job.folder), json.dumps(summary), together]
+        yield ["sh", "-c", SCRIPTS[fault], "sh", str(job.folder), json.dumps(result), together]
 
     monkeypatch.setattr("xltrain.app.sweep.job_process.child_command", command)
     monkeypatch.chdir(tmp_path)
@@ -206,7 +206,7 @@ def test_a_folder_name_is_not_interpreted(project):
     (folder / "conf").symlink_to(project.folder / "conf")
     os.chdir(folder)
     assert project.run("optim.lr=0.1") == 0
-    assert read_summary(folder / "my sweep/0")["status"] == "completed"
+    assert summary(folder / "my sweep/0")["status"] == "completed"
 
 
 def test_a_damaged_list_of_jobs_is_refused(project, capsys):

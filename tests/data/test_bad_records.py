@@ -103,6 +103,18 @@ def test_too_many_stop_a_resumed_run_where_they_stop_the_unbroken_one(tmp_path):
     assert resumed == unbroken
 
 
+@pytest.mark.parametrize("size", [6000, 500], ids=["one file", "many files"])
+def test_skipping_from_a_resume_on_counts_what_was_read_before(tmp_path, size):
+    bad = range(5000, 5030)
+    for start in range(0, 6000, size):
+        lines = ["{" if number in bad else f'{{"n": {number}}}' for number in range(start, start + size)]
+        (tmp_path / f"{start:04}.jsonl").write_text("\n".join(lines))
+    first, second = (records(str(tmp_path / "*.jsonl"), on_error=each) for each in ("raise", "skip"))
+    read = list(islice(first, 4999))
+    second.load_state_dict(first.state_dict())
+    assert [each["n"] for each in [*read, *second]] == [number for number in range(6000) if number not in bad]
+
+
 def test_a_short_corpus_that_is_mostly_bad_stops_at_its_end(tmp_path):
     with pytest.raises(DataError, match="30 of the 40 records"):
         list(records(write(tmp_path / "a.jsonl", range(40), broken=range(30)), on_error="skip", max_bad_share=0.5))

@@ -294,7 +294,8 @@ def _user_methods(owner: object) -> dict[str, Any]:
 def _advice(owner: object, base: type, name: str, method: Any) -> str | None:
     """What to write in place of a method that seems meant for the engine, which does not know it. Otherwise None."""
     if name.startswith("on_") and name not in vars(base):
-        return "Hooks belong to a Callback." if base is Task else f"The nearest hook is {nearest(name, _HOOKS, 0)}."
+        ours = re.sub("(validation|test)(_epoch)?", "eval", name)  # Lightning has hooks for each.
+        return "Hooks belong to a Callback." if base is Task else f"The nearest hook is {nearest(ours, _HOOKS, 0)}."
     intended = _intended_method(owner, base, name, method)
     return intended and _right_name(base, intended)
 

@@ -46,6 +46,10 @@ class SkipCounter:
         self._logged = self._bad
         self._latest = ""
 
+    def begin_at(self, read: int) -> None:
+        """Count the records that a resumed reader had read before, if they were not counted, as under "raise"."""
+        self._read = self._read or read
+
     def counting(self, entries: Iterator[T]) -> Iterator[T]:
         """Count the good records of a file as they pass."""
         for entry in entries:

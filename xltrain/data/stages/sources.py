@@ -41,13 +41,17 @@ class FileSlice(NamedTuple):
     stride: int = 1
     after: Key | None = None
 
+    def count_up_to(self, key: Key | None) -> int:
+        """How many records with this phase the file has up to the one with `key`."""
+        return 0 if key is None else key[1] // self.stride + 1
+
 
 class Records(Stage):
     """`records(...)`. Each reader goes through a list of `FileSlice`s.
 
     Key: `(file number, record number, ...)`, followed by whatever the format needs to seek to the record.
-    State: how many slices are "finished", and the key of the "last" record. The list itself follows from the seed,
-    and is saved as "pieces" only after a resharding.
+    State: how many slices are "finished", how many "records" those had, and the key of the "last" record. The list
+    itself follows from the seed, and is saved as "pieces" only after a resharding.
     """
 
     def __init__(self, files: list[File], shuffle: bool, seed: int, skip_policy: SkipPolicy | None = None) -> None:
@@ -66,8 +70,11 @@ class Records(Stage):
     def read(self, context: ReadContext, state: StageState) -> Iterator[Entry]:
         updates = state.updates
         counter = self._skip_policy and context.skip_counters[self._skip_policy]
-        for finished, part in enumerate(self._remaining(context, state.saved), state.saved.get("finished", 0) + 1):
-            file = self.files[part.file]
+        remaining, records = self._remaining(context, state.saved), state.saved.get("records", 0)
+        if counter:
+            counter.begin_at(records + sum(part.count_up_to(part.after) for part in remaining))
+        for finished, part in enumerate(remaining, state.saved.get("finished", 0) + 1):
+            file, entry = self.files[part.file], (part.after, None)
             if counter:
                 entries = counter.counting(read_records(file, *part, on_bad=counter.skip_unparsed))
             else:
@@ -75,7 +82,8 @@ class Records(Stage):
             for entry in entries:
                 updates["last"] = entry[0]
                 yield entry
-            updates.update(finished=finished, last=None)
+            records += part.count_up_to(entry[0])
+            updates.update(finished=finished, records=records, last=None)
         if counter:
             counter.finish()
 

@@ -1,8 +1,12 @@
 """On several processes, different samples get different draws, while shuffles that the ranks share stay alike."""
 
+import collections
 import functools
 import itertools
 import random
+import tempfile
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -291,6 +295,73 @@ def test_hidden_workers_and_streams_that_begin_otherwise_have_their_own_draws_fr
         assert error == "", name
         _, ids, draws = zip(*seen, *second[name][1], strict=True)
         assert (sorted(ids), len(set(draws))) == ([*range(COUNT)], COUNT), name
+
+
+class IndexesOnce(OwnPart):
+    """Each pass begins elsewhere. It is longer than what the ranks compare."""
+
+    def __init__(self):
+        super().__init__(self.numbers)
+        self.files, self.passes = collections.defaultdict(list), 0
+
+    def prepare(self):
+        for number in range(4 * COUNT):
+            self.files[number // (2 * COUNT)].append(number)
+
+    def numbers(self):
+        if not self.passes:
+            self.prepare()
+        self.passes += 1
+        return ((number + 2 * self.passes) % (4 * COUNT) for file in self.files.values() for number in file)
+
+
+class Downloads(IndexesOnce):
+    def __init__(self):
+        super().__init__()
+        self.files, self.wanted = {0: range(2 * COUNT)}, threading.Event()
+        self.thread = threading.Thread(target=self.download, daemon=True)
+        self.thread.start()
+
+    def download(self):
+        self.wanted.wait(60)
+        self.files[1] = range(2 * COUNT, 4 * COUNT)
+
+    def prepare(self):
+        self.wanted.set()
+        self.thread.join(1)
+
+
+class Unpacks(OwnPart):
+    def __iter__(self):
+        self.folder = tempfile.TemporaryDirectory()
+        rank, world = place()
+        for number in torch.randperm(4 * COUNT)[rank::world].tolist():
+            Path(self.folder.name).stat()
+            yield number, number
+
+
+class KeepsItsIterator(Wrapper):
+    def __iter__(self):
+        self.batches = iter(self.loader)
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+def harmed_by_a_second_reading():
+    engine()
+    rank, world = place()
+    shard = [(number, number) for number in range(rank, 4 * COUNT, world)]
+    loaders = (DataLoader(kind(), SIZE) for kind in (IndexesOnce, Downloads, Unpacks))
+    wrapper = KeepsItsIterator(DataLoader(shard, SIZE, shuffle=True, num_workers=1, timeout=30))
+    return [*map(outcome, loaders), outcome(wrapper)]
+
+
+@pytest.mark.slow
+def test_reading_a_stream_again_damages_nothing_that_it_holds():
+    for (error, first), (_, second) in zip(*on_ranks(2, harmed_by_a_second_reading), strict=True):
+        assert (error, sorted(each[1] for each in first + second)) == ("", [*range(4 * COUNT)])
 
 
 def stopped_and_resumed(folder):

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import itertools
 import operator
 import random
 import sys
@@ -16,7 +18,7 @@ import sysconfig
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +29,8 @@ Label = TypeVar("Label")
 RNG_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 _MUTABLE_CONTAINERS = (OrderedDict, dict, list, deque, set)
+_MAX_REFERENCES = 20_000
+_MAX_REFERENTS = 64
 _LIBRARY_PATHS = (
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
     str(Path(torch.__file__).parents[1]),
@@ -65,6 +69,23 @@ def walk(
         seen[id(value)] = value
         if depth < max_depth:
             queue.extend((child_label, child, depth + 1) for child_label, child in children)
+
+
+def referents(root: Any, skipped: tuple[type, ...] = ()) -> list[Any]:
+    """The nearest objects that `root` keeps alive, other than through classes, modules, globals and `skipped` types.
+
+    It asks the garbage collector, which alone sees the iterator of a `for` loop that a generator has suspended.
+    """
+
+    def visit(_: None, value: Any) -> Iterable[tuple[None, Any]]:
+        if has_type(value, (type, ModuleType, *skipped)) or (type(value) is dict and "__name__" in value):
+            return ()
+        held = closure_variables(value).values() if type(value) is FunctionType else gc.get_referents(value)
+        return [(None, each) for each in itertools.islice(held, _MAX_REFERENTS) if gc.is_tracked(each)]
+
+    found: dict[int, Any] = {}
+    walk([(None, root)], visit, max_references=_MAX_REFERENCES, seen=found)
+    return list(found.values())
 
 
 def has_type(value: Any, kinds: type | tuple[type, ...]) -> bool:
@@ -126,9 +147,14 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
             yield from code_objects(constant)
 
 
+def is_user_code(code: CodeType) -> bool:
+    """Whether it is from outside the standard library, installed packages and xltrain."""
+    return not code.co_filename.startswith(_LIBRARY_PATHS)
+
+
 def is_user_function(value: Any) -> bool:
-    """Whether `value` is a Python function from outside the standard library, installed packages and xltrain."""
-    return type(value) is FunctionType and not value.__code__.co_filename.startswith(_LIBRARY_PATHS)
+    """Whether `value` is a Python function, and `is_user_code`."""
+    return type(value) is FunctionType and is_user_code(value.__code__)
 
 
 def has_user_methods(kind: type) -> bool:

@@ -199,7 +199,7 @@ class IterableReader(Reader):
         until_rank_seeds = self._seeding.first_batch(self._pass_index) - first if self._workers is None else -1
         if until_rank_seeds == 0:
             self._seed_by_rank()
-        self._note_rank_seeds(in_force=until_rank_seeds <= 0)
+        self._tell_hidden_seeds(seeded_by_rank=until_rank_seeds <= 0)
         first_seed = random_state.derive(self.seed, self.name, "workers")
         batches = self._stream.open(self._pass_index, self._seed_for("workers"), first_seed, state)
         head = list(itertools.islice(batches, 1))
@@ -266,7 +266,7 @@ class IterableReader(Reader):
         self.engine_shards = False
         group, is_auto = self.group, self.shard == "auto"
         differences = stream_ranks.StaticDifferences.between_ranks(self.source, group) if is_auto else None
-        prober = StreamProber(self._fresh_source, self._probe_scope)
+        prober = StreamProber(self.source, self._fresh_source, self._probe_scope)
         choice, decides_seeds = SeedChoice(), self._seeding.rngs is None
         rewind = StreamRewind(self.source if decides_seeds and self._workers is None else None)
         if decides_seeds and any(group.all_gather(self._is_one_shot() and self._rebuild is None)):
@@ -330,11 +330,11 @@ class IterableReader(Reader):
         return choice
 
     def _repeats_head_after(self, rewind: StreamRewind, prober: StreamProber, head: list[int]) -> bool:
-        """Whether, in a fork, undoing what the first reading has changed makes the stream give its batches again."""
+        """Whether, in a fork, undoing what the first reading has changed leaves no trace and repeats `head`."""
 
         def rewound() -> Iterable[Any]:
             rewind.restore()
-            return self._fresh_source()
+            return self._fresh_source() if rewind.is_complete() else ()
 
         probe = replace(prober, make=rewound).read(max_batches=len(head)) if rewind.is_possible() else None
         return probe is not None and probe.batches == head
@@ -358,12 +358,12 @@ class IterableReader(Reader):
     def _seed_by_rank(self) -> None:
         seed = random_state.derive(self._seed_for("draws"), self.group.rank)
         random_state.seed_selected(self._seeding.rngs or (), seed)
-        self._note_rank_seeds(in_force=True)
+        self._tell_hidden_seeds(seeded_by_rank=True)
 
-    def _note_rank_seeds(self, in_force: bool) -> None:
+    def _tell_hidden_seeds(self, seeded_by_rank: bool) -> None:
         if self._hidden_seeds is not None:
             chosen = self._seeding.rngs or ()
-            self._hidden_seeds.torch_is_seeded_by_rank = in_force and random_state.TORCH_RNG in chosen
+            self._hidden_seeds.torch_is_seeded_by_rank = seeded_by_rank and random_state.TORCH_RNG in chosen
 
     def _is_one_shot(self) -> bool:
         return self._workers is None and self.is_spent(cut=True)

@@ -31,7 +31,7 @@ from xltrain.data.sharding.stream_probe import StreamProber
 from xltrain.distributed.comm import Communicator
 
 _MAX_FRAMES = 12
-"""torch forks a worker nine calls below `DataLoader.__iter__`."""
+"""How far up the call stack to look: torch forks a worker nine calls below `DataLoader.__iter__`."""
 _MAX_LOADERS = 8
 
 _active: list[HiddenWorkerSeeds] = []
@@ -58,12 +58,12 @@ class HiddenWorkerSeeds:
         _active.pop()
 
     def forget_loaders(self) -> bool:
-        """For a pass that begins again. Returns whether any had been seen that were not reseeded."""
+        """Drop the recorded loaders, as the pass begins again. Returns whether there were any."""
         had_any, self._unseeded = bool(self._unseeded), {}
         return had_any
 
     def stop_recording(self) -> None:
-        """Once the first pass has begun. A recorded loader would be kept alive, and with it persistent workers."""
+        """Call it once the first pass has begun: a record keeps its loader alive, and with it persistent workers."""
         self._is_recording, self._unseeded = False, {}
 
     def error(self, name: str, scope: Callable[[], DataScope]) -> str:
@@ -71,7 +71,7 @@ class HiddenWorkerSeeds:
         loaders = [loader for loader, _ in self._unseeded.values()]
         by_rank = self._group.all_gather([seed for _, seed in self._unseeded.values()])
         for loader, *seeds in zip(loaders, *by_rank, strict=False):
-            prober = StreamProber(partial(copy.copy, loader), scope)
+            prober = StreamProber(loader, partial(copy.copy, loader), scope)
             if len(set(seeds)) < len(seeds) and augments_alike(prober, self._group):
                 return (
                     f"The {name} data divides itself among the processes, but wraps a DataLoader whose workers get the "

@@ -6,12 +6,9 @@ is refused.
 
 from __future__ import annotations
 
-import gc
-import itertools
 import mmap
 import os
-from collections.abc import Iterable, Iterator
-from types import FunctionType, ModuleType
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -20,14 +17,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 from xltrain._compat import data_loader as torch_loader
 from xltrain._compat.data_loader import Collate
 from xltrain._utils.digests import digest
-from xltrain._utils.object_graph import closure_variables, has_type, walk
+from xltrain._utils.object_graph import has_type, referents
 from xltrain.data.loader_copy import DatasetProxy, WorkerInfoProxy, is_self_sharding
 from xltrain.data.sharding.duplicates import SKETCH_CELLS, Sketch, sketches_overlap
 from xltrain.hooks import Run
 
 _SKETCHED_WORKERS = 8
-_MAX_REFERENCES = 20_000
-_MAX_REFERENTS = 64
 # The int64 cells of the shared memory. The workers' sketches follow them.
 _IGNORED_WORKER_INFO, _READ_WORKER_INFO, _WORKER_COUNT, _HEADER_CELLS = range(4)
 
@@ -115,23 +110,12 @@ def _may_ignore_workers(dataset: Any) -> bool:
 
 def _holds_stream_workers(root: Any) -> bool:
     """Whether `root` refers to a running DataLoader over a stream that has several workers."""
-    iterators = []
-
-    def visit(_: None, value: Any) -> Iterable[tuple[None, Any]]:
-        if has_type(value, torch_loader.ITERATOR_TYPES):
-            iterators.append(value)
-            return ()
-        if has_type(value, (type, ModuleType, nn.Module, Run)) or (type(value) is dict and "__name__" in value):
-            return ()
-        # Only the garbage collector sees the iterator of a `for` loop that a generator has suspended.
-        held = closure_variables(value).values() if type(value) is FunctionType else gc.get_referents(value)
-        return [(None, each) for each in itertools.islice(held, _MAX_REFERENTS) if gc.is_tracked(each)]
-
-    walk([(None, root)], visit, max_references=_MAX_REFERENCES)
+    held = referents(root, skipped=(nn.Module, Run, *torch_loader.ITERATOR_TYPES))
     return any(
         torch_loader.iterator_worker_count(each) > 1
         and _may_ignore_workers(torch_loader.iterator_parts(each)[torch_loader.ITERATOR_DATASET])
-        for each in iterators
+        for each in held
+        if has_type(each, torch_loader.ITERATOR_TYPES)
     )
 
 

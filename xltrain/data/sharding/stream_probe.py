@@ -24,6 +24,7 @@ from xltrain._utils import random_state
 from xltrain._utils.batch_size import rows_of, size_of
 from xltrain._utils.batches import ARRAYS, bytes_in, columns
 from xltrain._utils.digests import digest, mostly_distinct, sample_values
+from xltrain._utils.object_graph import referents
 from xltrain.data.loader_copy import act_as_first_worker, without_workers
 from xltrain.data.scope import DataScope
 from xltrain.data.stages.stage import current_reader
@@ -35,14 +36,18 @@ _MAX_SAMPLES = 4096
 _VALUES_PER_ROW = 32
 _RANK_ATTRIBUTES = frozenset(("rank", "local_rank", "global_rank"))
 
+_kept_alive: list[Any] = []
+"""Filled only in forks, which exit without running finalizers."""
+
 
 @dataclass(frozen=True)
 class StreamProber:
-    """Reads a stream in forks. Each method gives None if the fork fails.
+    """Reads the stream `source` in forks. Each method gives None if the fork fails.
 
-    `make` gives the batches from the start of the pass, if it can, and `scope` the RNGs that they are read under.
+    `make` gives its batches from the start of the pass, if it can, and `scope` the RNGs that they are read under.
     """
 
+    source: Any
     make: Callable[[], Iterable[Any]]
     scope: Callable[[], DataScope]
 
@@ -68,6 +73,9 @@ class StreamProber:
         return probe
 
     def _read(self, max_batches: int, reseed: int | None, at: int) -> StreamProbe:
+        # Beginning again may drop what the trainer's reading still uses, as `self.batches = iter(self.loader)` does.
+        # Finalizing that here would stop the trainer's workers, or delete its temporary files.
+        _kept_alive.extend(referents(self.source))
         source, probe, samples, size = self.make(), StreamProbe(), 0, 0
         reseeded, other_seed = [] if reseed is None else [reseed], random_state.derive("probe")
         children = set(multiprocessing.active_children())

@@ -2,13 +2,15 @@
 
 Which RNGs to seed by rank is known only after those batches, so they are then read a second time. A stream that counts
 its passes, shuffles a list in place or has an RNG of its own would begin otherwise. The caller first tries `restore` in
-a fork, and uses it only if the same batches then come again.
+a fork, and uses it only if it `is_complete` there, and the same batches then come again.
 """
 
 from __future__ import annotations
 
 import random
+import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,7 +20,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from xltrain._utils.object_graph import RNG_TYPES, Contents, attributes, has_type, has_user_methods, walk
+from xltrain._utils.object_graph import RNG_TYPES, Contents, attributes, has_type, has_user_methods, is_user_code, walk
+from xltrain.data.object_fingerprint import ObjectParts
 
 _MAX_DEPTH = 4
 _MAX_REFERENCES = 20_000
@@ -29,22 +32,31 @@ _LOADER_THREADS = ("QueueFeederThread", "_pin_memory_loop")
 
 
 class StreamRewind:
-    """The attributes, containers, arrays and RNG states of the user's own objects in a stream that is yet unread."""
+    """A snapshot of an unread stream: the attributes, containers, arrays and RNG states of the user's own objects."""
 
     def __init__(self, source: Any) -> None:
+        self._source = source
+        self._fingerprints = ObjectParts(source).fingerprints()
         self._undo: list[Callable[[], object]] = []
         self._items_left = _MAX_SAVED_ITEMS
         self._threads = set(threading.enumerate())
+        self._had_user_thread = _has_user_thread()
         walk([(None, source)], self._save, max_depth=_MAX_DEPTH, max_references=_MAX_REFERENCES)
 
     def is_possible(self) -> bool:
-        """Not if reading has started a thread, which would go on with the first reading."""
+        """Not beside a thread of the stream's: it would go on with the first reading, or its writes would be undone."""
+        if self._had_user_thread:
+            return False
         started = set(threading.enumerate()) - self._threads
         return all(any(name in thread.name for name in _LOADER_THREADS) for thread in started)
 
     def restore(self) -> None:
         for undo in self._undo:
             undo()
+
+    def is_complete(self) -> bool:
+        """After `restore`: whether no change is left. A flag that is reset alone could have an index filled twice."""
+        return ObjectParts(self._source).fingerprints() == self._fingerprints
 
     def _save(self, _: None, value: Any) -> Iterable[tuple[None, Any]]:
         held: list[Any] = []
@@ -79,3 +91,9 @@ class StreamRewind:
                 self._undo.append(partial(rng.set_state, rng.get_state()))
         elif not isinstance(rng, random.SystemRandom) and rng is not random.random.__self__:  # type: ignore[attr-defined]
             self._undo.append(partial(rng.setstate, rng.getstate()))
+
+
+def _has_user_thread() -> bool:
+    """Whether another thread is inside the user's code."""
+    others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+    return any(is_user_code(frame.f_code) for top in others for frame, _ in traceback.walk_stack(top))

@@ -12,6 +12,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -85,6 +86,14 @@ def shared_memory_copy(tensor: Tensor) -> Tensor:
 def tensor_version(tensor: Tensor) -> int | None:
     """How many in-place writes torch has counted for a tensor; None if it doesn't count them."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def frames_of_other_threads() -> list[FrameType] | None:
+    """The innermost frame of each other thread, such as a stream's prefetcher; None if this Python can't tell."""
+    current_frames = optional("sys:_current_frames")
+    if current_frames is None:
+        return None
+    return [frame for thread, frame in current_frames().items() if thread != threading.get_ident()]
 
 
 def require_worker_info() -> None:

@@ -8,7 +8,6 @@ a fork, and uses it only if it `is_complete` there, and the same batches then co
 from __future__ import annotations
 
 import random
-import sys
 import threading
 import traceback
 from collections import deque
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from xltrain._compat.data_loader import frames_of_other_threads
 from xltrain._utils.object_graph import RNG_TYPES, Contents, attributes, has_type, has_user_methods, is_user_code, walk
 from xltrain.data.object_fingerprint import ObjectParts
 
@@ -94,6 +94,6 @@ class StreamRewind:
 
 
 def _has_user_thread() -> bool:
-    """Whether another thread is inside the user's code."""
-    others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
-    return any(is_user_code(frame.f_code) for top in others for frame, _ in traceback.walk_stack(top))
+    """Whether another thread may be inside the user's code."""
+    others = frames_of_other_threads()
+    return others is None or any(is_user_code(frame.f_code) for top in others for frame, _ in traceback.walk_stack(top))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -209,11 +209,16 @@ def _counts_fields(batch: Any) -> bool:
     return isinstance(first, ARRAYS) and any(first is field for field in fields)
 
 
+def _fields(batch: Any) -> Sequence[Any]:
+    """The values of a mapping, or the items of a list or tuple. Any other batch has none."""
+    if isinstance(batch, Mapping):
+        return list(batch.values())
+    return batch if isinstance(batch, (list, tuple)) else ()
+
+
 def _listed_size(batch: Any) -> int | None:
     """The size of `([image, image], [target, target])`, whose channels and targets' rows may agree by chance."""
-    if not isinstance(batch, (Mapping, list, tuple)):
-        return None
-    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    fields = _fields(batch)
     if not all(isinstance(field, (list, tuple)) for field in fields) or len(set(map(len, fields))) != 1:
         return None
     images = fields[0]
@@ -229,9 +234,7 @@ def _listed_size(batch: Any) -> int | None:
 
 def _zipped_size(batch: Any) -> int | None:
     """The size of several batches side by side, as `zip` gives them, if one keeps its samples' targets in a list."""
-    if not isinstance(batch, (Mapping, list, tuple)):
-        return None
-    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    fields = _fields(batch)
     listed = [_listed_size(field) or _size_beside_targets(field) for field in fields]
     if not any(listed):
         return None
@@ -241,9 +244,7 @@ def _zipped_size(batch: Any) -> int | None:
 
 def _size_beside_targets(batch: Any) -> int | None:
     """The size of `(images, [target, target])`: a stacked tensor beside a list with an item for each of its rows."""
-    if not isinstance(batch, (Mapping, list, tuple)):
-        return None
-    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    fields = _fields(batch)
     lists = [field for field in fields if isinstance(field, (list, tuple))]
     has_targets = any(field and isinstance(field[0], (*ARRAYS, Mapping)) for field in lists)
     rows = set(map(rows_of, fields))
@@ -252,9 +253,7 @@ def _size_beside_targets(batch: Any) -> int | None:
 
 def _unstacked_size(batch: Any) -> int | None:
     """The size of a batch that keeps samples of different shapes in lists, as in object detection."""
-    if not isinstance(batch, (Mapping, list, tuple)):
-        return None
-    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    fields = _fields(batch)
     if any(isinstance(field, (list, tuple)) for field in fields) and len(set(map(rows_of, fields))) == 1:
         return rows_of(fields[0])
     if type(batch) is list and len(batch) > 2 and all(isinstance(item, Tensor) for item in batch):

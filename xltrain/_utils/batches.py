@@ -65,10 +65,8 @@ def copy_of(batch: Any, copy_array: Callable[[Any], Any] | None = None, depth: i
     if kind is tuple or kind is list:
         items = []
         for item in batch:
-            if (
-                copy_array is None and type(item) is Tensor and not item.requires_grad
-            ):  # The usual batch, without a call.
-                items.append(item.clone())
+            if copy_array is None and type(item) is Tensor and not item.requires_grad:
+                items.append(item.clone())  # The usual case, which saves two calls.
             else:
                 items.append(item if type(item) in _COMMON_ATOMS else copy_of(item, copy_array, depth + 1))
         return items if kind is list else tuple(items)
@@ -76,7 +74,7 @@ def copy_of(batch: Any, copy_array: Callable[[Any], Any] | None = None, depth: i
         return {name: copy_of(child, copy_array, depth + 1) for name, child in batch.items()}
     try:
         return _copy_of_object(batch, copy_array, depth)
-    except Exception:  # A plain loop copies nothing, so a class that objects is no fault.
+    except Exception:  # A plain loop copies nothing, so a class that can't be copied is no error.
         return batch
 
 

@@ -114,6 +114,7 @@ class Feed:
         self._must_rebuild = False
         """Whether the function must be called again for the next pass."""
         self._split: list[int] | None = None
+        """The first pass's `resuming.split_fingerprint`."""
 
         # Resuming.
         self.steps_ahead = 0

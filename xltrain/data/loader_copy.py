@@ -191,7 +191,7 @@ class _CollateProxy(Proxy):
 
 
 class NotSamples(NamedTuple):
-    """Marks a list from `__getitems__` that has not one sample for each index, but such as a whole batch's fields."""
+    """Marks a list from `__getitems__` that is not one sample for each index, such as a whole batch's fields."""
 
     items: list[Any]
 

@@ -134,13 +134,8 @@ class ReadAheadBuffer:
             self._loader_wait.since = None
 
     def _read(self, count: int, burst: int) -> None:
-        ready, items, copier, loader_wait, flags = (
-            self._ready,
-            self._items,
-            self._copier,
-            self._loader_wait,
-            self._flags,
-        )
+        ready, items, copier = self._ready, self._items, self._copier
+        loader_wait, flags = self._loader_wait, self._flags
         needs_size, size, read, stop = burst > 1 or copier is not None, 0, self.read, self.stop
         wanted = read + count - len(ready)
         while read < stop:

@@ -31,7 +31,7 @@ from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
 from xltrain.errors import DataError
 
 STAGES = "its stages and files"
-"""The layout's key for a chain of stages. Saved positions don't outlast a change that is reported under it."""
+"""The layout's key for a chain of stages. A change that is reported under it invalidates the saved positions."""
 MIGRATED_CHANGES = "what its positions are carried over"
 """The key for changes in a chain to which the saved positions can be migrated."""
 
@@ -119,7 +119,7 @@ class Reader:
         asked = copy.copy(self.source) if isinstance(self.source, DataLoader) else self.source
         try:
             return len(asked)
-        except Exception as error:  # A plain loop never asks, so no answer is a fault.
+        except Exception as error:  # A plain loop never asks, so a failure is no error.
             self.no_length = self._why_no_length(error)
             return None
 

@@ -104,10 +104,8 @@ class SeekingReader(Reader):
             self._say("divides itself among the processes")
 
     def seek(self, skip: int, stop: int | None, expected: int | None) -> None:
-        self._positions, self._next_worker = (
-            _start_positions(self._last, self._data_rank(), self._pass_index, self._workers),
-            0,
-        )
+        self._positions = _start_positions(self._last, self._data_rank(), self._pass_index, self._workers)
+        self._next_worker = 0
         self._pass_chain, resumes = self._last, self.seekable and "positions" in self._saved
         if resumes:
             self._restore()

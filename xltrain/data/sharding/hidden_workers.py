@@ -93,9 +93,8 @@ class HiddenWorkerCheck:
         sketch = self._sketch(worker) if worker < _SKETCHED_WORKERS else None
 
         def collate(samples: Any) -> Any:
-            self._cells[
-                _READ_WORKER_INFO if read_names & {"id", "num_workers", "dataset"} else _IGNORED_WORKER_INFO
-            ] = 1
+            has_asked = read_names & {"id", "num_workers", "dataset"}
+            self._cells[_READ_WORKER_INFO if has_asked else _IGNORED_WORKER_INFO] = 1
             if sketch is not None:
                 sketch.add(samples if is_batched else [samples], lambda items: list(map(digest, items)))
             return collate_fn(samples)

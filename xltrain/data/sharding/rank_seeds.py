@@ -28,9 +28,9 @@ class RankSeeding:
     from_batch: int = 0
     """How many batches of a pass are read before that."""
     late_start: Sequence[int] = ()
-    """The pass that had begun when it was decided, and the batch from which it holds there."""
+    """For a stream that could not begin again: that pass's index, and its first batch under the seeds by rank."""
     reseeds_hidden_workers: bool = True
-    """Whether `hidden_seeds.py` does so. A run that began without it goes on without, to keep its batches."""
+    """Whether `hidden_seeds.py` may reseed workers. A resumed run that began without that keeps its batches."""
 
     def first_batch(self, pass_index: int) -> int:
         """The first batch of that pass to be read under the seeds by rank."""
@@ -66,8 +66,8 @@ class SeedChoice:
             f"The {name} data divides itself among the processes, and {owners} global generator decides the order of "
             "its samples and seems to augment them too. Seeded alike, it gives all processes the same augmentations; "
             "seeded by rank, it may repeat or lose samples. Give the shuffle a generator of its own, such as "
-            "random.Random(epoch), or begin the stream with xltrain.data.source(..., shuffle=True). In the workers of "
-            "a DataLoader that the data wraps, all global generators follow from torch's."
+            "random.Random(epoch), or begin the stream with xltrain.data.source(..., shuffle=True). If the data wraps "
+            "a DataLoader, whose workers all take their seeds from torch's generator, pass that DataLoader itself."
         )
 
 

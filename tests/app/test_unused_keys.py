@@ -51,6 +51,16 @@ def test_whole_batches_are_not_batched_again(toy_project):
     assert "Set dataset.batch_size" in toy_project.refusal("experiment=lm loader.batch_size=8")
 
 
+@pytest.mark.parametrize("seek", [False, True])
+def test_nor_is_a_chain_of_batches_by_default(toy_project, seek):
+    toy_project.write("conf/experiment/bare.yaml", "model: {_target_: toy.Line}\nengine: {max_epochs: 1}")
+    command = f"experiment=bare dataset.train._target_=toy.chain +dataset.train.seek={seek} hydra.run.dir=run"
+    assert "Add loader=prebatched" in toy_project.refusal(command)
+    for remedy, steps in [("loader=prebatched", 6), ("+dataset.train.unbatch=true", 1)]:
+        toy_project.run(f"{command} {remedy}")
+        assert toy_project.json("run/summary.json")["steps"] == steps
+
+
 def test_so_is_one_in_the_users_file(toy_project):
     toy_project.write("conf/experiment/mine.yaml", "defaults: [toy]\nloader: {shuffle: true}")
     assert "loader.shuffle, in experiment/mine, has no" in toy_project.refusal(f"experiment=mine {STREAM}")

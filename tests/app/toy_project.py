@@ -23,6 +23,11 @@ def stream(size=24):
     yield from points(size)
 
 
+def chain(seek=False, unbatch=False):
+    batched = xt.data.source(points(), seek=seek).batch(4).shuffle(2).map(default_collate)
+    return batched.flat_map(lambda batch: zip(*batch, strict=True)) if unbatch else batched
+
+
 def ready(size=24, first=0, batch_size=6):
     return DataLoader(points(size, first), batch_size=batch_size)
 

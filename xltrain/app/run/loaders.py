@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -82,6 +83,8 @@ def _build_loader(
                 f"{type(dataset).__name__}. Return the data from it."
             )
         dataset = _AsIterableDataset(dataset)
+    if isinstance(dataset, xt.data.Stream) and dataset.is_batched:
+        user_keys.check_not_batched_again(path)
     samplers = {name: _build_sampler(each, f"loader.{name}", dataset) for name, each in samplers.items() if each}
     unused = _unused_keys(keys, samplers, isinstance(dataset, IterableDataset))
     user_keys.check_unused(unused, path)
@@ -165,6 +168,17 @@ class _UserLoaderKeys:
             if self._values[name] is not None and self._values[name] != actual.get(name):
                 reason = f"on {path}, as {node['_target_']} returns a DataLoader. Set it there, or return the dataset."
                 self.refuse(name, reason, others_differ)
+
+    def check_not_batched_again(self, path: str) -> None:
+        """Refuse the default batch size over data that makes its own batches. A resumed run keeps what it had."""
+        origins, size = self._job.origins.by_key, self._values.get("batch_size")
+        is_new = any(key.startswith("dataset") for key in origins)
+        if size is not None and is_new and not any(re.fullmatch(r"loader\.(\w+\.)?batch_size", key) for key in origins):
+            raise ConfigError(
+                f"{path} is a chain that makes its own batches, and the default loader.batch_size={size} would batch "
+                "those again. Add loader=prebatched (in a file: `- override /loader: prebatched`), or if batches of "
+                "batches are meant, set loader.batch_size."
+            )
 
     def check_unused(self, unused: dict[str, str], path: str) -> None:
         for name, reason in unused.items():

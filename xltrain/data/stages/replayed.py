@@ -49,6 +49,13 @@ class Replayed(Stage):
         """A copy with one more inner stage."""
         return Replayed(self._source, self._users_seed, (*self._factories, factory))
 
+    def last_inner_stage(self) -> Stage:
+        """The inner stages over no items, for looking at."""
+        stage: Stage = _Started(iter(()), self.self_sharding)
+        for factory in self._factories:
+            stage = factory(stage)
+        return stage
+
     def set_epoch(self, pass_index: int) -> None:
         forward_set_epoch(self._source.items, pass_index)
 

@@ -22,7 +22,7 @@ from xltrain.data.stages.buffers import Batch, BatchSpec, Shuffle, Sort, bucket_
 from xltrain.data.stages.functions import Filter, FlatMap, Map, is_stateful
 from xltrain.data.stages.manifest import NO_MANIFEST, MigrationError, encoded_manifest
 from xltrain.data.stages.migration import Migration
-from xltrain.data.stages.mixing import Repeat
+from xltrain.data.stages.mixing import Mix, Repeat
 from xltrain.data.stages.packing import Pack
 from xltrain.data.stages.padding import Length, PadValue, PadWidth, pad_stage, sample_length
 from xltrain.data.stages.position import Cursor, Position, reshard, signature
@@ -135,6 +135,11 @@ class Stream(IterableDataset[Any]):
         if times is not None:
             times = _positive_int("repeat(times)", times)
         return make_stream(Repeat(self._last, times))
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether the chain's items are whole batches already, so that a `DataLoader` needs `batch_size=None`."""
+        return _is_batched(self._last)
 
     def set_epoch(self, pass_index: int) -> None:
         """Choose the order of the next pass by its number, `pass_index`. The engine calls this."""
@@ -375,3 +380,12 @@ def _checked_function(stage: str, function: Callable[[Any], Any]) -> Callable[[A
     if not callable(function):
         raise ConfigError(f"{stage}() needs a function of one item, but got {function!r:.60}.")
     return function
+
+
+def _is_batched(stage: Stage) -> bool:
+    """Whether `batch` made the stage's items, and no later stage has taken them apart."""
+    if isinstance(stage, Replayed):
+        return _is_batched(stage.last_inner_stage())
+    if isinstance(stage, (Map, Filter, Shuffle, Sort, Repeat, Mix)):
+        return all(map(_is_batched, stage.inputs))
+    return isinstance(stage, Batch) or (isinstance(stage, Pack) and stage.rows is not None)

@@ -77,7 +77,7 @@ class Feed:
             data, name, seed, self.data_group, world, flags or SyncedFlags(world), console, loader_wait or LoaderWait()
         )
         self._single_process = world.world_size == 1
-        self._micro_batches = micro_batches
+        self._batches_per_step = micro_batches
         self._compare_shapes = compare_shapes
 
         # What the engine may set.
@@ -102,6 +102,7 @@ class Feed:
         """Whether the data failed between two steps, with every process aware of it, so that the run can be saved."""
         self._pass_has_begun = False
         self._own_batches = 0
+        """Batches that this rank has used in this pass."""
         self._steps = 0
         self._prefetched: MicroBatches | None = None
         self._sharding_error: DataError | None = None
@@ -114,7 +115,7 @@ class Feed:
         self._must_rebuild = False
         """Whether the function must be called again for the next pass."""
         self._split: list[int] | None = None
-        """The first pass's `resuming.split_fingerprint`."""
+        """`resuming.split_fingerprint` of the source, by which a resume notices another train/validation split."""
 
         # Resuming.
         self.steps_ahead = 0
@@ -139,31 +140,32 @@ class Feed:
     def next(self) -> MicroBatches:
         """The next step's micro-batches, from a new pass if the last one is over.
 
-        They are empty only if a resumed pass turns out to have nothing left, and then need no `mark_used`.
+        It also reads the following step's, on this thread. They are empty only if a resumed pass turns out to have
+        nothing left, and then need no `mark_used`.
         """
         try:
-            step = self._prefetched or self._open_pass()
-            if step.error is not None:
+            micro_batches = self._prefetched or self._open_pass()
+            if micro_batches.error is not None:
                 self.failed_together = True
-                raise step.error
+                raise micro_batches.error
         except BaseException:
             self.failed_together |= self._single_process or (self._reader is not None and self._reader.refused)
             raise
-        if not step.count:
-            return step
+        if not micro_batches.count:
+            return micro_batches
         self._context.loader_wait.loader_name = self.name
         began = monotonic()
         self._prefetch()
         self.waited += monotonic() - began
-        return step
+        return micro_batches
 
-    def mark_used(self, step: MicroBatches) -> bool:
+    def mark_used(self, micro_batches: MicroBatches) -> bool:
         """Count a step's micro-batches as used, and tell whether they were the last of their pass."""
-        self.batches += step.count
-        self.samples += step.samples
-        self.total_samples += step.samples
-        self.total_tokens += step.tokens
-        self._own_batches += len(step.batches)
+        self.batches += micro_batches.count
+        self.samples += micro_batches.samples
+        self.total_samples += micro_batches.samples
+        self.total_tokens += micro_batches.tokens
+        self._own_batches += len(micro_batches.batches)
         self._steps += 1
         following = self._prefetched
         assert following is not None
@@ -181,10 +183,10 @@ class Feed:
     def one_pass(self) -> Iterator[MicroBatches]:
         """Each step's micro-batches, up to the end of the pass."""
         while True:
-            step = self.next()
-            step.first_index = self.batches + self.data_group.rank if self.reader.engine_shards else self._own_batches
-            yield step
-            if self.mark_used(step):
+            micro_batches = self.next()
+            micro_batches.first_index = self.batches + self.data_group.rank if self.reader.engine_shards else self._own_batches
+            yield micro_batches
+            if self.mark_used(micro_batches):
                 return
 
     def has_short_batches_left(self) -> bool:
@@ -317,7 +319,7 @@ class Feed:
             "batches": self.batches,
             "own_batches": self._own_batches,
             "samples": self.samples,
-            "windows": self._steps,
+            "windows": self._steps,  # The steps made in this pass.
             "last_pass": last_pass and [last_pass.batches, last_pass.steps],
             "layout": resuming.layout_of(reader),
             "reader": reader.state_dict() if reader_has_state else None,
@@ -347,20 +349,21 @@ class Feed:
     # Beginning and ending a pass.
 
     def _prefetch(self) -> MicroBatches:
+        """Read one step's micro-batches into `_prefetched`, and start the all-gather of their counts."""
         reader = self._reader
         assert reader is not None
         try:
-            step = MicroBatches(reader.take(self._micro_batches))
+            micro_batches = MicroBatches(reader.take(self._batches_per_step))
             if self.count_tokens is not None:
-                step.tokens = self.count_tokens(step.batches)
+                micro_batches.tokens = self.count_tokens(micro_batches.batches)
         except PeerError:
             raise
         except (Exception, Interrupted) as error:
-            step = MicroBatches([], error)  # The steps before it still count.
-        self._prefetched = step
+            micro_batches = MicroBatches([], error)  # The steps before it still count.
+        self._prefetched = micro_batches
         if not self._single_process:
-            step.start_sync(reader, self._compare_shapes)
-        return step
+            micro_batches.start_sync(reader, self._compare_shapes)
+        return micro_batches
 
     def _open_pass(self) -> MicroBatches:
         """Begin a pass, unless `measure` has, and read its first step."""
@@ -369,23 +372,23 @@ class Feed:
         self._follow_changes_since_measuring()
         if not self._pass_has_begun:
             self._begin_pass()
-        step = self._prefetch()
+        micro_batches = self._prefetch()
         if not self._single_process:
-            step.finish_sync(self.reader, self.batches)
-        if step.error is not None:
-            return step
+            micro_batches.finish_sync(self.reader, self.batches)
+        if micro_batches.error is not None:
+            return micro_batches
         saved = self._resumed_from
         if saved is not None and (reason := resuming.find_mismatch(self.reader, saved, self._expected_digest)):
             self._restart_pass(reason)
             return self._open_pass()
         self._loaded_state = None
-        if step.count:
-            return step
+        if micro_batches.count:
+            return micro_batches
         if self.batches:  # The run was saved at the very end of this pass.
-            step.error = self._find_sharding_error()
-            if step.error is None:
+            micro_batches.error = self._find_sharding_error()
+            if micro_batches.error is None:
                 self._finish_pass()
-            return step
+            return micro_batches
         if not (is_function(self.data.source) and self._reader_was_used):
             spent = self.length.last_pass is not None and not is_function(self.data.source)
             raise self.reader.empty_pass_error(self.pass_index, spent)
@@ -477,15 +480,15 @@ class Feed:
     def _open_counted_pass(self, first: int, changed: bool) -> MicroBatches:
         """After `count_steps`: refuse a function that has moved on, and no longer gives the pass that was counted."""
         self._counted, before = None, self._function_fingerprints()
-        step = self._open_pass()
-        moved_on = digest(step.batches) != first and (changed or before != self._function_fingerprints())
-        if step.error is None and self._on_any_rank(moved_on):
-            step.error = DataError(
+        micro_batches = self._open_pass()
+        moved_on = digest(micro_batches.batches) != first and (changed or before != self._function_fingerprints())
+        if micro_batches.error is None and self._on_any_rank(moved_on):
+            micro_batches.error = DataError(
                 f"epoch.count=true has used up what the {self.name} data's function gave first. The function keeps "
                 "state, and its second call gives other batches, so a part would never be trained on. Let it return "
                 "something that can be read twice, such as a DataLoader, or set max_steps instead of counting."
             )
-        return step
+        return micro_batches
 
     # Resuming in mid-pass.
 
@@ -515,11 +518,11 @@ class Feed:
             return int(saved["windows"])
         if reader.engine_shards:
             used, left = saved["batches"], stated.batches - saved["batches"]
-            per_step = self._micro_batches * group.world_size
+            per_step = self._batches_per_step * group.world_size
         else:
             own_left = min(reader.length() or 0, self.length.stop or math.inf) - saved["own_batches"]
             used, left = map(max, zip(*group.all_gather((saved["own_batches"], own_left)), strict=True))
-            per_step = self._micro_batches
+            per_step = self._batches_per_step
         if used == saved["windows"] * per_step:
             return int(saved["windows"])
         return stated.steps - math.ceil(left / per_step)

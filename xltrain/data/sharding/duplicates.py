@@ -1,6 +1,7 @@
-"""The check for samples that reach several readers (ranks or workers), though their data seemed to shard itself.
+"""Detects samples that reach several readers (ranks or workers), in data that seemed to shard itself.
 
-Data may hold equal samples of its own. Those also meet within one reader, as the copies of an unsharded stream do not.
+Samples are compared by fingerprint. A dataset may hold equal samples of its own, but those also repeat within one
+reader. A stream that is not sharded repeats only across readers.
 
 Ranks are checked on the batches that they deliver. Workers fill their sketches themselves, before `collate_fn`: a
 delivered batch no longer tells which worker made it, and padding, packing or a wrapper may hide its samples.
@@ -17,25 +18,28 @@ from xltrain.distributed.comm import Communicator
 
 _SLOTS = 1024
 SKETCH_CELLS = 2 * _SLOTS
+"""A sketch's array holds each slot's smallest fingerprint, and then each slot's count."""
 _FIRST_SAMPLES = 8192
 _MAX_SAMPLES = 1 << 20
 _CONCLUSIVE_PAIRS = 16
-"""So many pairs of equal samples all fall on different readers of two by chance once in 65,536 times."""
+"""The chance that so many of a dataset's own equal pairs are all split between two readers is 1 in 65,536."""
 _MAX_COPIES_PER_READER = 3
+_MARGIN = 6
+"""Repeats across readers must be this many times those within one reader."""
 
 Slots = list[tuple[int, int]]
 """For each slot of a sketch: its smallest fingerprint, and how often that came."""
 
 
 class Sketch:
-    """A MinHash sketch of all that one reader has read, in memory that a worker shares with its trainer.
+    """A MinHash sketch of all that one reader has read, in memory that a worker shares with the main process.
 
-    It keeps the smallest fingerprint that has fallen in each slot, and how often that came. A slot's smallest over all
-    readers is then kept by every reader that met it, at whatever point of its pass.
+    Each fingerprint falls in one slot, which keeps only its smallest and a count of it. So readers that have read the
+    same samples end with the same sketch, in whatever order they read them.
     """
 
     def __init__(self, cells: Any = None) -> None:
-        """`cells` are `SKETCH_CELLS` zeroed int64s to keep it in."""
+        """`cells` is where to keep it: `SKETCH_CELLS` zeroed int64s. By default they are allocated here."""
         self._cells = RawArray(ctypes.c_int64, SKETCH_CELLS) if cells is None else cells
         self._added = 0
 
@@ -46,12 +50,12 @@ class Sketch:
         cells = self._cells
         fingerprints = fingerprints_of(item)
         for fingerprint in fingerprints:
-            smallest = fingerprint % _SLOTS
-            times = smallest + _SLOTS
-            if not cells[times] or fingerprint < cells[smallest]:
-                cells[smallest], cells[times] = fingerprint, 1
-            elif fingerprint == cells[smallest]:
-                cells[times] += 1
+            slot = fingerprint % _SLOTS
+            count_cell = slot + _SLOTS
+            if not cells[count_cell] or fingerprint < cells[slot]:
+                cells[slot], cells[count_cell] = fingerprint, 1
+            elif fingerprint == cells[slot]:
+                cells[count_cell] += 1
         self._added += len(fingerprints)
         return fingerprints
 
@@ -70,7 +74,7 @@ def sketches_overlap(sketches: list[Slots]) -> bool:
         elif max(counts) > 1:
             own_repeats += 1
     # Between two readers, half of the data's own pairs look like copies; among more, hardly any do.
-    return copies >= _CONCLUSIVE_PAIRS // min(len(sketches) - 1, 2) and copies > 6 * own_repeats
+    return copies >= _CONCLUSIVE_PAIRS // min(len(sketches) - 1, 2) and copies > _MARGIN * own_repeats
 
 
 def lists_overlap(fingerprints: list[list[int]]) -> bool:
@@ -79,11 +83,14 @@ def lists_overlap(fingerprints: list[list[int]]) -> bool:
     between = sum(map(len, sets)) - len(set().union(*sets))
     within = sum(map(len, fingerprints)) - sum(map(len, sets))
     enough = min(_CONCLUSIVE_PAIRS * others, max(3, max(map(len, sets)) / 2))
-    return between >= enough and between > 6 * others * within
+    return between >= enough and between > _MARGIN * others * within
 
 
 class RankDuplicates:
-    """A sketch of this rank's samples, and all of its first ones, which show an unseeded shuffle much sooner."""
+    """Detects samples that reach several ranks.
+
+    Beside a sketch it keeps this rank's first fingerprints in full, which show an unseeded shuffle much sooner.
+    """
 
     def __init__(self, group: Communicator, fingerprints_of: Callable[[Any], list[int]]) -> None:
         self._group = group

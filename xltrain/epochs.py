@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from xltrain._utils.console import counted
 from xltrain.errors import ConfigError
-from xltrain.settings import whole
+from xltrain.settings import checked_int
 
 __all__ = ["Exhaust", "Length", "Steps"]
 
@@ -34,7 +34,7 @@ class Steps:
     steps: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "steps", whole("epoch.steps", self.steps, 1))
+        object.__setattr__(self, "steps", checked_int("epoch.steps", self.steps, 1))
 
 
 @dataclass(frozen=True)

@@ -57,16 +57,16 @@ class Settings:
         values = vars(self)
         for name in ("max_epochs", "max_steps", "max_tokens"):
             if values[name] is not None:
-                values[name] = whole(name, values[name], 0)
+                values[name] = checked_int(name, values[name], 0)
         for name, least in (("accumulate_grad_batches", 1), ("log_every_n_steps", 1), ("seed", 0)):
-            values[name] = whole(name, values[name], least)
+            values[name] = checked_int(name, values[name], least)
         for name in ("limit_train_batches", "limit_val_batches", "limit_test_batches"):
             values[name] = _limit(name, values[name])
         values["overfit_batches"] = _amount("overfit_batches", self.overfit_batches, "batches")
         values["val_check_interval"] = _interval("val_check_interval", self.val_check_interval)
-        values["num_sanity_val_steps"] = whole("num_sanity_val_steps", self.num_sanity_val_steps, -1)
+        values["num_sanity_val_steps"] = checked_int("num_sanity_val_steps", self.num_sanity_val_steps, -1)
         if not isinstance(self.fast_dev_run, bool):
-            values["fast_dev_run"] = whole("fast_dev_run", self.fast_dev_run, 0)
+            values["fast_dev_run"] = checked_int("fast_dev_run", self.fast_dev_run, 0)
         if self.max_time is not None:
             parse_duration("max_time", self.max_time)
         parse_duration("timeout", self.timeout)
@@ -137,7 +137,7 @@ class Fsdp:
 
     def __post_init__(self) -> None:
         if self.shards is not None:
-            vars(self)["shards"] = whole("parallel.shards", self.shards, 1)
+            vars(self)["shards"] = checked_int("parallel.shards", self.shards, 1)
         if self.blocks == "auto":
             return
         listed = self.blocks
@@ -209,7 +209,7 @@ def format_duration(seconds: float) -> str:
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def checked_int(name: str, value: Any, least: int) -> int:
     """`value`, of the setting `name`, as an int. Whole floats pass, since YAML reads `1e3` as one."""
     if _is_number(value) and value >= least and float(value).is_integer():
         return int(value)

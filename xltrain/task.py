@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
-from xltrain.settings import one_of, whole
+from xltrain.settings import checked_int, one_of
 
 
 @dataclass(slots=True)
@@ -75,7 +75,7 @@ class Phase:
     scheduler: Callable[..., Any] | Schedule | None = None
 
     def __post_init__(self) -> None:
-        whole("every", self.every, 1)
+        checked_int("every", self.every, 1)
 
 
 class Task(nn.Module):

@@ -8,7 +8,7 @@ import torch
 
 from xltrain._utils.console import counted
 from xltrain.accel.base import Accelerator
-from xltrain.settings import whole
+from xltrain.settings import checked_int
 
 
 class Cpu(Accelerator):
@@ -21,7 +21,7 @@ class Cpu(Accelerator):
     kind = "cpu"
 
     def __init__(self, processes: int = 1) -> None:
-        self.processes = whole("accel.processes", processes, 1)
+        self.processes = checked_int("accel.processes", processes, 1)
 
     def describe(self) -> str:
         return f"cpu, {counted(torch.get_num_threads(), 'thread')}"

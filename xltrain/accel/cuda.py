@@ -33,7 +33,7 @@ from xltrain.accel.optimizer_step import build_optimizer_step, fuse_adam
 from xltrain.accel.recording import StepRecorder
 from xltrain.accel.types import ProcessInfo, Report, RunOptions, Scalar, Stepper
 from xltrain.errors import ConfigError
-from xltrain.settings import whole
+from xltrain.settings import checked_int
 
 _MAX_UNPINNED_BYTES = 64 << 10
 """Up to this size, CUDA copies from pageable memory without blocking the host."""
@@ -66,7 +66,7 @@ class Gpu(Accelerator):
         self._requested = 1
         self.processes = torch.cuda.device_count()
         if processes is not None:
-            self._requested = self.processes = whole("accel.processes", processes, 1)
+            self._requested = self.processes = checked_int("accel.processes", processes, 1)
         if not _one_gpu_visible_per_process(int(os.environ.get("WORLD_SIZE", 1))):
             _check_gpu_count(self._requested, f"accel.processes={processes}")
         self._compile_uses_graphs = False

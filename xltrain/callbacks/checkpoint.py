@@ -11,7 +11,7 @@ from xltrain.callbacks.monitor import MetricMonitor
 from xltrain.checkpoint import FrozenWeights, Retention, with_evaluation_weights
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run, Snapshot
-from xltrain.settings import parse_duration, whole
+from xltrain.settings import checked_int, parse_duration
 
 _DEFAULT_SECONDS = 15 * 60.0
 
@@ -41,10 +41,10 @@ class Checkpoint(MetricMonitor):
     ) -> None:
         super().__init__(monitor, mode)
         self.every = every
-        self.keep = whole("keep", keep, 1)
+        self.keep = checked_int("keep", keep, 1)
         if not isinstance(save_frozen, bool):
             raise ConfigError(f"save_frozen={save_frozen!r} must be true or false. Try save_frozen=false.")
-        self._keep_best = whole("keep_best", keep_best, 1)
+        self._keep_best = checked_int("keep_best", keep_best, 1)
         self._save_frozen = save_frozen
         self._frozen: FrozenWeights | None = None
         self._top: dict[int, float] = {}
@@ -55,7 +55,7 @@ class Checkpoint(MetricMonitor):
         if isinstance(every, str):
             self._seconds = parse_duration("every", every)
         elif every is not None:
-            self._steps = whole("every", every, 1)
+            self._steps = checked_int("every", every, 1)
         self._retention: Retention | None = None
         self._fit_run: Run | None = None
         """Tells the fit from an evaluation that a callback starts during it, which calls the same hooks."""

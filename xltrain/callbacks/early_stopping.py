@@ -6,7 +6,7 @@ from typing import Any
 
 from xltrain.callbacks.monitor import MetricMonitor
 from xltrain.hooks import Run
-from xltrain.settings import whole
+from xltrain.settings import checked_int
 
 
 class EarlyStopping(MetricMonitor):
@@ -20,7 +20,7 @@ class EarlyStopping(MetricMonitor):
 
     def __init__(self, monitor: str | None = None, patience: int = 3, mode: str | None = None) -> None:
         super().__init__(monitor, mode)
-        self.patience = whole("patience", patience, 0)
+        self.patience = checked_int("patience", patience, 0)
         self._bad_checks = 0
         self._run: Run | None = None
         self._used_mode = mode

@@ -6,7 +6,7 @@ import torch
 
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Run
-from xltrain.settings import whole
+from xltrain.settings import checked_int
 from xltrain.storage.run_folder import RunFolder
 
 
@@ -23,9 +23,9 @@ class Profiler(Callback):
     """
 
     def __init__(self, wait: int = 5, warmup: int = 2, active: int = 5) -> None:
-        self.wait = whole("wait", wait, 0)
-        self.warmup = whole("warmup", warmup, 1)
-        self.active = whole("active", active, 1)
+        self.wait = checked_int("wait", wait, 0)
+        self.warmup = checked_int("warmup", warmup, 1)
+        self.active = checked_int("active", active, 1)
         self._profile: torch.profiler.profile | None = None
         self._traced = False
 

@@ -184,7 +184,9 @@ class Feed:
         """Each step's micro-batches, up to the end of the pass."""
         while True:
             micro_batches = self.next()
-            micro_batches.first_index = self.batches + self.data_group.rank if self.reader.engine_shards else self._own_batches
+            micro_batches.first_index = (
+                self.batches + self.data_group.rank if self.reader.engine_shards else self._own_batches
+            )
             yield micro_batches
             if self.mark_used(micro_batches):
                 return

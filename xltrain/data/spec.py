@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from xltrain.errors import ConfigError
-from xltrain.settings import one_of, whole
+from xltrain.settings import checked_int, one_of
 
 _MAX_READ_AHEAD = 48
 _HOW_TO_COMBINE = (
@@ -42,7 +42,7 @@ class Data:
     def __post_init__(self) -> None:
         one_of("shard", self.shard, ("auto", "self", "split"))
         one_of("on_change", self.on_change, ("error", "restart"))
-        if whole("read_ahead", self.read_ahead, 1) > _MAX_READ_AHEAD:
+        if checked_int("read_ahead", self.read_ahead, 1) > _MAX_READ_AHEAD:
             raise ConfigError(f"read_ahead={self.read_ahead} is above the limit of {_MAX_READ_AHEAD}. Lower it.")
         if self.reload and not is_function(self.source):
             raise ConfigError(

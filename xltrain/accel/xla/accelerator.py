@@ -37,7 +37,7 @@ from xltrain.accel.xla.startup import (
     start_runtime,
 )
 from xltrain.errors import ConfigError
-from xltrain.settings import whole
+from xltrain.settings import checked_int
 
 
 class Xla(Accelerator):
@@ -202,7 +202,7 @@ class XlaCpu(Xla):
     _device_type = "CPU"
 
     def __init__(self, devices: int = 8) -> None:
-        self.devices = whole("accel.devices", devices, 1)
+        self.devices = checked_int("accel.devices", devices, 1)
         if not has_xla():
             raise ConfigError(
                 f"accel=xla_cpu needs torch_xla, which is not installed. Present here: {describe_available()}. "

@@ -18,6 +18,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import xltrain as xt
 from tests.ranks import Ranks, on_ranks
+from xltrain.distributed.mesh import Launch
+from xltrain.distributed.process_group import GlooCommunicator
+from xltrain.distributed.step_exchange import StepExchange
 from xltrain.experiments import contrastive
 
 SKIP = "leaves the step before its gathers"
@@ -315,6 +318,68 @@ def test_a_collective_is_refused_where_a_rank_leaves_it_out():
     # They mostly wait, so they run side by side.
     for case, ranks in {case: Ranks(2, leave_out_own_collectives, case) for case in cases}.items():
         assert ranks.outcomes(50) == [None, None] and ranks.exit_codes == [0, 0], case
+
+
+def leave_out_late_collectives(case):
+    """Each rank leaves out as many as the other, so that they would pair up, wrongly, if a rank could run ahead."""
+    rank, _ = rank_and_world()
+    function, method, settings = {
+        "evaluation": (centred, "evaluate", {}),
+        "broadcast": (lambda task, hidden: hidden * task.run.broadcast(1), "evaluate", {}),
+        "not blocking": (started_only, "fit", {}),
+        "not blocking, sharded": (started_only, "fit", {"parallel": "fsdp"}),
+        "micro-batches": (centred, "fit", {"accumulate_grad_batches": 2}),
+    }[case]
+    first = 10 * settings.get("accumulate_grad_batches", 1)
+
+    class ReturnsEarly(Scripted):
+        calls = 0
+
+        def step(self, x):
+            self.calls += 1
+            if not x.any():
+                return xt.Out(None, weight=0)
+            hidden = self.net(x)
+            return (function(self, hidden) if self.calls > first else hidden).square().mean()
+
+    task = ReturnsEarly(None)
+    with pytest.raises(xt.ConfigError, match=r"collective.*run\.gather"):
+        batches = [torch.ones(2, 2) * (index != first + rank) for index in range(first + 4)]
+        getattr(engine(**settings), method)(task, own(batches))
+    assert task.calls == first + first // 10
+
+
+@pytest.mark.slow
+def test_a_collective_that_begins_in_mid_run_is_refused_in_the_step_that_leaves_it_out():
+    cases = ["evaluation", "broadcast", "not blocking", "not blocking, sharded", "micro-batches"]
+    for case, ranks in {case: Ranks(2, leave_out_late_collectives, case) for case in cases}.items():
+        assert ranks.outcomes(50) == [None, None] and ranks.exit_codes == [0, 0], case
+
+
+def exchange_seeded_rows():
+    Launch.detect(60).join("gloo")
+    rank, world = rank_and_world()
+    comm, reports = GlooCommunicator([range(world)], rank, 60, str), []
+    exchange = StepExchange(comm, lambda: [rank], reports.append)
+    for seed in range(30):
+        chance = random.Random(seed)
+        extremes = [-(2**63), 2**63 - 1, -1, 0, 2**15, 2**24 + 1]
+        rows = [[chance.choice([*extremes, chance.getrandbits(63)]) for _ in range(8)] for _ in range(world)]
+        wait = exchange.defer(rows[rank])
+        if seed % 3 == 0:
+            bucket = torch.full((exchange.bucket_elements,), torch.nan)
+            exchange.write(bucket)
+            dist.all_reduce(bucket)
+            exchange.read(bucket)
+        elif seed % 3 == 1:
+            exchange.start()()
+        assert wait() == rows
+    assert reports == [[[each] for each in range(world)]] * 20
+
+
+@pytest.mark.slow
+def test_counts_arrive_whole_in_a_bucket_beside_a_step_and_without_one():
+    on_ranks(3, exchange_seeded_rows)
 
 
 def communicate_unevenly():

@@ -3,9 +3,9 @@
 It is the engine's only way to data. A reader (`readers/`) gets this rank's batches from the user's source; the feed
 counts them, ends and begins passes, and saves and restores the position (`resuming.py`).
 
-The feed reads one step ahead. Each rank's counts for that step are all-gathered in the background during the current
-one, so all know when a pass ends without waiting for each other. Under `read_ahead=0`, `read_next` does that
-reading between the two steps instead.
+The feed reads one step ahead. Each rank's counts for that step are all-gathered along with the current one's
+gradients, so all know when a pass ends. Under `read_ahead=0`, `read_next` does that reading between the two steps
+instead.
 """
 
 from __future__ import annotations

@@ -66,7 +66,7 @@ class MicroBatches:
         """What reading them raised. It is raised when their step is due, so that the steps before it count."""
 
     def start_sync(self, reader: Reader, compare_shapes: bool) -> None:
-        """Start an all-gather of the counts in the background. This rank's pending flags travel with them."""
+        """Have the counts all-gathered during the coming step. This rank's pending flags travel with them."""
         context = reader.context
         shapes = 0
         if compare_shapes and all(_is_joinable(batch, reader) for batch in self.batches):
@@ -74,7 +74,7 @@ class MicroBatches:
         counts = [self.error is not None, self.count, self.samples, self.tokens, reader.checksum, shapes]
         row = context.flags.take_pending() + counts
         # Flags and failures concern every process, and counts only the ranks that share the data.
-        in_world = context.world.all_gather_async(row)
+        in_world = context.world.all_gather_with_step(row)
         self._pending = in_world, None if context.group is context.world else context.group.all_gather_async(row)
 
     def finish_sync(self, reader: Reader, batches_before: int) -> None:

@@ -8,7 +8,8 @@ through all of them, whether or not it has a loss.
 Passes with end markers are said to run in lockstep. A run without collectives has them only where it must find out
 whether there are any: in its first steps, ever more rarely later, and where a rank has no batch.
 
-The user's own collectives cannot be served, so a rank that leaves one out is an error.
+The user's own collectives cannot be served, so a rank that leaves one out is an error. Outside lockstep, the
+`StepExchange` finds that: no rank gets past it before the others have ended their step and said what they started.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from xltrain.accel import Accelerator
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.deadlock import DeadlockDetector, user_groups
 from xltrain.distributed.process_group import GlooCommunicator, abort_group
+from xltrain.distributed.step_exchange import StepExchange
 from xltrain.errors import ConfigError, StallError
 
 T = TypeVar("T")
@@ -108,6 +110,16 @@ class _Header(NamedTuple):
         return cls._make([*numbers[:-_MAX_DIMS], tuple(size for size in numbers[-_MAX_DIMS:] if size >= 0)])
 
 
+class _Report(NamedTuple):
+    """What a rank says of a step that has not been checked in lockstep. The first three are as in `_Header`."""
+
+    own_collectives: int = 0
+    has_own_collectives: int = 0
+    has_skipped: int = 0
+    placement: int = 0
+    """A hash of how many of `own_collectives` had been started after each micro-batch."""
+
+
 class _Progress(NamedTuple):
     """How far a rank has come, and what it has started on one group. The greatest is the best proof of a deadlock."""
 
@@ -126,7 +138,7 @@ class DistributedCollectives(StepCollectives):
     """For several processes, each with batches of its own.
 
     Call `begin_step`, and for each item of `passes`: run the step, if there is a batch; `end_forward`; and in training
-    run the backward pass from the loss and `tokens`, and then call `end_backward`.
+    run the backward pass from the loss and `tokens`, and then call `end_backward`. Last comes `exchange`.
 
     Attributes:
         in_use: Whether all ranks know that the run's steps hold collectives. All passes are then in lockstep.
@@ -134,6 +146,7 @@ class DistributedCollectives(StepCollectives):
         tokens: A scalar output of each gather of this pass that needs a backward pass.
         anchor: An input of all those gathers. A backward pass that is given `inputs` must include it.
         before_gather: Called before this rank begins a gather, so that FSDP can order it among its own collectives.
+        groups: The process groups on which a rank may wait for the others to come to the same point of a step.
     """
 
     def __init__(self, accel: Accelerator, comm: Communicator) -> None:
@@ -156,6 +169,10 @@ class DistributedCollectives(StepCollectives):
         self._training_thread = threading.get_ident()
         self._last_checked: object = None
         self._suspicions: Counter[str] = Counter()
+        self._placement = 0
+        self.exchange = StepExchange(comm, self._report, self._check_reports)
+        comm.defer_to_step = self.exchange.defer
+        self.groups = [self._header_group, self.exchange.group]
         self.gather = torch.compiler.disable(self.gather)  # type: ignore[method-assign]
         self.detector = DeadlockDetector(self._header_group.get_group_store())
         self.detector.checks.append(self._check_for_deadlock)
@@ -181,8 +198,11 @@ class DistributedCollectives(StepCollectives):
         # In this order, the detector's thread never sees a position that this rank has yet to reach.
         self._finished, self._has_skipped, self._index, self._stage = False, False, 0, _FORWARD
         self._step += 1
+        self._placement = 0
         try:
             for index in range(max(self._counts)):
+                if index and not self.expected:
+                    self._placement = hash((self._placement, self._started_in_step(with_broadcasts=False)[0]))
                 self._finished, self._stage, self._index = False, _FORWARD, index
                 self.expected = self.in_use or self._probing
                 self._lockstep = self.expected or index >= fewest
@@ -320,20 +340,42 @@ class DistributedCollectives(StepCollectives):
         Only one that does not block its rank, as NCCL's do not, can be found here. The detector finds the others.
         """
         self._finished = True
-        groups = self._own_groups()
+        # After the first forward pass, the loss scaler may have used the group of `run.broadcast`.
+        among_all, on_any = self._started_in_step(with_broadcasts=(self._index, self._stage) == (0, _FORWARD))
+        marker = _Header(self._step, self._index, _END, has_skipped=self._has_skipped)
+        self._refuse_unmatched(self.serve(marker._replace(own_collectives=among_all, has_own_collectives=on_any)))
+
+    def _report(self) -> list[int]:
+        if self.expected:
+            return list(_Report())
+        return list(_Report(*self._started_in_step(with_broadcasts=False), self._has_skipped, self._placement))
+
+    def _check_reports(self, rows: list[list[int]]) -> None:
+        """As the end of `_end_stage`, for the first step with collectives of a run that began without."""
+        reports = list(map(_Report._make, rows))
+        if not any(each.has_own_collectives for each in reports):
+            return
+        self._refuse_unmatched(reports)
+        # With equal counts, two ranks that have skipped different micro-batches have paired the wrong collectives.
+        totals, placements = ({each.own_collectives for each in reports}, {each.placement for each in reports})
+        if len(totals) == 1 and len(placements) > 1 and any(each.has_skipped for each in reports):
+            raise ConfigError(UNMATCHED)
+
+    def _started_in_step(self, with_broadcasts: bool) -> tuple[int, bool]:
+        """How many collectives the user's code has started on groups of all ranks, and whether any on any group."""
+        groups = self._own_groups() if with_broadcasts else user_groups()
         counts = collective_counts(groups)
         started = {name: count - self._counts_before.get(name, 0) for name, count in counts.items()}
-        if (self._index, self._stage) != (0, _FORWARD):  # From here on, the loss scaler may have used it.
-            started.pop(self._comm.group.group_name, None)
-        of_all = [each for each in groups if each.size() == dist.get_world_size()]
-        marker = _Header(self._step, self._index, _END, has_skipped=self._has_skipped)
-        among_all = sum(started.get(each.group_name, 0) for each in of_all)
-        markers = self.serve(marker._replace(own_collectives=among_all, has_own_collectives=any(started.values())))
-        self.in_use = self.in_use or any(each.has_own_collectives for each in markers)
-        if len({each.own_collectives for each in markers}) == 1:
+        if not any(started.values()):
+            return 0, False
+        return sum(started.get(each.group_name, 0) for each in _of_all_ranks(groups)), True
+
+    def _refuse_unmatched(self, said: Sequence[_Header | _Report]) -> None:
+        self.in_use = self.in_use or any(each.has_own_collectives for each in said)
+        if len({each.own_collectives for each in said}) == 1:
             return
-        must_match = self._accel.gradient_backend != "gloo" or any(each.has_skipped for each in markers)
-        if (must_match or not self._has_uneven_counts) and self._counts_stay_uneven(of_all):
+        must_match = self._accel.gradient_backend != "gloo" or any(each.has_skipped for each in said)
+        if (must_match or not self._has_uneven_counts) and self._counts_stay_uneven(_of_all_ranks(self._own_groups())):
             if must_match:
                 raise ConfigError(UNMATCHED)
             self._has_uneven_counts = True  # The step uses `send` and `recv`, which gloo counts too.
@@ -421,6 +463,10 @@ class _Gather(torch.autograd.Function):
         if ctx.needs_input_grad[0] and (grad is not None or flat[-1]):
             own = flat[:-1].view(ctx.shape).narrow(0, ctx.offset, ctx.count).to(ctx.dtype)
         return own, None, None, None, None
+
+
+def _of_all_ranks(groups: list[dist.ProcessGroup]) -> list[dist.ProcessGroup]:
+    return [each for each in groups if each.size() == dist.get_world_size()]
 
 
 def _concatenated(tensor: Tensor, sizes: list[int], group: dist.ProcessGroup) -> Tensor:

@@ -38,6 +38,10 @@ class Communicator:
         """Start to all-gather equally long lists of integers. Returns a function that waits for the result."""
         return lambda: [numbers]
 
+    def all_gather_with_step(self, numbers: list[int]) -> Callable[[], list[list[int]]]:
+        """As `all_gather_async`, but the numbers may wait to travel with the coming step's own collectives."""
+        return self.all_gather_async(numbers)
+
     def broadcast(self, item: T, source: int = 0) -> T:
         """The item that rank `source` passes."""
         return item

@@ -23,6 +23,7 @@ from xltrain.accel import Accelerator, Scalar
 from xltrain.distributed.collectives import DistributedCollectives
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.process_group import GlooCommunicator
+from xltrain.distributed.step_exchange import StepExchange
 from xltrain.distributed.strategy import Batches, Forward, GradientAccumulator, LossScaler, Strategy
 from xltrain.errors import ConfigError
 
@@ -61,6 +62,7 @@ class DDPStrategy(Strategy):
             else:
                 outputs.append(forward(*batch))
             self.collectives.end_forward()
+        self.collectives.exchange.start()()
         return outputs
 
     def close(self, error: BaseException | None) -> None:
@@ -181,7 +183,7 @@ class _DDPAccumulator(GradientAccumulator):
         """The buckets are rebuilt whenever a callback has frozen or unfrozen parameters."""
         if self._all_reduce is None or not self._all_reduce.is_for(params):
             self.close()
-            self._all_reduce = _GradientAllReduce(params, self._comm, self._group)
+            self._all_reduce = _GradientAllReduce(params, self._comm, self._group, self._collectives.exchange)
         return self._all_reduce
 
 
@@ -189,10 +191,13 @@ class _GradientAllReduce:
     """Sums the gradients of a fixed list of parameters over the ranks, a bucket at a time.
 
     Call `begin` before a step's last backward pass, if it has one, and `finish` after it. After its gradients, the last
-    bucket holds the batches' total weight and, for each parameter, the number of ranks that have used it.
+    bucket holds the batches' total weight and, for each parameter, the number of ranks that have used it. On the CPU
+    it then holds the `exchange`, which the host could not read from a device without waiting for it.
     """
 
-    def __init__(self, params: list[Tensor], comm: Communicator, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, params: list[Tensor], comm: Communicator, group: dist.ProcessGroup, exchange: StepExchange
+    ) -> None:
         _check_same_on_all_ranks(params, comm)
         self._params = params
         self._group = group
@@ -200,8 +205,11 @@ class _GradientAllReduce:
         *early, last = self._buckets
         for bucket in early:
             bucket.allocate(0)
-        last.allocate(1 + len(params))
-        self._total_weight, self._use_counts = last.buffer[last.numel], last.buffer[last.numel + 1 :]
+        self._exchange, self._carries_exchange = exchange, last.device.type == "cpu"
+        extras = [1, len(params), exchange.bucket_elements if self._carries_exchange else 0]
+        last.allocate(sum(extras))
+        total_weight, self._use_counts, self._exchanged = last.buffer[last.numel :].split(extras)
+        self._total_weight = total_weight[0]
         self._index_by_id = {id(param): index for index, param in enumerate(params)}
         self._broadcast_params()
         self._launched: list[dist.Work] = []
@@ -225,6 +233,10 @@ class _GradientAllReduce:
     def finish(self, weight: Scalar) -> Tensor:
         """Set each `.grad` to the sum over the ranks, or None if no rank has one. Returns the sum of `weight`."""
         self._in_last_backward = False
+        if self._carries_exchange:
+            self._exchange.write(self._exchanged)
+        else:
+            finish_exchange = self._exchange.start()
         for bucket in self._buckets[len(self._launched) : -1]:
             self._fill(bucket)
             self._launch(bucket)
@@ -237,8 +249,12 @@ class _GradientAllReduce:
             self._use_counts[self._index_by_id[id(param)]] = 0
         self._launch(last)
         launched, self._launched = self._launched, []
+        if not self._carries_exchange:
+            finish_exchange()
         for work in launched:
             work.wait()
+        if self._carries_exchange:
+            self._exchange.read(self._exchanged)
         # Reading the counts makes the host wait for the GPU, so only a rank with unused parameters does.
         if unused:
             use_counts = self._use_counts.tolist()

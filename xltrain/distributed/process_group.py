@@ -42,7 +42,12 @@ class GlooCommunicator(Communicator):
         local_rank: This process's rank on its host.
         timeout: How many seconds a collective may wait.
         activity: Says what this process is doing, for error messages.
+
+    Attributes:
+        defer_to_step: What serves `all_gather_with_step`, if the run's steps have a `StepExchange`.
     """
+
+    defer_to_step: Callable[[list[int]], Callable[[], list[list[int]]]] | None = None
 
     def __init__(self, rank_groups: RankGroups, local_rank: int, timeout: float, activity: Callable[[], str]) -> None:
         self._rank_groups = rank_groups
@@ -87,6 +92,9 @@ class GlooCommunicator(Communicator):
             return table.tolist()
 
         return wait
+
+    def all_gather_with_step(self, numbers: list[int]) -> Callable[[], list[list[int]]]:
+        return (self.defer_to_step or self.all_gather_async)(numbers)
 
     def broadcast(self, item: T, source: int = 0) -> T:
         # Large tensors go one by one. As one message, a checkpoint would be in memory three times over.

@@ -59,7 +59,7 @@ class FSDPStrategy(DDPStrategy):
         self.weights = DTensorWeights(task, accel)
         self._has_begun_steps = False
         detector = self.collectives.detector
-        detector.checks.append(self._groups.barrier_check(detector, comm.group))
+        detector.checks.append(self._groups.barrier_check(detector, [comm.group, *self.collectives.groups]))
 
     @property
     def _model(self) -> ShardedModel:
@@ -204,6 +204,7 @@ class _FSDPAccumulator(GradientAccumulator):
                     local_weight += weight + 0 * value
                 self._model.run_backward(objective, inputs, collectives)
                 collectives.end_backward()
+            collectives.exchange.start()()
             total_weight = self._accel.keep(self._model.groups.sum_over_ranks(local_weight))
         return total_weight, total_weight
 

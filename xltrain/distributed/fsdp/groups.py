@@ -95,13 +95,13 @@ class FSDPGroups:
         finally:
             self._in_barrier = False
 
-    def barrier_check(self, detector: DeadlockDetector, run_group: dist.ProcessGroup) -> Callable[[], None]:
+    def barrier_check(self, detector: DeadlockDetector, run_groups: list[dist.ProcessGroup]) -> Callable[[], None]:
         """A check for `detector`, which fails a `barrier` once a rank has gone on to a later collective without it.
 
-        That is one of a step, of the run's own `run_group`, or of the default group, such as the user's own barrier.
+        That is one of a step, of the run's own `run_groups`, or of the default group, such as the user's own barrier.
         """
         assert dist.group.WORLD is not None
-        engines, users = [self._step_group, run_group], [dist.group.WORLD]
+        engines, users = [self._step_group, *run_groups], [dist.group.WORLD]
         training_thread, previous = threading.get_ident(), None
 
         def counts() -> list[int]:

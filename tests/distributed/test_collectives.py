@@ -281,6 +281,10 @@ def centred(task, hidden):
     return hidden - mean
 
 
+def broadcasts(task, hidden):
+    return hidden * task.run.broadcast(1)
+
+
 def started_only(task, hidden):
     task.pending = dist.all_reduce(torch.ones(1), async_op=True)
     return hidden
@@ -299,7 +303,7 @@ def leave_out_own_collectives(case):
         "no batch from the start": (centred, [ones] * (1 - rank), "fit", {"parallel": "fsdp"}),
         "no batch to evaluate": (centred, [ones] * (11 - rank), "evaluate", {}),
         "weight 0": (both_ways, [zeros if rank else ones, ones], "fit", {"accumulate_grad_batches": 2}),
-        "broadcast": (lambda task, hidden: hidden * task.run.broadcast(1), [ones] * (1 - rank), "fit", {}),
+        "broadcast": (broadcasts, [ones] * (1 - rank), "fit", {}),
         "not blocking": (started_only, [ones] * (1 - rank), "fit", {}),
         "late gather": (late_on_rank_zero, [ones] * 12, "fit", {}),
         "late gather to evaluate": (late_on_rank_zero, [ones] * 11, "evaluate", {}),
@@ -325,12 +329,17 @@ def leave_out_late_collectives(case):
     rank, _ = rank_and_world()
     function, method, settings = {
         "evaluation": (centred, "evaluate", {}),
-        "broadcast": (lambda task, hidden: hidden * task.run.broadcast(1), "evaluate", {}),
+        "broadcast": (broadcasts, "evaluate", {}),
         "not blocking": (started_only, "fit", {}),
         "not blocking, sharded": (started_only, "fit", {"parallel": "fsdp"}),
+        "not blocking, in evaluation": (started_only, "evaluate", {}),
         "micro-batches": (centred, "fit", {"accumulate_grad_batches": 2}),
+        "micro-batches, broadcast": (broadcasts, "fit", {"accumulate_grad_batches": 2}),
+        "micro-batches, weights on the device": (centred, "fit", {"accumulate_grad_batches": 2}),
     }[case]
     first = 10 * settings.get("accumulate_grad_batches", 1)
+    if "device" in case:
+        xt.accel.Cpu.keep = lambda self, value: value.detach().clone()
 
     class ReturnsEarly(Scripted):
         calls = 0
@@ -338,7 +347,7 @@ def leave_out_late_collectives(case):
         def step(self, x):
             self.calls += 1
             if not x.any():
-                return xt.Out(None, weight=0)
+                return xt.Out(self.net(x).sum() * 0, weight=torch.tensor(0))
             hidden = self.net(x)
             return (function(self, hidden) if self.calls > first else hidden).square().mean()
 
@@ -351,9 +360,32 @@ def leave_out_late_collectives(case):
 
 @pytest.mark.slow
 def test_a_collective_that_begins_in_mid_run_is_refused_in_the_step_that_leaves_it_out():
-    cases = ["evaluation", "broadcast", "not blocking", "not blocking, sharded", "micro-batches"]
+    cases = ["evaluation", "broadcast", "not blocking", "not blocking, sharded", "not blocking, in evaluation"]
+    cases += ["micro-batches", "micro-batches, broadcast", "micro-batches, weights on the device"]
     for case, ranks in {case: Ranks(2, leave_out_late_collectives, case) for case in cases}.items():
         assert ranks.outcomes(50) == [None, None] and ranks.exit_codes == [0, 0], case
+
+
+def differentiate_late_collective():
+    rank, _ = rank_and_world()
+    xt.accel.Cpu.keep = lambda self, value: value.detach().clone()  # As on a GPU, a weight stays a tensor.
+
+    class Late(Scripted):
+        def step(self, x):
+            if self.run.step < 10:
+                return self.net.bias.sum() * 0
+            return xt.Out(differentiable.all_reduce(self.net.bias * 1).sum(), weight=torch.tensor(1 - rank))
+
+        def optimizers(self, make):
+            return torch.optim.SGD(self.parameters(), lr=1.0)
+
+    with pytest.raises(xt.ConfigError, match=r"collective.*run\.gather"):
+        engine().fit(Late(None), own([torch.ones(2, 2)] * 11))
+
+
+@pytest.mark.slow
+def test_a_late_collective_with_gradients_is_refused_for_a_weight_of_zero_on_the_device():
+    on_ranks(2, differentiate_late_collective)
 
 
 def exchange_seeded_rows():

@@ -81,6 +81,9 @@ class StepCollectives:
         """Whether a step is running here of whose micro-batch other ranks may hold rows."""
         return bool(self.refusal)
 
+    def mark_finished(self, skips: bool = False) -> None:
+        """The user's code has nothing more to run in this forward or backward pass. It `skips` one without a loss."""
+
     def explain(self, error: Exception) -> None:
         """Raise the real cause, if `error` comes from a collective that was aborted to end a deadlock."""
 
@@ -202,7 +205,7 @@ class DistributedCollectives(StepCollectives):
         try:
             for index in range(max(self._counts)):
                 if index and not self.expected:
-                    self._placement = hash((self._placement, self._started_in_step(with_broadcasts=False)[0]))
+                    self._placement = hash((self._placement, self._started_in_step()[0]))
                 self._finished, self._stage, self._index = False, _FORWARD, index
                 self.expected = self.in_use or self._probing
                 self._lockstep = self.expected or index >= fewest
@@ -253,9 +256,12 @@ class DistributedCollectives(StepCollectives):
         return markers
 
     def mark_finished(self, skips: bool = False) -> None:
-        """The user's code has nothing more to run in this forward or backward pass. It `skips` one without a loss."""
         self._finished = True
         self._has_skipped |= skips
+
+    def has_communicated(self) -> bool:
+        """Whether the run's steps are known to hold collectives, or this rank has started one in the present step."""
+        return self.in_use or self._started_in_step()[1]
 
     def end_forward(self) -> None:
         if self._lockstep:
@@ -348,7 +354,7 @@ class DistributedCollectives(StepCollectives):
     def _report(self) -> list[int]:
         if self.expected:
             return list(_Report())
-        return list(_Report(*self._started_in_step(with_broadcasts=False), self._has_skipped, self._placement))
+        return list(_Report(*self._started_in_step(), self._has_skipped, self._placement))
 
     def _check_reports(self, rows: list[list[int]]) -> None:
         """As the end of `_end_stage`, for the first step with collectives of a run that began without."""
@@ -361,7 +367,7 @@ class DistributedCollectives(StepCollectives):
         if len(totals) == 1 and len(placements) > 1 and any(each.has_skipped for each in reports):
             raise ConfigError(UNMATCHED)
 
-    def _started_in_step(self, with_broadcasts: bool) -> tuple[int, bool]:
+    def _started_in_step(self, with_broadcasts: bool = True) -> tuple[int, bool]:
         """How many collectives the user's code has started on groups of all ranks, and whether any on any group."""
         groups = self._own_groups() if with_broadcasts else user_groups()
         counts = collective_counts(groups)

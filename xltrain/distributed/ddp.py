@@ -146,7 +146,8 @@ class _DDPAccumulator(GradientAccumulator):
             for number, batch in enumerate(collectives.passes(batches), start=1):
                 loss, value, weight = (None, 0.0, 0) if batch is None else self._forward(*batch)
                 collectives.end_forward()
-                if collectives.in_use:  # Masking this rank's gradients would drop what other ranks' losses add to them.
+                # Masking this rank's gradients would drop what other ranks' losses add to them.
+                if isinstance(weight, Tensor) and collectives.has_communicated():
                     weight = float(weight)
                 objective, weight = self._weighted_loss(loss, weight)
                 if objective is None:
@@ -246,7 +247,7 @@ class _GradientAllReduce:
         self._use_counts.fill_(1)
         unused, self._unused = self._unused, []
         for param in unused:
-            self._use_counts[self._index_by_id[id(param)]] = 0
+            self._use_counts[self._index_by_id[id(param)]].zero_()
         self._launch(last)
         launched, self._launched = self._launched, []
         if not self._carries_exchange:

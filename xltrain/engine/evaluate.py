@@ -181,7 +181,11 @@ class Evaluator:
 
         def forward(batch: Any, size: int | None) -> bool:
             """Returns whether the batch had a loss."""
-            return step_metrics.add_step(prefix, self._step(batch), size)[0] is not None
+            out = self._step(batch)
+            loss, _, weight = step_metrics.add_step(prefix, out, size)
+            if out is None or (size and not isinstance(weight, torch.Tensor) and not weight):
+                self._strategy.collectives.mark_finished(skips=True)
+            return loss is not None
 
         work = functools.partial(self._strategy.run_forward_passes, forward)
         if self._capture is not None:

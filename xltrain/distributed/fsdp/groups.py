@@ -101,7 +101,7 @@ class FSDPGroups:
         That is one of a step, of the run's own `run_groups`, or of the default group, such as the user's own barrier.
         """
         assert dist.group.WORLD is not None
-        engines, users = [self._step_group, *run_groups], [dist.group.WORLD]
+        engines, users = [self._step_group, *self._mesh_groups, *run_groups], [dist.group.WORLD]
         training_thread, previous = threading.get_ident(), None
 
         def counts() -> list[int]:

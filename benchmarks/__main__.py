@@ -86,7 +86,7 @@ def _measured(comparison: Comparison, given: argparse.Namespace) -> Iterator[str
     if present:
         rounds = min(given.rounds, comparison.most_rounds)
         runs = race([baseline, *present], rounds, given.seconds * comparison.time_share * len(present))
-        caption = f"{comparison.caption} Rounds: {len(runs[-1].turns)}."
+        caption = f"{comparison.caption} Rounds: {max(len(each.turns) for each in runs[1:])}."
         yield from (textwrap.fill(paragraph, 120) for paragraph in caption.split("\n\n"))
         yield "\n".join(tables.comparison(runs, comparison.unit))
     if present != wanted:

@@ -25,7 +25,7 @@ class Contender:
 
     Without `steps`, it is called once a turn in an empty folder, and returns its `Figures`.
     With `steps`, it is called once, with a `Stopwatch` first, and trains without end: a turn is that many steps.
-    `needs` is a package without which the row is left out.
+    `needs` is a package without which the row is left out. A very slow row sits out after `most_rounds`.
     """
 
     name: str
@@ -36,6 +36,7 @@ class Contender:
     host: Host = field(default_factory=Host)
     processes: int = 1
     needs: str | None = None
+    most_rounds: int = sys.maxsize
 
 
 @dataclass(frozen=True)

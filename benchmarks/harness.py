@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -37,9 +38,12 @@ def race(contenders: Sequence[Contender], rounds: int, seconds: float = 0) -> li
     with started(contenders) as players:
         runs = [Runs(player.contender.name, player.report()) for player in players]
         deadline = monotonic() + seconds
-        while len(runs[-1].turns) < rounds or monotonic() < deadline:
-            for group in one_round(len(players) - 1, chance):
-                turns = {number: players[number].turn() for number in group}
+        for done in itertools.count():
+            if done >= rounds and monotonic() >= deadline:
+                break
+            playing = [number for number, each in enumerate(contenders) if done < each.most_rounds]
+            for group in one_round(len(playing) - 1, chance):
+                turns = {playing[place]: players[playing[place]].turn() for place in group}
                 for number, turn in turns.items():
                     runs[number].turns.append(turn)
                     runs[number].baseline_seconds.append(turns[0]["seconds"])

@@ -90,9 +90,14 @@ def peak(width: int, parallel: str) -> Figures:
             task = _Model(width)
         engine.fit(task, xt.Data(_batches(width, 8), shard="self"), resume="auto")
         del task, engine, saving
-    most = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    most = torch.tensor(peak_bytes())
     dist.all_reduce(most, dist.ReduceOp.MAX)
     return {"seconds": perf_counter() - began, "peak": most.item()}
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def on_xla(width: int, parallel: str) -> Figures:

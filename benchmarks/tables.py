@@ -11,6 +11,8 @@ from benchmarks.ratios import paired
 
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "compiles": ("compiles", "{:.0f}".format),
+    "steps": ("most steps", "{:.0f}".format),
+    "bits": ("worst bits a byte", "{:.3f}".format),
     "loaded": ("samples loaded", "{:,.0f}".format),
     "peak": ("peak memory", lambda size: f"{size / 2**20:.0f} MiB"),
     "share": ("on one device", "{:.3f}".format),
@@ -53,8 +55,9 @@ def _cells(runs: Runs, unit: str, is_baseline: bool) -> dict[str, str]:
     for figure, (title, form) in _COLUMNS.items():
         if figure in runs.turns[0]:
             cells[title] = form(max(runs.values(figure)))
-    if "loss" in runs.warm_up:
-        cells["loss"] = f"{runs.warm_up['loss']:.4f}"
+    for figures in (runs.warm_up, runs.turns[0]):
+        if "loss" in figures:
+            cells["loss"] = f"{figures['loss']:.4f}"
     return cells
 
 

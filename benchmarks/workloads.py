@@ -20,6 +20,7 @@ from benchmarks.gpu_tables import Tables
 
 _FUSED = "plain loop, fused optimizer"
 _UNFUSED = "xltrain without its fused Adam"
+_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PACKAGES = {"ignite": "ignite", "accelerate": "accelerate", "lightning": "lightning", "barebones": "lightning"}
 
 
@@ -97,6 +98,43 @@ def ddp(options: Options) -> Iterator[Comparison]:
         "### Two processes\n\nThat MLP on MNIST from a `TensorDataset`, batch 64 a process, over gloo.",
         [replace(each, processes=2) for each in rows],
     )
+
+
+def lm(options: Options) -> Iterator[Comparison]:
+    def row(name: str, trainer: str, first_guess: int) -> Contender:
+        search = {"bits": 100, "first_guess": 1} if options.smoke else {"bits": 2.62, "first_guess": first_guess}
+        return Contender(name, "pretraining:time_to_loss", {"trainer": trainer, **search}, steps=1)
+
+    yield Comparison(
+        "### Pre-training to a loss\n\nThe shortest run that brings the model of `experiment=lm` to 2.62 bits a byte, "
+        "with its set-up and one validation. Each round has another of 3 seeds.",
+        [row("hand-written loop, tuned fused AdamW", "by_hand", 408), row("`experiment=lm`", "experiment", 240)],
+        unit="a run",
+        time_share=0,
+        most_rounds=3,
+    )
+
+
+def sft(options: Options) -> Iterator[Comparison]:
+    if not _succeeds(sys.executable, f"from transformers import AutoTokenizer as a; a.from_pretrained({_TOKENIZER!r})"):
+        raise Unavailable(f"it needs the extra `bench`, and the tokenizer of {_TOKENIZER} from the Hugging Face hub.")
+    host = Host(environment=(("HF_HUB_DISABLE_TELEMETRY", "1"), ("TOKENIZERS_PARALLELISM", "false")))
+    heading = "### Chat fine-tuning\n\nThe loss is on held-out chats, after the pass. TRL runs in one round only.\n\n"
+    for width, chats in [(16, 8)] if options.smoke else [(128, 96), (512, 48)]:
+        row = partial(Contender, function="finetuning:one_pass", host=host)
+        work = {"tokenizer": _TOKENIZER, "width": width, "chats": chats}
+        yield Comparison(
+            f"{heading}A Llama of width {width}, with 4 layers and SmolLM2's 49,152 tokens, on {chats} chats.",
+            [
+                row("hand-written loop, logits for labelled tokens", arguments={"trainer": "by_hand", **work}),
+                row("`experiment=sft`", arguments={"trainer": "experiment", **work}),
+                row("TRL's `SFTTrainer`", arguments={"trainer": "trl", **work}, needs="trl", most_rounds=1),
+            ],
+            unit="a pass",
+            time_share=0,
+            most_rounds=3,
+        )
+        heading = ""
 
 
 def fsdp(options: Options) -> Iterator[Comparison]:
@@ -386,6 +424,8 @@ WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "mnist": mnist,
     "call": whole_call,
     "ddp": ddp,
+    "lm": lm,
+    "sft": sft,
     "fsdp": fsdp,
     "fsdp-xla": fsdp_on_xla,
     "xla-step": xla_step,

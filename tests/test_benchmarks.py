@@ -3,10 +3,11 @@
 import itertools
 import random
 import re
+from dataclasses import replace
 
 import pytest
 
-from benchmarks import loops, scaling, tables
+from benchmarks import loops, pretraining, scaling, tables
 from benchmarks.__main__ import main
 from benchmarks.contenders import Contender
 from benchmarks.harness import Runs, one_round, race
@@ -30,6 +31,18 @@ def in_scratch(tmp_path, monkeypatch):
 def test_xltrain_ends_on_the_plain_loops_loss(loop, work):
     expected = loops.timed("plain_on_device", work, SIZE)["loss"]
     assert loops.timed(loop, work, SIZE)["loss"] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("first_guess", [1, 200, 250, 251, 900])
+def test_the_search_ends_within_four_percent_of_the_shortest_run_that_reaches_the_loss(first_guess):
+    assert 250 <= pretraining.fewest_steps(lambda seed, steps: 500 / steps, 0, 2, first_guess) <= 260
+
+
+@pytest.mark.slow
+def test_both_language_models_are_scored_on_the_same_text(monkeypatch):
+    monkeypatch.setattr("torch.optim.AdamW.step", lambda self: None)
+    monkeypatch.setattr("xltrain.optim.Muon.step", lambda self: None)
+    assert pretraining.experiment(1, 2) == pytest.approx(pretraining.by_hand(1, 2), abs=1e-4)
 
 
 def test_resuming_late_loads_none_of_the_skipped_samples():
@@ -112,7 +125,8 @@ def test_the_harness_runs_each_contender_as_often_as_asked_and_shows_a_failure()
     def command(code):
         return Contender(code, "startup:command", {"arguments": ["-c", code]})
 
-    assert [len(runs.turns) for runs in race([command("pass"), command("0")], 3)] == [3, 3]
+    rows = [command("pass"), replace(command("1"), most_rounds=1), command("0")]
+    assert [len(runs.turns) for runs in race(rows, 3)] == [3, 1, 3]
     with pytest.raises(Failed, match="ZeroDivisionError"):
         race([command("pass"), command("1 / 0")], 1)
 

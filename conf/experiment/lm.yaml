@@ -5,8 +5,8 @@ defaults:
   - override /model: gpt_tiny
   - override /loader: prebatched
   - override /epoch: steps
-  - override /optim: muon
-  - override /schedule: cosine
+  - override /optim: muon_short
+  - override /schedule: wsd
   - _self_
 
 loader:
@@ -14,10 +14,10 @@ loader:
 epoch:
   steps: 250
 optim:
-  lr: 0.02
+  lr: 0.03
   weight_decay: 0.1
 schedule:
-  warmup_steps: 30
+  warmup_steps: 5
 engine:
   max_tokens: 1_000_000
   gradient_clip_val: 1.0

@@ -87,6 +87,12 @@ def test_a_skip_past_an_epochs_end_leaves_the_kept_checkpoint_alone(tmp_path):
     assert run(resume=start) == [2, 3]
 
 
+def test_a_skip_that_outlasts_the_budget_says_so(tmp_path):
+    ids(tmp_path, 2, batches(range(5)))
+    with pytest.warns(xt.errors.XltrainWarning, match="12 batches left to pass over"):
+        engine(max_epochs=2, run_dir=tmp_path).fit(Records(), batches(range(5)), resume="auto", skip_batches=20)
+
+
 def test_a_skip_needs_a_checkpoint(tmp_path):
     with pytest.raises(xt.ConfigError, match="resume=CHECKPOINT"):
         ids(tmp_path, 2, resume="auto", skip_batches=1)

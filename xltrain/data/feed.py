@@ -188,9 +188,10 @@ class Feed:
         self.total_tokens += micro_batches.tokens
         self._own_batches += len(micro_batches.batches)
         self._steps += 1
-        following = self._prefetched
-        if following is None:  # `read_next` will tell.
-            return False
+        return self._prefetched is not None and self._settle(self._prefetched)  # Or else `read_next` will tell.
+
+    def _settle(self, following: MicroBatches) -> bool:
+        """Agree on the step that has been read, and tell whether the pass has ended before it."""
         if not self._single_process:
             following.finish_sync(self.reader, self.batches)
         if following.count < self.assignment.batches:
@@ -208,10 +209,9 @@ class Feed:
         """If `on_demand`: read the step after the one that has been used, and tell whether the pass has ended."""
         self._context.loader_wait.loader_name = self.name
         began = monotonic()
-        self._prefetch()
+        following = self._prefetch()
         self.waited += monotonic() - began
-        self._steps -= 1  # This call only checks what has been read.
-        return self.mark_used(MicroBatches([]))
+        return self._settle(following)
 
     def pass_over(self, micro_batches: MicroBatches) -> bool:
         """As `mark_used`, for micro-batches that no step has trained on, and that the totals leave out."""

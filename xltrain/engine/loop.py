@@ -176,6 +176,11 @@ class Loop:
     def _end_training(self) -> None:
         """Validate the final weights, if that has not happened yet, and leave all processes with the same model."""
         self._context.captures.check()
+        if left := self._controller.batches_to_skip:
+            self._run.warn(
+                f"The run's budget ended while skip_batches had {counted(left, 'batch')} left to pass over, so nothing "
+                "was trained. Skip fewer, or raise the budget."
+            )
         if self._run.step > self.first_step:
             self._raise_if_nothing_trained()
         if (self._run.step > self.first_step or not self.was_validated) and self._validate_final_weights():

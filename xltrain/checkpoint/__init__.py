@@ -2,7 +2,7 @@
 
 Saving: `state` collects a run's state, `retention` decides which files stay, and `formats` writes each as a
 `single_file` or, under FSDP, as a `sharded` folder. Loading: `resolve` finds and reads the checkpoint that a setting
-names, and `weights` matches it to the task.
+names, and `weights` matches it to the task. `lightning_file` reads the weights of a Lightning `.ckpt`.
 """
 
 from xltrain._utils.weight_names import match_names

@@ -25,7 +25,12 @@ from xltrain.checkpoint.transfer import readable_copy
 from xltrain.checkpoint.weights import average_checkpoints
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
-from xltrain.storage.checkpoint_paths import CHECKPOINT_KEYWORDS, candidate_checkpoints, split_checkpoint_url
+from xltrain.storage.checkpoint_paths import (
+    CHECKPOINT_KEYWORDS,
+    candidate_checkpoints,
+    refuse_foreign_folder,
+    split_checkpoint_url,
+)
 from xltrain.storage.mirror import Mirror
 from xltrain.storage.remote import Remote, open_remote
 from xltrain.storage.run_folder import LAYOUT, CheckpointFolder, RunFolder, stored_path
@@ -152,6 +157,7 @@ class CheckpointResolver:
                 return self._find(name, f"{self._remote}/{LAYOUT.checkpoints.named(str(value))}", folder)
         if name == "resume" and self._mirror is not None and path.resolve() == self._mirror.folder.path.resolve():
             return self._find_in_own_run(path).required(setting, f"{path} holds no checkpoint")
+        refuse_foreign_folder(path)
         if_absent = f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist"
         return _find_on_disk(path, self._read).required(setting, if_absent)
 

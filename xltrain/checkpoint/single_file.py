@@ -1,16 +1,18 @@
 """Format 1: the whole state in one `torch.save` file. Rank 0 writes it, in runs where each rank has the whole model.
 
-It is loaded with `weights_only=True`, so no pickled code ever runs.
+It is loaded with `weights_only=True`, so no pickled code ever runs. Of a Lightning `.ckpt`, the weights are read.
 """
 
 from __future__ import annotations
 
+import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from xltrain.checkpoint import lightning_file
 from xltrain.checkpoint.state import SINGLE_FILE_FORMAT, UnreadableCheckpoint
 from xltrain.errors import ConfigError
 from xltrain.storage.files import atomic_write
@@ -22,7 +24,7 @@ def write(state: dict[str, Any], path: Path) -> None:
 
 
 def read(path: Path, verify: bool, mmap: bool) -> dict[str, Any]:
-    """The state in a checkpoint file. A bare `state_dict` is returned as `{"model": state_dict}`.
+    """The state in a checkpoint file. A bare `state_dict`, or Lightning's, is returned as `{"model": state_dict}`.
 
     Args:
         verify: Whether to check the file's checksums first, which reads all of it.
@@ -31,6 +33,8 @@ def read(path: Path, verify: bool, mmap: bool) -> dict[str, Any]:
     state = _load(path, verify, mmap)
     if not isinstance(state, dict):
         raise UnreadableCheckpoint(f"it holds a {type(state).__name__}")
+    if lightning_file.is_lightning_state(state):
+        return lightning_file.as_weights(state)
     if "model" not in state and all(isinstance(value, torch.Tensor) for value in state.values()):
         return {"model": state}
     if not isinstance(state.get("model"), dict):
@@ -50,8 +54,14 @@ def _load(path: Path, verify: bool, mmap: bool) -> object:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is not None:
                     raise UnreadableCheckpoint("it fails its checksum")
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except UnreadableCheckpoint:
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        except pickle.UnpicklingError:
+            weights = lightning_file.read_past_objects(path, mmap)
+            if weights is None:
+                raise
+            return weights
+    except (UnreadableCheckpoint, ConfigError):
         raise
     except Exception as error:
         if "weights_only" in str(error).lower():

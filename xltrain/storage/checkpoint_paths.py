@@ -84,6 +84,7 @@ def run_folder_of(path: Path) -> Path | None:
         if match := nearest(path.name, [each.name for each in path.parent.glob("*")], cutoff=0.8):
             advice = f"Did you mean {path.with_name(match)}?"
         raise ConfigError(f"resume={path} does not exist. {advice}")
+    refuse_foreign_folder(path)
     if RunFolder(path).is_run():
         return path
     # Given a file in `path`, `around` tells whether `path` is a run's `checkpoints/`.
@@ -95,6 +96,29 @@ def run_folder_of(path: Path) -> Path | None:
     if inner := likeliest_run(path):
         raise ConfigError(f"resume={path} is not a run folder. Did you mean {inner}?")
     raise ConfigError(f"resume={path} is not a run folder. Give the folder that holds checkpoints/.")
+
+
+def refuse_foreign_folder(path: Path) -> None:
+    """If `path` is a folder of Lightning's checkpoints rather than of ours, say how to get at the weights."""
+    if not path.is_dir() or RunFolder(path).record.exists() or candidate_checkpoints(path):
+        return
+    if any(path.glob("*/*_model_states.pt")) or any(path.glob("*_model_states.pt")):
+        raise ConfigError(
+            f"{path} is a DeepSpeed checkpoint, whose weights are in shards. Make one file of it with Lightning's "
+            "convert_zero_checkpoint_to_fp32_state_dict, and give that to init."
+        )
+    if any(path.glob("*.distcp")):
+        raise ConfigError(
+            f"{path} is a checkpoint of torch.distributed, as Lightning's FSDP writes, whose weights are in shards. "
+            "Make one file of it with `python -m lightning.pytorch.utilities.consolidate_checkpoint`, and give that "
+            "to init."
+        )
+    files = sorted([*path.glob("*.ckpt"), *RunFolder(path).checkpoints.path.glob("*.ckpt")])
+    if files:
+        raise ConfigError(
+            f"{path} holds Lightning's checkpoints, and no run of xltrain's. For the weights, give one file to init, "
+            f"checkpoint or load, such as {files[-1]}."
+        )
 
 
 def likeliest_run(folder: Path) -> Path | None:

@@ -71,7 +71,7 @@ def compose_run(
         if not _select(cfg, "model"):
             raise ConfigError(
                 f"resume={resume} has no saved config ({RunFolder(Path()).record}) to go with it. "
-                "Give the run's experiment and overrides too."
+                "Give the run's experiment and overrides too. For weights alone, such as a Lightning .ckpt's, use init."
             )
     # The metrics of a `fast_dev_run` must not replace the run's own.
     if earlier.folder is None or "hydra.run.dir" in typed or _select(cfg, "engine.fast_dev_run"):

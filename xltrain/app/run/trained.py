@@ -39,7 +39,7 @@ from xltrain.distributed.model_state import Weights
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run, has_engine
 from xltrain.settings import Settings
-from xltrain.storage.checkpoint_paths import checkpoint_under, is_checkpoint, likeliest_run
+from xltrain.storage.checkpoint_paths import checkpoint_under, is_checkpoint, likeliest_run, refuse_foreign_folder
 from xltrain.storage.run_folder import RunFolder, stored_path
 
 _Location = str | os.PathLike[str]
@@ -138,6 +138,7 @@ def _load_from_url(url: str, checkpoint: _Location, task: xt.Task | None) -> xt.
 
 
 def _checked_run_folder(path: Path) -> Path:
+    refuse_foreign_folder(path)
     if RunFolder(path).checkpoints.path.is_dir():
         return path
     if not path.exists():

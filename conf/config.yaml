@@ -36,10 +36,12 @@ engine:
   global_batch_size: null
   accumulate_grad_batches: 1
   gradient_clip_val: null
+  gradient_clip_algorithm: norm
   limit_train_batches: null
   limit_val_batches: null
   limit_test_batches: null
   val_check_interval: 1.0
+  check_val_every_n_epoch: 1
   num_sanity_val_steps: 2
   overfit_batches: 0
   fast_dev_run: false
@@ -51,6 +53,7 @@ engine:
   recompute: false
   sync_batchnorm: false
   seed: 0
+  deterministic: false
   log_every_n_steps: 50
   progress: true
   nonfinite: stop

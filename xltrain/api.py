@@ -62,12 +62,14 @@ class Engine:
             It takes the place of `accumulate_grad_batches`.
         accumulate_grad_batches: Gradient accumulation: how many micro-batches each process puts into one step.
         gradient_clip_val: The largest norm that the whole gradient may have, or None for no clipping.
+        gradient_clip_algorithm: `"norm"`, or `"value"` to clamp each element to plus or minus `gradient_clip_val`.
         limit_train_batches: The most batches of each process in a pass (an int), or a fraction of the data's length (a
             float). 0 turns the stage off. With `global_batch_size`, an int counts the batches of all processes.
         limit_val_batches: The same, for each validation loader. An int always counts each process's batches.
         limit_test_batches: The same, for each test loader.
         val_check_interval: How often to validate: in steps (an int), as a fraction of an epoch (a float), or as a
             duration.
+        check_val_every_n_epoch: Validate only in every so many epochs. The final weights are validated anyway.
         num_sanity_val_steps: How many validation batches to try before training. -1 is all.
         overfit_batches: For debugging, train repeatedly on this many batches (an int), or this fraction (a float).
         fast_dev_run: For debugging, run one batch of each stage (or this many, if an int), and save no checkpoint.
@@ -82,6 +84,8 @@ class Engine:
         recompute: Activation checkpointing: whether the model's blocks run again in the backward pass, to save memory.
         sync_batchnorm: Whether BatchNorm takes its statistics over the rows of all processes.
         seed: Seeds the data's order, its workers, and all that steps draw, such as dropout.
+        deterministic: Whether torch must use kernels that give the same bits in every run. With `"warn"`, an operator
+            that has none is a warning, not an error.
         log_every_n_steps: How often training metrics are logged. Each epoch's end logs too.
         progress: Whether to show a progress bar, or lines where there is no terminal.
         nonfinite: What a NaN or infinite loss or gradient does: `"stop"` the run, or `"skip"` that step.
@@ -112,10 +116,12 @@ class Engine:
         global_batch_size: int | None = None,
         accumulate_grad_batches: int = 1,
         gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str = "norm",
         limit_train_batches: int | float | None = None,
         limit_val_batches: int | float | None = None,
         limit_test_batches: int | float | None = None,
         val_check_interval: int | float | str = 1.0,
+        check_val_every_n_epoch: int = 1,
         num_sanity_val_steps: int = 2,
         overfit_batches: int | float = 0,
         fast_dev_run: bool | int = False,
@@ -127,6 +133,7 @@ class Engine:
         recompute: bool = False,
         sync_batchnorm: bool = False,
         seed: int = 0,
+        deterministic: bool | str = False,
         log_every_n_steps: int = 50,
         progress: bool = True,
         nonfinite: str = "stop",

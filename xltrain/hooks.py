@@ -247,7 +247,7 @@ class Snapshot:
 
 
 class Callback:
-    """Hooks run on every process, in list order. Saving follows all of them. Each gets the `Run` as `run`."""
+    """Hooks run on every process, in list order, after the task's own. Saving follows all of them."""
 
     def on_start(self, run: Run) -> None:
         """The task is on its device. A resumed run loads `state_dict` after this."""
@@ -277,6 +277,14 @@ class Callback:
 
     def on_update(self, run: Run) -> None:
         """The weights have been updated. For tensor work only, which on XLA is part of the step's graph."""
+
+    def on_batch_end(self, run: Run, batch: Any, out: Any) -> None:
+        """This process has run `batch`, in training, validation or test. `out` is an `Out` with detached tensors.
+
+        In training it comes after the step's update, once for each micro-batch. With phases, `out.loss` is None, and
+        `out.metrics` has `<phase>/loss` and `<phase>/<name>`. Processes may have different numbers of batches, so
+        call no collective here.
+        """
 
     def on_step_end(self, run: Run) -> None:
         """The weights have been updated, and `run.step` counts this step."""

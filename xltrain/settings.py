@@ -34,10 +34,12 @@ class Settings:
     global_batch_size: int | None = None
     accumulate_grad_batches: int = 1
     gradient_clip_val: float | None = None
+    gradient_clip_algorithm: str = "norm"
     limit_train_batches: Limit = None
     limit_val_batches: Limit = None
     limit_test_batches: Limit = None
     val_check_interval: int | float | str = 1.0
+    check_val_every_n_epoch: int = 1
     num_sanity_val_steps: int = 2
     overfit_batches: int | float = 0
     fast_dev_run: bool | int = False
@@ -49,6 +51,7 @@ class Settings:
     sync_batchnorm: bool = False
     capture: bool | str = False
     seed: int = 0
+    deterministic: bool | str = False
     log_every_n_steps: int = 50
     progress: bool = True
     nonfinite: str = "stop"
@@ -76,6 +79,13 @@ class Settings:
             values[name] = _limit(name, values[name])
         values["overfit_batches"] = _amount("overfit_batches", self.overfit_batches, "batches")
         values["val_check_interval"] = _interval("val_check_interval", self.val_check_interval)
+        epochs = checked_int("check_val_every_n_epoch", self.check_val_every_n_epoch, 1)
+        values["check_val_every_n_epoch"] = epochs
+        if epochs > 1 and not isinstance(self.val_check_interval, float):
+            raise ConfigError(
+                f"check_val_every_n_epoch={epochs} counts epochs, but val_check_interval={self.val_check_interval} "
+                "runs on across them. Set val_check_interval=1.0 or another fraction, or check_val_every_n_epoch=1."
+            )
         values["num_sanity_val_steps"] = checked_int("num_sanity_val_steps", self.num_sanity_val_steps, -1)
         if not isinstance(self.fast_dev_run, bool):
             values["fast_dev_run"] = checked_int("fast_dev_run", self.fast_dev_run, 0)
@@ -94,6 +104,10 @@ class Settings:
             one_of("compile", self.compile, _COMPILE_MODES)
         if not isinstance(self.capture, bool) and self.capture != "xla":
             raise ConfigError(f"capture={self.capture!r} must be true, false, or xla for XLA alone. Try capture=true.")
+        if not isinstance(self.deterministic, bool) and self.deterministic != "warn":
+            raise ConfigError(
+                f"deterministic={self.deterministic!r} must be true, false, or warn. Try deterministic=true."
+            )
         for name in ("progress", "recompute", "sync_batchnorm", "count_flops"):
             if not isinstance(values[name], bool):
                 raise ConfigError(f"{name}={values[name]!r} must be true or false. Try {name}=false.")
@@ -103,8 +117,13 @@ class Settings:
         clip = self.gradient_clip_val
         if clip is not None and not (_is_number(clip) and clip >= 0):
             raise ConfigError(
-                f"gradient_clip_val={clip!r} must be a norm above 0, or None for no clipping. Try "
+                f"gradient_clip_val={clip!r} must be a number above 0, or None for no clipping. Try "
                 "gradient_clip_val=1.0."
+            )
+        one_of("gradient_clip_algorithm", self.gradient_clip_algorithm, ("norm", "value"))
+        if clip is None and self.gradient_clip_algorithm == "value":
+            raise ConfigError(
+                "gradient_clip_algorithm=value needs a bound to clip to. Try gradient_clip_val=1.0, or 0 for none."
             )
 
     @property
@@ -126,6 +145,7 @@ class Settings:
                 limit_val_batches=_unless_off(self.limit_val_batches, batches),
                 limit_test_batches=_unless_off(self.limit_test_batches, batches),
                 val_check_interval=1.0,
+                check_val_every_n_epoch=1,
                 num_sanity_val_steps=0,
                 remote=None,
             )

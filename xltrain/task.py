@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -83,11 +85,39 @@ class Phase:
         return self.optimizer if isinstance(self.optimizer, Sequence) else (self.optimizer,)
 
 
+class _Device:
+    """`Task.device`. Unlike a property, it gives way to an attribute or a submodule that a task calls `device`."""
+
+    def __get__(self, task: Task | None, kind: type | None = None) -> Any:
+        if task is None:
+            return self
+        try:
+            return nn.Module.__getattr__(task, "device")
+        except AttributeError:
+            if task._run_device is not None:
+                return task._run_device
+        weight = next(itertools.chain(task.parameters(), task.buffers()), None)
+        return torch.device("cpu") if weight is None else weight.device
+
+
 class Task(nn.Module):
-    """A model together with what one batch means for it. Subclasses define `step`."""
+    """A model together with what one batch means for it. Subclasses define `step`.
+
+    They may also define any of `Callback`'s hooks, which then run before the callbacks'.
+    """
 
     run: Run
     """Set by the engine before it calls any of the methods below."""
+    device: Any = _Device()
+    """The run's `torch.device` during a run, and otherwise that of the weights. A task may set its own."""
+    _run_device: torch.device | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Another base class keeps its `device`, even if it comes after `Task`.
+        others = [vars(base)["device"] for base in cls.__mro__ if base is not Task and "device" in vars(base)]
+        if others and isinstance(cls.device, _Device):
+            cls.device = others[0]
 
     def step(self, batch: Any) -> Tensor | Out:
         """The loss on `batch`, which is already on the device."""
@@ -129,4 +159,4 @@ class Task(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy or a pickle of the task must not include the run.
-        return {key: value for key, value in super().__getstate__().items() if key != "run"}
+        return {key: value for key, value in super().__getstate__().items() if key not in ("run", "_run_device")}

@@ -52,8 +52,9 @@ def test_a_hook_with_the_wrong_parameters_is_refused_before_training():
         ("optimizer", lambda self, make: None, "optimizers"),
         ("val_step", lambda self, batch: None, "eval_step"),
         ("finalise", lambda self, metrics: None, "finalize"),
-        ("on_train_start", lambda self: None, "Callback"),
-        ("on_step_end", lambda self, run: None, "Callback"),
+        ("on_train_start", lambda self: None, "nearest hook"),
+        ("on_step_ended", lambda self, run: None, "on_step_end"),
+        ("evaluation_weight", lambda self: None, "evaluation_weights"),
     ],
 )
 def test_a_tasks_method_that_would_never_be_called_is_refused(name, method, advice):

@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from xltrain._utils import random_state
 from xltrain._utils.console import Console, logger
 from xltrain.accel import Accelerator, RunOptions
+from xltrain.accel.determinism import deterministic_algorithms
 from xltrain.checkpoint.resolve import CheckpointResolver
 from xltrain.checkpoint.state import LoadedCheckpoint
 from xltrain.data.feed import Feed
@@ -119,6 +120,8 @@ class RunContext:
         self.say, self.warn = console.say, console.warn
         _free_dropped_tasks(self.task)
         with contextlib.ExitStack() as stack:
+            if settings.deterministic:
+                stack.enter_context(deterministic_algorithms(warn_only=settings.deterministic == "warn"))
             options = RunOptions(
                 console.say,
                 lambda cause, text: console.warn(text, cause=cause),
@@ -364,14 +367,14 @@ def is_running(task: Task) -> bool:
 @contextlib.contextmanager
 def _attached(task: Task, run: Run) -> Iterator[None]:
     """Set `task.run`. It stays set afterwards, unless the task was in the middle of another run."""
-    outer = task.run if is_running(task) else run
-    task.run = run
+    outer, outer_device = task.run if is_running(task) else run, task._run_device
+    task.run, task._run_device = run, run.device
     _open_runs.add(run)
     try:
         yield
     finally:
         _open_runs.discard(run)
-        task.run = outer
+        task.run, task._run_device = outer, outer_device
         if sum(param.numel() for param in task.parameters() if not is_lazy(param)) >= _LARGE_PARAMETER_COUNT:
             _ended_large_runs.add(run)
 

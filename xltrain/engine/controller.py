@@ -15,7 +15,7 @@ from xltrain.data.micro_batches import MicroBatches
 from xltrain.distributed.comm import STOP, TIME_UP, VALIDATE, SyncedFlags
 from xltrain.epochs import Exhaust, Length, Policy, Steps, WholePass
 from xltrain.errors import ConfigError, Interrupted
-from xltrain.hooks import EpochProgress
+from xltrain.hooks import EpochProgress, Run
 from xltrain.settings import Settings, parse_duration
 
 
@@ -203,14 +203,18 @@ class EpochController:
 
 
 class ValidationTiming:
-    """Applies `val_check_interval`: a number of steps, a fraction of an epoch, or a duration on rank 0's clock."""
+    """Applies `val_check_interval`: a number of steps, a fraction of an epoch, or a duration on rank 0's clock.
 
-    def __init__(self, interval: int | float | str, enabled: bool, rank: int, flags: SyncedFlags) -> None:
-        self.enabled = enabled
+    A fraction applies only in the epochs that `check_val_every_n_epoch` picks.
+    """
+
+    def __init__(self, settings: Settings, run: Run, flags: SyncedFlags) -> None:
+        self.enabled = run.validates
         self.done_at: int | None = None
         """The step of the latest validation."""
-        self._interval = interval
-        self._rank = rank
+        self._interval = interval = settings.val_check_interval
+        self._every_n_epochs = settings.check_val_every_n_epoch
+        self._run = run
         self._flags = flags
         self._steps = self._steps_in_epoch = 0
         self._seconds = 0.0
@@ -249,11 +253,13 @@ class ValidationTiming:
             return False
         if self._steps:
             return step % self._steps == 0
+        if (self._run.epoch + 1) % self._every_n_epochs:
+            return False
         if self._steps_in_epoch:
             return epoch.steps % self._steps_in_epoch == 0
         if not self._seconds:
             return epoch.ended_by is not None
-        if self._rank == 0 and monotonic() - self._since >= self._seconds:
+        if self._run.rank == 0 and monotonic() - self._since >= self._seconds:
             self._since = monotonic()
             self._flags.request(VALIDATE)
         return self._flags.consume(VALIDATE)

@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +26,15 @@ from xltrain.data.feed import Feed, closing
 from xltrain.data.micro_batches import MicroBatches
 from xltrain.data.spec import Data
 from xltrain.engine.context import RunContext
-from xltrain.engine.metrics import MetricAccumulator, StepMetrics, check_metric_name
+from xltrain.engine.hooks import Hook
+from xltrain.engine.metrics import MetricAccumulator, StepMetrics, check_metric_name, detached_out
 from xltrain.engine.sanity import TaskState
 from xltrain.engine.throughput import Throughput
 from xltrain.engine.torchmetrics import fresh_torchmetrics
 from xltrain.engine.validation_data import MetricsByStep, ValidationData
 from xltrain.errors import ConfigError, DataError, Interrupted
 from xltrain.storage.run_folder import CheckpointFolder, RunFolder
-from xltrain.task import Task
+from xltrain.task import Out, Task
 
 _LOSS_COUNT = ""
 """The name under which an accumulator counts the steps that returned a loss. No metric has it: all have a prefix."""
@@ -76,12 +77,15 @@ class Evaluator:
     def run(self) -> dict[str, float]:
         """The metrics of one pass over each loader. Call it within `evaluating`."""
         metrics: dict[str, Any] = {}
+        on_batch_end = self._context.hooks.named("on_batch_end")
+        if on_batch_end and self._capture is not None:
+            self._context.captures.turn_off(self._capture, "on_batch_end")
         for name, feed in self.feeds.items():
             with self._on_loader(name):
                 steps, feed_state = self._open_passes.pop(name, (feed.one_pass(), feed.passes_state()))
                 if self.fingerprints_data:
                     steps = self.data.fingerprinting(feed.name, steps, feed_state)
-                metrics |= self._evaluate_loader(name, steps)
+                metrics |= self._evaluate_loader(name, steps, on_batch_end)
             self._throughputs[name].warn_if_loader_is_slow(self._steps[name])
         return self._logger.take_matrices(metrics)
 
@@ -166,18 +170,23 @@ class Evaluator:
             self._throughputs[name].stop()
             self._run.loader = None
 
-    def _evaluate_loader(self, name: str | None, steps: Iterable[MicroBatches]) -> dict[str, Any]:
+    def _evaluate_loader(
+        self, name: str | None, steps: Iterable[MicroBatches], on_batch_end: Sequence[Hook] = ()
+    ) -> dict[str, Any]:
         # torchmetrics' states are reset only after `finalize`, which may call `compute` itself.
         with contextlib.ExitStack() as resets:
-            metrics = self._reduce(self.feeds[name].name + "/", self._run_steps(name, steps), resets)
+            metrics = self._reduce(self.feeds[name].name + "/", self._run_steps(name, steps, on_batch_end), resets)
         return metrics | self._logger.reduce_logged_values()
 
     @torch.no_grad()
-    def _run_steps(self, name: str | None, steps: Iterable[MicroBatches]) -> MetricAccumulator:
+    def _run_steps(
+        self, name: str | None, steps: Iterable[MicroBatches], on_batch_end: Sequence[Hook] = ()
+    ) -> MetricAccumulator:
         """The evaluation loop."""
         accel, flags, prefix = self._context.accel, self._context.flags, self.feeds[name].name + "/"
         step_metrics, accumulator = StepMetrics(accel, self._logger.names, with_cats=True), MetricAccumulator(accel)
         loss_count = 0
+        results: list[tuple[Any, Out]] = []
 
         def forward(batch: Any, size: int | None) -> bool:
             """Returns whether the batch had a loss."""
@@ -185,6 +194,8 @@ class Evaluator:
             loss, _, weight = step_metrics.add_step(prefix, out, size)
             if out is None or (size and not isinstance(weight, torch.Tensor) and not weight):
                 self._strategy.collectives.mark_finished(skips=True)
+            if on_batch_end:
+                results.append((batch, detached_out(out, weight)))
             return loss is not None
 
         work = functools.partial(self._strategy.run_forward_passes, forward)
@@ -202,6 +213,9 @@ class Evaluator:
                 loss_count += sum(self._capture.step(step, name, work, step_metrics))
             accumulator.take(step_metrics)
             self._steps[name] += 1
+            if results:
+                self._context.hooks.call_for_batches(on_batch_end, results)
+                results.clear()
         if self._capture is not None:
             self._capture.check()
         accumulator.add(_LOSS_COUNT, loss_count, None)

@@ -47,6 +47,7 @@ _COMPARED_SETTINGS = (
     "precision",
     "matmul_precision",
     "gradient_clip_val",
+    "gradient_clip_algorithm",
     "limit_train_batches",
     "limit_val_batches",
 )
@@ -89,7 +90,7 @@ class _Fit:
         self._skip = BatchSkip(context, self._controller, skip_batches)
         run.validates = bool(self._evaluator.feeds)
         run.default_monitor = self._evaluator.first_loss(())
-        self._timing = ValidationTiming(settings.val_check_interval, run.validates, run.rank, context.flags)
+        self._timing = ValidationTiming(settings, run, context.flags)
         self._guard = NonFiniteGuard(context)
         self._saver: Saver | None = None
         self._owns_folder = False

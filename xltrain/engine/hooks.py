@@ -1,4 +1,4 @@
-"""Calls the callbacks' hooks and collects their state; and refuses, before a run, hooks that would never be called."""
+"""Calls the task's and the callbacks' hooks, and collects the callbacks' state; refuses hooks that would never run."""
 
 from __future__ import annotations
 
@@ -23,13 +23,14 @@ from xltrain._utils.shards import map_state
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Callback, Run
-from xltrain.task import Task
+from xltrain.task import Out, Task
 
 T = TypeVar("T")
 Hook = Callable[..., Any]
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
-_ENGINE_ONLY_HOOKS = ("on_gradients", "on_update", "on_resume", "on_save")
+_VALUE_HOOKS = ("evaluation_weights", "vetoes_update")
+_ENGINE_ONLY_HOOKS = ("on_gradients", "on_update", "on_resume", "on_save", "on_batch_end")
 """A user may give a helper method one of these names. If the callback calls it too, it would run twice."""
 _LIGHTNING_METHODS = {
     "training_step": "step",
@@ -47,17 +48,20 @@ _SHARDED_PATHS = "sharded paths"
 
 
 class HookRunner:
-    """Calls one run's callbacks in list order, and saves and loads their state."""
+    """Calls one run's hooks, the task's first and then the callbacks' in order; saves and loads callbacks' state."""
 
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
         self._callbacks = callbacks
         self._run = run
+        self._task_hooks = _hooks_of_task(run.task, callbacks)
         self._deferred: list[Callable[[], object]] | None = None
         """What `Run.after_hooks` has queued during the present hook. None outside hooks."""
 
     def named(self, name: str) -> list[Hook]:
-        """The callbacks' methods of that name, without those that are `Callback`'s empty default."""
-        methods = [getattr(callback, name) for callback in self._callbacks]
+        """The task's and the callbacks' hooks of that name, without those that are `Callback`'s empty default."""
+        owners = [self._run.task] if name in self._task_hooks else []
+        owners += [each for each in self._callbacks if not _is_callbacks_helper(each, name, self._run.task)]
+        methods = [getattr(owner, name) for owner in owners]
         return [method for method in methods if getattr(method, "__func__", None) is not getattr(Callback, name)]
 
     def call(self, name: str, *args: Any) -> None:
@@ -70,7 +74,7 @@ class HookRunner:
             return None
         return functools.partial(self.call_each, hooks)
 
-    def call_each(self, hooks: list[Hook], *args: Any) -> None:
+    def call_each(self, hooks: Sequence[Hook], *args: Any) -> None:
         """Call `hooks`, and then the actions that they have deferred."""
         deferred: list[Callable[[], object]] = []
         outer, self._deferred = self._deferred, deferred
@@ -90,6 +94,11 @@ class HookRunner:
         for action in deferred:
             action()
 
+    def call_for_batches(self, hooks: Sequence[Hook], results: Iterable[tuple[Any, Out]]) -> None:
+        """Call the `on_batch_end` hooks for each batch and its result."""
+        for batch, out in results:
+            self.call_each(hooks, batch, out)
+
     def after_hooks(self, action: Callable[[], object]) -> None:
         if self._deferred is None:
             action()
@@ -101,12 +110,12 @@ class HookRunner:
         """Call every `on_end` after the block, even if the block or another `on_end` raises."""
         error: BaseException | None = None
 
-        def end(callback: Callback) -> None:
-            callback.on_end(self._run, error)
+        def end(hook: Hook) -> None:
+            hook(self._run, error)
 
         with contextlib.ExitStack() as stack:
-            for callback in reversed(self._callbacks):
-                stack.callback(end, callback)
+            for hook in reversed(self.named("on_end")):
+                stack.callback(end, hook)
             try:
                 yield
             except GeneratorExit:  # The caller of `predict` has stopped reading, which is no failure.
@@ -130,6 +139,8 @@ class HookRunner:
                     f"their names in the task's state_dict, such as {nearest(str(wrong[0]), own, 0)!r}. If it is a "
                     "helper of your own, rename it."
                 )
+            if given and inspect.ismethod(hook) and hook.__self__ is self._run.task:
+                self._run.say(f"weights: validation and best.pt take those of {owner_name(hook)}.evaluation_weights()")
             weights.update(given)
         return weights
 
@@ -205,7 +216,7 @@ def by_class_name(items: Iterable[T]) -> dict[str, T]:
 
 
 def owner_name(hook: Hook) -> str:
-    """The class name of the callback that has this hook, for messages."""
+    """The class name of the task or callback that has this hook, for messages."""
     return type(hook.__self__).__name__ if inspect.ismethod(hook) else "A callback"
 
 
@@ -231,8 +242,9 @@ def check_methods(task: Task, callbacks: Sequence[Callback], run: Run) -> None:
                 raise ConfigError(_never_called(owner, name, advice))
             run.warn(_never_called(owner, name, advice), f"{type(owner).__name__}.{name}")
     for callback in callbacks:
-        for name in (*_HOOKS, "evaluation_weights", "vetoes_update"):
-            _check_signature(callback, name)
+        for name in (*_HOOKS, *_VALUE_HOOKS):
+            if not _is_callbacks_helper(callback, name, task):
+                _check_signature(callback, name)
         _refuse_double_calls(callback)
 
 
@@ -244,34 +256,79 @@ def check_evaluation_methods(task: Task, callbacks: Sequence[Callback]) -> None:
             raise ConfigError(_never_called(task, name, _right_name(Task, intended)))
 
 
-def _check_signature(callback: Callback, name: str) -> None:
-    expected = getattr(Callback, name)
-    arguments = list(inspect.signature(expected).parameters)[1:]
+def _hooks_of_task(task: Task, callbacks: Sequence[Callback]) -> set[str]:
+    """The names of the task's hooks.
+
+    A method of such a name is a helper if it has other parameters than the hook, and the user's code calls it or it
+    comes from another library. One that is called by the user's code and has the hook's parameters could be either.
+    """
+    hooks, own_methods = set(), _user_methods(task)
+    for name in (*_HOOKS, *_VALUE_HOOKS):
+        if not inspect.isroutine(getattr(type(task), name, None)):
+            continue
+        is_called = _is_called_by([task, *callbacks], task, name)
+        if (is_called or name not in own_methods) and not _has_hooks_parameters(task, name):
+            continue
+        if is_called:
+            raise ConfigError(_called_twice(task, name))
+        _check_signature(task, name)
+        hooks.add(name)
+    return hooks
+
+
+def _is_callbacks_helper(callback: Callback, name: str, task: Task) -> bool:
+    """Programs that are older than the hook `on_batch_end` may have a helper of that name, with other parameters."""
+    if name != "on_batch_end" or _takes_hooks_arguments(callback, name):
+        return False
+    return _is_called_by([task, callback], callback, name)
+
+
+def _has_hooks_parameters(owner: object, name: str) -> bool:
+    if not _takes_hooks_arguments(owner, name):
+        return False
+    first = next(iter(inspect.signature(getattr(owner, name)).parameters.values()), None)
+    return first is None or first.kind is first.VAR_POSITIONAL or first.name.lstrip("_") in ("run", "")
+
+
+def _takes_hooks_arguments(owner: object, name: str) -> bool:
+    arguments = list(inspect.signature(getattr(Callback, name)).parameters)[1:]
     try:
         # A decorator may take other arguments than the function that it wraps.
-        inspect.signature(getattr(callback, name), follow_wrapped=False).bind(*arguments)
+        inspect.signature(getattr(owner, name), follow_wrapped=False).bind(*arguments)
     except ValueError:
-        return  # A built-in function has no signature.
+        return True  # A built-in function has no signature.
     except TypeError:
+        return False
+    return True
+
+
+def _check_signature(owner: object, name: str) -> None:
+    if not _takes_hooks_arguments(owner, name):
         raise ConfigError(
-            f"{type(callback).__name__}.{name} cannot take the arguments that the engine calls it with. "
-            f"Define it as {name}{_parameters(expected)}. If it is a helper of your own, rename it."
-        ) from None
+            f"{type(owner).__name__}.{name} cannot take the arguments that the engine calls it with. "
+            f"Define it as {name}{_parameters(getattr(Callback, name))}. If it is a helper of your own, rename it."
+        )
 
 
 def _refuse_double_calls(callback: Callback) -> None:
     members = [item for kind in _user_classes(callback) for item in vars(kind).items()]
     for name in _ENGINE_ONLY_HOOKS:
+        if not _takes_hooks_arguments(callback, name):
+            continue
         others = [inspect.unwrap(member) for key, member in members if key != name and inspect.isfunction(member)]
         if name in dict(members) and any(name in each.__code__.co_names for each in filter(inspect.isfunction, others)):
-            raise ConfigError(
-                f"{type(callback).__name__}.{name} is a hook, which the engine calls, so no other method may call it. "
-                "If it is a helper of your own, rename it."
-            )
+            raise ConfigError(_called_twice(callback, name))
+
+
+def _called_twice(owner: object, name: str) -> str:
+    return (
+        f"{type(owner).__name__}.{name} is a hook, which the engine calls, so no other method may call it. "
+        "If it is a helper of your own, rename it."
+    )
 
 
 def _user_classes(owner: object) -> list[type]:
-    built_in = ("xltrain.hooks", "xltrain.callbacks", "xltrain.trackers")
+    built_in = ("xltrain.hooks", "xltrain.callbacks", "xltrain.trackers", "xltrain.lightning")
     return [kind for kind in type(owner).__mro__ if not (kind in Task.__mro__ or kind.__module__.startswith(built_in))]
 
 
@@ -293,10 +350,12 @@ def _user_methods(owner: object) -> dict[str, Any]:
 
 def _advice(owner: object, base: type, name: str, method: Any) -> str | None:
     """What to write in place of a method that seems meant for the engine, which does not know it. Otherwise None."""
-    if name.startswith("on_") and name not in vars(base):
+    if name.startswith("on_") and name not in _HOOKS:
         ours = re.sub("(validation|test)(_epoch)?", "eval", name)  # Lightning has hooks for each.
-        return "Hooks belong to a Callback." if base is Task else f"The nearest hook is {nearest(ours, _HOOKS, 0)}."
+        return f"The nearest hook is {nearest(ours, _HOOKS, 0)}."
     intended = _intended_method(owner, base, name, method)
+    if base is Task and (hook := _intended_method(owner, Callback, name, method)) in _VALUE_HOOKS:
+        return _right_name(Callback, hook)
     return intended and _right_name(base, intended)
 
 
@@ -311,8 +370,8 @@ def _intended_method(owner: object, base: type, name: str, method: Any) -> str |
         intended = next(iter(difflib.get_close_matches(name.lower(), known, 1, _TYPO_SIMILARITY)), "")
         if not intended or _parameters(method) != _parameters(getattr(base, intended)):
             return None
-    is_overridden = getattr(getattr(owner, intended), "__func__", None) is not getattr(base, intended)
-    return None if is_overridden else intended
+    default, own = getattr(base, intended), getattr(owner, intended, None)
+    return intended if own is None or getattr(own, "__func__", None) is default else None
 
 
 def _looks_like_a_hook(name: str, method: Any) -> bool:

@@ -67,6 +67,8 @@ class Loop:
         run, controller, step, flags = self._run, self._controller, self._step, self._flags
         log_every = self._context.settings.log_every_n_steps
         on_step_end = self._hooks.named("on_step_end")
+        if on_batch_end := self._hooks.named("on_batch_end"):
+            on_step_end.insert(0, lambda _: self._hooks.call_for_batches(on_batch_end, step.take_results()))
         if self._feed.on_demand:  # Last of all, as a hook may still change what generates the data.
             on_step_end.append(lambda run: run.after_hooks(controller.read_next))
         run_step = step.flops.measuring(step.run)

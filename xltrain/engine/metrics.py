@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from xltrain._utils.batch_size import GuessedSize
+from xltrain._utils.batches import map_tensors
 from xltrain._utils.console import Console
 from xltrain.accel import Accelerator, Scalar
 from xltrain.distributed.comm import Communicator
@@ -128,6 +129,13 @@ class StepMetrics:
         if not isinstance(weight, Tensor) and not 0 <= weight < math.inf:
             raise ConfigError(f"The weight is {weight}, but it counts items. Give a number of 0 or more.")
         return weight
+
+
+def detached_out(out: Any, weight: Scalar) -> Out:
+    """What a step returned, for `on_batch_end`. Its tensors are copies, as the update may change a metric in place."""
+    loss, metrics = (out.loss, dict(out.metrics or {})) if isinstance(out, Out) else (out, {})
+    loss, metrics = map_tensors(lambda tensor: tensor.detach().clone(), (loss, metrics))
+    return Out(loss, weight, metrics)
 
 
 def _require_known_size(weight: Scalar | None) -> None:

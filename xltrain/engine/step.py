@@ -29,10 +29,10 @@ from xltrain.engine.capture.capture import Capture
 from xltrain.engine.context import RunContext
 from xltrain.engine.flops import FlopMeter
 from xltrain.engine.gradient_hooks import GradientHooks
-from xltrain.engine.metrics import MAX_PENDING, MetricAccumulator, StepMetrics, to_numbers
+from xltrain.engine.metrics import MAX_PENDING, MetricAccumulator, StepMetrics, detached_out, to_numbers
 from xltrain.engine.optim import OptimizerModes, Optimizers, needs_closure
 from xltrain.errors import ConfigError, NonFiniteError
-from xltrain.task import Phase
+from xltrain.task import Out, Phase
 
 UpdateResult = tuple[Scalar, Scalar]
 """`loss_check`, a number that only tells whether all losses were finite, and the gradient norm before clipping."""
@@ -91,6 +91,22 @@ class TrainStep:
         if self._on_update is not None:
             self._on_update()
         self._accel.finish_step(True)
+
+    def take_results(self) -> list[tuple[Any, Out]]:
+        """If the run has an `on_batch_end`, each micro-batch of the last step with its result."""
+        by_phase = {update.phase.name: update.results.copy() for update in self._updates if update.results}
+        for update in self._updates:
+            update.results.clear()
+        if "" in by_phase:
+            return by_phase[""]
+        results = []
+        for rows in zip(*by_phase.values(), strict=True):
+            metrics: dict[str, Any] = {}
+            for phase, (_, out) in zip(by_phase, rows, strict=True):
+                metrics |= {f"{phase}/{name}": value for name, value in {**out.metrics, "loss": out.loss}.items()}
+            batch, first = rows[0]
+            results.append((batch, Out(None, first.weight, metrics)))
+        return results
 
     def begin_epoch(self) -> None:
         if self._capture is not None:
@@ -179,7 +195,11 @@ class PhaseUpdate:
         self._scaler = scaler
         self._sparse = sparse
         self._unoptimized = unoptimized
-        self._max_norm = context.settings.gradient_clip_val
+        self._clip_val = context.settings.gradient_clip_val
+        self._clips_by_value = context.settings.gradient_clip_algorithm == "value"
+        self._keeps_results = bool(context.hooks.named("on_batch_end"))
+        self.results: list[tuple[Any, Out]] = []
+        """For `on_batch_end`: this step's micro-batches, each with its result."""
         self._skipping = context.settings.nonfinite == "skip"
         self._on_before_update = context.hooks.caller("on_before_update")
         self._gradient_hooks = GradientHooks(context, phase.name, self.prefix, step_metrics) or None
@@ -226,6 +246,8 @@ class PhaseUpdate:
             value = torch.where(weight > 0, value, weight.sqrt())
         elif weight:
             self._has_weight = True
+        if self._keeps_results:
+            self.results.append((batch, detached_out(out, weight)))
         return loss, value, weight
 
     def _compute_gradients(
@@ -250,8 +272,11 @@ class PhaseUpdate:
         if nonfinite is not True:
             if self._gradient_hooks is not None:
                 nonfinite = self._gradient_hooks.call(norm, nonfinite)
-            if self._max_norm:
-                _clip(grads, self._max_norm / (norm + 1e-6))
+            if self._clip_val and self._clips_by_value:
+                for grad in grads:
+                    grad.clamp_(-self._clip_val, self._clip_val)
+            elif self._clip_val:
+                _clip(grads, self._clip_val / (norm + 1e-6))
             if self._on_before_update is not None:
                 self._on_before_update()
         if empty is not None:
@@ -323,7 +348,7 @@ class _ClosureUpdate(PhaseUpdate):
             with torch.enable_grad():
                 result, _, _ = self._compute_gradients(batches, params)
             if results:
-                del self._step_metrics.values[values_before:]
+                del self._step_metrics.values[values_before:], self.results[len(batches) :]
             results.append(result)
             if result is None:
                 self._zero_grad(params)

@@ -377,6 +377,7 @@ _REMEDIES = {
     ("in its batch",): "Leave only tensors in the batch.",
     ("random generator",): "Draw on the device, as in torch.rand((), device=self.run.device).",
     ("on_before_update",): "Use gradient_clip_val, or on_update.",
+    ("on_batch_end",): "Return what it needs among the step's metrics, or use on_step_end.",
 }
 """The first entry with a phrase that occurs in an obstacle's text gives the remedy."""
 

@@ -66,9 +66,15 @@ class CaptureManager:
         in_step = [hook for name in ("on_update", "on_gradients", "vetoes_update") for hook in hooks.named(name)]
         roots = {f"step {index}": each for index, each in enumerate([*steps, *in_step])}
         capture = self.make("training", roots, self._run.optimizers)
-        if capture is not None and hooks.named("on_before_update") and not self._disabled_reason:
-            capture.give_up("has an on_before_update hook")
+        for name in ("on_before_update", "on_batch_end"):
+            if capture is not None and hooks.named(name):
+                self.turn_off(capture, name)
         return capture
+
+    def turn_off(self, capture: Capture, hook: str) -> None:
+        """Have a stage run unrecorded, as a replay could not serve that hook."""
+        if not self._disabled_reason:
+            capture.give_up(f"has an {hook} hook")
 
     def check(self) -> None:
         """Raise if the weights may differ from what the task's Python would have computed.

@@ -68,7 +68,7 @@ class Engine:
         limit_val_batches: The same, for each validation loader. An int always counts each process's batches.
         limit_test_batches: The same, for each test loader.
         val_check_interval: How often to validate: in steps (an int), as a fraction of an epoch (a float), or as a
-            duration.
+            duration. With None, only `run.request_validation` validates, even the final weights.
         check_val_every_n_epoch: Validate only in every so many epochs. The final weights are validated anyway.
         num_sanity_val_steps: How many validation batches to try before training. -1 is all.
         overfit_batches: For debugging, train repeatedly on this many batches (an int), or this fraction (a float).
@@ -120,7 +120,7 @@ class Engine:
         limit_train_batches: int | float | None = None,
         limit_val_batches: int | float | None = None,
         limit_test_batches: int | float | None = None,
-        val_check_interval: int | float | str = 1.0,
+        val_check_interval: int | float | str | None = 1.0,
         check_val_every_n_epoch: int = 1,
         num_sanity_val_steps: int = 2,
         overfit_batches: int | float = 0,

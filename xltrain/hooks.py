@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from xltrain.accel import Accelerator
     from xltrain.metrics import Mean, Sum
+    from xltrain.settings import Settings
 
 __all__ = ["Callback", "EpochProgress", "Run", "Snapshot", "Tracker"]
 
@@ -36,6 +37,7 @@ class Run:
         world_size: How many processes the run has.
         run_dir: The run folder, or None.
         config: The resolved config as plain data. From Python, it is what `Engine(config=...)` was given, or None.
+        settings: `Engine`'s checked keywords that are also config keys, as attributes. None without an engine.
         resumed_from: The checkpoint that this fit carries on from, or None.
         loaded_weights: The names of the weights that this fit took from `resume` or `init`.
         step: How many steps are done.
@@ -63,6 +65,7 @@ class Run:
         self.world_size = world_size
         self.run_dir: Path | None = None
         self.config: dict[str, Any] | None = None
+        self.settings: Settings | None = None
         self.resumed_from: Path | None = None
         self.loaded_weights: frozenset[str] = frozenset()
         self.step = 0
@@ -164,6 +167,10 @@ class Run:
         """
         self._engine("request_checkpoint").request_checkpoint(agreed)
 
+    def request_validation(self) -> None:
+        """Validate at the end of this step; between steps, of the next. All processes must call it together."""
+        self._engine("request_validation").request_validation()
+
     def broadcast(self, item: T) -> T:
         """What rank 0 passes. All processes must call it together.
 
@@ -247,7 +254,13 @@ class Snapshot:
 
 
 class Callback:
-    """Hooks run on every process, in list order, after the task's own. Saving follows all of them."""
+    """Hooks run on every process, in list order, after the task's own. Saving follows all of them.
+
+    Attributes:
+        needs_run_dir: Whether its `on_save` writes to the run folder. If not, a run without one calls it too.
+    """
+
+    needs_run_dir = True
 
     def on_start(self, run: Run) -> None:
         """The task is on its device. A resumed run loads `state_dict` after this."""
@@ -403,6 +416,7 @@ class RunRequests(Protocol):
     def after_hooks(self, action: Callable[[], object]) -> None: ...
     def request_stop(self, reason: str) -> None: ...
     def request_checkpoint(self, agreed: bool) -> None: ...
+    def request_validation(self) -> None: ...
     def broadcast(self, item: T) -> T: ...
     def gather(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int]: ...
     def say(self, line: str) -> None: ...

@@ -38,7 +38,7 @@ class Settings:
     limit_train_batches: Limit = None
     limit_val_batches: Limit = None
     limit_test_batches: Limit = None
-    val_check_interval: int | float | str = 1.0
+    val_check_interval: int | float | str | None = 1.0
     check_val_every_n_epoch: int = 1
     num_sanity_val_steps: int = 2
     overfit_batches: int | float = 0
@@ -84,7 +84,7 @@ class Settings:
         if epochs > 1 and not isinstance(self.val_check_interval, float):
             raise ConfigError(
                 f"check_val_every_n_epoch={epochs} counts epochs, but val_check_interval={self.val_check_interval} "
-                "runs on across them. Set val_check_interval=1.0 or another fraction, or check_val_every_n_epoch=1."
+                "does not. Set val_check_interval=1.0 or another fraction, or check_val_every_n_epoch=1."
             )
         values["num_sanity_val_steps"] = checked_int("num_sanity_val_steps", self.num_sanity_val_steps, -1)
         if not isinstance(self.fast_dev_run, bool):
@@ -287,7 +287,9 @@ def _limit(name: str, value: Any) -> Limit:
     return amount
 
 
-def _interval(name: str, value: Any) -> int | float | str:
+def _interval(name: str, value: Any) -> int | float | str | None:
+    if value is None:
+        return None
     if isinstance(value, str):
         parse_duration(name, value)
         return value

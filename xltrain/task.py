@@ -103,13 +103,16 @@ class _Device:
 class Task(nn.Module):
     """A model together with what one batch means for it. Subclasses define `step`.
 
-    They may also define any of `Callback`'s hooks, which then run before the callbacks'.
+    They may also define any of `Callback`'s hooks, which then run before the callbacks'. And they may define
+    `callbacks(self, run)`, to return callbacks of their own for each run, whose state checkpoints keep.
     """
 
     run: Run
     """Set by the engine before it calls any of the methods below."""
     device: Any = _Device()
     """The run's `torch.device` during a run, and otherwise that of the weights. A task may set its own."""
+    isolates_torchmetrics: bool = True
+    """Whether each evaluation gets the task's torchmetrics empty, and gives them their earlier state back."""
     _run_device: torch.device | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:

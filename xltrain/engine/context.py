@@ -27,7 +27,7 @@ from xltrain.checkpoint.state import LoadedCheckpoint
 from xltrain.data.feed import Feed
 from xltrain.data.spec import Data
 from xltrain.data.subprocesses import protecting_hidden_workers
-from xltrain.distributed.comm import SAVE, STOP, Communicator, LoaderWait, SyncedFlags
+from xltrain.distributed.comm import SAVE, STOP, VALIDATE, Communicator, LoaderWait, SyncedFlags
 from xltrain.distributed.exit_barrier import ExitBarrier
 from xltrain.distributed.mesh import Launch
 from xltrain.distributed.strategy import Strategy
@@ -35,7 +35,7 @@ from xltrain.distributed.strategy_factory import create_strategy
 from xltrain.distributed.sync_batchnorm import sync_batchnorm
 from xltrain.engine.capture.manager import CaptureManager
 from xltrain.engine.controller import EpochController
-from xltrain.engine.hooks import HookRunner
+from xltrain.engine.hooks import HookRunner, callbacks_of_task
 from xltrain.engine.logger import MetricLogger, TrackerGroup, WriterSource
 from xltrain.engine.metrics import weighted_by_labels
 from xltrain.engine.remote_copy import RemoteCopy
@@ -131,6 +131,7 @@ class RunContext:
             self.accel = stack.enter_context(self.accel.running(options))
             self.run = run = Run(self.task, self.accel, launch.rank, launch.world_size, self)
             run.stage, run.run_dir, run.config, run.max_epochs = stage, self.run_dir, self.config, settings.max_epochs
+            run.settings = settings
             mesh = launch.new_mesh(self.describe_activity)
             self.comm, self.data_group = mesh.world, mesh.data_parallel
             stack.push(lambda kind, *_: mesh.close(abruptly=kind not in (None, GeneratorExit)))
@@ -141,9 +142,10 @@ class RunContext:
                 self.exit_barrier = ExitBarrier(launch, mesh, self.run_dir and RunFolder(self.run_dir).saving)
                 stack.push(lambda kind, *_: self.exit_barrier.close(failed=kind is not None))
             stack.enter_context(protecting_hidden_workers())
+            stack.enter_context(_attached(self.task, run))
+            self.callbacks = [*callbacks_of_task(run), *self.callbacks]
             self.hooks = HookRunner(self.callbacks, run)
             self._open_outputs(stack, writes)
-            stack.enter_context(_attached(self.task, run))
             self.strategy = strategy = create_strategy(
                 self.task, self.accel, self.data_group, self.fsdp, launch.timeout
             )
@@ -276,6 +278,13 @@ class RunContext:
             self.flags.set(SAVE)
         else:
             self.flags.request(SAVE)
+
+    def request_validation(self) -> None:
+        if not self.run.validates:
+            raise ConfigError(
+                "run.request_validation needs a fit with validation data. Pass some, or check run.validates first."
+            )
+        self.flags.set(VALIDATE)
 
     def broadcast(self, item: T) -> T:
         return self.comm.broadcast(item)

@@ -249,7 +249,9 @@ class ValidationTiming:
                 )
 
     def is_due(self, step: int, epoch: Epoch) -> bool:
-        if not self.enabled or step == self.done_at:
+        if self._flags.active & VALIDATE:  # `run.request_validation`, or rank 0's clock.
+            return self._flags.consume(VALIDATE) and step != self.done_at
+        if not self.enabled or step == self.done_at or self._interval is None:
             return False
         if self._steps:
             return step % self._steps == 0
@@ -266,7 +268,7 @@ class ValidationTiming:
 
     def is_due_at_end(self, step: int) -> bool:
         """Whether a run that ends at `step` has yet to validate its final weights."""
-        return self.enabled and step > 0 and step != self.done_at
+        return self.enabled and self._interval is not None and step > 0 and step != self.done_at
 
     def mark_done(self, step: int) -> None:
         self.done_at, self._since = step, monotonic()

@@ -66,8 +66,9 @@ class Evaluator:
         context, run, task = self._context, self._run, self._context.task
         stage_before, activity_before = run.stage, context.activity
         run.stage, context.activity = self._stage, f"evaluating the {self._stage} data"
+        isolated = [task, *training_metrics] if task.isolates_torchmetrics else list(training_metrics)
         try:
-            with context.rng.fork(), eval_mode(task), fresh_torchmetrics([task, *training_metrics]):
+            with context.rng.fork(), eval_mode(task), fresh_torchmetrics(isolated):
                 context.rng.seed(self._stage)
                 yield
         finally:

@@ -199,6 +199,25 @@ class HookRunner:
             )
 
 
+def callbacks_of_task(run: Run) -> list[Callback]:
+    """What the task's `callbacks(run)` returns. `Task` has no default, as tasks use that name for other things too."""
+    task = run.task
+    if not inspect.isfunction(getattr(type(task), "callbacks", None)) or _parameters(task.callbacks) != "(run)":
+        return []
+    given = task.callbacks(run)
+    if not isinstance(given, Sequence) or not all(isinstance(each, Callback) for each in given):
+        raise ConfigError(
+            f"{type(task).__name__}.callbacks returned {given!r}, but it must give a list of xltrain.Callback objects. "
+            "If it is a helper of your own, rename it."
+        )
+    if any(kind.__module__ == "xltrain.callbacks.checkpoint" for each in given for kind in type(each).__mro__):
+        raise ConfigError(
+            f"{type(task).__name__}.callbacks returned a Checkpoint, which would write the same files as the engine's "
+            "own. Pass it as Engine(callbacks=[...])."
+        )
+    return list(given)
+
+
 def by_class_name(items: Iterable[T]) -> dict[str, T]:
     """Callbacks or trackers by the key under which their state is stored: `Name`, and `Name 2` for a second one.
 

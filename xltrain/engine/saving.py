@@ -57,12 +57,14 @@ class Saver:
         self._saved_at = self._run.step
         savers = self._hooks.named("on_save")
         has_folder = self._run.run_dir is not None
-        local = has_folder, has_folder and bool(savers), bool(self._hooks.named("on_eval_start"))
+        anywhere = [each.on_save for each in self._context.callbacks if not each.needs_run_dir]
+        in_folder = [hook for hook in savers if hook not in anywhere or self._context.fsdp is not None]
+        local = has_folder, bool(savers) and (has_folder or not in_folder), bool(self._hooks.named("on_eval_start"))
         by_rank = self._context.comm.all_gather(local)
         has_folder, self._is_enabled, self._has_on_eval_start = map(any, zip(*by_rank, strict=True))
-        if savers and not has_folder:
+        if in_folder and not has_folder:
             raise ConfigError(
-                f"{owner_name(savers[0])} would save nothing, as the engine has no folder. Give it a run_dir."
+                f"{owner_name(in_folder[0])} would save nothing, as the engine has no folder. Give it a run_dir."
             )
 
     def has_unsaved_steps(self) -> bool:

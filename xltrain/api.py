@@ -256,8 +256,8 @@ class Engine:
         Args:
             task: What to evaluate. It has its own weights back afterwards.
             data: The batches, as for `fit`; or a dict or list of several.
-            checkpoint: The weights to use: `"best"`, `"last"`, `"average"`, a path or a URL; or None for the task's
-                own.
+            checkpoint: The weights to use: `"best"`, `"last"`, `"average"`, `"ema"`, a path or a URL; or None for
+                the task's own.
         """
         loaders = by_name("test", data)
         _expect("The test data", data, bool(loaders), "a loader, or a dict or list of them")

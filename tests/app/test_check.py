@@ -240,3 +240,14 @@ def test_a_stage_that_breaks_its_promise_is_named(checked, build, says):
 def test_a_stage_that_says_it_keeps_state_is_accepted(checked):
     rows = checked(lambda: without_repeats(stateful=True), "loader.reload=true")
     assert rows["warning"] == "" and "replay" in rows["resume"]
+
+
+def test_nan_is_found_by_batch_and_field(checked):
+    data = [{"x": torch.rand(4), "more": (torch.rand(2).numpy(), types.SimpleNamespace(w=1.0))} for _ in range(6)]
+    assert "FAULT" not in checked(lambda: data, split="val")
+    data[2]["x"][1] = data[5]["x"][0] = data[3]["more"][1].w = float("nan")
+    data[4]["more"][0][0] = float("-inf")
+    rows = checked(lambda: data, split="val", status=1)
+    assert "val has NaN in batch['x'] (2 batches, from batch 2), batch['more'][1].w (1 batch, from" in rows["FAULT"]
+    assert "infinity in batch['more'][0] (1 batch, from batch 4)" in rows["warning"]
+    assert "NaN" in checked(lambda: data, "engine.nonfinite=skip", split="val")["warning"]

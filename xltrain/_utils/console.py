@@ -18,16 +18,33 @@ CLEAR_LINE = "\r\x1b[K"
 class _ConsoleHandler(logging.Handler):
     """Writes to whatever `sys.stdout` is at the time, over the progress bar if there is one."""
 
+    notebook_bar_width = 0
+
     def emit(self, record: logging.LogRecord) -> None:
         # The warnings module has shown warnings already; they are logged for the sake of log files.
         if record.levelno == logging.WARNING:
             return
         stream = sys.stderr if record.levelno >= logging.ERROR else sys.stdout
         try:
+            if self.notebook_bar_width:
+                show_in_notebook("")
             stream.write((CLEAR_LINE if stream.isatty() else "") + record.getMessage() + "\n")
             stream.flush()
         except OSError:
             pass  # A closed pipe or a full disk must not end the training.
+
+
+def in_notebook() -> bool:
+    """Whether this process is an IPython kernel, as under Jupyter, Colab and VS Code."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def show_in_notebook(line: str) -> None:
+    """Replace the progress bar with `line`. Notebooks know no `CLEAR_LINE`, so spaces cover the old one."""
+    sys.stdout.write("\r" + line.ljust(_handler.notebook_bar_width) + ("" if line else "\r"))
+    sys.stdout.flush()
+    _handler.notebook_bar_width = len(line)
 
 
 def _redact(record: logging.LogRecord) -> bool:
@@ -45,10 +62,11 @@ def redact_logs() -> None:
         handler.addFilter(_redact)
 
 
+_handler = _ConsoleHandler()
 logger = logging.getLogger("xltrain")
 logger.addFilter(_redact)
 logger.setLevel(logger.level or logging.INFO)
-logger.addHandler(_ConsoleHandler())
+logger.addHandler(_handler)
 logger.propagate = False
 
 

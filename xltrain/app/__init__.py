@@ -24,7 +24,7 @@ def load(run: str | os.PathLike[str], checkpoint: str | os.PathLike[str] = "best
 
     Args:
         run: A run folder or the URL of its copy; or a checkpoint, which then takes the place of `"best"`.
-        checkpoint: `"best"`, `"last"`, `"average"` or a path.
+        checkpoint: `"best"`, `"last"`, `"average"`, `"ema"` or a path.
         task: A task to load the weights into. By default it is built from the run's config, which only a run from
             the command line has.
     """

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from time import monotonic
+
 import torch
 
+from xltrain._utils.console import counted
 from xltrain.errors import ConfigError
 from xltrain.hooks import Callback, Run
 from xltrain.settings import checked_int
@@ -14,7 +19,8 @@ class Profiler(Callback):
     """Runs `torch.profiler` over a few training steps.
 
     Each process writes a Chrome trace to the run folder's `tensorboard/profile/`. Rank 0 also puts the operators
-    with the most CPU time under TensorBoard's Text tab.
+    with the most CPU time under TensorBoard's Text tab. The waits for training batches are `loader` in both. As
+    batches may be read ahead, their time over all of rank 0's steps is reported too.
 
     Args:
         wait: How many steps go by first.
@@ -28,6 +34,8 @@ class Profiler(Callback):
         self.active = checked_int("active", active, 1)
         self._profile: torch.profiler.profile | None = None
         self._traced = False
+        self._steps = 0
+        self._step_start = self._step_seconds = self._loader_seconds = self._first_loader_seconds = 0.0
 
     def on_start(self, run: Run) -> None:
         if run.stage != "train":
@@ -53,18 +61,50 @@ class Profiler(Callback):
             record_shapes=True,
         )
         self._profile.start()
+        self._steps, self._step_seconds, self._loader_seconds, self._step_start = 0, 0.0, 0.0, monotonic()
+        run.wrap_loading(self._loading())
+
+    def on_epoch_start(self, run: Run) -> None:
+        self._step_start = monotonic()
+
+    def on_eval_end(self, run: Run, metrics: dict[str, float]) -> None:
+        self._step_start = monotonic()
 
     def on_step_end(self, run: Run) -> None:
+        self._steps += 1
+        self._step_seconds += monotonic() - self._step_start
+        if self._steps == 1:
+            self._first_loader_seconds = self._loader_seconds
         if self._profile is not None and not self._traced:
             self._profile.step()
+        self._step_start = monotonic()  # Writing the trace is no part of a step.
 
     def on_end(self, run: Run, error: BaseException | None) -> None:
         if run.stage == "train" and self._profile is not None:
             profile, self._profile = self._profile, None
             profile.stop()
+            if self._steps:
+                line = self._describe_loader()
+                run.writer.add_text("profile/loader", line, run.step)
+                run.say(f"profile: {line}")
             if not self._traced and error is None:
                 run.warn(
                     f"The run ended before step {self.wait + self.warmup + 1}, where Profiler starts its trace. "
                     "Train for longer, or lower its wait.",
                     "profiler",
                 )
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        began = monotonic()
+        with torch.profiler.record_function("loader"):
+            yield
+        self._loader_seconds += monotonic() - began
+
+    def _describe_loader(self) -> str:
+        seconds = self._loader_seconds
+        return (
+            f"the loader took {min(seconds / self._step_seconds, 1):.0%} of {counted(self._steps, 'step')}: "
+            f"{seconds:.3f} s, or {seconds / self._steps * 1000:.1f} ms a step; {self._first_loader_seconds:.3f} s "
+            "of it in the first"
+        )

@@ -1,4 +1,4 @@
-"""The `Progress` callback: a progress bar on a terminal, and plain lines anywhere else."""
+"""The `Progress` callback: a progress bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import sys
 from collections.abc import Mapping
 from time import monotonic
 
-from xltrain._utils.console import CLEAR_LINE, counted, logger
+from xltrain._utils.console import CLEAR_LINE, counted, in_notebook, logger, show_in_notebook
 from xltrain.hooks import Callback, Run
 from xltrain.settings import format_duration
 
 _BAR_SECONDS = 0.1
 _LINE_SECONDS = 30.0
 _BAR_WIDTH = 20
+_NOTEBOOK_COLUMNS = 120
 _SHOWN_METRICS = 6
 _MAX_METRICS = 16
 
@@ -25,7 +26,7 @@ class Progress(Callback):
 
     def __init__(self) -> None:
         self._next_update = math.inf
-        self._terminal = False
+        self._has_bar = False
         self._in_epoch = False
         self._epoch_start = 0.0, 0
         """The time and the step at which the epoch began."""
@@ -33,21 +34,21 @@ class Progress(Callback):
 
     def on_start(self, run: Run) -> None:
         if run.stage == "train":
-            self._terminal = sys.stdout.isatty()
+            self._has_bar = sys.stdout.isatty() or in_notebook()
             self.on_epoch_start(run)
 
     def on_epoch_start(self, run: Run) -> None:
         self._in_epoch, self._epoch_start = True, (monotonic(), run.step)
         if run.rank:
             self._next_update = math.inf
-        elif self._terminal:
+        elif self._has_bar:
             self._next_update = monotonic()
         else:
             self._next_update = monotonic() + _LINE_SECONDS
 
     def on_step_end(self, run: Run) -> None:
         if monotonic() >= self._next_update:
-            self._next_update = monotonic() + (_BAR_SECONDS if self._terminal else _LINE_SECONDS)
+            self._next_update = monotonic() + (_BAR_SECONDS if self._has_bar else _LINE_SECONDS)
             self._show(self._status(run))
 
     def on_eval_end(self, run: Run, metrics: dict[str, float]) -> None:
@@ -69,7 +70,7 @@ class Progress(Callback):
         logger.info(f"{title}: {counted(epoch.steps, 'step')} in {took} ({ended_by}){shown}")
 
     def on_end(self, run: Run, error: BaseException | None) -> None:
-        if self._terminal and run.stage == "train" and not run.rank:
+        if self._has_bar and run.stage == "train" and not run.rank:
             self._show("")
 
     def _title(self, run: Run, number: int) -> str:
@@ -84,18 +85,21 @@ class Progress(Callback):
         position = counted(done, "step")
         if total and done <= total:
             filled = _BAR_WIDTH * done // total
-            bar = f"[{'#' * filled}{'.' * (_BAR_WIDTH - filled)}] " if self._terminal else ""
+            bar = f"[{'#' * filled}{'.' * (_BAR_WIDTH - filled)}] " if self._has_bar else ""
             position = f"{bar}{done:,}/{total:,}, {format_duration((total - done) / speed)} left"
         shown = _format_metrics(run.metrics, "train/")
         return f"{self._title(run, run.epoch + 1)}: {position}, {speed:,.1f} steps/s{shown}"
 
     def _show(self, line: str) -> None:
-        if not self._terminal:
+        if not self._has_bar:
             logger.info(line)
             return
         with contextlib.suppress(OSError):
-            sys.stdout.write(CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1])
-            sys.stdout.flush()
+            if in_notebook():
+                show_in_notebook(line[:_NOTEBOOK_COLUMNS])
+            else:
+                sys.stdout.write(CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1])
+                sys.stdout.flush()
 
 
 def _format_metrics(metrics: Mapping[str, float], prefix: str) -> str:

@@ -1,9 +1,9 @@
 """From the value of `resume`, `init` or `checkpoint` to a loaded checkpoint.
 
-The value is a keyword (`auto`, `best`, `last`, `average`), a path or a URL, of a run or of one checkpoint. A run means
-its newest intact checkpoint, on disk or in its remote copy. `xltrain.storage.checkpoint_paths` has the rules that go
-by file names alone, which the command line applies before it imports torch. A run's *records* are its files other than
-checkpoints, such as its metrics and its log.
+The value is a keyword (`auto`, `best`, `last`, `average`, `ema`), a path or a URL, of a run or of one checkpoint. A run
+means its newest intact checkpoint, on disk or in its remote copy. `xltrain.storage.checkpoint_paths` has the rules that
+go by file names alone, which the command line applies before it imports torch. A run's *records* are its files other
+than checkpoints, such as its metrics and its log.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from xltrain._utils import serialization
 from xltrain._utils.console import Console
 from xltrain._utils.urls import checked_url, is_url
 from xltrain.checkpoint.formats import link_checkpoint, read_checkpoint, read_checkpoint_lazily
-from xltrain.checkpoint.state import LoadedCheckpoint, UnreadableCheckpoint
+from xltrain.checkpoint.state import LoadedCheckpoint, UnreadableCheckpoint, with_evaluation_weights
 from xltrain.checkpoint.transfer import readable_copy
 from xltrain.checkpoint.weights import average_checkpoints
 from xltrain.distributed.comm import Communicator
@@ -28,6 +28,7 @@ from xltrain.errors import ConfigError
 from xltrain.storage.checkpoint_paths import (
     CHECKPOINT_KEYWORDS,
     candidate_checkpoints,
+    last_behind_ema,
     refuse_foreign_folder,
     split_checkpoint_url,
 )
@@ -99,7 +100,8 @@ class CheckpointResolver:
             raise ConfigError(
                 f"{name}={value!r} must be the path of a run folder or a checkpoint. Pass a string or a Path."
             )
-        found = self._comm.on_rank_zero(lambda: self._for_broadcast(self._find(name, value, folder)))
+        last = self._comm.on_rank_zero(lambda: last_behind_ema(value)) if name == "checkpoint" else None
+        found = self._comm.on_rank_zero(lambda: self._for_broadcast(self._find(name, last or value, folder)))
         checkpoint, damaged = found.checkpoint, "; ".join(found.damaged)
         if checkpoint is None:
             return None
@@ -121,7 +123,8 @@ class CheckpointResolver:
         if not state:  # See `_for_broadcast`.
             path = readable_copy(checkpoint.path, self._comm, self._download_folder())
             state = read_checkpoint_lazily(path, verify=False)  # Rank 0 has verified it.
-        return replace(checkpoint, state=serialization.unpack(state))
+        checkpoint = replace(checkpoint, state=serialization.unpack(state))
+        return checkpoint if last is None else _with_ema(checkpoint)
 
     def discard_downloads(self) -> None:
         """Delete the temporary files of the checkpoints resolved so far."""
@@ -249,6 +252,20 @@ def _find_on_disk(path: Path, read: _Reader) -> _SearchResult:
     if path == folder.named("average") and not path.exists():
         return _average_of_best(folder)
     return _first_intact(((each, str(each)) for each in candidate_checkpoints(path)), read)
+
+
+def _with_ema(last: LoadedCheckpoint) -> LoadedCheckpoint:
+    """`checkpoint=ema`: the checkpoint with the averages that it holds in place of its trained weights."""
+    # Under `save_frozen=false` the model lacks the weights that never changed, and which equal their averages.
+    model = last.state["model"]
+    averages = {name: each for name, each in last.state.get("evaluation_weights", {}).items() if name in model}
+    if not averages:
+        raise ConfigError(
+            f"checkpoint=ema needs a run that was trained with EMA, but {last.origin} holds no averages. Use "
+            "checkpoint=last or checkpoint=best, or train with callbacks=ema."
+        )
+    state = with_evaluation_weights({**last.state, "evaluation_weights": averages})
+    return replace(last, state=state, origin=f"{last.origin} (EMA)")
 
 
 def _average_of_best(folder: CheckpointFolder) -> _SearchResult:

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
+from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
-from xltrain._utils.batches import shapes_of
+from xltrain._utils.batches import ATOMS, is_external, shapes_of
 from xltrain._utils.console import Console
 from xltrain._utils.digests import digest, sample_digests
+from xltrain._utils.object_graph import attributes
+from xltrain._utils.tree import branches
 from xltrain.data.feed import Feed, FeedFactory, closing
 from xltrain.data.loader_copy import dataset_of, is_self_sharding
 from xltrain.data.micro_batches import tokens_per_full_batch
@@ -30,6 +36,7 @@ MOST_SECONDS = 20.0
 _TIMED_SECONDS = 2.0
 _COMPARED_BATCHES = 8
 _SECOND_PASS_BATCHES = 100
+_MAX_DEPTH = 8
 
 
 @dataclass
@@ -43,6 +50,8 @@ class Pass:
     shapes: Counter[tuple[tuple[int, ...], ...]] = field(default_factory=Counter)
     corpora: Counter[str] = field(default_factory=Counter)
     """How much each part of a mixture gave: in tokens if the data is `packed`, and else in samples."""
+    nonfinite: dict[tuple[str, str], list[int]] = field(default_factory=dict)
+    """By "NaN" or "infinity", and a field such as `batch['x']`: the batches that have it there, counted from 0."""
 
     @property
     def repeats(self) -> int:
@@ -170,6 +179,8 @@ def _read_pass(feed: Feed, max_batches: int, seconds: float, first_digests: list
         found.ended = feed.mark_used(step)
         deadline = min(deadline, monotonic() + seconds)
         (batch,), (size,) = step.batches, step.sizes
+        for kind_and_field in _nonfinite_fields(batch, "batch", 0):
+            found.nonfinite.setdefault(kind_and_field, []).append(found.batches)
         found.batches += 1
         found.samples = None if size is None or found.samples is None else found.samples + size
         found.shapes[shapes_of(batch)] += 1
@@ -179,6 +190,32 @@ def _read_pass(feed: Feed, max_batches: int, seconds: float, first_digests: list
     feed.check_sharding()
     found.corpora = feed.reader.corpora.copy()
     return found
+
+
+def _nonfinite_fields(part: Any, name: str, depth: int) -> Iterator[tuple[str, str]]:
+    """Yield "NaN" or "infinity" with the name of each tensor, array or number in `part` that holds it."""
+    if isinstance(part, torch.Tensor):
+        if part.is_nested:
+            part = torch.cat([each.flatten() for each in part.unbind()])
+        elif part.layout != torch.strided:
+            part = part.to_sparse_coo().coalesce().values()
+        if not (part.is_floating_point() or part.is_complex()):
+            return
+        part = part.float() if part.itemsize == 1 else part  # float8 has no `isinf`.
+        has_nan, has_infinity = part.isnan().any(), part.isinf().any()
+    elif isinstance(part, (float, np.inexact)) or (isinstance(part, np.ndarray) and part.dtype.kind in "fc"):
+        has_nan, has_infinity = np.isnan(part).any(), np.isinf(part).any()
+    else:
+        if depth < _MAX_DEPTH and not isinstance(part, (*ATOMS, np.ndarray)) and not is_external(part):
+            children = branches(part)
+            for key, child in (attributes(part) if children is None else children).items():
+                is_item = isinstance(part, (list, tuple, Mapping))
+                yield from _nonfinite_fields(child, f"{name}[{key!r}]" if is_item else f"{name}.{key}", depth + 1)
+        return
+    if has_nan:
+        yield "NaN", name
+    if has_infinity:
+        yield "infinity", name
 
 
 def _read_in_new_run(new_feed: FeedFactory, first_digests: list[int], findings: Findings) -> None:

@@ -266,6 +266,10 @@ class RunContext:
     def epoch_progress(self) -> EpochProgress:
         return EpochProgress() if self.controller is None else self.controller.progress()
 
+    def wrap_loading(self, decorator: Callable[[Callable[[], Any]], Callable[[], Any]]) -> None:
+        if self.controller is not None:
+            self.controller.wrap_loading(decorator)
+
     def after_hooks(self, action: Callable[[], object]) -> None:
         self.hooks.after_hooks(action)
 

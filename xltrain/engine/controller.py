@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from time import monotonic
 from typing import Any
@@ -44,6 +44,7 @@ class EpochController:
         self.current: Epoch | None = None
         self.max_seconds = parse_duration("max_time", settings.max_time) if settings.max_time and rank == 0 else 0.0
         """`max_time` on rank 0, whose clock alone counts. Otherwise 0."""
+        self._next, self._read_next = feed.next, feed.read_next
         self._max_epochs = settings.max_epochs
         self._max_steps = settings.max_steps
         self._max_tokens = settings.max_tokens
@@ -51,6 +52,10 @@ class EpochController:
         self._flags = flags
         self._earlier_seconds = 0.0
         self._started = monotonic()
+
+    def wrap_loading(self, decorator: Callable[[Callable[[], Any]], Callable[[], Any]]) -> None:
+        """`Run.wrap_loading`."""
+        self._next, self._read_next = decorator(self._next), decorator(self._read_next)
 
     def open_epoch(self) -> Epoch:
         self.current = Epoch()
@@ -63,7 +68,7 @@ class EpochController:
         while epoch.ended_by is None and (self._max_steps is None or self.step < self._max_steps):
             if self._max_tokens is not None and self.tokens >= self._max_tokens:
                 return
-            micro_batches = self.feed.next()
+            micro_batches = self._next()
             if micro_batches.count:
                 yield micro_batches
             # No micro-batches: the pass had already ended, as a resumed one may have.
@@ -95,7 +100,7 @@ class EpochController:
     def read_next(self) -> None:
         """Under `read_ahead=0`, after `count_step`: read the next step's batches, which may turn out to be none."""
         assert self.current is not None
-        if self.feed.read_next():
+        if self._read_next():
             self._end_with_pass(self.current)
 
     def close_epoch(self, epoch: Epoch) -> None:

@@ -24,7 +24,7 @@ from xltrain.storage.run_folder import (
     stored_path,
 )
 
-CHECKPOINT_KEYWORDS = ("best", "last", "average")
+CHECKPOINT_KEYWORDS = ("best", "last", "average", "ema")
 """The values of `checkpoint` that choose among a run's checkpoints. Any other value is a path or a URL."""
 
 
@@ -49,9 +49,22 @@ def checkpoint_of_run(source: str, keyword: str | None, own_folder: Path) -> str
         return keyword
     checkpoints = RunFolder(folder).checkpoints
     chosen = stored_path(checkpoints.named(keyword))
-    if keyword == "average" or chosen.exists():
+    if keyword in ("average", "ema") or chosen.exists():
         return str(chosen)
     return str(stored_path(checkpoints.last))
+
+
+def last_behind_ema(value: str | os.PathLike[str]) -> str | None:
+    """If `value` asks for a run's EMA, the name of the checkpoint that holds it: that run's last. Else None.
+
+    It does so as the keyword, or as the path or URL of a run's `ema.pt`, which is no file.
+    """
+    if value == "ema":
+        return "last"
+    text, suffix = os.fspath(value), f"/{LAYOUT.checkpoints.named('ema')}"
+    if not text.endswith(suffix) or os.path.exists(os.path.expanduser(text)):
+        return None
+    return f"{text.removesuffix(suffix)}/{LAYOUT.checkpoints.last}"
 
 
 def candidate_checkpoints(path: Path) -> list[Path]:

@@ -158,7 +158,7 @@ def _with_absolute_paths(config: Config, cwd: Path) -> Config:
             return checked_url(key, path)
         return os.path.abspath(cwd / os.path.expanduser(path))
 
-    keywords = ["best", "last"]
+    keywords = ["best", "last", "ema"]
     if not (cwd / "average").exists():
         keywords.append("average")
     return replace(

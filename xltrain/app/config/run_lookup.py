@@ -44,7 +44,7 @@ def require_checkpoint(job: Job) -> None:
     path = Path(config.checkpoint)
     if stored_path(path).exists() or path.is_relative_to(job.folder):
         return
-    advice = "Give best, last, average or a checkpoint file."
+    advice = "Give best, last, average, ema or a checkpoint file."
     match = nearest(path.name, CHECKPOINT_KEYWORDS)
     if match:
         advice = f"Did you mean checkpoint={match}?"

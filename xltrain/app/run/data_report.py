@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from xltrain._utils.console import counted, logger
+from xltrain._utils.console import counted, first_few, logger
 from xltrain.data import Data
 from xltrain.data.check import Findings, Pass, examine
 from xltrain.distributed.comm import Communicator, LoaderWait, SyncedFlags
@@ -35,7 +35,7 @@ def check_data(splits: Mapping[str, Data], settings: Settings, epoch: _EpochPoli
         logger.info(f"{name}:")
         with guard.guarding(handles_signals=False):
             found = examine(data, name, settings.seed, limit, loader_wait)
-        rows = list(_report_rows(found, epoch))
+        rows = [*_report_rows(found, epoch), *_nonfinite_rows(found, settings)]
         logger.info("".join(f"  {label:<13}{text}\n" for label, text in rows))
         faults += sum(label == "FAULT" for label, _ in rows)
         warnings += sum(label == "warning" for label, _ in rows)
@@ -90,6 +90,23 @@ def _advice_rows(found: Findings, first: Pass, epoch: _EpochPolicy) -> Iterator[
     yield from (("warning", text) for text in _warnings(found, first, epoch))
     if found.name == "train" and isinstance(epoch, Length) and found.length is None:
         yield "FAULT", f"epoch=length needs a length, but {found.no_length}. Use epoch=exhaust or epoch=steps."
+
+
+def _nonfinite_rows(found: Findings, settings: Settings) -> Iterator[tuple[str, str]]:
+    """NaN is a fault, unless the run would skip it. Infinity is often meant, as in an attention mask."""
+    for kind, label, advice in (
+        ("NaN", "FAULT" if settings.nonfinite == "stop" else "warning", "Repair or drop those samples."),
+        ("infinity", "warning", "Unless it is a mask's, repair or drop those samples."),
+    ):
+        for which, data_pass in (("first", found.first), ("second", found.second)):
+            places = [
+                f"{name} ({counted(len(batches), 'batch')}, from batch {batches[0]:,})"
+                for (each, name), batches in (data_pass or Pass()).nonfinite.items()
+                if each == kind
+            ]
+            if places:
+                yield label, f"The {which} pass of {found.name} has {kind} in {first_few(places)}. {advice}"
+                break
 
 
 def _format_rate(rate: float) -> str:

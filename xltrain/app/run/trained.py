@@ -129,8 +129,8 @@ def _load_from_url(url: str, checkpoint: _Location, task: xt.Task | None) -> xt.
         raise ConfigError(f"checkpoint=average needs the run on a disk, but {url} is a URL. Download that folder.")
     if checkpoint == "best":
         checkpoint = checkpoint_under(url, None)
-    elif checkpoint == "last":
-        checkpoint = checkpoint_under(url, "last")
+    elif checkpoint in ("last", "ema"):
+        checkpoint = checkpoint_under(url, str(checkpoint))
     saved = _read_checkpoint(checkpoint, None)
     if task is None:
         task = _build_saved_task(remote_run_record(url), None, url)

@@ -18,7 +18,7 @@ class DataError(XltrainError, ValueError):
 
 
 class NonFiniteError(XltrainError):
-    """A loss, a gradient or a weight is NaN or infinite."""
+    """A loss, a gradient or a weight is NaN or infinite. The text names the step, the tensor and the rank."""
 
 
 class StallError(XltrainError):

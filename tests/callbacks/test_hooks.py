@@ -45,11 +45,13 @@ def test_hooks_come_in_order(accel):
     assert calls == [
         ("start", 0, 0, "train"), ("epoch_start", 0, 0, "train"),
         ("gradients", 0, 0, "train"),
-        ("before_update", 0, 0, "train"), ("update", 0, 0, "train"), ("step_end", 1, 0, "train"),
+        ("before_update", 0, 0, "train"), ("update", 0, 0, "train"), ("batch_end", 1, 0, "train"),
+        ("step_end", 1, 0, "train"),
         ("gradients", 1, 0, "train"),
-        ("before_update", 1, 0, "train"), ("update", 1, 0, "train"), ("step_end", 2, 0, "train"),
+        ("before_update", 1, 0, "train"), ("update", 1, 0, "train"), ("batch_end", 2, 0, "train"),
+        ("step_end", 2, 0, "train"),
         ("log", 2, 0, "train"),
-        ("eval_start", 2, 0, "val"), ("eval_end", 2, 0, "val"),
+        ("eval_start", 2, 0, "val"), ("batch_end", 2, 0, "val"), ("eval_end", 2, 0, "val"),
         ("epoch_end", 2, 1, "train"), ("end", 2, 1, "train"),
     ]  # fmt: skip
 

@@ -110,7 +110,7 @@ class Sees(xt.Callback):
         self.calls, self.outs = [], []
 
     def on_batch_end(self, run, batch, out):
-        self.calls.append((run.stage, run.step, batch.tolist()))
+        self.calls.append((run.stage, run.step, run.accel.to_host([batch])[0].tolist()))
         self.outs.append(out)
 
 

@@ -101,19 +101,24 @@ def test_a_tasks_own_callback_is_saved_and_may_save_without_a_folder(tmp_path):
     assert task.counts.saved == 4
 
 
+class Gentle(Net):
+    def loss(self, ids):
+        return super().loss(ids) / 8  # So that fp16's first loss scale overflows nothing.
+
+
 def clipped(**settings):
-    run = engine(max_epochs=1, optimizer=SGD, gradient_clip_val=0.05, gradient_clip_algorithm="value", **settings)
-    run.fit(task := Net(), batches(range(64), 8))
+    run = engine(max_epochs=1, optimizer=SGD, gradient_clip_val=0.005, gradient_clip_algorithm="value", **settings)
+    run.fit(task := Gentle(), batches(range(64), 8))
     xt.Fsdp.gather(task)
     return weights(task)
 
 
 def clipped_by_torch():
-    optimizer = SGD((task := Net()).parameters())
+    optimizer = SGD((task := Gentle()).parameters())
     for batch in batches(range(64), 16):
         optimizer.zero_grad()
         task.loss(batch).backward()
-        torch.nn.utils.clip_grad_value_(task.parameters(), 0.05)
+        torch.nn.utils.clip_grad_value_(task.parameters(), 0.005)
         optimizer.step()
     return task
 
@@ -122,7 +127,7 @@ def clipped_by_torch():
     ("settings", "tolerance"),
     [
         ({}, 1e-6),
-        ({"precision": "fp16"}, 1e-3),
+        ({"precision": "fp16"}, 5e-5),
         pytest.param({"accel": "xla_cpu", "deterministic": True}, 1e-5, marks=pytest.mark.xla),
         pytest.param({"accel": "xla_cpu", "parallel": "fsdp", "capture": True}, 1e-5, marks=pytest.mark.xla),
     ],

@@ -32,10 +32,11 @@ from xltrain.engine.evaluate import Evaluator
 from xltrain.engine.hooks import check_methods, with_rank_local
 from xltrain.engine.loop import Loop
 from xltrain.engine.model import ModelSummary, TrainingFlags, WeightViews, warn_of_eval_mode
+from xltrain.engine.nonfinite import NonFiniteGuard
 from xltrain.engine.optim import build_phases
 from xltrain.engine.plan import make_plan, tokens_per_step, training_feed
 from xltrain.engine.saving import Saver
-from xltrain.engine.step import NonFiniteGuard, TrainStep
+from xltrain.engine.step import TrainStep
 from xltrain.epochs import Length
 from xltrain.errors import CheckpointError, ConfigError, Interrupted
 from xltrain.storage.records import Result, read_summary, write_summary

@@ -20,8 +20,9 @@ from xltrain.engine.controller import Epoch, EpochController, ValidationTiming
 from xltrain.engine.evaluate import Evaluator
 from xltrain.engine.metrics import EPOCH_SIZES
 from xltrain.engine.model import WeightViews
+from xltrain.engine.nonfinite import NonFiniteGuard
 from xltrain.engine.saving import Saver
-from xltrain.engine.step import NonFiniteGuard, TrainStep
+from xltrain.engine.step import TrainStep
 from xltrain.engine.throughput import Throughput, take_corpus_shares
 from xltrain.errors import DataError, Interrupted, NonFiniteError
 

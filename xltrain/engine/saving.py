@@ -13,7 +13,7 @@ from xltrain.checkpoint.state import RunState
 from xltrain.distributed.comm import SAVE
 from xltrain.engine.context import RunContext
 from xltrain.engine.hooks import owner_name
-from xltrain.engine.step import NonFiniteGuard
+from xltrain.engine.nonfinite import NonFiniteGuard
 from xltrain.errors import ConfigError, XltrainError
 from xltrain.hooks import Snapshot
 

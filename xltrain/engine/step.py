@@ -3,7 +3,7 @@
 `TrainStep` moves the micro-batches to the device and runs a `PhaseUpdate` for each phase (most tasks have one). That
 does the tensor work, in this order: forward and backward on each micro-batch, the gradient all-reduce, the weighted
 mean, clipping, and the optimizer's step. It never counts, logs or syncs a device, so that it can be captured and
-replayed. `TrainStep` does the bookkeeping around it, and `NonFiniteGuard` checks the results.
+replayed. `TrainStep` does the bookkeeping around it, and `nonfinite.py` checks the results.
 
 A micro-batch's weight is the number of items that its loss is a mean over (`Out.weight`): by default its samples, or
 its unmasked labels. To capture a step is to record it, as a CUDA graph or an XLA program, and replay it without Python.
@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -29,16 +28,14 @@ from xltrain.engine.capture.capture import Capture
 from xltrain.engine.context import RunContext
 from xltrain.engine.flops import FlopMeter
 from xltrain.engine.gradient_hooks import GradientHooks
-from xltrain.engine.metrics import MAX_PENDING, MetricAccumulator, StepMetrics, detached_out, to_numbers
+from xltrain.engine.metrics import MetricAccumulator, StepMetrics, detached_out
+from xltrain.engine.nonfinite import NO_NORM, NonFiniteGuard
 from xltrain.engine.optim import OptimizerModes, Optimizers, needs_closure
-from xltrain.errors import ConfigError, NonFiniteError
+from xltrain.errors import ConfigError
 from xltrain.task import Out, Phase
 
 UpdateResult = tuple[Scalar, Scalar]
 """`loss_check`, a number that only tells whether all losses were finite, and the gradient norm before clipping."""
-
-_NO_NORM = -math.inf
-"""The gradient norm of a step whose total weight turns out to be 0 on the device. It is neither logged nor an error."""
 
 
 class TrainStep:
@@ -52,7 +49,7 @@ class TrainStep:
         self._step_metrics = StepMetrics(context.accel, names)
         self.flops = FlopMeter(context)
         # The device may change an optimizer's settings here, so the schedulers and the saved state must come later.
-        self._updates = _build_updates(context, phases, self._step_metrics, scaler)
+        self._updates = _build_updates(context, phases, self._step_metrics, guard, scaler)
         for update in self._updates:
             update.gradients = self.flops.counting(update.gradients, update.phase.every)
         self.optimizers = Optimizers(phases, context.schedule, context.run, context.strategy)
@@ -75,6 +72,7 @@ class TrainStep:
     def run(self, micro_batches: MicroBatches, number: int) -> None:
         """Train on `micro_batches`. `number` is this step's number in the run, counted from 1."""
         self._strategy.batches_trained += len(micro_batches.batches)
+        self._guard.batches = micro_batches.batches
         if self.modes.switchable:
             self.modes.train()
         if self._capture is not None:
@@ -135,6 +133,7 @@ class TrainStep:
         return metrics
 
     def close(self) -> None:
+        self._guard.batches = []
         for update in self._updates:
             update.close()
 
@@ -156,10 +155,11 @@ class TrainStep:
 
     def _record_update(self, update: PhaseUpdate, result: UpdateResult | None, number: int) -> None:
         """After an update: collect its metrics and learning rates, and have the guard check its loss and norm."""
-        self.metrics.take(self._step_metrics)
         if result is not None:
             loss_check, norm = result
-            self._guard.check_update(number, update.phase.name, loss_check, norm)
+            self._guard.check_update(number, update.phase.name, loss_check, norm, self._step_metrics.values)
+        self.metrics.take(self._step_metrics)
+        if result is not None:
             self.metrics.add(update.prefix + "grad_norm", norm, 1, True)
             self._learning_rates[update] = [group["lr"] for each in update.optimizers for group in each.param_groups]
 
@@ -181,6 +181,7 @@ class PhaseUpdate:
         optimizer_step: Stepper,
         *,
         step_metrics: StepMetrics,
+        guard: NonFiniteGuard,
         scaler: LossScaler | None,
         sparse: bool,
         unoptimized: list[Tensor],
@@ -192,6 +193,7 @@ class PhaseUpdate:
         self._optimizer_step = optimizer_step
         self._strategy = context.strategy
         self._step_metrics = step_metrics
+        self._guard = guard
         self._scaler = scaler
         self._sparse = sparse
         self._unoptimized = unoptimized
@@ -269,7 +271,9 @@ class PhaseUpdate:
         nonfinite = _is_nonfinite(loss_check, norm, self._skipping, self._scaler is not None)
         if empty is not None and isinstance(nonfinite, Tensor):
             nonfinite = nonfinite & ~empty
-        if nonfinite is not True:
+        if nonfinite is True:
+            self._guard.inspect_gradients()
+        else:
             if self._gradient_hooks is not None:
                 nonfinite = self._gradient_hooks.call(norm, nonfinite)
             if self._clip_val and self._clips_by_value:
@@ -280,7 +284,7 @@ class PhaseUpdate:
             if self._on_before_update is not None:
                 self._on_before_update()
         if empty is not None:
-            norm = torch.where(empty, _NO_NORM, norm)
+            norm = torch.where(empty, NO_NORM, norm)
         return (loss_check, norm), empty, nonfinite
 
     def _average(self, grads: list[Tensor], total_weight: Scalar, empty: Tensor | None, loss_check: Scalar) -> None:
@@ -311,7 +315,7 @@ class PhaseUpdate:
             elif not nonfinite:
                 self._optimizer_step(empty)
             return
-        # The scaler's own step would skip only the optimizer that has an overflow. `_NO_NORM` is not finite either.
+        # The scaler's own step would skip only the optimizer that has an overflow. `NO_NORM` is not finite either.
         if isinstance(norm, Tensor):
             self._optimizer_step(~norm.isfinite() | nonfinite)
         elif math.isfinite(norm) and not nonfinite:
@@ -374,80 +378,16 @@ class _ClosureUpdate(PhaseUpdate):
         return torch.tensor(sum(losses) / (sum(weights) or 1), dtype=torch.float64)
 
 
-class NonFiniteGuard:
-    """Stops the run at a NaN or infinite loss or gradient, or under `nonfinite=skip` counts the step.
-
-    It does so at once on the CPU, and on a device by the next log, validation or save.
-    """
-
-    def __init__(self, context: RunContext) -> None:
-        self.skipping = context.settings.nonfinite == "skip"
-        self.skipped = 0
-        self._scaled = context.settings.precision == "fp16"
-        self._accel = context.accel
-        self._console = context.console
-        self._last_skipped = 0
-        self._pending: list[tuple[int, str, Scalar, Scalar]] = []
-        self._allowed: set[str] = set()
-
-    def check_update(self, step: int, phase: str, loss: Scalar, norm: Scalar) -> None:
-        if isinstance(loss, Tensor) or isinstance(norm, Tensor):
-            self._pending.append((step, phase, loss, norm))
-            if len(self._pending) >= MAX_PENDING:
-                self.check_pending()
-        elif not math.isfinite(loss):
-            self._stop_or_count(step, phase, "the loss")
-        elif not (self._scaled or math.isfinite(norm) or norm == _NO_NORM):
-            self._stop_or_count(step, phase, "a gradient")
-
-    def check_pending(self) -> None:
-        """Check the updates whose results were still on the device."""
-        pending, self._pending = self._pending, []
-        if pending:
-            values = iter(to_numbers(self._accel, [value for entry in pending for value in entry[2:]]))
-            for step, phase, _, _ in pending:
-                self.check_update(step, phase, next(values), next(values))
-
-    def allow_infinities(self, name: str, value: Any) -> None:
-        """Have `check_weights` pass this entry of the task if it is infinite from the start, as a mask may be."""
-        if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
-            return
-        if not value.is_cpu:
-            (value,) = self._accel.to_host([value])
-        if _nonfinite_names({name: value.detach()}) and not value.isnan().any():
-            self._allowed.add(name)
-
-    def check_weights(self, step: int, weights: Mapping[str, Any]) -> None:
-        """Raise if weights that are about to be saved are not finite."""
-        nonfinite = _nonfinite_names(weights) - self._allowed
-        if nonfinite:
-            raise NonFiniteError(
-                f"After step {step}, {min(nonfinite)} holds NaN or infinite values, so the weights were not saved. "
-                "Lower the learning rate, or check the data."
-            )
-
-    def _stop_or_count(self, step: int, phase: str, what: str) -> None:
-        if phase:
-            what = f"{what} of phase {phase}"
-        if not self.skipping:
-            raise NonFiniteError(
-                f"At step {step}, {what} is NaN or infinite. No such weights were saved. Lower the learning rate, set "
-                'gradient_clip_val, or check the data; nonfinite="skip" leaves such steps out.'
-            )
-        self.skipped += step != self._last_skipped
-        self._last_skipped = step
-        self._console.warn(
-            f"At step {step}, {what} is NaN or infinite. Such steps are skipped, and counted in train/skipped_steps.",
-            cause="skipped",
-        )
-
-
 def _may_skip(context: RunContext) -> bool:
     return context.settings.nonfinite == "skip" or bool(context.hooks.named("vetoes_update"))
 
 
 def _build_updates(
-    context: RunContext, phases: list[Phase], step_metrics: StepMetrics, scaler: LossScaler | None
+    context: RunContext,
+    phases: list[Phase],
+    step_metrics: StepMetrics,
+    guard: NonFiniteGuard,
+    scaler: LossScaler | None,
 ) -> list[PhaseUpdate]:
     task, skipping = context.task, _may_skip(context)
     optimized = {id(param) for phase in phases for param in params_of(*phase.optimizers)}
@@ -465,7 +405,16 @@ def _build_updates(
                 steps[optimizer] = context.strategy.stepper(optimizer, must_hold=skipping, fuse=not sparse)
         step = _step_all([steps[optimizer] for optimizer in phase.optimizers])
         updates.append(
-            kind(context, phase, step, step_metrics=step_metrics, scaler=scaler, sparse=sparse, unoptimized=unoptimized)
+            kind(
+                context,
+                phase,
+                step,
+                step_metrics=step_metrics,
+                guard=guard,
+                scaler=scaler,
+                sparse=sparse,
+                unoptimized=unoptimized,
+            )
         )
     task.zero_grad()
     return updates
@@ -531,9 +480,3 @@ def _is_nonfinite(loss: Scalar, norm: Scalar, skipping: bool, scaled: bool) -> b
     if scaled:
         return ~torch.as_tensor(loss).isfinite()
     return ~torch.as_tensor(loss * 0 + norm).isfinite()
-
-
-def _nonfinite_names(weights: Mapping[str, Any]) -> set[str]:
-    floats = {name: value for name, value in weights.items() if isinstance(value, Tensor) and value.is_floating_point()}
-    # A finite sum clears a tensor at a fraction of the cost of testing each element.
-    return {name for name, value in floats.items() if not value.sum().isfinite() and not torch.isfinite(value).all()}

@@ -53,6 +53,8 @@ class RunFolder:
         """Holds a numbered folder for each set of earlier results that had to make way."""
         self.predictions = path / "predictions"
         self.matrices = path / "matrices"
+        self.nonfinite = path / "nonfinite"
+        """Holds each rank's batches of a step that ended the run with a `NonFiniteError`."""
         self.export = path / "export"
         self.record = path / "run.json"
         """The command line's record of the run, with its saved config."""
@@ -90,6 +92,7 @@ class RunFolder:
             self.checkpoints.path,
             self.predictions,
             self.matrices,
+            self.nonfinite,
             self.export,
             self.unsent,
             self.skipped_batches,

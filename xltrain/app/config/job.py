@@ -87,6 +87,11 @@ class Job:
         """The URL of the run's remote copy, if one is kept."""
         return None if self.config.engine.fast_dev_run else self.config.engine.remote
 
+    @property
+    def has_datamodule(self) -> bool:
+        """Whether `dataset` is one object that makes the loaders of all splits, as a Lightning DataModule does."""
+        return (self.resolved.get("dataset") or {}).get("_target_") is not None
+
     def in_sweep(self, subdir: str) -> Job:
         """The same job as part of a sweep, with its own `subdir` under the sweep's remote."""
         if self.remote is None:

@@ -24,6 +24,8 @@ Ratio = Annotated[float, Range(0, 1)]
 SPLITS = ("train", "val", "test", "predict")
 TRAINING_ONLY = ("shuffle", "drop_last", "sampler", "batch_sampler")
 """The loader's keys that evaluation does not inherit: it sees every sample once and in order."""
+READING_KEYS = ("shard", "reload", "read_ahead", "on_change", "joinable")
+"""The loader's keys that are arguments of `xt.Data`, and so apply to a loader that the user has built too."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     engine: Settings = field(default_factory=Settings)
     dataset: dict[str, Node] = field(default_factory=dict)
-    """For each split that is present: its node, or several by name."""
+    """For each split that is present: its node, or several by name. A DataModule's node is under all splits."""
     loader: dict[str, Node] = field(default_factory=dict)
     """For every split: its loader's keys, including those that it inherits."""
     model: Node = field(default_factory=dict)

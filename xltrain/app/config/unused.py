@@ -12,7 +12,7 @@ from typing import Any
 from xltrain.app.config.imports import is_bundled_code
 from xltrain.app.config.job import Job
 from xltrain.app.config.keys import flatten, walk
-from xltrain.app.config.schema import SPLITS, TRAINING_ONLY
+from xltrain.app.config.schema import READING_KEYS, SPLITS, TRAINING_ONLY
 from xltrain.errors import ConfigError
 
 _TRAINING_KEYS = (
@@ -92,6 +92,7 @@ def refuse_unused_hydra_keys(overrides: Sequence[str], is_sweep: bool) -> None:
 
 
 def _findings(job: Job) -> _Findings:
+    yield from _unused_by_datamodule(job)
     if job.config.mode == "check":
         return
     for find in (_unused_in_mode, _unused_by_epoch_policy, _unused_in_fit, _unused_in_dataset):
@@ -108,7 +109,7 @@ def _unused_in_mode(job: Job) -> _Findings:
     for key in _typed_under(job, *_NOT_IN_MODE[mode]):
         yield key, f"with mode={mode}. Leave it out, or change the mode."
     # Without a saved config, the other splits may need a value before the config is complete.
-    if job.config.resume not in (None, "auto") and mode in _SPLITS_READ:
+    if job.config.resume not in (None, "auto") and mode in _SPLITS_READ and not job.has_datamodule:
         read = next(split for split in _SPLITS_READ[mode] if split in job.config.dataset)
         unresolved = flatten(job.unresolved)
         for key in _typed_under(job, *(f"dataset.{split}" for split in SPLITS if split != read)):
@@ -146,8 +147,15 @@ def _unused_in_fit(job: Job) -> _Findings:
             yield key, "beside schedule.warmup_ratio. Add schedule.warmup_ratio=null."
 
 
+def _unused_by_datamodule(job: Job) -> _Findings:
+    for key in job.origins.under("loader") if job.has_datamodule else ():
+        if key.rpartition(".")[2] not in READING_KEYS:
+            target = job.resolved["dataset"]["_target_"]
+            yield key, f"as {target} makes its own loaders. Set its arguments under dataset, or drop the key."
+
+
 def _unused_in_dataset(job: Job) -> _Findings:
-    for key in _typed_under(job, "dataset"):
+    for key in () if job.has_datamodule else _typed_under(job, "dataset"):
         name = key.partition(".")[2]
         if name and name.partition(".")[0] not in SPLITS:
             yield key, f"as no ${{{key}}} reads it. For an argument of the data, write +dataset.train.{name}=..."

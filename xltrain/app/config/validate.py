@@ -177,13 +177,13 @@ def _trackers(nodes: Any) -> dict[str, Node]:
 
 def _dataset(node: Any) -> dict[str, Node]:
     node = as_mapping(node, "dataset")
+    if node.get("_target_") is not None:  # A DataModule. Which splits it has shows only once it is built.
+        return dict.fromkeys(SPLITS, _target_node(node, "dataset"))
     absent = [split for split in SPLITS if node.get(split) is None]
     for key, value in node.items():
         meant = nearest(str(key), SPLITS, cutoff=0.75, synonyms=SYNONYMS)
         if key not in SPLITS and meant in absent and isinstance(value, dict) and "_target_" in value:
             raise ConfigError(f"dataset.{key} is not a split, so nothing would read it. Did you mean dataset.{meant}?")
-    if "_target_" in node:
-        raise ConfigError("dataset has a _target_ of its own, but each split needs one. Move it to dataset.train.")
     splits = {split: _split(node[split], split) for split in SPLITS if split not in absent}
     return {split: nodes for split, nodes in splits.items() if nodes}
 

@@ -12,14 +12,13 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 import xltrain as xt
 from xltrain.app.config.imports import locate
 from xltrain.app.config.job import Job
-from xltrain.app.config.schema import SPLITS, TRAINING_ONLY, Node
+from xltrain.app.config.schema import READING_KEYS, SPLITS, TRAINING_ONLY, Node
 from xltrain.app.config.unused import is_referred_to, no_effect
 from xltrain.app.run.instantiate import build_node, check_targets, missing_arguments, node_factory
 from xltrain.errors import ConfigError
 
 _FUNCTION_KEYS = ("collate_fn", "worker_init_fn")
 _WORKER_KEYS = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout")
-_ENGINE_KEYS = ("shard", "reload", "read_ahead", "on_change", "joinable")
 
 
 def build_split(job: Job, split: str, loader: str | None = None) -> xt.Data | dict[str, xt.Data] | None:
@@ -40,7 +39,7 @@ def _build_data(node: Node, path: str, keys: Node, user_keys: _UserLoaderKeys) -
     # A mistake in the test data's node must not wait for the end of training to show.
     check_targets(node, path)
     keys = {"_target_": "torch.utils.data.DataLoader", **keys}
-    for_engine = {name: keys.pop(name) for name in _ENGINE_KEYS if name in keys}
+    for_engine = {name: keys.pop(name) for name in READING_KEYS if name in keys}
     functions = {name: _build_function(keys.pop(name), f"loader.{name}") for name in _FUNCTION_KEYS if name in keys}
     samplers: Node = {name: keys.pop(name) for name in ("sampler", "batch_sampler") if name in keys}
     check_targets({name: {**each, "_partial_": True} for name, each in samplers.items() if each}, "loader")
@@ -164,7 +163,7 @@ class _UserLoaderKeys:
         actual = vars(loader) | {"shuffle": not isinstance(loader.sampler, SequentialSampler)}
         if isinstance(loader.dataset, IterableDataset):
             actual["shuffle"] = False
-        for name in self._keys.keys() - {*_ENGINE_KEYS}:
+        for name in self._keys.keys() - {*READING_KEYS}:
             if self._values[name] is not None and self._values[name] != actual.get(name):
                 reason = f"on {path}, as {node['_target_']} returns a DataLoader. Set it there, or return the dataset."
                 self.refuse(name, reason, others_differ)

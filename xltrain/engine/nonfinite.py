@@ -211,7 +211,7 @@ class _KeptBatches:
         steps = self._steps
         if steps and steps[-1][0] == step:  # Another phase.
             return
-        size, scarce = sum(map(bytes_in, batches)), _count_scarce(batches)
+        size, scarce = _cost_of(batches)
         steps.append((step, batches, size, scarce))
         self._bytes, self._scarce = self._bytes + size, self._scarce + scarce
         while len(steps) > 1 and (self._bytes > MAX_KEPT_BYTES or self._scarce > _MAX_KEPT_SCARCE):
@@ -242,13 +242,21 @@ def _origin(found: tuple[list[_Finding], ...], what: str, is_late: bool, has_bat
     return ranks_with(first), text
 
 
-def _count_scarce(batches: list[Any]) -> int:
-    """How much of `_MAX_KEPT_SCARCE` their tensors use."""
-    count = 0
-    for part in columns(batches, whole=is_external):
-        if isinstance(part, Tensor) and is_dense(part):
-            count += part.is_shared() if part.is_cpu else 1 + (part.nbytes >> 16)
-    return count
+def _cost_of(parts: Iterable[Any]) -> tuple[int, int]:
+    """The bytes in these batches, or parts of one, and how much of `_MAX_KEPT_SCARCE` they use. It runs every step."""
+    size = scarce = 0
+    for part in parts:
+        kind = type(part)
+        if isinstance(part, Tensor):
+            own = part.numel() * part.itemsize
+            used = part.layout is torch.strided and part.is_shared() if part.is_cpu else 1 + (own >> 16)
+        elif kind is dict or (kind in (list, tuple) and part and not isinstance(part[0], ATOMS)):
+            own, used = _cost_of(part.values() if kind is dict else part)
+        else:
+            own = bytes_in(part)
+            _, used = _cost_of(each for each in columns(part, whole=is_external) if isinstance(each, Tensor))
+        size, scarce = size + own, scarce + used
+    return size, scarce
 
 
 def _children(node: Any) -> dict[Any, Any] | None:

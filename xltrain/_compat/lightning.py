@@ -100,7 +100,9 @@ class _LoopView:
             "max_steps": "max_steps",
         }
         if name not in names:
-            raise AttributeError(f"xltrain's Trainer has none of Lightning's loops, and so no {name} in trainer.fit_loop.")
+            raise AttributeError(
+                f"xltrain's Trainer has none of Lightning's loops, and so no {name} in trainer.fit_loop."
+            )
         return getattr(self.trainer, names[name])
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -39,7 +39,9 @@ def refuse_unless(name: str, value: Any, *defaults: Any) -> None:
 def precision_name(precision: Any) -> str:
     name = _SHORT_PRECISIONS.get(str(precision), str(precision))
     if name not in PRECISIONS:
-        raise ConfigError(f"precision={precision!r} must be one of {', '.join(PRECISIONS)}. Try precision='bf16-mixed'.")
+        raise ConfigError(
+            f"precision={precision!r} must be one of {', '.join(PRECISIONS)}. Try precision='bf16-mixed'."
+        )
     return name
 
 

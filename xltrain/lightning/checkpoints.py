@@ -81,7 +81,9 @@ class CheckpointWriter:
         with self.file_system(path).open(path, "rb") as file:
             checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only is not False)
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-            raise ConfigError(f'ckpt_path={path!r} has no "state_dict", so it is no .ckpt. Name one that a Trainer wrote.')
+            raise ConfigError(
+                f'ckpt_path={path!r} has no "state_dict", so it is no .ckpt. Name one that a Trainer wrote.'
+            )
         return checkpoint
 
     def callback_states(self) -> dict[str, Any]:

@@ -53,7 +53,9 @@ def package_of(objects: Iterable[object]) -> Any:
     for name in sorted(_PACKAGES, key=lambda name: name not in sys.modules):
         if importlib.util.find_spec(name.partition(".")[0]):
             return importlib.import_module(name)
-    raise ConfigError('xltrain.lightning needs Lightning, which is not installed. Run pip install "xltrain[lightning]".')
+    raise ConfigError(
+        'xltrain.lightning needs Lightning, which is not installed. Run pip install "xltrain[lightning]".'
+    )
 
 
 def is_a(value: object, *names: str) -> bool:

@@ -53,6 +53,7 @@ class LightningHooks(Callback):
         self._stage_before: Any = None
         self._unfinished: tuple[dict[str, Any], Any, int] | None = None
         """The arguments of an `on_train_batch_end` that is still to be called."""
+        self._resumed: dict[str, Any] = {}
         self._losses = 0
         self._has_gradients = self._is_validation_due = False
         self._validation_batches: int | float = math.inf
@@ -74,6 +75,7 @@ class LightningHooks(Callback):
         trainer.attach(module, trainer.datamodule)
         compat.set_device(module, trainer.device)
         if not data.is_set_up(module, stage):
+            trainer.package.utilities.parsing.clean_namespace(module.hparams)
             trainer.attach_callbacks()
             if not self._as_lightning and trainer.checkpoint_callbacks:
                 raise ConfigError(
@@ -124,7 +126,7 @@ class LightningHooks(Callback):
     def _adopt_settings(self, run: Run) -> None:
         trainer, settings = self.trainer, run.settings
         assert settings is not None
-        if settings.capture is True and run.device.type != "cpu" or (settings.capture and run.device.type == "xla"):
+        if settings.capture and run.device.type in (("xla",) if settings.capture == "xla" else ("xla", "cuda")):
             raise ConfigError(
                 "capture replays a step without its Python, and so without a LightningModule's hooks and self.log. "
                 "Use capture=false, or write an xltrain.Task."
@@ -175,6 +177,9 @@ class LightningHooks(Callback):
 
     def on_resume(self, run: Run) -> None:
         self._begin_training(run)
+        if self._resumed:  # Only now, as many modules reset their metrics in `on_train_start`.
+            self._restore_metrics(self._resumed)
+            self._resumed = {}
         if self._is_validation_due:
             run.request_validation()
         self._stop_if_asked(run)
@@ -199,7 +204,13 @@ class LightningHooks(Callback):
         if run is not self._outer_run:
             trainer.run = self._outer_run or run
             return
-        self._outer_run, self._loop, trainer.batch, trainer.in_step, trainer.writer.defers = None, "", None, False, False
+        self._outer_run, self._loop, trainer.batch, trainer.in_step, trainer.writer.defers = (
+            None,
+            "",
+            None,
+            False,
+            False,
+        )
         self._unfinished, trainer.results, trainer.has_stepped = None, None, False
         if error is None and run.stage == "train":
             trainer.writer.flush()
@@ -341,7 +352,9 @@ class LightningHooks(Callback):
         assert results is not None
         if not self._as_lightning:  # The engine reads the values when it logs, and averages them.
             for entry, value in results.latest_steps():
-                self._forward(run, entry, "step", value)
+                if entry.is_new:
+                    entry.is_new = False
+                    self._forward(run, entry, "step", value)
             return
         values = results.publish_steps(results.latest_steps(), together=True)
         trainer.log_metrics({entry.full_name("step"): value for entry, value in values if entry.logger})
@@ -396,7 +409,9 @@ class LightningHooks(Callback):
         results.reduce()
         if ended_by != "stopped":
             self._step_schedulers("epoch", trainer.current_epoch + 1, plateau=True)
-        trainer.log_metrics({entry.full_name("epoch"): value for entry, value in results.epoch.values() if entry.logger})
+        trainer.log_metrics(
+            {entry.full_name("epoch"): value for entry, value in results.epoch.values() if entry.logger}
+        )
         for entry, value in results.epoch.values():
             self._forward(run, entry, "epoch", value)
         results.reset()
@@ -577,18 +592,12 @@ class LightningHooks(Callback):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        trainer, results = self.trainer, self.trainer.training_results
-        assert results is not None
+        trainer = self.trainer
         trainer.epoch_batches, self._batches, self._total_batches, counts = state["batches"]
         self._eval_counts = Counter(counts)
         trainer.has_stepped, trainer.has_validated, self._is_validation_due = state["flags"]
         vars(trainer.values).update(state["values"])
-        # On another number of processes, each is given the state of rank 0, whose sums must count only once.
-        if state["processes"] == processes.world_size() or processes.rank() == 0:
-            results.load_state_dict(state["results"])
-            for name, saved in state["metrics"].items():
-                moved = trainer.package.utilities.move_data_to_device(saved, trainer.device)
-                compat.set_metric_state(self._module.get_submodule(name), moved)
+        self._resumed = state
         if len(state["schedulers"]) != len(trainer.lr_scheduler_configs):
             raise ConfigError(
                 f"The checkpoint has {len(state['schedulers'])} schedulers, but configure_optimizers gives "
@@ -600,6 +609,16 @@ class LightningHooks(Callback):
             trainer.call("on_load_checkpoint", {**state["extras"], "state_dict": self._module.state_dict()})
             trainer.writer.load_callback_states(state["extras"]["callbacks"])
             trainer.writer.load_datamodule_state(state["extras"])
+
+    def _restore_metrics(self, state: dict[str, Any]) -> None:
+        trainer, results = self.trainer, self.trainer.training_results
+        assert results is not None
+        # On another number of processes, each is given the state of rank 0, whose sums must count only once.
+        if state["processes"] == processes.world_size() or processes.rank() == 0:
+            results.load_state_dict(state["results"])
+            for name, saved in state["metrics"].items():
+                moved = trainer.package.utilities.move_data_to_device(saved, trainer.device)
+                compat.set_metric_state(self._module.get_submodule(name), moved)
 
 
 class SnapshotTaker(Callback):
@@ -626,7 +645,7 @@ def _without_prefix(name: str, stage: str) -> str:
 
 def _plain(state: Any) -> Any:
     """A scheduler's state with None for its functions and other objects, which `configure_optimizers` makes again."""
-    if isinstance(state, Counter) or isinstance(state, (int, float, str, Tensor)):
+    if isinstance(state, (Counter, int, float, str, Tensor)):
         return state
     if isinstance(state, dict):
         return {key: _plain(value) for key, value in state.items()}

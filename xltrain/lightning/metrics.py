@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ from xltrain.lightning import processes
 _MAX_PENDING = 1024
 _REDUCTIONS: dict[Any, str] = {
     **{name: name for name in ("mean", "sum", "min", "max")},
-    **{"avg": "mean", torch.mean: "mean", torch.sum: "sum", torch.min: "min", torch.max: "max"},
-    **{sum: "sum", min: "min", max: "max"},
+    **{function: function.__name__ for function in (torch.mean, torch.sum, torch.min, torch.max, sum, min, max)},
+    "avg": "mean",
 }
 
 Key = tuple[str, str, int | None]
@@ -52,6 +52,8 @@ class Entry:
     weight: float = 0.0
     pending: list[tuple[Scalar, Scalar]] = field(default_factory=list)
     is_reduced: bool = False
+    is_new: bool = False
+    """Whether the engine has yet to be given `last`."""
 
     def full_name(self, level: str) -> str:
         forked = f"_{level}" if self.on_step and self.on_epoch else ""
@@ -78,7 +80,9 @@ class Entry:
 def reduction_name(reduce_fx: Any) -> str:
     name = _REDUCTIONS.get(reduce_fx.lower() if isinstance(reduce_fx, str) else reduce_fx)
     if name is None:
-        raise ConfigError(f"reduce_fx={reduce_fx!r} must be mean, sum, min or max. For another, log a torchmetrics metric.")
+        raise ConfigError(
+            f"reduce_fx={reduce_fx!r} must be mean, sum, min or max. For another, log a torchmetrics metric."
+        )
     return name
 
 
@@ -133,7 +137,7 @@ class Results:
                 return
         scalar = self._scalar(entry.name, value)
         if entry.on_step:
-            entry.last, self.has_new_steps = scalar, True
+            entry.last, entry.is_new, self.has_new_steps = scalar, True, True
         if not entry.on_epoch or entry.metric is not None:
             return
         if isinstance(weight, Tensor):
@@ -232,8 +236,8 @@ class Results:
 
 def _with_value(entry: Entry, value: float | None = None) -> Entry:
     """A copy to send to other processes, of the epoch's sums or of one `value`."""
-    sums = {} if value is None else {"total": value, "weight": 1.0}
-    return Entry(**{**entry.state_dict(), "last": None, "pending": [], **sums})
+    entry = replace(entry, last=None, pending=[])
+    return entry if value is None else replace(entry, total=value, weight=1.0)
 
 
 def _merge(by_rank: list[dict[Any, Entry]], in_batch: bool) -> dict[Any, Entry]:

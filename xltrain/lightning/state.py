@@ -241,7 +241,9 @@ class TrainerState(compat.TrainerInternals):
 
     @property
     def is_logging_step(self) -> bool:
-        return bool(self.log_every_n_steps) and (self.logger_step + 1) % self.log_every_n_steps == 0
+        every = self.log_every_n_steps
+        # Logging is a collective, and `should_stop` may differ between processes.
+        return bool(every) and ((self.logger_step + 1) % every == 0 or (self.should_stop and self.world_size == 1))
 
     @property
     def log_dir(self) -> str | None:
@@ -351,7 +353,7 @@ class _Log:
             )
         elif entry.loader != loader:
             raise ConfigError(
-                f"Several loaders log {name!r} with add_dataloader_idx=False. Give each its own name, or leave that out."
+                f"Several loaders log {name!r} with add_dataloader_idx=False. Give each a name of its own."
             )
         weight = 1
         if entry.on_epoch and entry.reduction == "mean" and entry.metric is None:
@@ -369,7 +371,9 @@ class _Log:
         for attribute, each in self._module.named_modules():
             if each is metric:
                 return attribute  # type: ignore[no-any-return]
-        raise ConfigError(f"The metric logged as {name!r} is no part of the module. Assign it to an attribute in __init__.")
+        raise ConfigError(
+            f"The metric logged as {name!r} is no part of the module. Assign it to an attribute in __init__."
+        )
 
 
 class _Strategy:
@@ -405,7 +409,9 @@ class _Strategy:
         if processes.world_size() == 1:
             return tensor
         if group is not None and group is not torch.distributed.group.WORLD:
-            raise ConfigError("xltrain doesn't serve all_gather(group=...). Leave it out, to gather from all processes.")
+            raise ConfigError(
+                "xltrain doesn't serve all_gather(group=...). Leave it out, to gather from all processes."
+            )
         tensor = tensor if sync_grads else tensor.detach()
         if run is not None and run.accel.one_program:
             return tensor[None]
@@ -414,7 +420,7 @@ class _Strategy:
         parts = processes.all_gather(tensor.detach().cpu())
         if len({part.shape for part in parts}) > 1:
             raise ConfigError(
-                f"all_gather stacks tensors of one shape, but the processes have {[list(part.shape) for part in parts]}: "
+                f"all_gather stacks tensors of one shape, but was given {[list(part.shape) for part in parts]}: "
                 "xltrain repeats no sample to even them out. Gather sums and counts, or use a torchmetrics CatMetric."
             )
         return torch.stack(parts).to(tensor.device)
@@ -422,10 +428,8 @@ class _Strategy:
     def reduce(self, tensor: Any, group: Any = None, reduce_op: str = "mean") -> Any:
         if processes.world_size() == 1 or not isinstance(tensor, Tensor):
             return tensor
-        gathered = self.all_gather(tensor, group)
-        return {"mean": torch.mean, "sum": torch.sum, "min": torch.amin, "max": torch.amax}[reduction_name(reduce_op)](
-            gathered, 0
-        )
+        name = reduction_name(reduce_op)
+        return getattr(self.all_gather(tensor, group), {"min": "amin", "max": "amax"}.get(name, name))(0)
 
     def remove_checkpoint(self, filepath: str | os.PathLike[str]) -> None:
         self._trainer.writer.remove(os.fspath(filepath))

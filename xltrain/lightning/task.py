@@ -54,6 +54,7 @@ class LightningTask(Task):
         """The callback that calls the module's hooks."""
         if run.stage != "predict":
             self._require({"train": "training_step", "val": "validation_step", "test": "test_step"}[run.stage])
+        self.training = self.lightning_module.training
         self.lightning_hooks.begin(run)
         return [self.lightning_hooks]
 

@@ -113,7 +113,9 @@ class Trainer(TrainerState):
         self._set_clipping(gradient_clip_val, gradient_clip_algorithm)
         self._set_loggers(self._unless_barebones("logger", logger, True))
         switches = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-        self._set_callbacks(callbacks, max_time, *(self._unless_barebones(name, given[name], True) for name in switches))
+        self._set_callbacks(
+            callbacks, max_time, *(self._unless_barebones(name, given[name], True) for name in switches)
+        )
         _set_determinism(deterministic, benchmark)
         self._shard = "auto" if use_distributed_sampler else "self"
         self._detect_anomaly, self._sync_batchnorm = detect_anomaly, sync_batchnorm
@@ -137,7 +139,10 @@ class Trainer(TrainerState):
         for split, limit in limits.items():
             setattr(self, f"limit_{split}_batches", arguments.batch_limit(f"limit_{split}_batches", limit))
         if isinstance(interval, (str, timedelta, dict)):
-            self.val_check_interval, self.val_check_seconds = interval, arguments.seconds("val_check_interval", interval)
+            self.val_check_interval, self.val_check_seconds = (
+                interval,
+                arguments.seconds("val_check_interval", interval),
+            )
             return
         self.val_check_interval = arguments.batch_limit("val_check_interval", interval)
         if not self.val_check_interval:
@@ -178,7 +183,9 @@ class Trainer(TrainerState):
             ("enable_progress_bar", progress, self.progress_bar_callback),
         ):
             if found is not None and not enabled:
-                raise ConfigError(f"{name}=False, but the callbacks have a {type(found).__name__}. Leave one of them out.")
+                raise ConfigError(
+                    f"{name}=False, but the callbacks have a {type(found).__name__}. Leave one of them out."
+                )
         self._shows_progress = progress
         if max_time is not None and not self.fast_dev_run:
             self.callbacks.append(built_in.Timer(timedelta(seconds=arguments.seconds("max_time", max_time))))
@@ -323,7 +330,9 @@ class Trainer(TrainerState):
                 if limit == float("inf"):
                     raise ConfigError("limit_predict_batches is a fraction, but the data has no length. Give a number.")
                 with contextlib.closing(engine.predict(task, loader)) as batches:  # type: ignore[type-var]
-                    outputs.append([each for each in itertools.islice(batches, limit) if return_predictions is not False])
+                    outputs.append(
+                        [each for each in itertools.islice(batches, limit) if return_predictions is not False]
+                    )
         if return_predictions is False:
             return None
         return outputs[0] if is_one else outputs
@@ -417,7 +426,9 @@ class Trainer(TrainerState):
 
     @staticmethod
     def _by_index(loaders: list[Data]) -> Any:
-        return {str(index): each for index, each in enumerate(loaders)} if len(loaders) > 1 else next(iter(loaders), None)
+        return (
+            {str(index): each for index, each in enumerate(loaders)} if len(loaders) > 1 else next(iter(loaders), None)
+        )
 
     def _engine(self, **settings: Any) -> Engine:
         if self.enable_autolog_hparams and not self.sanity_checking:
@@ -427,7 +438,9 @@ class Trainer(TrainerState):
             precision=arguments.PRECISIONS[self.precision],
             sync_batchnorm=self._sync_batchnorm,
             seed=self._seed,
-            progress=self._shows_progress and self.progress_bar_callback is None and self.state.stage is None
+            progress=self._shows_progress
+            and self.progress_bar_callback is None
+            and self.state.stage is None
             and self.state.fn == "fit",
             **settings,
         )
@@ -471,7 +484,9 @@ class Trainer(TrainerState):
         if ckpt_path != "last":
             return os.fspath(ckpt_path)
         paths = [path for each in callbacks for path in compat.last_checkpoints(each, self)]
-        last = processes.broadcast(max(paths, key=lambda path: self.writer.file_system(path).modified(path), default=None))
+        last = processes.broadcast(
+            max(paths, key=lambda path: self.writer.file_system(path).modified(path), default=None)
+        )
         if last is None and not (self.state.fn == "fit" and any(each.save_last for each in callbacks)):
             raise ConfigError('ckpt_path="last" finds no last.ckpt. Use ModelCheckpoint(save_last=True), or a path.')
         return last
@@ -484,9 +499,10 @@ class Trainer(TrainerState):
         checkpoint, module = self.writer.load(self.ckpt_path, weights_only), self.lightning_module
         if stack is not None and RUN_KEY not in checkpoint:
             raise ConfigError(
-                f"{self.ckpt_path} has weights, but no run of xltrain's to carry on from: Lightning wrote it, or it was "
+                f"{self.ckpt_path} has weights, but no run to carry on from: Lightning wrote it, or it was "
                 f"saved in mid-step or with save_weights_only. Fit {type(module).__name__}.load_from_checkpoint(path)."
             )
+        self.writer.run_state = None
         self.writer.load_datamodule_state(checkpoint)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)

@@ -27,6 +27,8 @@ objective: val/loss  # Unless you set it, a new sweep takes best/val/loss.
 direction: null
 detect_anomaly: false
 vars: {}
+find_lr: {}
+find_batch_size: {}
 
 engine:
   max_epochs: null

@@ -61,7 +61,7 @@ class Project:
     def run(self, arguments, status=0):
         self._capsys.readouterr()
         answer = Answer(main(shlex.split(arguments)), *self._capsys.readouterr())
-        assert answer.status == status, answer.out + answer.err
+        assert status in (None, answer.status), answer.out + answer.err
         return answer
 
     def refusal(self, arguments):

@@ -264,7 +264,7 @@ def _with_ema(last: LoadedCheckpoint) -> LoadedCheckpoint:
             f"checkpoint=ema needs a run that was trained with EMA, but {last.origin} holds no averages. Use "
             "checkpoint=last or checkpoint=best, or train with callbacks=ema."
         )
-    state = with_evaluation_weights({**last.state, "evaluation_weights": averages})
+    state = with_evaluation_weights({**last.state, "evaluation_weights": averages, "trained_weights": {}})
     return replace(last, state=state, origin=f"{last.origin} (EMA)")
 
 

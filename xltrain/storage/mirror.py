@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import tarfile
 import tempfile
@@ -28,6 +29,8 @@ from xltrain.storage.run_folder import LAYOUT, MANIFEST, RunFolder, is_checkpoin
 
 _SCRATCH_PREFIX = ".transfer-"
 _RUN_ID_BYTES = 100
+_FINDER_FOLDER = re.compile(r"find_(lr|batch_size)(_\d+)?/")
+"""Those modes may have written into the folder before the run began. Their files are no part of it."""
 _LOGS = (LAYOUT.log, LAYOUT.job_output)
 
 
@@ -267,7 +270,9 @@ class Mirror:
 def _is_mirrored(name: Path) -> bool:
     """Hidden files are not: they are half-written, or the lock file, which even reading would unlock."""
     hidden = any(part.startswith(".") and part != LAYOUT.hydra.name for part in name.parts)
-    return not hidden and not name.is_relative_to(LAYOUT.archives) and name != LAYOUT.job_result
+    if hidden or _FINDER_FOLDER.match(name.as_posix()):
+        return False
+    return not name.is_relative_to(LAYOUT.archives) and name != LAYOUT.job_result
 
 
 def _is_checkpoint(name: Path) -> bool:

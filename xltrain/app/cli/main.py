@@ -36,6 +36,7 @@ _EXAMPLES = {
     "experiment=mnist_iter optim.lr=3e-3": "train, then test the best weights",
     "experiment=mnist_iter --cfg job": "show every key",
     "experiment=mnist_iter mode=check": "examine the data",
+    "experiment=mnist mode=find_lr": "suggest a learning rate (or mode=find_batch_size)",
     "-m experiment=mnist optim=adam,sgd": "sweep",
     "resume=RUN_FOLDER engine.max_epochs=20": "carry on",
     "resume=RUN_FOLDER mode=test": "test again (or mode=validate, predict, export)",

@@ -20,6 +20,7 @@ _IGNORED = (
     "objective",
     "direction",
     "tracker",
+    *schema.FINDERS,
     "engine.capture",
     "engine.count_flops",
     "engine.peak_tflops",

@@ -57,6 +57,8 @@ class Job:
     is_in_sweep: bool = False
     direction_file: Path | None = None
     """If given, the job does not train, and only writes there whether its objective is best at its `min` or `max`."""
+    trial_folder: Path | None = None
+    """If given, the job is one trial of `mode=find_batch_size`, and leaves its outcome there."""
     doctor_paths: dict[str, bool] = field(default_factory=dict)
     """If given, the job checks these paths for `xltrain doctor` instead. True marks one that the user has named."""
 

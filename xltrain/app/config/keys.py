@@ -106,6 +106,9 @@ class Origins:
             if not (each.is_delete() or each.is_sweep_override() or each.is_hydra_override()):
                 self.by_key.update(dict.fromkeys(flatten({each.key_or_group: each.value()}), _COMMAND_LINE))
 
+    def with_typed(self, key: str) -> Origins:
+        return Origins({**self.by_key, key: _COMMAND_LINE})
+
     def under(self, node: str) -> list[str]:
         """The keys at or below the dotted key `node` that the user has set for this run in particular."""
         keys = [key for key, origin in self.by_key.items() if origin not in _DEFAULT_FILES]

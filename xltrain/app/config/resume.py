@@ -19,6 +19,7 @@ from xltrain.app.config.keys import Origins, flatten, unresolved_values
 from xltrain.app.config.overrides import parse_override
 from xltrain.app.config.run_lookup import remote_run_record, remote_run_record_if_ahead
 from xltrain.app.config.run_record import REQUEST_KEYS, RunRecord, read_run_record
+from xltrain.app.config.schema import FINDERS
 from xltrain.app.config.secrets import drop_url_secrets
 from xltrain.errors import ConfigError
 from xltrain.storage.checkpoint_paths import run_folder_of, split_checkpoint_url
@@ -40,7 +41,7 @@ class ComposedRun:
     cfg: DictConfig
     folder: Path
     timestamped: bool = False
-    """The folder is named after the time, so it is this command's alone and differs from process to process."""
+    """The folder is this command's alone, as one named after the time is, and may differ from process to process."""
     earlier: EarlierRun = EarlierRun()
     warning: str | None = None
 
@@ -49,6 +50,32 @@ def compose_run(
     loader: ProjectLoader, config_name: str, overrides: list[str], earlier: EarlierRun | None = None
 ) -> ComposedRun:
     """`earlier` is what rank 0 has found, on a disk that this host may not see. Without it, this process looks."""
+    composed = _compose_run(loader, config_name, overrides, earlier)
+    mode = _select(composed.cfg, "mode")
+    if mode not in FINDERS:
+        return composed
+    cfg, folder = composed.cfg, composed.folder
+    if _select(cfg, "resume") == "auto":
+        # On other ranks, the value that rank 0 has found takes the place of this one.
+        cfg.resume = _newest_copy(cfg, folder) if earlier is None else None
+    if composed.timestamped:
+        return composed
+    # A folder that was named may hold a run, now or later.
+    is_taken = folder.is_dir() and any(not each.name.startswith(FINDERS) for each in folder.iterdir())
+    return replace(composed, folder=Path(f"{folder}-{mode}") if is_taken else folder / mode, timestamped=True)
+
+
+def _newest_copy(cfg: DictConfig, folder: Path) -> str | None:
+    """Where `resume=auto` would find its checkpoint, if anywhere: in the remote copy, or in the folder."""
+    remote = _select(cfg, "engine.remote")
+    if remote is not None and remote_run_record_if_ahead(remote, folder) is not None:
+        return literal(remote)
+    return literal(str(folder)) if RunFolder(folder).has_checkpoint() else None
+
+
+def _compose_run(
+    loader: ProjectLoader, config_name: str, overrides: list[str], earlier: EarlierRun | None
+) -> ComposedRun:
     typed = {line.partition("=")[0].lstrip("+"): line for line in overrides}
     # A command that names a run may set keys that only its saved config has, so it cannot be composed without that.
     resume = parse_override(typed["resume"]).value() if "resume" in typed else None

@@ -22,6 +22,8 @@ Rate = Annotated[float, Range(0)]
 Ratio = Annotated[float, Range(0, 1)]
 
 SPLITS = ("train", "val", "test", "predict")
+FINDERS = ("find_lr", "find_batch_size")
+"""The modes that try settings out, and change no run. Each has a node of its name."""
 TRAINING_ONLY = ("shuffle", "drop_last", "sampler", "batch_sampler")
 """The loader's keys that evaluation does not inherit: it sees every sample once and in order."""
 READING_KEYS = ("shard", "reload", "read_ahead", "on_change", "joinable")
@@ -57,10 +59,25 @@ class EpochConfig:
 
 
 @dataclass(frozen=True)
+class FindLrConfig:
+    start: Rate = 1e-7
+    end: Rate = 10.0
+    steps: Annotated[int, Range(20)] = 100
+
+
+@dataclass(frozen=True)
+class FindBatchSizeConfig:
+    key: str | None = None
+    limit: Positive = 8192
+    steps: Annotated[int, Range(2)] = 3
+    host_memory: Annotated[float, Range(0.01, 0.95)] = 0.8
+
+
+@dataclass(frozen=True)
 class Config:
     """A validated config. Its fields are the top-level keys, and a node that is absent or `null` is empty."""
 
-    mode: Literal["fit", "validate", "test", "predict", "export", "check"] = "fit"
+    mode: Literal["fit", "validate", "test", "predict", "export", "check", "find_lr", "find_batch_size"] = "fit"
     resume: str | None = None
     init: str | None = None
     init_skip: Any = None
@@ -72,6 +89,8 @@ class Config:
     direction: Literal["minimize", "maximize"] | None = None
     detect_anomaly: bool = False
     vars: Any = None
+    find_lr: FindLrConfig = field(default_factory=FindLrConfig)
+    find_batch_size: FindBatchSizeConfig = field(default_factory=FindBatchSizeConfig)
     epoch: EpochConfig = field(default_factory=EpochConfig)
     accel: AccelConfig | CustomAccelConfig = field(default_factory=AccelConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)

@@ -12,7 +12,7 @@ from typing import Any
 from xltrain.app.config.imports import is_bundled_code
 from xltrain.app.config.job import Job
 from xltrain.app.config.keys import flatten, walk
-from xltrain.app.config.schema import READING_KEYS, SPLITS, TRAINING_ONLY
+from xltrain.app.config.schema import FINDERS, READING_KEYS, SPLITS, TRAINING_ONLY
 from xltrain.errors import ConfigError
 
 _TRAINING_KEYS = (
@@ -37,6 +37,8 @@ _TRAINING_KEYS = (
 _VALIDATION_KEYS = ("engine.limit_val_batches", "loader.val")
 _NOT_IN_MODE = {
     "fit": ("predictions",),
+    # A training command may be repeated with these, though they set its length and its schedule aside.
+    **dict.fromkeys(FINDERS, ("predictions", "checkpoint", "skip_batches")),
     "validate": (*_TRAINING_KEYS, "engine.limit_test_batches", "loader.test", "loader.predict", "predictions"),
     "test": (*_TRAINING_KEYS, *_VALIDATION_KEYS, "loader.predict", "predictions"),
     "predict": (*_TRAINING_KEYS, *_VALIDATION_KEYS, "engine.limit_test_batches"),
@@ -106,7 +108,7 @@ def _typed_under(job: Job, *nodes: str) -> list[str]:
 
 def _unused_in_mode(job: Job) -> _Findings:
     mode = job.config.mode
-    for key in _typed_under(job, *_NOT_IN_MODE[mode]):
+    for key in _typed_under(job, *_NOT_IN_MODE[mode], *(each for each in FINDERS if each != mode)):
         yield key, f"with mode={mode}. Leave it out, or change the mode."
     # Without a saved config, the other splits may need a value before the config is complete.
     if job.config.resume not in (None, "auto") and mode in _SPLITS_READ and not job.has_datamodule:

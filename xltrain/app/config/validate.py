@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import fields
@@ -43,6 +44,8 @@ _SPLITS_OF_MODES = {
     "test": ("test",),
     "predict": ("predict", "test"),
     "check": SPLITS,
+    "find_lr": ("train",),
+    "find_batch_size": ("train",),
 }
 
 
@@ -87,6 +90,11 @@ def _require_what_the_mode_needs(config: Config) -> None:
         )
     if config.epoch.name == "steps" and config.epoch.steps is None:
         raise ConfigError("epoch=steps needs the number of steps in an epoch. Add epoch.steps=1000, for instance.")
+    if not 0 < config.find_lr.start < config.find_lr.end < math.inf:
+        raise ConfigError(
+            f"find_lr.start={config.find_lr.start:g} must be above 0 and below find_lr.end={config.find_lr.end:g}. Try "
+            "find_lr.start=1e-7 find_lr.end=10."
+        )
     engine = config.engine
     budgets = (engine.max_epochs, engine.max_steps, engine.max_tokens, engine.max_time)
     if config.mode == "fit" and all(budget is None for budget in budgets) and not engine.fast_dev_run:

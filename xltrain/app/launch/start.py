@@ -18,6 +18,8 @@ from pathlib import Path
 from xltrain._utils import redaction, stop_signals
 from xltrain.app.config.job import Job
 from xltrain.app.config.run_lookup import fresh_if_remote_differs, with_checkpoint_chosen
+from xltrain.app.config.schema import FINDERS
+from xltrain.app.launch.find_batch_size import find_batch_size
 from xltrain.app.launch.local_ranks import run_local_ranks
 from xltrain.app.launch.rendezvous import env_rank, is_launched
 from xltrain.app.launch.slurm import warn_of_idle_devices
@@ -56,7 +58,9 @@ def child_command(job: Job) -> Iterator[list[str]]:
 def _run(job: Job) -> int:
     with contextlib.ExitStack() as stack:
         stack.enter_context(raising_on_signals())
-        if env_rank() == 0 and job.config.mode != "check":
+        if job.config.mode == "find_batch_size" and job.trial_folder is None:
+            return find_batch_size(job, child_command)
+        if env_rank() == 0 and job.config.mode not in ("check", *FINDERS):
             stack.enter_context(lock(job.folder))
             stack.enter_context(_recording_failure(job.folder))
             job = fresh_if_remote_differs(with_checkpoint_chosen(job))
@@ -79,6 +83,14 @@ def _run(job: Job) -> int:
             from xltrain.app.run.device_checks import run_device_checks
 
             return run_device_checks(job, accel, env_rank())
+        if job.trial_folder is not None:
+            from xltrain.app.run.batch_size_trial import try_batch_size
+
+            return try_batch_size(job, accel, env_rank(), job.trial_folder)
+        if job.config.mode == "find_lr":
+            from xltrain.app.run.find_lr import find_lr
+
+            return find_lr(job, accel, env_rank())
         run_engine_mode(job, accel, env_rank())
         return 0
 

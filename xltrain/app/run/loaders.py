@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 import xltrain as xt
 from xltrain.app.config.imports import locate
 from xltrain.app.config.job import Job
-from xltrain.app.config.schema import READING_KEYS, SPLITS, TRAINING_ONLY, Node
+from xltrain.app.config.schema import FINDERS, READING_KEYS, SPLITS, TRAINING_ONLY, Node
 from xltrain.app.config.unused import is_referred_to, no_effect
 from xltrain.app.run.instantiate import build_node, check_targets, missing_arguments, node_factory
 from xltrain.errors import ConfigError
@@ -138,7 +138,9 @@ class _UserLoaderKeys:
         self._job = job
         self._values = job.config.loader[stage]
         self._keys: dict[str, str] = {}
-        main = {"fit": "train", "check": "train", "validate": "val"}.get(job.config.mode, job.config.mode)
+        main = {"fit": "train", "check": "train", "validate": "val", **dict.fromkeys(FINDERS, "train")}.get(
+            job.config.mode, job.config.mode
+        )
         for key in job.origins.under("loader"):
             parts = key.split(".")[1:]
             if is_referred_to(job, key) or not parts:

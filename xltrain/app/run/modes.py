@@ -41,6 +41,8 @@ def run_engine_mode(job: Job, accel: Accelerator, rank: int) -> None:
     detect_anomaly = job.config.detect_anomaly or torch.is_anomaly_enabled()
     with run_logging(rank), torch.autograd.set_detect_anomaly(detect_anomaly):
         keywords = engine_keywords(job)
+        if job.config.mode == "fit" and job.config.checkpoint == "ema":
+            _require_ema(keywords["callbacks"])
         if keywords["trackers"]:
             keywords["tracked_config"] = without_secrets(job.unresolved)
         recorder = _ConfigRecorder(job)
@@ -121,6 +123,12 @@ def _fit(job: Job, engine: xt.Engine) -> None:
     if engine.rank == 0:
         print_results(job, metrics, {"": result.steps, **result.metric_steps, **_metric_steps(job)}, result.best)
     _require_objective(job, replace(result, metrics=metrics))
+
+
+def _require_ema(callbacks: list[xt.Callback]) -> None:
+    """The test would find out only after training."""
+    if all(type(each).evaluation_weights is xt.Callback.evaluation_weights for each in callbacks):
+        raise xt.ConfigError("checkpoint=ema tests EMA's averages, but this run keeps none. Add callbacks=ema.")
 
 
 def _metric_steps(job: Job) -> dict[str, int]:

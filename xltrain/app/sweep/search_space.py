@@ -23,6 +23,7 @@ from xltrain.app.config.interpolation import literal, resolving
 from xltrain.app.config.job import Job
 from xltrain.app.config.keys import unresolved_values
 from xltrain.app.config.limits import JOBS
+from xltrain.app.config.schema import FINDERS
 from xltrain.errors import ConfigError
 
 
@@ -42,6 +43,7 @@ class JobComposer:
                 with resolving():
                     folder = Path(self._sweep_config.hydra.sweep.dir, "0")
                 job = Job.from_config(config, folder)
+                _refuse_finder(job)
                 _refuse_resume_without_training(job)
             except ConfigError as error:
                 raise ConfigError(f"{error}\nIn the sweep's job: {' '.join(filter_overrides(overrides))}") from None
@@ -171,6 +173,11 @@ def _middle(interval: IntervalSweep) -> float:
     if isinstance(total, int):
         return total // 2
     return total / 2
+
+
+def _refuse_finder(job: Job) -> None:
+    if job.config.mode in FINDERS:
+        raise ConfigError(f"mode={job.config.mode} makes no run for a sweep to rank. Run it without -m.")
 
 
 def _refuse_resume_without_training(job: Job) -> None:

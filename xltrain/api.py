@@ -240,8 +240,8 @@ class Engine:
                 "None of max_epochs, max_steps and max_time is set, nor max_tokens, so the run would never end. Set "
                 "one, such as max_epochs=10."
             )
-        data, loaders = as_data("train", train), by_name("val", val)
         _check_task(task)
+        data, loaders = as_data("train", train), by_name("val", val)
         skip = as_patterns("init_skip", init_skip)
         if skip and init is None and resume is None:
             raise ConfigError(f"init_skip={skip} names weights that init leaves alone, but there is no init. Add one.")
@@ -322,6 +322,11 @@ def _list_of(name: str, given: Any, kind: type) -> list[Any]:
 
 
 def _check_task(task: object) -> None:
+    if not isinstance(task, Task) and any(kind.__name__ == "LightningModule" for kind in type(task).__mro__):
+        raise ConfigError(
+            f"The task is a {type(task).__name__}, a LightningModule, but it must be an xltrain.Task. Pass "
+            "xltrain.lightning.LightningTask(module), or train it with xltrain.lightning.Trainer."
+        )
     _expect("The task", task, isinstance(task, Task), "an xltrain.Task. Subclass that, and define step(self, batch)")
 
 

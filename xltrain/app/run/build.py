@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import nn
@@ -63,19 +63,41 @@ def build_epoch_policy(config: EpochConfig) -> xt.Steps | xt.Exhaust | xt.Length
     return None
 
 
-def build_task(config: Config) -> xt.Task:
-    """Seed the RNGs, so that the initial weights depend on `engine.seed` alone, and build the `model` node."""
+def build_model(config: Config) -> nn.Module:
+    """Build the `model` node: a task or a LightningModule. Its initial weights depend on `engine.seed` alone."""
     seed = config.engine.seed
     random_state.seed(seed)
     torch.manual_seed(seed)  # The devices' RNGs too, for a model that is built on one.
     with parameters_on_disk() if config.parallel.name == "fsdp" else contextlib.nullcontext():
         built = build_node(config.model, "model")
-    if not isinstance(built, xt.Task):
+    if not is_model(built):
         raise ConfigError(
             f"model._target_={config.model['_target_']} must make an xltrain.Task, and made a {type(built).__name__}. "
-            "Wrap the model in a Task whose step(batch) returns the loss."
+            "Wrap the model in a Task whose step(batch) returns the loss, or give a LightningModule."
         )
     return built
+
+
+def is_model(value: object) -> TypeGuard[nn.Module]:
+    """Whether `value` is a task or a LightningModule."""
+    if isinstance(value, xt.Task):
+        return True
+    from xltrain.lightning import is_lightning_module
+
+    return is_lightning_module(value)
+
+
+def as_task(model: nn.Module) -> xt.Task:
+    if isinstance(model, xt.Task):
+        return model
+    from xltrain.lightning import LightningTask
+
+    return LightningTask(model)
+
+
+def lightning_module_of(model: nn.Module) -> Any:
+    """The LightningModule that `model` is or wraps, or None. Other tasks don't import `xltrain.lightning`."""
+    return vars(model).get("lightning_module") if isinstance(model, xt.Task) else model
 
 
 def refuse_unused_optimizer_keys(job: Job, task: xt.Task) -> None:
@@ -95,9 +117,7 @@ def refuse_unused_optimizer_keys(job: Job, task: xt.Task) -> None:
             built = build(tracked.make)
         finally:
             config["optim"] = optim
-        _check_optimizer_keys(
-            job, type(task).__name__, tracked, list(built) if isinstance(built, Sequence) else [built]
-        )
+        _check_optimizer_keys(job, task, tracked, list(built) if isinstance(built, Sequence) else [built])
         return built
 
     task.optimizers = optimizers  # type: ignore[method-assign]
@@ -192,18 +212,29 @@ class _TrackedOptimConfig(dict[str, Any]):
         return name in self._read or any(name not in replaced for replaced in self._replaced)
 
 
-def _check_optimizer_keys(job: Job, task: str, tracked: _TrackedOptimConfig, built: list[Any]) -> None:
+def _check_optimizer_keys(job: Job, task: xt.Task, tracked: _TrackedOptimConfig, built: list[Any]) -> None:
     optimizers = [one for each in built for one in (each.optimizers if isinstance(each, xt.Phase) else [each])]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         return  # The engine says what is wrong with them.
+    module, kind = lightning_module_of(task), type(task).__name__
+    reason = f"as {kind}.optimizers() sets its own. Leave it to make(parameters) there, or drop the key."
+    if module is not None:
+        reason = (
+            f"as {type(module).__name__}.configure_optimizers() makes the optimizer. Set the module's argument under "
+            "model, or pass the key on to it, as in model.lr=${optim.lr}."
+        )
     for key in _user_keys(job, "optim") if job.config.optim else ():
         name = [*key.split("."), "_target_"][1]
         if not tracked.is_used(name) and not _has_value(name, job.config.optim.get(name), optimizers):
-            reason = f"as {task}.optimizers() sets its own. Leave it to make(parameters) there, or drop the key."
             raise no_effect(job, key, reason)
     if job.config.schedule and all(isinstance(each, xt.Phase) and each.scheduler is not None for each in built):
         for key in _user_keys(job, "schedule"):
-            raise no_effect(job, key, f"as each phase of {task} has a scheduler of its own. Drop one or the other.")
+            raise no_effect(job, key, f"as each phase of {kind} has a scheduler of its own. Drop one or the other.")
+    if job.config.schedule and module is not None and module.trainer.lr_scheduler_configs:
+        raise ConfigError(
+            f"schedule={job.choices.get('schedule')} would change the learning rate beside the scheduler of "
+            f"{type(module).__name__}.configure_optimizers(). Choose schedule=none, or return no scheduler there."
+        )
 
 
 def _user_keys(job: Job, node: str) -> list[str]:

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,11 +23,12 @@ from xltrain.app.config.keys import did_you_mean
 from xltrain.app.config.run_record import config_as_yaml, write_run_record
 from xltrain.app.config.schema import SPLITS
 from xltrain.app.config.secrets import without_secrets
+from xltrain.app.config.unused import no_effect
 from xltrain.app.process import gc_paused
-from xltrain.app.run.build import build_epoch_policy, build_task, engine_keywords, refuse_unused_optimizer_keys
+from xltrain.app.run.build import build_epoch_policy, engine_keywords, lightning_module_of, refuse_unused_optimizer_keys
 from xltrain.app.run.hparams import write_hparams
-from xltrain.app.run.loaders import build_split
 from xltrain.app.run.output import print_results, print_resume_command, run_logging
+from xltrain.app.run.parts import JobParts
 from xltrain.app.run.predictions import write_predictions
 from xltrain.app.run.summary import mark_failed, mark_summary, result_metrics, run_result
 from xltrain.app.run.trained import export_weights
@@ -76,12 +78,15 @@ def run_check(job: Job) -> int:
     from xltrain.app.run.data_report import check_data
 
     splits: dict[str, xt.Data] = {}
+    parts = JobParts(job)
     for split in SPLITS:
-        data = build_split(job, split)
+        data = parts.data(split)
         if isinstance(data, dict):
             splits.update({f"{split}/{name}": each for name, each in data.items()})
         elif data is not None:
             splits[split] = data
+    if not splits:
+        parts.required_data("train")
     with run_logging(rank=0):
         return check_data(splits, job.config.engine, build_epoch_policy(job.config.epoch))
 
@@ -91,8 +96,13 @@ def _fit(job: Job, engine: xt.Engine) -> None:
     with gc_paused():
         importlib.import_module("torch.utils.tensorboard")  # The first log would, with the garbage collector running.
     config = job.config
-    train, val, test = (build_split(job, split) for split in ("train", "val", "test"))
-    task = build_task(config)
+    parts = JobParts(job)
+    train, val = parts.required_data("train"), parts.data("val")
+    has_test = parts.has("test")
+    # A DataModule is set up for the test only once its fit is over.
+    test = None if job.has_datamodule else parts.data("test")
+    task = parts.task
+    _check_final_test(job, task, has_test)
     refuse_unused_optimizer_keys(job, task)
     try:
         result = engine.fit(
@@ -106,15 +116,16 @@ def _fit(job: Job, engine: xt.Engine) -> None:
             init_rename=config.init_rename,
         )
         metrics = result.metrics
-        if test is not None:
+        if has_test:
             checkpoint = config.checkpoint
             if checkpoint is None and result.steps and not config.engine.fast_dev_run:
                 checkpoint = "best"
             with _recording_test_failure(job.folder, engine.rank):
+                test = test or parts.required_data("test")
                 try:
                     tested = engine.evaluate(task, test, checkpoint)
                 except FrozenWeightsChanged:  # A frozen layer has been trained since that checkpoint.
-                    tested = engine.evaluate(build_task(config), test, checkpoint)
+                    tested = engine.evaluate(parts.new_task(), test, checkpoint)
                 metrics = {**metrics, **tested}
     except (xt.Interrupted, KeyboardInterrupt):
         if engine.rank == 0:
@@ -129,6 +140,22 @@ def _require_ema(callbacks: list[xt.Callback]) -> None:
     """The test would find out only after training."""
     if all(type(each).evaluation_weights is xt.Callback.evaluation_weights for each in callbacks):
         raise xt.ConfigError("checkpoint=ema tests EMA's averages, but this run keeps none. Add callbacks=ema.")
+
+
+def _check_final_test(job: Job, task: xt.Task, has_test: bool) -> None:
+    """Refuse before training what only Lightning's built objects show."""
+    if job.has_datamodule and not has_test and job.config.checkpoint and job.origins.is_typed("checkpoint"):
+        reason = "here: it chooses the weights to test, and there is no test. Did you mean resume or init?"
+        raise no_effect(job, "checkpoint", reason)
+    module = lightning_module_of(task)
+    if has_test and module is not None:
+        from xltrain.lightning.hooks import overrides
+
+        if not overrides(module, "test_step"):
+            raise xt.ConfigError(
+                f"dataset.test is tested after the fit, but {type(module).__name__} has no test_step. Define it, or "
+                "set dataset.test=null."
+            )
 
 
 def _metric_steps(job: Job) -> dict[str, int]:
@@ -163,9 +190,10 @@ def _recording_test_failure(folder: Path, rank: int) -> Iterator[None]:
 def _evaluate(job: Job, engine: xt.Engine) -> None:
     """`mode=validate` and `mode=test`."""
     split, evaluate = {"test": ("test", engine.evaluate), "validate": ("val", engine.validate)}[job.config.mode]
-    data = build_split(job, split)
+    parts = JobParts(job)
+    data = parts.required_data(split)
     _warn_if_untrained(job)
-    task = build_task(job.config)
+    task = parts.task
     metrics = evaluate(task, data, job.config.checkpoint)
     if engine.rank == 0:
         # In a folder that has no summary yet, the run's step is that of the checkpoint.
@@ -176,14 +204,16 @@ def _evaluate(job: Job, engine: xt.Engine) -> None:
 
 def _predict(job: Job, engine: xt.Engine) -> None:
     """`mode=predict`, on `dataset.predict` or else on the test data."""
-    split = next(split for split in ("predict", "test") if split in job.config.dataset)
-    data = build_split(job, split, loader="predict")
-    assert data is not None
+    parts = JobParts(job)
+    data = parts.required_data("predict", "test")
     if not isinstance(data, dict):
         data = {"": data}
-    task = build_task(job.config)
+    task = parts.task
     _warn_if_untrained(job)
-    for name, each in data.items():
+    for index, (name, each) in enumerate(data.items()):
+        if len(data) > 1 and lightning_module_of(task) is not None:  # For its `dataloader_idx`.
+            hooks: Any = task.lightning_hooks
+            hooks.predict_loader, hooks.last_predict_loader = str(index), str(len(data) - 1)
         batches = list(engine._predict(task, each, job.config.checkpoint))
         write_predictions(job, name, batches, engine.rank, engine.world_size)
     if engine.rank == 0:

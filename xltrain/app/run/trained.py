@@ -10,7 +10,7 @@ import shutil
 import warnings
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from omegaconf import OmegaConf
@@ -28,7 +28,7 @@ from xltrain.app.config.job import Job
 from xltrain.app.config.run_lookup import remote_run_record
 from xltrain.app.config.run_record import RunRecord, read_run_record
 from xltrain.app.config.schema import Config
-from xltrain.app.run.build import build_task
+from xltrain.app.run.build import as_task, build_model, is_model, lightning_module_of
 from xltrain.app.run.output import display_path
 from xltrain.app.run.project import find_project, inside_project
 from xltrain.checkpoint.resolve import CheckpointResolver
@@ -43,14 +43,17 @@ from xltrain.storage.checkpoint_paths import checkpoint_under, is_checkpoint, li
 from xltrain.storage.run_folder import RunFolder, stored_path
 
 _Location = str | os.PathLike[str]
+_Model = TypeVar("_Model", bound=nn.Module)
 
 
-def load_trained_task(run: _Location, checkpoint: _Location, task: xt.Task | None) -> xt.Task:
+def load_trained_task(run: _Location, checkpoint: _Location, task: nn.Module | None) -> nn.Module:
     """The body of `xt.load`, which documents the arguments."""
     if not isinstance(run, (str, os.PathLike)):
         raise ConfigError(f"load needs the path of a run folder, but got a {type(run).__name__}. Pass its run_dir.")
-    if not isinstance(task, xt.Task | None):
-        raise ConfigError(f"task is a {type(task).__name__}, but it must be an xltrain.Task, or None.")
+    if task is not None and not is_model(task):
+        raise ConfigError(
+            f"task is a {type(task).__name__}, but it must be an xltrain.Task, a LightningModule or None."
+        )
     if is_url(run):
         return _load_from_url(checked_url("run", run), checkpoint, task)
     path = stored_path(Path(os.path.abspath(os.path.expanduser(run))))
@@ -66,7 +69,7 @@ def load_trained_task(run: _Location, checkpoint: _Location, task: xt.Task | Non
     saved = _read_checkpoint(checkpoint, folder)
     if task is None:
         record = None if folder is None else read_run_record(folder)
-        task = _build_saved_task(record, folder, str(path))
+        task = _build_saved_task(record, folder, str(path), saved)
     return _with_weights(task, saved)
 
 
@@ -78,7 +81,12 @@ def export_weights(job: Job) -> None:
     if job.config.checkpoint is None:
         raise ConfigError("mode=export needs a run's weights, and there are none. Add resume=FOLDER.")
     saved = _read_checkpoint(job.config.checkpoint, job.folder, job.remote)
-    task = _with_weights(build_task(job.config), saved)
+    model = build_model(job.config)
+    if _needs_setup(model, saved):
+        _set_up(model, job.resolved.get("dataset"), job.config)
+    task = _with_weights(as_task(model), saved)
+    if (module := lightning_module_of(task)) is not None:
+        module.trainer.global_step, module.trainer.current_epoch = task.run.step, task.run.epoch
     folder = RunFolder(job.folder)
     partial = folder.export.with_name(f".{folder.export.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
@@ -110,21 +118,23 @@ def _read_checkpoint(checkpoint: _Location, folder: Path | None, remote: str | N
     return saved
 
 
-def _with_weights(task: xt.Task, saved: LoadedCheckpoint) -> xt.Task:
+def _with_weights(task: _Model, saved: LoadedCheckpoint) -> _Model:
     """Load the checkpoint's weights into `task`, and return it on the CPU and in `eval()` mode."""
     accel = choose("cpu")
+    if _needs_setup(task, saved):
+        _set_up(task, None, Config())
     if parameters.would_round(task, saved.state["model"]):
         parameters.to_fp32(task)
     weights = Weights(task.cpu(), accel)
     weights.load(weights_to_load(saved, weights.state_dict()).weights, saved.origin)
     run = vars(task).get("run")
     # A run that an engine gave it may be in progress, so that one stays.
-    if run is None or (isinstance(run, Run) and not has_engine(run)):
+    if isinstance(task, xt.Task) and (run is None or (isinstance(run, Run) and not has_engine(run))):
         task.run = _run_without_engine(task, accel, saved.state)
     return task.eval()
 
 
-def _load_from_url(url: str, checkpoint: _Location, task: xt.Task | None) -> xt.Task:
+def _load_from_url(url: str, checkpoint: _Location, task: nn.Module | None) -> nn.Module:
     if checkpoint == "average":
         raise ConfigError(f"checkpoint=average needs the run on a disk, but {url} is a URL. Download that folder.")
     if checkpoint == "best":
@@ -133,7 +143,7 @@ def _load_from_url(url: str, checkpoint: _Location, task: xt.Task | None) -> xt.
         checkpoint = checkpoint_under(url, str(checkpoint))
     saved = _read_checkpoint(checkpoint, None)
     if task is None:
-        task = _build_saved_task(remote_run_record(url), None, url)
+        task = _build_saved_task(remote_run_record(url), None, url, saved)
     return _with_weights(task, saved)
 
 
@@ -149,7 +159,7 @@ def _checked_run_folder(path: Path) -> Path:
     raise ConfigError(f"{path} is no run that has saved a checkpoint. Give the folder that holds checkpoints/.")
 
 
-def _build_saved_task(record: RunRecord | None, folder: Path | None, origin: str) -> xt.Task:
+def _build_saved_task(record: RunRecord | None, folder: Path | None, origin: str, saved: LoadedCheckpoint) -> nn.Module:
     """Build the task from a run's saved config, in the run's project, leaving the caller's RNG state as it was."""
     if record is None:
         raise ConfigError(
@@ -169,9 +179,37 @@ def _build_saved_task(record: RunRecord | None, folder: Path | None, origin: str
                 model: Any = OmegaConf.to_container(cfg.model, resolve=True)
                 seed = OmegaConf.select(cfg, "engine.seed")
             with _fork_device_rng():
-                return build_task(Config(model=model, engine=Settings(seed=int(seed or 0))))
+                config = Config(model=model, engine=Settings(seed=int(seed or 0)))
+                built = build_model(config)
+                if _needs_setup(built, saved):
+                    with resolving():
+                        dataset = OmegaConf.to_container(cfg.dataset, resolve=True)
+                    _set_up(built, dataset, config)
+                return built
     finally:
         random_state.restore(rng_state)
+
+
+def _needs_setup(model: nn.Module, saved: LoadedCheckpoint) -> bool:
+    """Whether a LightningModule lacks weights even after `configure_model`, so that its `setup` may be their source."""
+    module = lightning_module_of(model)
+    if module is None:
+        return False
+    from xltrain.lightning.hooks import overrides
+
+    def lacks_weights() -> bool:
+        return bool(set(map(uncompiled_name, saved.state["model"])) - set(map(uncompiled_name, module.state_dict())))
+
+    if lacks_weights():
+        module.configure_model()
+    return lacks_weights() and overrides(module, "setup")
+
+
+def _set_up(model: nn.Module, dataset: Any, config: Config) -> None:
+    """Call a LightningModule's `setup("fit")`, beside the DataModule of the config's `dataset` node if that is one."""
+    from xltrain.app.run.lightning import set_up_without_engine
+
+    set_up_without_engine(lightning_module_of(model), dataset, config)
 
 
 def _fork_device_rng() -> contextlib.AbstractContextManager[None]:

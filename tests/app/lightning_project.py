@@ -79,7 +79,7 @@ class Points(pl.LightningDataModule):
         return DataLoader(self.parts, self.batch_size)
 
     def predict_dataloader(self):
-        return [DataLoader(points(3), 3), DataLoader(points(3), 3)]
+        return [DataLoader(points(3), batch_size=3), DataLoader(points(3), batch_size=3)]
 
 
 class RandomSplit(pl.LightningDataModule):

@@ -52,7 +52,7 @@ def load_trained_task(run: _Location, checkpoint: _Location, task: nn.Module | N
         raise ConfigError(f"load needs the path of a run folder, but got a {type(run).__name__}. Pass its run_dir.")
     if task is not None and not is_model(task):
         raise ConfigError(
-            f"task is a {type(task).__name__}, but it must be an xltrain.Task, a LightningModule or None."
+            f"task is a {type(task).__name__}, but it must be an xltrain.Task or a LightningModule."
         )
     if is_url(run):
         return _load_from_url(checked_url("run", run), checkpoint, task)

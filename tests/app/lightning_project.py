@@ -52,6 +52,29 @@ class LateLayers(Net):
         return self.head(self.net(x))
 
 
+class Shifted(Net):
+    shift = 0
+
+    def on_train_epoch_end(self):
+        self.shift += 1
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["shift"] = self.shift
+
+    def on_load_checkpoint(self, checkpoint):
+        self.shift = checkpoint["shift"]
+
+    def test_step(self, batch, batch_idx):
+        self.log("test_shift", float(self.shift))
+
+
+class Planned(Net):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), self.hparams.lr)
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+
 class OwnData(Trains):
     def setup(self, stage):
         self.points = points()

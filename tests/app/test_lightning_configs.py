@@ -126,6 +126,24 @@ def test_layers_that_setup_builds_are_loaded(project):
     assert_close(torch.load("run/export/model.ckpt")["state_dict"], project.weights("run"), 0)
 
 
+def test_what_a_module_saves_beside_its_weights_comes_back(project):
+    project.run("experiment=lit model._target_=lit.Shifted hydra.run.dir=run")
+    project.run("resume=run mode=test checkpoint=last")
+    project.run("resume=run mode=export checkpoint=last")
+    assert project.json("run/summary.json")["metrics"]["test/shift"] == xt.load("run", "last").shift == 3
+    assert project.lit.Shifted.load_from_checkpoint("run/export/model.ckpt").shift == 3
+
+
+def test_a_schedule_of_the_estimated_steps(project):
+    project.run("experiment=lit model._target_=lit.Planned hydra.run.dir=run")
+    module, _ = by_lightning(project.lit, project.lit.Planned, project.lit.Points())
+    assert_close(project.weights("run"), module.state_dict())
+    assert (
+        "in Planned.configure_optimizers()"
+        in project.run("experiment=lit model._target_=lit.Planned mode=find_lr dataset.batch_size=24").out
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

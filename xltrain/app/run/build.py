@@ -100,6 +100,14 @@ def lightning_module_of(model: nn.Module) -> Any:
     return vars(model).get("lightning_module") if isinstance(model, xt.Task) else model
 
 
+def optimizers_method(task: nn.Module) -> str:
+    """For messages: the user's method that makes the optimizers."""
+    module = lightning_module_of(task)
+    if module is None:
+        return f"{type(task).__name__}.optimizers()"
+    return f"{type(module).__name__}.configure_optimizers()"
+
+
 def refuse_unused_optimizer_keys(job: Job, task: xt.Task) -> None:
     """Wrap `task.optimizers` for the engine's one call of it, to see which `optim` and `schedule` keys it uses.
 
@@ -216,24 +224,21 @@ def _check_optimizer_keys(job: Job, task: xt.Task, tracked: _TrackedOptimConfig,
     optimizers = [one for each in built for one in (each.optimizers if isinstance(each, xt.Phase) else [each])]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         return  # The engine says what is wrong with them.
-    module, kind = lightning_module_of(task), type(task).__name__
-    reason = f"as {kind}.optimizers() sets its own. Leave it to make(parameters) there, or drop the key."
+    module, kind, method = lightning_module_of(task), type(task).__name__, optimizers_method(task)
+    remedy = "Leave it to make(parameters) there, or drop the key."
     if module is not None:
-        reason = (
-            f"as {type(module).__name__}.configure_optimizers() makes the optimizer. Set the module's argument under "
-            "model, or pass the key on to it, as in model.lr=${optim.lr}."
-        )
+        remedy = "Set the module's argument under model, or pass the key on to it, as in 'model.lr=${optim.lr}'."
     for key in _user_keys(job, "optim") if job.config.optim else ():
         name = [*key.split("."), "_target_"][1]
         if not tracked.is_used(name) and not _has_value(name, job.config.optim.get(name), optimizers):
-            raise no_effect(job, key, reason)
+            raise no_effect(job, key, f"as {method} sets its own. {remedy}")
     if job.config.schedule and all(isinstance(each, xt.Phase) and each.scheduler is not None for each in built):
         for key in _user_keys(job, "schedule"):
             raise no_effect(job, key, f"as each phase of {kind} has a scheduler of its own. Drop one or the other.")
     if job.config.schedule and module is not None and module.trainer.lr_scheduler_configs:
         raise ConfigError(
             f"schedule={job.choices.get('schedule')} would change the learning rate beside the scheduler of "
-            f"{type(module).__name__}.configure_optimizers(). Choose schedule=none, or return no scheduler there."
+            f"{method}. Choose schedule=none, or return no scheduler there."
         )
 
 

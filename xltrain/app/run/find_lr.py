@@ -18,6 +18,7 @@ from xltrain.accel import Accelerator
 from xltrain.app.config.job import Job
 from xltrain.app.config.unused import is_referred_to
 from xltrain.app.process import FAILED
+from xltrain.app.run.build import optimizers_method
 from xltrain.app.run.output import display_path, run_logging
 from xltrain.app.run.trial import MakeOptimizer, Trial, as_phases, learning_rates
 from xltrain.callbacks import TensorBoard
@@ -150,8 +151,8 @@ class _Sweep(Trial):
             logger.info(f"Suggested: optim.lr={found:g}")
         else:
             groups = ", ".join(f"{lr * found / self._configured_lr:.2g}" for lr in self.learning_rates)
-            task = type(self._run.task).__name__
-            logger.info(f"Suggested: {groups}, by parameter group, in {task}.optimizers(), which sets its own rates")
+            method = optimizers_method(self._run.task)
+            logger.info(f"Suggested: {groups}, by parameter group, in {method}, which sets its own rates")
         return 0
 
     def _rate(self, step: int) -> float:

@@ -88,10 +88,10 @@ class DataModuleJob:
     def split(self, split: str, loader: str) -> xt.Data | dict[str, xt.Data] | None:
         """Set the DataModule up, and return a split's data. `loader` names the split whose `loader` keys apply."""
         mode = self._config.mode
-        stage = mode if mode in ("validate", "predict") else data.STAGES[split]
+        stage = mode if mode == "validate" else data.STAGES[split]
         keys = {name: value for name, value in self._config.loader[loader].items() if name in READING_KEYS}
-        if mode == "predict":  # The test data may stand in, and is made for its own stage.
-            self._set_up(data.STAGES[split])
+        if mode == "predict":  # Also if the test data stands in, or the engine would do it later, and unseeded.
+            self._set_up(mode)
         self._set_up(stage)
         with _seeded(self._config.engine.seed):
             found = data.dataloaders(self._source, split, stage)

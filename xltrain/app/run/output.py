@@ -73,7 +73,8 @@ def print_results(
     shown = {name: _format_metric(value) for name, value in metrics.items() if not name.startswith(("perf/", "epoch/"))}
     width, tables = max(map(len, shown), default=0), collections.defaultdict(list)
     for name, text in shown.items():
-        tables[steps.get(name.partition("/")[0], steps[""])].append(f"  {name:<{width}}  {text}")
+        prefix = re.split("[/_]", name)[0]  # A LightningModule's names are like `test_loss`.
+        tables[steps.get(prefix, steps[""])].append(f"  {name:<{width}}  {text}")
     for step, lines in tables.items():
         logger.info("\n".join([f"Results at step {step:,}", *lines]))
     if not shown:

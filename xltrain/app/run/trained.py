@@ -51,9 +51,7 @@ def load_trained_task(run: _Location, checkpoint: _Location, task: nn.Module | N
     if not isinstance(run, (str, os.PathLike)):
         raise ConfigError(f"load needs the path of a run folder, but got a {type(run).__name__}. Pass its run_dir.")
     if task is not None and not is_model(task):
-        raise ConfigError(
-            f"task is a {type(task).__name__}, but it must be an xltrain.Task or a LightningModule."
-        )
+        raise ConfigError(f"task is a {type(task).__name__}, but it must be an xltrain.Task or a LightningModule.")
     if is_url(run):
         return _load_from_url(checked_url("run", run), checkpoint, task)
     path = stored_path(Path(os.path.abspath(os.path.expanduser(run))))
@@ -110,6 +108,34 @@ def export_weights(job: Job) -> None:
     logger.info(f"Exported {display_path(job, Path(saved.origin))} to {display_path(job, folder.export)}: {files}")
 
 
+def restore_module_entries(job: Job, task: xt.Task, checkpoint: str | None, stage: str) -> None:
+    """A collective: give a LightningModule's `on_load_checkpoint` what it has saved beside the weights to evaluate."""
+    module = lightning_module_of(task)
+    if module is None or checkpoint is None:
+        return
+    from xltrain.lightning import hooks, processes
+
+    if not hooks.overrides(module, "on_load_checkpoint"):
+        return
+    entries = None
+    if processes.rank() == 0:
+        with contextlib.suppress(ConfigError):  # The engine raises it, on all ranks.
+            entries = _module_entries(_read_checkpoint(checkpoint, job.folder, job.remote))
+    task.setup(stage)  # type: ignore[operator]
+    _call_load_hook(module, processes.broadcast(entries))
+
+
+def _module_entries(saved: LoadedCheckpoint) -> dict[str, Any] | None:
+    """What `on_save_checkpoint` has left in one of our checkpoints, which `LightningHooks` keeps in its state."""
+    entries: dict[str, Any] | None = (saved.state.get("callbacks") or {}).get("LightningHooks", {}).get("extras")
+    return entries
+
+
+def _call_load_hook(module: Any, entries: dict[str, Any] | None) -> None:
+    if entries is not None:
+        module.on_load_checkpoint({**entries, "state_dict": module.state_dict()})
+
+
 def _read_checkpoint(checkpoint: _Location, folder: Path | None, remote: str | None = None) -> LoadedCheckpoint:
     """The checkpoint that `checkpoint` means for the run in `folder`."""
     resolver = CheckpointResolver(folder, remote, None, Communicator(), Console())
@@ -123,6 +149,8 @@ def _with_weights(task: _Model, saved: LoadedCheckpoint) -> _Model:
     accel = choose("cpu")
     if _needs_setup(task, saved):
         _set_up(task, None, Config())
+    if (module := lightning_module_of(task)) is not None:
+        _call_load_hook(module, _module_entries(saved))
     if parameters.would_round(task, saved.state["model"]):
         parameters.to_fp32(task)
     weights = Weights(task.cpu(), accel)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +15,8 @@ from torch.optim import Optimizer
 import xltrain as xt
 from xltrain.accel import Accelerator
 from xltrain.app.config.job import Job
-from xltrain.app.run.build import build_task, engine_keywords
-from xltrain.app.run.loaders import build_split
+from xltrain.app.run.build import engine_keywords, lightning_module_of
+from xltrain.app.run.parts import JobParts
 from xltrain.callbacks import Profiler, Progress, SpikeGuard, TensorBoard
 from xltrain.callbacks.monitor import MetricMonitor
 
@@ -56,8 +57,9 @@ class Trial(xt.Callback):
         keywords |= {"fast_dev_run": False, "progress": False, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
         keywords |= {"val_check_interval": 1.0, "check_val_every_n_epoch": 1, **settings}
         engine = xt.Engine(accel=accel, config=copy.deepcopy(job.resolved), **keywords)
-        train, val = build_split(job, "train"), build_split(job, "val") if validates else None
-        task = build_task(config)
+        parts = JobParts(job)
+        train, val = parts.required_data("train"), parts.data("val") if validates else None
+        task = parts.task
         build = task.optimizers
         task.optimizers = lambda make: self.build_optimizers(task, build, make)  # type: ignore[method-assign]
         if config.resume is not None:
@@ -71,6 +73,9 @@ class Trial(xt.Callback):
         # The engine has no folder, so it writes nothing. The user's code may need one.
         task.run.run_dir = self.job.folder
         built = build(make)
+        if (module := lightning_module_of(task)) is not None:
+            for config in module.trainer.lr_scheduler_configs:
+                config.frequency = sys.maxsize  # It never advances, but the module can still read it.
         self.phases = [dataclasses.replace(each, scheduler=None) for each in as_phases(task, built)]
         self.learning_rates = learning_rates(self.phases)
         return self.phases if any(phase.name for phase in self.phases) else built

@@ -198,3 +198,20 @@ def test_an_output_whose_samples_cannot_be_told_is_refused(predict, output, word
 )
 def test_two_fields_are_not_taken_for_a_batch_of_two(predict, output, count):
     assert "safe in the .pt files" in predict(lambda ids: output, 2 * count, status=2).err
+
+
+@pytest.mark.slow
+def test_every_mode_takes_emas_last_averages(toy_project):
+    from safetensors.torch import load_file
+
+    copy = f"file://{toy_project.root}/copy"
+    assert "callbacks=ema" in toy_project.refusal("experiment=toy checkpoint=ema")
+    toy_project.run(f"experiment=toy callbacks=ema callbacks.ema.decay=0.5 hydra.run.dir=ema engine.remote={copy}")
+    averages = torch.load("ema/checkpoints/last.pt", weights_only=True)["callbacks"]["EMA"]["averages"]
+    validated = toy_project.json("ema/summary.json")["metrics"]["val/loss"]
+    for number, source in enumerate(["resume=ema", "experiment=toy init=ema", f"resume={copy}"]):
+        toy_project.run(f"{source} checkpoint=ema mode=validate hydra.run.dir=out{number}")
+        assert toy_project.json(f"out{number}/summary.json")["metrics"]["val/loss"] == pytest.approx(validated)
+    for mode in ("test", "predict", "export"):
+        toy_project.run(f"resume=ema checkpoint=ema mode={mode}")
+    assert all(value.equal(averages[name]) for name, value in load_file("ema/export/model.safetensors").items())

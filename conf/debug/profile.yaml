@@ -1,5 +1,5 @@
 # @package _global_
-# 20 steps, with a profiler trace of five of them.
+# 20 steps, with a profiler trace of five of them, and the time spent in the loader.
 callbacks:
   profiler:
     wait: 5

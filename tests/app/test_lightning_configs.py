@@ -122,7 +122,9 @@ def test_other_pairs_of_model_and_data(project):
 def test_layers_that_setup_builds_are_loaded(project):
     project.run("experiment=lit model._target_=lit.LateLayers hydra.run.dir=run")
     project.run("resume=run mode=export checkpoint=last")
-    assert_close(xt.load("run", "last").state_dict(), project.weights("run"), 0)
+    loaded = xt.load("run", "last")
+    assert_close(loaded.state_dict(), project.weights("run"), 0)
+    assert project.lit.pl.Trainer(logger=False).test(loaded, project.lit.Points())[0]["test_loss"] > 0
     assert_close(torch.load("run/export/model.ckpt")["state_dict"], project.weights("run"), 0)
 
 

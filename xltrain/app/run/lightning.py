@@ -39,14 +39,18 @@ def _build_datamodule(node: Node, seed: int) -> Any:
     return built
 
 
-def set_up_without_engine(module: Any, dataset: Node | None, config: Config) -> None:
+def set_up_without_engine(model: Any, dataset: Node | None, config: Config) -> None:
     """Have `setup("fit")` build a module's layers. It may ask the DataModule, if the `dataset` node is one."""
     datamodule = None
     if dataset and dataset.get("_target_") and dataset != config.model:
         datamodule = _build_datamodule(dataset, config.engine.seed)
+    task = model if isinstance(model, LightningTask) else LightningTask(model, datamodule)
     with _seeded(config.engine.seed):
-        LightningTask(module, datamodule).setup("fit")
-    data.forget(module, "fit")
+        task.setup("fit")
+    data.forget(task.lightning_module, "fit")
+    if task is not model:  # Leave it free for any trainer.
+        model.trainer = None
+        vars(model).pop("log", None)
 
 
 class DataModuleJob:

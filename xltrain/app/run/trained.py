@@ -237,7 +237,7 @@ def _set_up(model: nn.Module, dataset: Any, config: Config) -> None:
     """Call a LightningModule's `setup("fit")`, beside the DataModule of the config's `dataset` node if that is one."""
     from xltrain.app.run.lightning import set_up_without_engine
 
-    set_up_without_engine(lightning_module_of(model), dataset, config)
+    set_up_without_engine(model, dataset, config)
 
 
 def _fork_device_rng() -> contextlib.AbstractContextManager[None]:

@@ -146,8 +146,10 @@ def accelerate(work: Work, epochs: int, after_step: Hook) -> None:
             after_step()
 
 
-def lightning(work: Work, epochs: int, after_step: Hook, barebones: bool = False) -> None:
+def lightning(work: Work, epochs: int, after_step: Hook, barebones: bool = False, adapter: bool = False) -> None:
     from lightning import LightningModule, Trainer
+
+    from xltrain.lightning import Trainer as OurTrainer
 
     class Module(LightningModule):
         def __init__(self) -> None:
@@ -170,7 +172,8 @@ def lightning(work: Work, epochs: int, after_step: Hook, barebones: bool = False
             return work.optimizer(self.parameters())
 
     precision: Any = "bf16-mixed" if work.bf16 else "32-true"
-    trainer = Trainer(accelerator=work.device, devices=1, max_epochs=epochs, precision=precision, barebones=barebones)
+    kind = OurTrainer if adapter else Trainer
+    trainer = kind(accelerator=work.device, devices=1, max_epochs=epochs, precision=precision, barebones=barebones)
     trainer.fit(Module(), work.batches)
 
 
@@ -205,4 +208,5 @@ LOOPS: dict[str, Callable[[Work, int, Hook], None]] = {
     "accelerate": accelerate,
     "lightning": lightning,
     "barebones": partial(lightning, barebones=True),
+    "adapter": partial(lightning, adapter=True),
 }

@@ -20,8 +20,9 @@ from benchmarks.gpu_tables import Tables
 
 _FUSED = "plain loop, fused optimizer"
 _UNFUSED = "xltrain without its fused Adam"
+_ADAPTER = "the same module, with xltrain's `Trainer`"
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PACKAGES = {"ignite": "ignite", "accelerate": "accelerate", "lightning": "lightning", "barebones": "lightning"}
+_PACKAGES = {"ignite": "ignite", "accelerate": "accelerate", "lightning": "lightning", "barebones": "lightning", "adapter": "lightning"}
 
 
 class Unavailable(Exception):
@@ -50,6 +51,7 @@ def loop_cost(options: Options) -> Iterator[Comparison]:
             row("Ignite", "ignite"),
             row("Accelerate", "accelerate", steps=128),
             row("Lightning", "lightning", steps=50),
+            row(_ADAPTER, "adapter", steps=50),
             row("Lightning, barebones", "barebones", steps=100),
         ],
     )
@@ -58,7 +60,7 @@ def loop_cost(options: Options) -> Iterator[Comparison]:
 def mnist(options: Options) -> Iterator[Comparison]:
     row = partial(_steady, options, work="mnist_stream", steps=64)
     yield Comparison(
-        "### MNIST\n\nPasses of 55,000 images, a 784-128-256-10 MLP, Adam, batch 64, no workers. The first six rows "
+        "### MNIST\n\nPasses of 55,000 images, a 784-128-256-10 MLP, Adam, batch 64, no workers. The first seven rows "
         "read a per-sample stream in one order; the next two shuffle and fetch whole batches. The last reuses one "
         "batch and updates nothing, so no trainer can beat it.",
         [
@@ -68,6 +70,7 @@ def mnist(options: Options) -> Iterator[Comparison]:
             row("Ignite", "ignite"),
             row("Accelerate", "accelerate"),
             row("Lightning", "lightning", steps=50),
+            row(_ADAPTER, "adapter", steps=50),
             row("xltrain, as `experiment=mnist`", "experiment", work="mnist_indexed"),
             row("whole-batch indexing and fused Adam, by hand", "plain", work="mnist_gathered", fused=True),
             row("the floor: forward and backward alone", "gradients_only"),

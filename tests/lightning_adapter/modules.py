@@ -59,7 +59,7 @@ def classes(pl):
             self.save_hyperparameters("width", "lr")
             torch.manual_seed(0)
             self.net = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 3))
-            self.scale = nn.Parameter(torch.ones(()))
+            self.scale = nn.Parameter(torch.ones(1))
 
         def forward(self, inputs):
             return self.net(inputs) * self.scale
@@ -215,6 +215,13 @@ def classes(pl):
 
         def on_train_epoch_start(self):
             self.trainer.train_dataloader.dataset.factor = 1 + self.current_epoch
+
+    class Reloads(Plain):
+        def train_dataloader(self):
+            return loader(32 + 16 * self.current_epoch, self.current_epoch)
+
+        def val_dataloader(self):
+            return loader(19, 9 + self.current_epoch)
 
     class Closure(Plain):
         def training_step(self, batch):

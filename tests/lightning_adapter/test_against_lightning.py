@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from tests.lightning_adapter.modules import classes, loader
+from tests.lightning_adapter.modules import Stream, classes, loader
 from xltrain.lightning import Trainer
 from xltrain.lightning.hooks import REFUSED_CALLBACKS, REFUSED_HOOKS
 
@@ -54,6 +56,11 @@ def habit(pl, name):
             two,
         ),
         "curriculum": lambda: (made.Curriculum(), {}, (None, loader(19, 1))),
+        "reloads": lambda: (
+            made.Reloads(),
+            {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 5, "val_check_interval": 0.5},
+            (),
+        ),
         "fast_dev_run": lambda: (made.Plain(), {"fast_dev_run": 2}, two),
         "overfits": lambda: (made.Plain(), {"overfit_batches": 2}, two),
     }[name]()
@@ -98,7 +105,7 @@ def largest_gap(ours, theirs, where=""):
 
 HABITS = (
     *("plain", "levels", "torchmetrics", "collects", "two loaders", "skips", "own data", "closure", "stream"),
-    *("accumulates", "stops", "across epochs", "fast_dev_run", "overfits", "curriculum"),
+    *("accumulates", "stops", "across epochs", "fast_dev_run", "overfits", "curriculum", "reloads"),
 )
 
 
@@ -112,6 +119,34 @@ def test_a_module_gives_what_it_gives_in_lightning(package, name, record_propert
     ours, our_files = outcome(Trainer, pl, name, "ours")
     record_property("gap", largest_gap(ours, theirs))
     assert our_files == their_files
+
+
+@settings(max_examples=30)
+@given(
+    st.fixed_dictionaries(
+        {
+            "accumulate_grad_batches": st.sampled_from([1, 1, 2]),
+            "limit_train_batches": st.sampled_from([None, 4, 0.9, 50]),
+            "limit_val_batches": st.sampled_from([None, 0, 1, 0.7]),
+            "val_check_interval": st.sampled_from([None, 2, 4]),
+            "check_val_every_n_epoch": st.sampled_from([1, 2]),
+            "num_sanity_val_steps": st.sampled_from([0, 2, -1]),
+            "max_steps": st.sampled_from([-1, 3, 10]),
+            "log_every_n_steps": st.sampled_from([1, 3]),
+        }
+    ),
+    st.sampled_from(["Levels", "Metrics", "Skips"]),
+    st.booleans(),
+)
+def test_the_loops_settings_mean_the_same_in_any_combination(arguments, name, streams):
+    pl, found = importlib.import_module("lightning.pytorch"), []
+    streams = streams and arguments["limit_train_batches"] is None and name != "Metrics"
+    for kind in (Trainer, pl.Trainer):
+        module, logger = getattr(classes(pl), name)(), classes(pl).Recorder()
+        trainer = kind(**QUIET | arguments, max_epochs=3, logger=logger, enable_checkpointing=False)
+        trainer.fit(module, DataLoader(Stream(), 8) if streams else loader(), loader(19, 1))
+        found.append([module.state_dict(), logger.rows, dict(trainer.callback_metrics), trainer.current_epoch])
+    largest_gap(*found)
 
 
 def hook_names(kind):

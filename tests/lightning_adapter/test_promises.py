@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +82,34 @@ def test_a_fit_that_max_steps_ended_in_mid_epoch_carries_on(pl):
         assert trainer.callback_metrics == whole_trainer.callback_metrics
 
 
+def test_a_signal_leaves_a_checkpoint_that_resumes(pl):
+    def fit(*callbacks, path=None):
+        module, saver = classes(pl).Levels(), pl.callbacks.ModelCheckpoint("run", save_last=True, save_on_exception=True)
+        Trainer(**QUIET, max_epochs=2, callbacks=[saver, *callbacks]).fit(module, loader(), loader(), ckpt_path=path)
+        return module.state_dict()
+
+    def kill(trainer, *_):
+        if trainer.global_step == 7:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(xt.Interrupted):
+        fit(pl.callbacks.LambdaCallback(on_train_batch_end=kill), path="last")
+    assert torch.load("run/last.ckpt")["global_step"] >= 7
+    assert largest_gap(fit(path="last"), fit()) == 0
+
+
+def engine_run(parallel):
+    task = LightningTask(classes(importlib.import_module("lightning.pytorch")).Metrics())
+    engine = xt.Engine(accel="cpu", parallel=parallel, max_epochs=2, global_batch_size=16, run_dir=parallel)
+    metrics = engine.fit(task, loader(), loader(19, 1)).metrics
+    xt.Fsdp.gather(task)
+    return dict(task.state_dict()), [metrics[name] for name in ("val_loss", "acc_epoch", "MulticlassAUROC")]
+
+
+def test_a_plain_engine_shards_a_module(tmp_path):
+    largest_gap(on_ranks(2, in_folder, tmp_path, engine_run, "fsdp")[0], engine_run("replicate"))
+
+
 def test_the_best_checkpoint_opens_in_lightning_and_in_test(pl):
     kind = classes(pl).Plain
     module, saver = kind(width=5), pl.callbacks.ModelCheckpoint(monitor="val_loss", mode="max", save_last=True)
@@ -119,6 +148,9 @@ def uneven_run(workers):
             self.log("ranks", self.all_gather(torch.ones(())).sum(), reduce_fx="max", on_epoch=True)
             return super().training_step(batch, batch_idx)
 
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.trainer.save_checkpoint(f"own-{self.global_step}.ckpt")
+
         def on_train_epoch_end(self):
             self.log("gathered", self.all_gather(len(seen)).sum().float())
 
@@ -138,6 +170,7 @@ def test_uneven_processes_count_every_sample_once(tmp_path, workers):
     (first, metrics, folder), (second, others, same) = on_ranks(2, in_folder, tmp_path, uneven_run, workers)
     assert sorted(first + second) == sorted(samples(37, 0).tensors[0][:, 0].tolist())
     assert len(first) != len(second)
+    assert "xltrain_run" in torch.load("own-3.ckpt")
     assert [str(each.resolve()) for each in Path("lightning_logs").iterdir()] == [folder] == [same]
     _, alone, _ = uneven_run(0)
     assert metrics["ranks_epoch"] == 2
@@ -190,7 +223,9 @@ def test_the_engines_optimizer_and_callbacks_serve_a_module(pl):
     assert module.optimizers().defaults["lr"] == 0.5
     task.export("exported")
     assert Bare.load_from_checkpoint("exported/model.ckpt").layer.weight.equal(module.layer.weight)
-    assert copy.deepcopy(module).log.args[0] is not module
+    copied = copy.deepcopy(task)
+    assert copied.lightning_module.layer.weight is not module.layer.weight
+    assert engine.validate(copied, loader()) == engine.validate(task, loader())
 
 
 @pytest.mark.parametrize("name", ["TQDMProgressBar", "RichProgressBar", "RichModelSummary", "BackboneFinetuning", ""])
@@ -210,7 +245,7 @@ def test_lightnings_own_callbacks_and_loggers_run(pl, name):
     "arguments",
     [
         *({"strategy": "ddp"}, {"profiler": "simple"}, {"plugins": [object()]}, {"model_registry": "name"}),
-        *({"reload_dataloaders_every_n_epochs": 1}, {"precision": "16-true"}, {"devices": 2}, {"devices": [1]}),
+        *({"max_steps": -2}, {"precision": "16-true"}, {"devices": 2}, {"devices": [1]}),
         *({"num_nodes": 2}, {"max_time": "1h"}, {"limit_val_batches": 1.5}, {"val_check_interval": 9}),
     ],
     ids=str,
@@ -234,6 +269,9 @@ def test_other_refusals_say_what_is_missing(pl):
         Trainer(callbacks=pl.callbacks.StochasticWeightAveraging(0.1))
     with pytest.raises(AttributeError, match=r"doesn't serve trainer\.predict_loop"):
         _ = Trainer().predict_loop
+    changes = pl.callbacks.LambdaCallback(on_train_start=lambda trainer, _: setattr(trainer, "max_epochs", 2))
+    with pytest.raises(xt.ConfigError, match="max_epochs"):
+        Trainer(**QUIET, callbacks=changes).fit(classes(pl).Plain(), loader())
     theirs = pl.Trainer(**QUIET, max_epochs=1)
     theirs.fit(classes(pl).Plain(), loader())
     with pytest.raises(xt.ConfigError, match="load_from_checkpoint"):

@@ -24,8 +24,6 @@ _REMEDIES = {
     "profiler": "Pass callbacks=[xltrain.callbacks.Profiler()] to an Engine, or use debug=profile.",
     "plugins": "Leave them out. Choose the precision by name, and start several processes with torchrun.",
     "model_registry": "Upload trainer.checkpoint_callback.best_model_path after the fit.",
-    "reload_dataloaders_every_n_epochs": "The engine reads ahead into the next epoch. Give the dataset or its sampler "
-    "a set_epoch method, which the engine calls.",
 }
 
 

@@ -29,12 +29,17 @@ class CheckpointWriter:
         """True in the hooks that a snapshot of the same step can follow."""
         self.run_state: dict[str, Any] | None = None
         """The engine's latest snapshot, until the next step."""
+        self.postponed: list[tuple[str, bool]] | None = None
+        """While this is a list, not all processes are there to save, and it takes the arguments of `save`."""
         self._trainer = trainer
         self._io = trainer.package.plugins.TorchCheckpointIO()
         self._to_write: dict[str, dict[str, Any]] = {}
         self._to_remove: list[str] = []
 
     def save(self, path: str, weights_only: bool) -> None:
+        if self.postponed is not None:
+            self.postponed.append((path, weights_only))
+            return
         checkpoint = self._weights()
         if self.defers and not weights_only:
             if processes.broadcast(processes.rank() == 0 and not self.file_system(path).exists(path)):
@@ -72,7 +77,7 @@ class CheckpointWriter:
 
     def abandon(self) -> None:
         """After an error, leave the earlier files as they are, since those can be resumed."""
-        self._to_write, self._to_remove, self.defers = {}, [], False
+        self._to_write, self._to_remove, self.defers, self.postponed = {}, [], False, None
 
     def load(self, path: str, weights_only: bool | None) -> dict[str, Any]:
         """Read a `.ckpt`. It runs pickled code only under `weights_only=False`."""

@@ -106,6 +106,23 @@ class _SideBySide:
         return min(lengths) if combination_mode(self.combined) == "min_size" else max(lengths)
 
 
+class Reloader:
+    """`reload_dataloaders_every_n_epochs`: calls a data hook again when its loaders are due, as a pass begins."""
+
+    def __init__(self, trainer: Any, owner: Any, split: str, loaders: list[Any]) -> None:
+        self._trainer, self._owner, self._split, self._loaders = trainer, owner, split, loaders
+        self._round = trainer.current_epoch // trainer.reload_dataloaders_every_n_epochs
+
+    def loader(self, index: int) -> Any:
+        trainer = self._trainer
+        due = trainer.current_epoch // trainer.reload_dataloaders_every_n_epochs
+        if due != self._round:
+            given = getattr(self._owner, f"{self._split}_dataloader")()
+            setattr(trainer, "train_dataloader" if self._split == "train" else "val_dataloaders", given)
+            self._round, self._loaders = due, as_loaders(given, self._split)
+        return self._loaders[index]
+
+
 def is_stream(loader: Any) -> bool:
     """Whether the loader reads an `IterableDataset`, or has no length."""
     source = loader.dataset if isinstance(loader, DataLoader) else loader

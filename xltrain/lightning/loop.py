@@ -26,6 +26,7 @@ from xltrain.lightning.state import TrainerState
 
 _FUNCTIONS = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
 _INPUT_TYPES = {"bf16-true": torch.bfloat16, "64-true": torch.float64}
+_FIXED_SETTINGS = ("max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches", "limit_val_batches")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -166,6 +167,7 @@ class LightningHooks(Callback):
             trainer.optimizers = run.optimizers
             trainer.training_results = Results(self._module, run.accel, trainer.values, training=True)
             trainer.global_step, trainer.current_epoch, trainer.should_stop = run.step, run.epoch, False
+            self._fixed_settings = {name: getattr(trainer, name) for name in _FIXED_SETTINGS}
             trainer.call("on_fit_start")
             if run.resumed_from is None:
                 self._begin_training(run)
@@ -186,6 +188,7 @@ class LightningHooks(Callback):
 
     def _begin_training(self, run: Run) -> None:
         trainer = self.trainer
+        self._validated_at = time.monotonic()
         if self._as_lightning:
             self._plan_validation()
         if self.sanity_check is not None and run.resumed_from is None:
@@ -232,6 +235,9 @@ class LightningHooks(Callback):
         trainer = self.trainer
         trainer.current_epoch, trainer.epoch_batches, trainer.has_stepped = run.epoch, 0, False
         trainer.call("on_train_epoch_start")
+        for name, value in self._fixed_settings.items():
+            if getattr(trainer, name) != value:
+                raise ConfigError(f"A hook has changed trainer.{name}, but it is fixed once fit begins. Set it before.")
 
     def training_step(self, batch: Any) -> Out:
         trainer = self.trainer
@@ -294,6 +300,17 @@ class LightningHooks(Callback):
         arguments, self._unfinished = self._unfinished, None
         self.trainer.call_each("on_train_batch_end", self._batch_ends, *arguments)
 
+    def _end_uneven_step(self) -> None:
+        """Only some processes have had a batch. The checkpoints that their hooks ask for are then saved by all."""
+        writer = self.trainer.writer
+        writer.postponed = requests = []
+        if self._unfinished is not None:
+            with processes.some_absent():
+                self._end_batch()
+        writer.postponed = None
+        for request in next(filter(None, processes.all_gather(requests)), ()):
+            writer.save(*request)
+
     def on_gradients(self, run: Run, phase: str) -> None:
         trainer, optimizer = self.trainer, run.optimizers[0]
         losses, self._losses, self._has_gradients = self._losses, 0, True
@@ -302,7 +319,7 @@ class LightningHooks(Callback):
             for param in self._module.parameters():
                 if param.grad is not None:
                     param.grad.mul_(losses / trainer.accumulate_grad_batches)
-        if self._unfinished is not None and self._unfinished[0]:
+        if run.world_size > 1 or (self._unfinished is not None and self._unfinished[0]):
             trainer.call("on_after_backward")
         trainer.call("on_before_optimizer_step", optimizer)
         if self._clips:
@@ -318,6 +335,8 @@ class LightningHooks(Callback):
         trainer.global_step, trainer.has_stepped, trainer.writer.defers = run.step, True, self._as_lightning
         self._losses, self._has_gradients, trainer.writer.run_state = 0, False, None
         is_last = progress.ended_by is not None
+        if progress.steps == 1 and self._as_lightning:  # A loader that has been reloaded may have another length.
+            self._plan_validation()
         # Counted from the steps, so that processes with fewer batches decide alike.
         batches = progress.steps * trainer.accumulate_grad_batches
         added = trainer.accumulate_grad_batches
@@ -331,7 +350,9 @@ class LightningHooks(Callback):
             if is_last:
                 self._step_schedulers("epoch", trainer.current_epoch + 1, plateau=False)
         arguments = self._unfinished or ({}, None, batches - 1)
-        if self._unfinished is not None:
+        if self._batch_ends and run.world_size > 1 and not processes.on_all(self._unfinished is not None):
+            self._end_uneven_step()
+        elif self._unfinished is not None:
             self._end_batch()
         trainer.call_each("on_train_batch_end", self._step_ends, *arguments)
         trainer.batch = None
@@ -431,7 +452,6 @@ class LightningHooks(Callback):
     def _plan_validation(self) -> None:
         trainer = self.trainer
         interval, batches = trainer.val_check_interval, trainer.num_training_batches
-        self._validated_at, self._validation_batches = time.monotonic(), math.inf
         if not trainer.enable_validation or trainer.val_check_seconds is not None:
             return
         if isinstance(interval, int):
@@ -582,6 +602,7 @@ class LightningHooks(Callback):
             "results": [] if results is None else results.state_dict(),
             "metrics": {name: compat.metric_state(m) for name, m in self._module.named_modules() if id(m) in metrics},  # type: ignore[arg-type]
             "schedulers": [_plain(each.scheduler.state_dict()) for each in trainer.lr_scheduler_configs],
+            "learning_rates": [group["lr"] for each in trainer.optimizers for group in each.param_groups],
         }
         if not self._as_lightning:  # A `Trainer` has these in its `.ckpt`.
             extras = {"callbacks": trainer.writer.callback_states(), **trainer.writer.datamodule_state()}
@@ -605,6 +626,12 @@ class LightningHooks(Callback):
             )
         for config, saved in zip(trainer.lr_scheduler_configs, state["schedulers"], strict=True):
             config.scheduler.load_state_dict(_merged(config.scheduler.state_dict(), saved))
+        groups = [group for each in trainer.optimizers for group in each.param_groups]
+        if state["schedulers"] and [group["lr"] for group in groups] != state["learning_rates"]:
+            assert trainer.run is not None
+            trainer.run.warn("The module's scheduler carries on with the checkpoint's learning rates, as in Lightning.")
+            for group, rate in zip(groups, state["learning_rates"], strict=True):
+                group["lr"] = rate
         if "extras" in state:
             trainer.call("on_load_checkpoint", {**state["extras"], "state_dict": self._module.state_dict()})
             trainer.writer.load_callback_states(state["extras"]["callbacks"])

@@ -99,6 +99,10 @@ class TrainerState(compat.TrainerInternals):
             f"xltrain doesn't serve trainer.{name}. Do without it, or use trainer.run, the xltrain.Run in progress."
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of what refers to the trainer, as a DataModule sent to a worker does, has None for it."""
+        return type(None), ()
+
     def attach(self, module: Any, datamodule: Any) -> None:
         """Become the trainer of `module` and `datamodule`."""
         self.lightning_module, self.datamodule, module.trainer = module, datamodule, self

@@ -42,6 +42,10 @@ class LightningTask(Task):
         state.attach(module, datamodule)
         self.lightning_hooks = LightningHooks(state, as_lightning=trainer is not None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a new task on a copy of the module."""
+        return type(self), (self.lightning_module, self.lightning_hooks.trainer.datamodule)
+
     def setup(self, stage: str) -> None:
         """Call `prepare_data`, `setup` and `configure_model`, which may build layers. An engine does so by itself.
 

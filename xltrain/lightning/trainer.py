@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
@@ -86,10 +87,9 @@ class Trainer(TrainerState):
         arguments.refuse_unless("profiler", profiler, None)
         arguments.refuse_unless("plugins", plugins, None, [])
         arguments.refuse_unless("model_registry", model_registry, None)
-        arguments.refuse_unless("reload_dataloaders_every_n_epochs", reload_dataloaders_every_n_epochs, 0)
         for least, names in (
             (-1, ("max_epochs", "max_steps", "num_sanity_val_steps")),
-            (0, ("min_epochs", "min_steps", "log_every_n_steps")),
+            (0, ("min_epochs", "min_steps", "log_every_n_steps", "reload_dataloaders_every_n_epochs")),
             (1, ("num_nodes", "accumulate_grad_batches", "check_val_every_n_epoch")),
         ):
             for name in names:
@@ -106,6 +106,7 @@ class Trainer(TrainerState):
         self.barebones, self.fast_dev_run = barebones, int(fast_dev_run)
         self.overfit_batches = arguments.batch_limit("overfit_batches", overfit_batches)
         self.enable_autolog_hparams = enable_autolog_hparams
+        self.reload_dataloaders_every_n_epochs = reload_dataloaders_every_n_epochs
         self.log_every_n_steps = self._unless_barebones("log_every_n_steps", log_every_n_steps, 50)
         sanity_steps = self._unless_barebones("num_sanity_val_steps", num_sanity_val_steps, 2)
         self.num_sanity_val_steps = float("inf") if sanity_steps == -1 else sanity_steps
@@ -122,6 +123,7 @@ class Trainer(TrainerState):
         self._sources: dict[str, Any] = {}
         """The loaders that have been passed as arguments, by split."""
         self._seed = 0
+        self._has_fitted = False
         self._start_devices(accelerator, devices, num_nodes)
 
     def _unless_barebones(self, name: str, value: Any, default: Any) -> Any:
@@ -228,10 +230,10 @@ class Trainer(TrainerState):
             ckpt_path: A `.ckpt` of this `Trainer` to carry on from exactly, or `"last"`.
             weights_only: False lets the file run pickled code.
         """
-        if self.global_step and ckpt_path is None:
+        if self._has_fitted and ckpt_path is None:
             raise ConfigError(
-                f"This Trainer has already made {self.global_step} steps, and fits only once. Make a new one, and to "
-                "carry the run on, give its fit a ckpt_path."
+                "This Trainer has fitted already, and its optimizer is gone. Make a new one; or, to carry the run on, "
+                "give fit a ckpt_path."
             )
         loaders = {"train": train_dataloaders, "val": val_dataloaders}
         with self._running("fit", model, loaders, datamodule) as task, contextlib.ExitStack() as stack:
@@ -249,7 +251,7 @@ class Trainer(TrainerState):
             engine = self._engine(
                 callbacks=[*self._engine_callbacks, *([SnapshotTaker(self)] if saves else [])],
                 **self._budget(),
-                **self._training_limits(train.source),
+                **self._training_limits(self.loaders("train")[0]),
                 limit_val_batches=self.limit_val_batches,
                 accumulate_grad_batches=self.accumulate_grad_batches,
                 val_check_interval=None,
@@ -257,6 +259,7 @@ class Trainer(TrainerState):
                 log_every_n_steps=self.log_every_n_steps or sys.maxsize,
             )
             engine.fit(task, train, val, resume=resume)
+            self._has_fitted = True
 
     def validate(
         self,
@@ -415,6 +418,9 @@ class Trainer(TrainerState):
         loaders = self.loaders(split)
         if required and not loaders:
             raise ConfigError(f"There is no {split} data. Pass a loader or a DataModule, or define {hook}.")
+        if self.reload_dataloaders_every_n_epochs and self.state.fn == "fit" and split not in self._sources:
+            reloader = data.Reloader(self, owner, split, loaders)
+            return [Data(functools.partial(reloader.loader, n), self._shard, reload=True) for n in range(len(loaders))]
         return [each if isinstance(each, Data) else Data(each, shard=self._shard) for each in loaders]
 
     @property
@@ -456,6 +462,8 @@ class Trainer(TrainerState):
         cuts_short = isinstance(limit, int) and 0 < limit < data.count_batches(loader, 1.0, self.world_size)
         if not (cuts_short and data.is_stream(loader)):
             return {"limit_train_batches": None if isinstance(limit, int) and limit and not cuts_short else limit}
+        if self.reload_dataloaders_every_n_epochs:  # Each epoch begins a new loader, and so at its head.
+            return {"limit_train_batches": limit}
         if limit % accumulated and not self.fast_dev_run:
             raise ConfigError(
                 f"limit_train_batches={limit} makes epochs of a stream, which must be whole steps of "
@@ -506,10 +514,11 @@ class Trainer(TrainerState):
         self.writer.load_datamodule_state(checkpoint)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
+        self.current_epoch = checkpoint.get("epoch", self.current_epoch)
+        self.global_step = checkpoint.get("global_step", self.global_step)
         if stack is None:
-            self.current_epoch = checkpoint.get("epoch", self.current_epoch)
-            self.global_step = checkpoint.get("global_step", self.global_step)
             return None
+        self.current_epoch = checkpoint[RUN_KEY]["epoch"]
         for callback in self.callbacks:
             callback.on_load_checkpoint(self, module, checkpoint)
         self.writer.load_callback_states(checkpoint["callbacks"])

@@ -22,7 +22,13 @@ _FUSED = "plain loop, fused optimizer"
 _UNFUSED = "xltrain without its fused Adam"
 _ADAPTER = "the same module, with xltrain's `Trainer`"
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PACKAGES = {"ignite": "ignite", "accelerate": "accelerate", "lightning": "lightning", "barebones": "lightning", "adapter": "lightning"}
+_PACKAGES = {
+    "ignite": "ignite",
+    "accelerate": "accelerate",
+    "lightning": "lightning",
+    "barebones": "lightning",
+    "adapter": "lightning",
+}
 
 
 class Unavailable(Exception):

@@ -55,7 +55,7 @@ _NAMES = {
     "task": "Out Phase Schedule Task",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
-_MODULES = ("accel", "callbacks", "checkpoint", "data", "optim", "schedules", "trackers")
+_MODULES = ("accel", "callbacks", "checkpoint", "data", "lightning", "optim", "schedules", "trackers")
 
 __all__ = sorted(_HOMES)
 

@@ -193,7 +193,7 @@ def classes(pl):
         def setup(self, stage):
             self.size = 37
             if stage == "fit":
-                self.norm = nn.BatchNorm1d(4)
+                self.norm = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
 
         def forward(self, inputs):
             return super().forward(self.norm(inputs))

@@ -84,7 +84,10 @@ def test_a_fit_that_max_steps_ended_in_mid_epoch_carries_on(pl):
 
 def test_a_signal_leaves_a_checkpoint_that_resumes(pl):
     def fit(*callbacks, path=None):
-        module, saver = classes(pl).Levels(), pl.callbacks.ModelCheckpoint("run", save_last=True, save_on_exception=True)
+        module, saver = (
+            classes(pl).Levels(),
+            pl.callbacks.ModelCheckpoint("run", save_last=True, save_on_exception=True),
+        )
         Trainer(**QUIET, max_epochs=2, callbacks=[saver, *callbacks]).fit(module, loader(), loader(), ckpt_path=path)
         return module.state_dict()
 

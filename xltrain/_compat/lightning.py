@@ -16,7 +16,6 @@ from xltrain._compat.modules import MODULE_TABLES, require_module_internals
 from xltrain._compat.private import unsupported
 
 metrics_in = torchmetrics_state.metrics_in
-metric_state = torchmetrics_state.get_state
 set_metric_state = torchmetrics_state.set_state
 silence_step_order_warning = updates.silence_step_order_warning
 
@@ -70,6 +69,13 @@ def set_device(module: nn.Module, device: Any) -> None:
     for each in module.modules():
         if "_trainer" in vars(each):
             each._device = device
+
+
+def metric_states(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """The state of each torchmetrics metric in `module`, by its name there."""
+    metrics = {id(each): each for each in metrics_in(module)}
+    named = [(name, metrics[id(each)]) for name, each in module.named_modules() if id(each) in metrics]
+    return {name: torchmetrics_state.get_state(metric) for name, metric in named}
 
 
 def batch_value(metric: Any) -> Tensor | None:

@@ -1,7 +1,8 @@
 """Trains a `LightningModule` as it is: `from xltrain.lightning import Trainer`. It uses xltrain's public API alone.
 
-`trainer` turns each call into one of an `Engine`, on a `LightningTask` (`task`). That brings a callback, `loop`, which
-calls Lightning's hooks and keeps what `self.log` is given (`metrics`). `state` is what modules see as `self.trainer`.
+`trainer` turns each call into one of an `Engine`, on a `LightningTask` (`task`). That brings three callbacks, which
+call Lightning's hooks: `loop`, `training` and `evaluation`. `state` is what modules see as `self.trainer`, and
+`metrics` keeps what `self.log` is given.
 Lightning itself is imported only when it is needed, under the name that the user's classes come from.
 """
 

@@ -6,14 +6,16 @@ asks for gets the weights at once, if it is new, and is completed before the nex
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xltrain import ConfigError, Snapshot
+from xltrain import Callback, ConfigError, Run, Snapshot
 from xltrain._compat.lightning import hparams_name
 from xltrain.accel import Cpu
 from xltrain.lightning import processes
@@ -49,6 +51,12 @@ class CheckpointWriter:
             self._trainer.run.request_checkpoint(agreed=True)
         else:
             self._write(path, checkpoint, weights_only)
+
+    @contextlib.contextmanager
+    def deferring(self, defers: bool) -> Iterator[None]:
+        self.defers = defers
+        yield
+        self.defers = False
 
     def export(self, path: str) -> None:
         """Write the weights and hyperparameters from this process alone."""
@@ -167,3 +175,15 @@ def _sharing(weights: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
         if are_dense and own.dtype == other.dtype and own.equal(other):  # type: ignore[union-attr]
             shared[name] = other
     return shared
+
+
+class SnapshotTaker(Callback):
+    """Hands the engine's snapshots to a trainer's `CheckpointWriter`."""
+
+    needs_run_dir = False
+
+    def __init__(self, writer: CheckpointWriter) -> None:
+        self._writer = writer
+
+    def on_save(self, run: Run, snapshot: Snapshot) -> None:
+        self._writer.take(snapshot)

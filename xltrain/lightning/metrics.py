@@ -261,3 +261,8 @@ def gather_metric_states(tensor: Tensor, group: object = None) -> list[Tensor]:
 def own_metric_state(tensor: Tensor, group: object = None) -> list[Tensor]:
     """The `dist_sync_fn` under SPMD, where each process's metric has seen the batches of all."""
     return [tensor]
+
+
+def without_prefix(name: str, stage: str) -> str:
+    """`val_loss` as `loss`, to which the engine adds its own `val/`."""
+    return name.removeprefix(f"{stage}_").removeprefix(f"{stage}/")

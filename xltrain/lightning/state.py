@@ -29,6 +29,10 @@ Count = int | float
 class TrainerState(compat.TrainerInternals):
     """The attributes that Lightning's `Trainer` has too mean what they mean there."""
 
+    leads = False
+    """True for a `Trainer`, under which Lightning's rules time validations, weight batches and save. Otherwise the
+    engine's do, and its logs get all that `self.log` is given."""
+
     def __init__(self, package: Any) -> None:
         super().__init__()
         self.package = package
@@ -133,7 +137,8 @@ class TrainerState(compat.TrainerInternals):
 
     def call(self, name: str, *args: Any) -> Any:
         """Call a hook on all that define it, and return what the last returns."""
-        return self.call_each(name, self.hooks(name), *args)
+        hooks = self.hooks(name)
+        return self.call_each(name, hooks, *args) if hooks else None
 
     def call_each(self, name: str, hooks: list[tuple[Any, Callable[..., Any]]], *args: Any) -> Any:
         result, outer, self.hook = None, self.hook, name

@@ -40,7 +40,7 @@ class LightningTask(Task):
         compat.share_members(self, module)
         state = trainer or TrainerState(package_of([module]))
         state.attach(module, datamodule)
-        self.lightning_hooks = LightningHooks(state, as_lightning=trainer is not None)
+        self.lightning_hooks = LightningHooks(state)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a new task on a copy of the module."""
@@ -55,12 +55,11 @@ class LightningTask(Task):
         self.lightning_hooks.set_up(stage)
 
     def callbacks(self, run: Run) -> Sequence[Callback]:
-        """The callback that calls the module's hooks."""
+        """The callbacks that call the module's hooks."""
         if run.stage != "predict":
             self._require({"train": "training_step", "val": "validation_step", "test": "test_step"}[run.stage])
         self.training = self.lightning_module.training
-        self.lightning_hooks.begin(run)
-        return [self.lightning_hooks]
+        return self.lightning_hooks.begin(run)
 
     def optimizers(self, make: Callable[..., Optimizer]) -> Optimizer:
         """What `configure_optimizers` gives. The module's schedulers advance as they do in Lightning."""
@@ -75,20 +74,21 @@ class LightningTask(Task):
 
     def step(self, batch: Any) -> Out:
         """`training_step`, with its hooks."""
-        return self.lightning_hooks.training_step(batch)
+        return self.lightning_hooks.training.training_step(batch)
 
     def eval_step(self, batch: Any) -> Out:
         """`validation_step` or `test_step`, with its hooks. Its metrics are those that it logs."""
-        self.lightning_hooks.evaluation_step(batch, self.run)
+        self.lightning_hooks.evaluation.evaluation_step(batch, self.run)
         return Out(None, 1)
 
     def predict_step(self, batch: Any) -> Any:
         """The module's `predict_step`, with its hooks."""
-        return self.lightning_hooks.predict_step(batch)
+        hooks = self.lightning_hooks
+        return hooks.evaluation.predict_step(batch, hooks.predict_loader)
 
     def finalize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
         """What the loader's batches have logged, with `val_loss` as `loss`."""
-        return self.lightning_hooks.finish_loader(self.run)
+        return self.lightning_hooks.evaluation.finish_loader(self.run)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The module's `forward`."""

@@ -20,9 +20,8 @@ from xltrain import Callback, ConfigError, Data, Engine, Steps
 from xltrain._compat import lightning as compat
 from xltrain.accel import Cpu
 from xltrain.lightning import arguments, data, processes
-from xltrain.lightning.checkpoints import RUN_KEY
+from xltrain.lightning.checkpoints import RUN_KEY, SnapshotTaker
 from xltrain.lightning.hooks import check_callback, is_a, is_datamodule, is_lightning_module, overrides, package_of
-from xltrain.lightning.loop import SnapshotTaker
 from xltrain.lightning.state import TrainerState
 from xltrain.lightning.task import LightningTask
 
@@ -36,6 +35,8 @@ class Trainer(TrainerState):
     `accelerator` may also be `"xla_cpu"`, which simulates `devices` XLA devices, or an `xltrain.accel.Accelerator`.
     `callbacks` may also hold `xltrain.Callback`s.
     """
+
+    leads = True
 
     def __init__(
         self,
@@ -249,7 +250,7 @@ class Trainer(TrainerState):
                 task.lightning_hooks.sanity_check = lambda: self._sanity_check(task, val)
             saves = bool(self.checkpoint_callbacks) or not self.barebones
             engine = self._engine(
-                callbacks=[*self._engine_callbacks, *([SnapshotTaker(self)] if saves else [])],
+                callbacks=[*self._engine_callbacks, *([SnapshotTaker(self.writer)] if saves else [])],
                 **self._budget(),
                 **self._training_limits(self.loaders("train")[0]),
                 limit_val_batches=self.limit_val_batches,
@@ -348,7 +349,7 @@ class Trainer(TrainerState):
             limits = {"limit_val_batches": self.limit_val_batches, "limit_test_batches": self.limit_test_batches}
             engine = self._engine(callbacks=self._engine_callbacks, **limits)
             (engine.evaluate if split == "test" else engine.validate)(task, self._by_index(self._data(split)))
-        outputs = task.lightning_hooks.outputs
+        outputs = task.lightning_hooks.evaluation.outputs
         if verbose and self.is_global_zero:
             for name, value in sorted({name: value for each in outputs for name, value in each.items()}.items()):
                 print(f"{name}: {value:.6g}")
@@ -368,7 +369,9 @@ class Trainer(TrainerState):
         task = LightningTask(self.lightning_module if model is None else model, self.datamodule, trainer=self)
         module, hooks = task.lightning_module, task.lightning_hooks
         self.package, self.state.status, self.run = package_of([module]), statuses.RUNNING, None
-        self._seed = processes.broadcast(int(torch.randint(1 << 31, (), device="cpu")))
+        # The seed follows from the global RNG but leaves it as it is, so that `setup` draws what it would in Lightning.
+        generator = torch.Generator().set_state(torch.get_rng_state())
+        self._seed = processes.broadcast(int(torch.randint(1 << 31, (), generator=generator, device="cpu")))
         try:
             self._set_rank()
             hooks.set_up(stage)

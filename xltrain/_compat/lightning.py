@@ -15,6 +15,9 @@ from xltrain._compat import torchmetrics_state, updates
 from xltrain._compat.modules import MODULE_TABLES, require_module_internals
 from xltrain._compat.private import unsupported
 
+STRATEGY_OPTIMIZERS = "_lightning_optimizers"
+"""The attribute of `trainer.strategy` that `self.optimizers()` returns."""
+
 metrics_in = torchmetrics_state.metrics_in
 set_metric_state = torchmetrics_state.set_state
 silence_step_order_warning = updates.silence_step_order_warning
@@ -57,6 +60,11 @@ def combination_mode(combined: Any) -> str:
 def hparams_name(owner: Any) -> str | None:
     """The argument of `__init__` that holds all hyperparameters, if one does."""
     return vars(owner).get("_hparams_name")
+
+
+def uncompiled(model: object) -> object:
+    """The module that `torch.compile` has wrapped, or else `model`."""
+    return getattr(model, "_orig_mod", model)
 
 
 def trainer_of(module: Any) -> Any:

@@ -44,7 +44,7 @@ class LightningHooks(Callback):
         trainer.state.fn = stage = trainer.package.trainer.states.TrainerFn(stage)
         trainer.attach(module, trainer.datamodule)
         compat.set_device(module, trainer.device)
-        if self._stage != stage:
+        if self._stage != stage or not data.is_set_up(module, stage):
             trainer.package.utilities.parsing.clean_namespace(module.hparams)
             trainer.attach_callbacks()
             if not trainer.leads and trainer.checkpoint_callbacks:

@@ -394,7 +394,7 @@ class _Strategy:
     def __getattr__(self, name: str) -> Any:
         if name in ("world_size", "global_rank", "local_rank", "is_global_zero", "optimizers", "lightning_module"):
             return getattr(self._trainer, name)
-        if name == "_lightning_optimizers":  # What `self.optimizers()` returns.
+        if name == compat.STRATEGY_OPTIMIZERS:
             return self._trainer.optimizers
         raise AttributeError(f"xltrain doesn't serve trainer.strategy.{name}, as it has no strategy. Do without it.")
 

@@ -363,7 +363,7 @@ class Trainer(TrainerState):
             raise ConfigError(f"trainer.{stage} was called during a run of that trainer. Call it afterwards.")
         if model is None and self.lightning_module is None:
             raise ConfigError(f"trainer.{stage} has no model, as nothing has been fitted. Pass one.")
-        if not is_lightning_module(model) and is_lightning_module(getattr(model, "_orig_mod", None)):
+        if not is_lightning_module(model) and is_lightning_module(compat.uncompiled(model)):
             raise ConfigError("xltrain doesn't serve torch.compile of a whole LightningModule. Compile its layers.")
         self._attach_data(loaders, datamodule)
         task = LightningTask(self.lightning_module if model is None else model, self.datamodule, trainer=self)

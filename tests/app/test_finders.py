@@ -17,6 +17,7 @@ import torch
 from toy import Line
 
 import xltrain as xt
+import xltrain.callbacks
 
 RATES = []
 
@@ -43,6 +44,19 @@ class Bowl(xt.Task):
             return [xt.Phase(name, make([getattr(self, name)]), self.step) for name in "ab"]
         slow = 0.001 if self.own == "fixed" else self.run.config["optim"]["lr"] / 4
         return make([{"params": [self.a]}, {"params": [self.b], "lr": slow}])
+
+
+class Saver(xt.Callback):
+    def on_save(self, run, snapshot):
+        torch.save(snapshot.state["model"], "brought.pt")
+
+
+class Keeps(Bowl):
+    def on_save(self, run, snapshot):
+        torch.save(snapshot.state["model"], "own.pt")
+
+    def callbacks(self, run):
+        return [Saver(), xt.callbacks.EarlyStopping()]
 
 
 class Hungry(Line):
@@ -99,6 +113,27 @@ def test_what_ends_a_sweep_without_the_usual_suggestion(project):
     assert "below find_lr.end" in project.refusal(f"{BOWL} find_lr.start=20")
     assert "without -m" in project.refusal(f"-m {BOWL}")
     assert "no effect" in project.refusal("experiment=toy find_lr.steps=30")
+
+
+def test_a_tasks_own_hooks_and_callbacks_save_and_stop_nothing(project):
+    answer = project.run(f"{BOWL} model._target_=tasks.Keeps +model.curvature=1000")
+    assert suggested(answer) and "EarlyStopping" not in answer.out + answer.err
+    assert not list(project.root.glob("*.pt"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", ["optim=muon", "engine.precision=fp16", "accel.processes=2 parallel=fsdp"])
+def test_a_sweep_under_other_settings(project, settings):
+    command = "experiment=toy mode=find_lr engine.overfit_batches=1"
+    project.run(f"{command} {settings} hydra.run.dir=out")
+    assert "Suggested: optim.lr=" in next(project.root.glob("out/find_lr/*.log")).read_text()
+
+
+@pytest.mark.slow
+def test_nan_on_two_processes_is_no_failure(project):
+    project.run(f"{BOWL} +model.nan_above=0.1 accel.processes=2 hydra.run.dir=out")
+    log = next(project.root.glob("out/find_lr/*.log")).read_text()
+    assert "NaN" in log and "failed" not in log
 
 
 def test_noise_alone_gives_no_suggestion_and_no_divergence():

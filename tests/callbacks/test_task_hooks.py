@@ -73,6 +73,30 @@ def test_helpers_with_a_hooks_name_stay_helpers_or_are_refused():
         engine(max_epochs=1, callbacks=[Forwards()]).fit(task, batches(range(2)))
 
 
+def test_a_callback_may_call_its_own_hook_but_not_the_tasks():
+    calls = []
+
+    class Hooked(Net):
+        def on_epoch_start(self, run):
+            calls.append("task")
+
+    class Own(xt.Callback):
+        def on_start(self, run):
+            self.on_epoch_start(run)
+
+        def on_epoch_start(self, run):
+            calls.append("callback")
+
+    class Tasks(Own):
+        def on_start(self, run):
+            run.task.on_epoch_start(run)
+
+    engine(max_epochs=1, callbacks=[Own()]).fit(Hooked(), [torch.arange(4.0)])
+    assert calls == ["callback", "task", "callback"]
+    with pytest.raises(xt.ConfigError, match="no other method may call it"):
+        engine(max_epochs=1, callbacks=[Tasks()]).fit(Hooked(), [torch.arange(4.0)])
+
+
 def test_the_device_is_the_runs_or_the_weights_or_the_tasks_own():
     class Looks(Net):
         def on_start(self, run):

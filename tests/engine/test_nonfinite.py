@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import re
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -120,3 +122,12 @@ def test_batches_that_are_gone_are_not_replaced_by_others(tmp_path, monkeypatch)
     assert not (tmp_path / "nonfinite").exists()
     with pytest.raises(xt.NonFiniteError, match=r"At step 6, .*batch\['x'\].*step-000000006-rank0.pt"):
         fit(tmp_path / "again", "x", accel=Deferring(), log_every_n_steps=1)
+
+
+def test_kept_batches_leave_a_small_shared_memory_to_the_workers(monkeypatch):
+    """Docker's has 64 MiB, and the processes of 8 GPUs share it."""
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=64 << 20))
+    kept = nonfinite._KeptBatches(nonfinite._shared_unit())
+    for step in range(8):
+        kept.add(step, [{"x": torch.zeros(800 << 10, dtype=torch.uint8).share_memory_()[:10]}])
+    assert [step for step in range(8) if kept.of(step)] == [6, 7]

@@ -145,3 +145,19 @@ def test_curves_and_long_vectors_are_not_logged_point_by_point():
 
     found = engine().validate(Curves(), [torch.arange(101)])
     assert {name: value for name, value in found.items() if isinstance(value, float)} == {"val/top1": 1}
+
+
+@pytest.mark.parametrize(("isolates", "count"), [(True, 0), (False, 8)])
+def test_a_task_may_keep_its_metrics_over_evaluations(isolates, count):
+    class Counts(Net):
+        isolates_torchmetrics = isolates
+
+        def eval_step(self, batch):
+            self.seen.update(len(batch))
+            return self.step(batch)
+
+    task = Counts()
+    task.seen = pytest.importorskip("torchmetrics").SumMetric()
+    for _ in range(2):
+        engine().evaluate(task, [torch.arange(4.0)])
+    assert task.seen.sum_value == count

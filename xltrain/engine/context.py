@@ -42,7 +42,7 @@ from xltrain.engine.remote_copy import RemoteCopy
 from xltrain.engine.signals import SignalGuard
 from xltrain.engine.validation_data import MetricsByStep, ValidationData
 from xltrain.epochs import Policy
-from xltrain.errors import ConfigError, Interrupted, XltrainError
+from xltrain.errors import ConfigError, Interrupted, NonFiniteError, XltrainError
 from xltrain.hooks import Callback, EpochProgress, Run, Tracker
 from xltrain.settings import Fsdp, Limit, Settings
 from xltrain.storage.run_folder import RunFolder, lock_for_run
@@ -235,7 +235,7 @@ class RunContext:
     @contextlib.contextmanager
     def ending(self) -> Iterator[None]:
         """After the block, call every `on_end`. First log the rank and the activity of an error that doesn't say."""
-        self_explaining = XltrainError if self.run.world_size == 1 else ConfigError
+        self_explaining = XltrainError if self.run.world_size == 1 else (ConfigError, NonFiniteError)
         with self.hooks.calling_on_end():
             try:
                 yield

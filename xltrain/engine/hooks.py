@@ -288,11 +288,22 @@ def _hooks_of_task(task: Task, callbacks: Sequence[Callback]) -> set[str]:
         is_called = _is_called_by([task, *callbacks], task, name)
         if (is_called or name not in own_methods) and not _has_hooks_parameters(task, name):
             continue
-        if is_called:
+        others = [each for each in callbacks if not _means_its_own(each, name, task)]
+        if is_called and _is_called_by([task, *others], task, name):
             raise ConfigError(_called_twice(task, name))
         _check_signature(task, name)
         hooks.add(name)
     return hooks
+
+
+def _means_its_own(callback: Callback, name: str, task: Task) -> bool:
+    """Whether the callback has that hook too, which passes no call on, and shows no way to the task."""
+    members = [item for kind in _user_classes(callback) for item in vars(kind).items()]
+    own = [_names_used_by(member) for key, member in members if key == name]
+    if not own or any(name in used and "super" not in used for used in own):
+        return False
+    holds_task = any(each is task for each in vars(callback).values())
+    return not holds_task and not any("task" in _names_used_by(member) for _, member in members)
 
 
 def _is_callbacks_helper(callback: Callback, name: str, task: Task) -> bool:
@@ -347,7 +358,7 @@ def _called_twice(owner: object, name: str) -> str:
 
 
 def _user_classes(owner: object) -> list[type]:
-    built_in = ("xltrain.hooks", "xltrain.callbacks", "xltrain.trackers", "xltrain.lightning")
+    built_in = ("xltrain.hooks", "xltrain.callbacks", "xltrain.trackers", "xltrain.lightning", "xltrain.app.")
     return [kind for kind in type(owner).__mro__ if not (kind in Task.__mro__ or kind.__module__.startswith(built_in))]
 
 

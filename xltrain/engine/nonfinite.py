@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ NO_NORM = -math.inf
 
 MAX_KEPT_BYTES = 256 << 20
 _MAX_KEPT_SCARCE = 256
-"""Counts tensors from a DataLoader's workers, each of which holds a file descriptor, and each 64 KiB on a device."""
+"""Counts each 64 KiB on a device; and of workers' tensors, each one's file descriptor and each `_shared_unit`."""
 _MAX_DEPTH = 8
 
 _BATCH, _MASK, _WEIGHT, _LOSS, _GRADIENT = range(5)
@@ -65,7 +66,8 @@ class NonFiniteGuard:
         self._accel = context.accel
         self._last_skipped = 0
         self._pending: list[tuple[int, str, Scalar, Scalar, StepValues]] = []
-        self._kept = _KeptBatches()
+        self._shared_unit = _shared_unit()
+        self._kept = _KeptBatches(self._shared_unit)
         self._gradient: _Finding | None = None
         self._allowed: set[str] = set()
 
@@ -84,7 +86,7 @@ class NonFiniteGuard:
         """Check the updates whose results were still on the device."""
         if not self._pending:
             return
-        pending, kept, self._pending, self._kept = self._pending, self._kept, [], _KeptBatches()
+        pending, kept, self._pending, self._kept = self._pending, self._kept, [], _KeptBatches(self._shared_unit)
         numbers = iter(to_numbers(self._accel, [value for entry in pending for value in entry[2:4]]))
         for step, phase, _, _, values in pending:
             if what := self._fault(next(numbers), next(numbers)):
@@ -203,7 +205,8 @@ class _KeptBatches:
     They need no copy, as the readers have made one of any batch that its loader may overwrite.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shared_unit: int) -> None:
+        self._shared_unit = shared_unit
         self._steps: deque[tuple[int, list[Any], int, int]] = deque()
         self._bytes = self._scarce = 0
 
@@ -211,7 +214,7 @@ class _KeptBatches:
         steps = self._steps
         if steps and steps[-1][0] == step:  # Another phase.
             return
-        size, scarce = _cost_of(batches)
+        size, scarce = _cost_of(batches, self._shared_unit)
         steps.append((step, batches, size, scarce))
         self._bytes, self._scarce = self._bytes + size, self._scarce + scarce
         while len(steps) > 1 and (self._bytes > MAX_KEPT_BYTES or self._scarce > _MAX_KEPT_SCARCE):
@@ -242,19 +245,31 @@ def _origin(found: tuple[list[_Finding], ...], what: str, is_late: bool, has_bat
     return ranks_with(first), text
 
 
-def _cost_of(parts: Iterable[Any]) -> tuple[int, int]:
+def _shared_unit() -> int:
+    """So many bytes, that a process keeps at most 1/32 of the free shared memory. Docker gives workers only 64 MiB."""
+    try:
+        return max(shutil.disk_usage("/dev/shm").free // (32 * _MAX_KEPT_SCARCE), 1)
+    except OSError:
+        return MAX_KEPT_BYTES
+
+
+def _cost_of(parts: Iterable[Any], shared_unit: int) -> tuple[int, int]:
     """The bytes in these batches, or parts of one, and how much of `_MAX_KEPT_SCARCE` they use. It runs every step."""
     size = scarce = 0
     for part in parts:
         kind = type(part)
         if isinstance(part, Tensor):
-            own = part.numel() * part.itemsize
-            used = part.layout is torch.strided and part.is_shared() if part.is_cpu else 1 + (own >> 16)
+            own, used = part.numel() * part.itemsize, 0
+            if not part.is_cpu:
+                used = 1 + (own >> 16)
+            elif part.layout is torch.strided and part.is_shared():
+                used = 1 + part.untyped_storage().nbytes() // shared_unit
         elif kind is dict or (kind in (list, tuple) and part and not isinstance(part[0], ATOMS)):
-            own, used = _cost_of(part.values() if kind is dict else part)
+            own, used = _cost_of(part.values() if kind is dict else part, shared_unit)
         else:
             own = bytes_in(part)
-            _, used = _cost_of(each for each in columns(part, whole=is_external) if isinstance(each, Tensor))
+            tensors = (each for each in columns(part, whole=is_external) if isinstance(each, Tensor))
+            _, used = _cost_of(tensors, shared_unit)
         size, scarce = size + own, scarce + used
     return size, scarce
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -47,11 +49,7 @@ class Trial(xt.Callback):
         """Train for at most `steps` steps, from the weights of `resume` or `init`. `settings` are `Engine`'s."""
         job, config = self.job, self.job.config
         keywords = engine_keywords(job)
-        kept = [
-            each
-            for each in keywords["callbacks"]
-            if not isinstance(each, _LEFT_OUT) and type(each).on_save is xt.Callback.on_save
-        ]
+        kept = list(filter(_applies, keywords["callbacks"]))
         keywords |= dict.fromkeys(("max_epochs", "max_tokens", "max_time", "remote", "scheduler"))
         keywords |= {"max_steps": steps, "epoch": xt.Steps(steps), "callbacks": [self, *kept], "trackers": []}
         keywords |= {"fast_dev_run": False, "progress": False, "log_every_n_steps": 1, "num_sanity_val_steps": 0}
@@ -60,6 +58,7 @@ class Trial(xt.Callback):
         parts = JobParts(job)
         train, val = parts.required_data("train"), parts.data("val") if validates else None
         task = parts.task
+        _restrict_hooks(task)
         build = task.optimizers
         task.optimizers = lambda make: self.build_optimizers(task, build, make)  # type: ignore[method-assign]
         if config.resume is not None:
@@ -93,6 +92,27 @@ class Trial(xt.Callback):
                 group["lr"].fill_(lr * factor)
             else:
                 group["lr"] = lr * factor
+
+
+def _applies(callback: xt.Callback) -> bool:
+    return not isinstance(callback, _LEFT_OUT) and type(callback).on_save is xt.Callback.on_save
+
+
+def _restrict_hooks(task: Any) -> None:
+    """Leave out the task's own `on_save`, and those of its own callbacks that don't apply to a trial."""
+
+    def takes_run(name: str) -> bool:  # If not, it is a helper.
+        method = getattr(type(task), name, None)
+        names = list(inspect.signature(method).parameters) if inspect.isfunction(method) else []
+        return len(names) > 1 and names[1].lstrip("_") in ("run", "")
+
+    def callbacks(self: xt.Task, run: xt.Run) -> list[xt.Callback]:
+        return list(filter(_applies, type(task).callbacks(self, run)))
+
+    if takes_run("on_save"):
+        task.on_save = MethodType(xt.Callback.on_save, task)
+    if takes_run("callbacks") and list(inspect.signature(task.callbacks).parameters) == ["run"]:
+        task.callbacks = MethodType(callbacks, task)
 
 
 def as_phases(task: xt.Task, built: Any) -> list[xt.Phase]:

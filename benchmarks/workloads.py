@@ -135,7 +135,7 @@ def sft(options: Options) -> Iterator[Comparison]:
         yield Comparison(
             f"{heading}A Llama of width {width}, with 4 layers and SmolLM2's 49,152 tokens, on {chats} chats.",
             [
-                row("hand-written loop, logits for labelled tokens", arguments={"trainer": "by_hand", **work}),
+                row("hand-written loop: padded, logits for labelled tokens", arguments={"trainer": "by_hand", **work}),
                 row("`experiment=sft`", arguments={"trainer": "experiment", **work}),
                 row("TRL's `SFTTrainer`", arguments={"trainer": "trl", **work}, needs="trl", most_rounds=1),
             ],

@@ -364,6 +364,14 @@ class _Log:
             raise ConfigError(
                 f"Several loaders log {name!r} with add_dataloader_idx=False. Give each a name of its own."
             )
+        elif (
+            on_step not in (None, entry.on_step)
+            or on_epoch not in (None, entry.on_epoch)
+            or (reduce_fx != entry.reduction and reduction_name(reduce_fx) != entry.reduction)
+        ):
+            raise ConfigError(
+                f"{trainer.hook} logs {name!r} with another on_step, on_epoch or reduce_fx than before. Use two names."
+            )
         weight = 1
         if entry.on_epoch and entry.reduction == "mean" and entry.metric is None:
             weight = self._batch_size(name) if batch_size is None else batch_size

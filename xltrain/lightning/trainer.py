@@ -248,9 +248,8 @@ class Trainer(TrainerState):
                 raise ConfigError(f"{type(model).__name__} has no validation_step for val_dataloaders. Define it.")
             if val and self.num_sanity_val_steps:
                 task.lightning_hooks.sanity_check = lambda: self._sanity_check(task, val)
-            saves = bool(self.checkpoint_callbacks) or not self.barebones
             engine = self._engine(
-                callbacks=[*self._engine_callbacks, *([SnapshotTaker(self.writer)] if saves else [])],
+                callbacks=[*self._engine_callbacks, SnapshotTaker(self.writer)],
                 **self._budget(),
                 **self._training_limits(self.loaders("train")[0]),
                 limit_val_batches=self.limit_val_batches,

@@ -135,6 +135,8 @@ def test_the_harness_runs_each_contender_as_often_as_asked_and_shows_a_failure()
 def test_trainers_that_take_turns_do_the_same_work(capsys):
     assert main(["loop", "ddp", "--smoke", "--only", "xltrain"]) == 0
     rows = re.findall(r"^\| (.+?) \|.* (\d\.\d{4}) \|$", capsys.readouterr().out, re.MULTILINE)
+    adapter, its_loss = rows.pop(2)
+    assert "Trainer" in adapter and float(its_loss) == pytest.approx(float(rows[0][1]), abs=2e-4)
     assert [name for name, _ in rows] == ["plain loop", "xltrain", "hand-written DDP, fused optimizer", "xltrain"]
     assert float(rows[0][1]) == pytest.approx(float(rows[1][1]), abs=2e-4)
 

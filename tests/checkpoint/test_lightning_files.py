@@ -3,12 +3,15 @@
 import argparse
 import collections
 import copy
+import copyreg
 import enum
 import functools
 import importlib
 import os
+import pickle
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +26,7 @@ from torch.utils.data import DataLoader
 import xltrain as xt
 from xltrain._utils.shards import to_full_tensors
 from xltrain.checkpoint.formats import read_checkpoint, read_checkpoint_lazily
+from xltrain.checkpoint.state import UnreadableCheckpoint
 
 DATA = torch.arange(24.0).reshape(8, 3) / 10
 
@@ -164,6 +168,29 @@ def test_no_pickled_code_runs(protocol, tmp_path, monkeypatch):
         with pytest.raises(xt.ConfigError, match=r"its weight net\.0\.bias holds a .*pickled code"):
             xt.load(tmp_path / f"{index}.ckpt", task=Net())
     assert not marker.exists() and "marking" not in sys.modules
+
+
+def test_a_function_with_an_extension_code_is_not_called_or_replaced(tmp_path):
+    extension = (os.mkdir.__module__, "mkdir", 240)
+    copyreg.add_extension(*extension)
+    try:
+        file = save(tmp_path / "a.ckpt", Net().state_dict(), own=Calls(os.mkdir, str(tmp_path / "marker")))
+        for _ in range(2):  # The second time, pickle has the function in its cache.
+            read_checkpoint(file)
+            assert pickle.loads(pickle.dumps(os.mkdir)) is os.mkdir
+    finally:
+        copyreg.remove_extension(*extension)
+    assert not (tmp_path / "marker").exists()
+
+
+@pytest.mark.parametrize(("read", "own"), [(read_checkpoint, Outer()), (read_checkpoint_lazily, None)])
+def test_compressed_tensors_are_not_mapped(read, own, tmp_path):
+    file, packed = save(tmp_path / "a.ckpt", Net().state_dict(), own=own), tmp_path / "packed.ckpt"
+    with zipfile.ZipFile(file) as source, zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name))
+    with pytest.raises(UnreadableCheckpoint, match="compressed"):
+        read(packed)
 
 
 @settings(max_examples=25)

@@ -1,10 +1,11 @@
-"""The private functions that `torch.save` names in a pickle, for a reader that calls no others.
+"""The private functions that `torch.save` names in a pickle, and an unpickler, for a reader that calls no others.
 
 Saved files hold these names, so torch is unlikely to change them.
 """
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -29,3 +30,15 @@ def tensor_builders() -> dict[str, Callable[..., Any]]:
 
 WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
 """Its arguments are a function that builds the tensor, a class, that function's arguments, and the attributes."""
+
+
+class UnpicklerWithoutExtensions(pickle._Unpickler):
+    """Gets every class and function from `find_class`.
+
+    `pickle.Unpickler` takes one that is named by a `copyreg` extension code from a cache that the whole process shares.
+    """
+
+    append: Callable[[Any], None]
+
+    def get_extension(self, code: int) -> None:
+        self.append(self.find_class("copyreg", f"extension {code}"))

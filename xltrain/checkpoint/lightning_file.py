@@ -8,7 +8,6 @@ that it names. Nothing is imported. Then only the tensors in `state_dict` are bu
 
 from __future__ import annotations
 
-import pickle
 import types
 from collections import OrderedDict
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from typing import Any
 
 import torch
 
-from xltrain._compat.pickled_tensors import WITH_ATTRIBUTES, tensor_builders
+from xltrain._compat.pickled_tensors import WITH_ATTRIBUTES, UnpicklerWithoutExtensions, tensor_builders
 from xltrain._utils.serialization import mapping_like
 from xltrain.checkpoint.state import UnreadableCheckpoint
 
@@ -78,7 +77,7 @@ def _record_class(name: str) -> type[_Record]:
     return type("Record", (_Record,), {"name": name})
 
 
-class _InertUnpickler(pickle.Unpickler):
+class _InertUnpickler(UnpicklerWithoutExtensions):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict

@@ -54,9 +54,12 @@ def _load(path: Path, verify: bool, mmap: bool) -> object:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is not None:
                     raise UnreadableCheckpoint("it fails its checksum")
+        if mmap:
+            _refuse_compressed(path)
         try:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
         except pickle.UnpicklingError:
+            _refuse_compressed(path)
             weights = lightning_file.read_past_objects(path, mmap)
             if weights is None:
                 raise
@@ -67,3 +70,10 @@ def _load(path: Path, verify: bool, mmap: bool) -> object:
         if "weights_only" in str(error).lower():
             raise UnreadableCheckpoint("it holds pickled code") from error
         raise UnreadableCheckpoint("it is cut short, or no checkpoint") from error
+
+
+def _refuse_compressed(path: Path) -> None:
+    """When it maps a file, `torch.load` takes compressed bytes for a tensor's values."""
+    with zipfile.ZipFile(path) as archive:
+        if any("/data/" in each.filename and each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
+            raise UnreadableCheckpoint("its tensors have been compressed since torch.save wrote it")

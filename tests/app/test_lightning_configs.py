@@ -136,6 +136,13 @@ def test_what_a_module_saves_beside_its_weights_comes_back(project):
     assert project.lit.Shifted.load_from_checkpoint("run/export/model.ckpt").shift == 3
 
 
+@pytest.mark.parametrize("checkpoint", ["average", "ema"])
+def test_derived_weights_come_with_what_the_module_saved(project, checkpoint):
+    project.run("experiment=lit model._target_=lit.Shifted +callbacks.ema.decay=0.5 hydra.run.dir=run")
+    project.run(f"resume=run mode=test checkpoint={checkpoint}")
+    assert project.json("run/summary.json")["metrics"]["test/shift"] == xt.load("run", checkpoint).shift > 0
+
+
 def test_a_schedule_of_the_estimated_steps(project):
     project.run("experiment=lit model._target_=lit.Planned hydra.run.dir=run")
     module, _ = by_lightning(project.lit, project.lit.Planned, project.lit.Points())

@@ -22,6 +22,9 @@ from xltrain.checkpoint.state import LoadedCheckpoint, ranking_criterion
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run
 
+MODULE_HOOKS = "LightningHooks"
+"""The callback whose state has what a LightningModule's `on_save_checkpoint` adds."""
+
 _INITIAL_DIGESTS = "_xltrain_as_built"
 """An attribute of each module that has been in a fit: by name, the digests of its parameters that were frozen before.
 
@@ -189,6 +192,9 @@ def average_checkpoints(best: dict[str, Any], others: Iterator[dict[str, Any]]) 
         steps.append(state.get("step"))
     model.update({name: (total / len(steps)).to(model[name].dtype) for name, total in sums.items()})
     kept: dict[str, Any] = {key: best[key] for key in ("step", "epoch", "frozen") if key in best}
+    # What a LightningModule saves beside its weights is part of the model. Other callbacks' state may be large.
+    if MODULE_HOOKS in (best.get("callbacks") or {}):
+        kept["callbacks"] = {MODULE_HOOKS: best["callbacks"][MODULE_HOOKS]}
     return {**kept, "model": model, "averaged": steps}
 
 

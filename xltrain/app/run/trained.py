@@ -33,7 +33,7 @@ from xltrain.app.run.output import display_path
 from xltrain.app.run.project import find_project, inside_project
 from xltrain.checkpoint.resolve import CheckpointResolver
 from xltrain.checkpoint.state import LoadedCheckpoint
-from xltrain.checkpoint.weights import weights_to_load
+from xltrain.checkpoint.weights import MODULE_HOOKS, weights_to_load
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.model_state import Weights
 from xltrain.errors import ConfigError
@@ -127,7 +127,7 @@ def restore_module_entries(job: Job, task: xt.Task, checkpoint: str | None, stag
 
 def _module_entries(saved: LoadedCheckpoint) -> dict[str, Any] | None:
     """What `on_save_checkpoint` has left in one of our checkpoints, which `LightningHooks` keeps in its state."""
-    entries: dict[str, Any] | None = (saved.state.get("callbacks") or {}).get("LightningHooks", {}).get("extras")
+    entries: dict[str, Any] | None = (saved.state.get("callbacks") or {}).get(MODULE_HOOKS, {}).get("extras")
     return entries
 
 

@@ -20,6 +20,9 @@ class DataError(XltrainError, ValueError):
 class NonFiniteError(XltrainError):
     """A loss, a gradient or a weight is NaN or infinite. The text names the step, the tensor and the rank."""
 
+    in_batch = False
+    """Whether the step's batch held such values already."""
+
 
 class StallError(XltrainError):
     """A loader or another process kept this one waiting for longer than `timeout`."""

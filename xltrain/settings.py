@@ -94,6 +94,8 @@ class Settings:
         parse_duration("timeout", self.timeout)
         if self.remote is not None:
             values["remote"] = checked_url("remote", self.remote)
+        if autocast := {"bf16-mixed": "bf16", "16-mixed": "fp16"}.get(str(self.precision)):
+            raise ConfigError(f"precision={self.precision!r} is Lightning's name. Try precision={autocast}.")
         one_of("precision", self.precision, ("fp32", "bf16", "fp16", "bf16-true"))
         if not isinstance(self.channels_last, bool):
             raise ConfigError(f"channels_last={self.channels_last!r} must be true or false. Try channels_last=true.")

@@ -46,6 +46,13 @@ class Bowl(xt.Task):
         return make([{"params": [self.a]}, {"params": [self.b], "lr": slow}])
 
 
+class Spoilt(Bowl):
+    def step(self, batch):
+        if self.run.step == 70:
+            batch[1].fill_(torch.nan)
+        return super().step(batch)
+
+
 class Saver(xt.Callback):
     def on_save(self, run, snapshot):
         torch.save(snapshot.state["model"], "brought.pt")
@@ -134,6 +141,11 @@ def test_nan_on_two_processes_is_no_failure(project):
     project.run(f"{BOWL} +model.nan_above=0.1 accel.processes=2 hydra.run.dir=out")
     log = next(project.root.glob("out/find_lr/*.log")).read_text()
     assert "NaN" in log and "failed" not in log
+
+
+def test_nan_in_the_data_is_not_taken_for_divergence(project):
+    answer = project.run(BOWL.replace("Bowl", "Spoilt"), status=1)
+    assert "Mend the data" in answer.err and "optim.lr=" not in answer.out
 
 
 def test_noise_alone_gives_no_suggestion_and_no_divergence():

@@ -397,3 +397,8 @@ def test_a_worker_whose_trainer_dies_as_it_starts_exits():
     ranks = Ranks(1, killed_as_its_worker_starts)
     ranks.outcomes(60)
     assert ranks.exit_codes == [-signal.SIGKILL] and ranks.left_nothing()
+
+
+def test_lightnings_name_for_autocast_is_translated_in_the_refusal():
+    with pytest.raises(xt.ConfigError, match=r"Try precision=bf16\."):
+        xt.Engine(precision="bf16-mixed")

@@ -144,20 +144,21 @@ class NonFiniteGuard:
         by_rank = self._context.comm.all_gather((findings, plain is not None, self._save(step, plain)))
         found, were_kept, files = zip(*by_rank, strict=True)
         ranks, origin = _origin(found, what, is_late, all(were_kept))
+        in_batch = any(each.kind == _BATCH for findings in found for each in findings)
         if not all(were_kept):
             caveat = (
                 "The device was checked some steps later, and not all of that step's batches were still in memory to "
                 "be searched and saved: resume with log_every_n_steps=1."
             )
-        elif is_late and not any(each.kind == _BATCH for findings in found for each in findings):
+        elif is_late and not in_batch:
             caveat = "The device was checked after the update, so only accel=cpu can name a weight or a parameter."
         else:
             caveat = ""
-        parts = fault, origin, caveat, files[ranks[0]], "No such weights were saved."
-        raise NonFiniteError(
-            f"{' '.join(filter(None, parts))} Lower the learning rate, set gradient_clip_val, or check the data; "
-            'nonfinite="skip" leaves such steps out.'
-        )
+        remedy = "Mend the data" if in_batch else "Lower the learning rate, set gradient_clip_val, or check the data"
+        parts = fault, origin, caveat, files[ranks[0]], "No such weights were saved.", remedy
+        error = NonFiniteError(f'{" ".join(filter(None, parts))}; nonfinite="skip" leaves such steps out.')
+        error.in_batch = in_batch
+        raise error
 
     def _in_losses(self, phase: str, values: StepValues) -> list[_Finding]:
         loss_name = f"train/{phase}/loss" if phase else "train/loss"

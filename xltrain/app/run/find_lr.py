@@ -40,7 +40,9 @@ def find_lr(job: Job, accel: Accelerator, rank: int) -> int:
     with run_logging(rank):
         try:
             sweep.fit(accel, job.config.find_lr.steps, validates=False)
-        except xt.NonFiniteError:
+        except xt.NonFiniteError as error:
+            if error.in_batch and not sweep.ended_by:  # The curve would end for no fault of the rate.
+                raise
             sweep.ended_by = sweep.ended_by or "NaN"
         return sweep.report() if rank == 0 else 0
 

@@ -1,5 +1,6 @@
 """The same module under Lightning's Trainer and ours gives the same weights, logs, files and calls."""
 
+import functools
 import importlib
 import inspect
 from pathlib import Path
@@ -14,7 +15,7 @@ from tests.lightning_adapter.modules import Stream, classes, loader
 from xltrain.lightning import Trainer
 from xltrain.lightning.hooks import REFUSED_CALLBACKS, REFUSED_HOOKS
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 2}
 
 
@@ -109,6 +110,7 @@ HABITS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "name"),
     [*(("lightning.pytorch", name) for name in HABITS), *(("pytorch_lightning", name) for name in HABITS[1:4])],
@@ -121,6 +123,7 @@ def test_a_module_gives_what_it_gives_in_lightning(package, name, record_propert
     assert our_files == their_files
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.fixed_dictionaries(
@@ -149,6 +152,62 @@ def test_the_loops_settings_mean_the_same_in_any_combination(arguments, name, st
     largest_gap(*found)
 
 
+def in_both(pl, run):
+    """`run` takes a function that makes a trainer, and must give the same with Lightning's and ours."""
+    ours, theirs = (
+        run(functools.partial(kind, **QUIET, max_epochs=1, logger=False, default_root_dir=kind.__module__))
+        for kind in (Trainer, pl.Trainer)
+    )
+    assert ours == theirs
+    return ours
+
+
+@pytest.mark.parametrize("hook", ["model_eval", "start"])
+def test_hooks_can_keep_dropout_on_in_an_evaluation(pl, hook):
+    def run(make):
+        seen, module = [], classes(pl).Plain()
+
+        def note(*_):
+            seen.append((module.net.training, module.net[0].training, torch.is_grad_enabled()))
+
+        module.validation_step = module.test_step = module.predict_step = module.on_predict_epoch_end = note
+        for loop in ("validation", "test", "predict"):
+            setattr(module, f"on_{loop}_{hook}", module.net[0].train)
+        trainer = make()
+        trainer.fit(module, loader(8), loader(8))
+        trainer.test(module, loader(8), verbose=False)
+        trainer.predict(module, [loader(8), loader(8)])
+        return seen, [layer.training for layer in module.modules()]
+
+    assert set(in_both(pl, run)[0]) == {(hook == "model_eval", True, False)}
+
+
+def test_a_call_uses_no_data_of_an_earlier_call(pl):
+    class Doubles(classes(pl).Data):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] * 2, batch[1]
+
+    def run(make):
+        module, trainer = classes(pl).Reloads(), make()
+        sources = Doubles(), None, loader(8), None
+        return [round(trainer.validate(module, each, verbose=False)[0]["val_loss"], 4) for each in sources]
+
+    assert len(set(in_both(pl, run))) == 3
+
+
+@pytest.mark.slow
+def test_a_test_restores_the_callbacks_of_its_checkpoint_and_no_counters(pl):
+    def run(make):
+        first, seen, module = make(callbacks=pl.callbacks.EarlyStopping("train_loss")), [], classes(pl).Plain()
+        first.fit(module, loader())
+        note = pl.callbacks.LambdaCallback(on_load_checkpoint=lambda *_: seen.append("loaded"))
+        trainer = make(callbacks=[note, stopper := pl.callbacks.EarlyStopping("train_loss")])
+        trainer.test(module, loader(8), ckpt_path=first.checkpoint_callback.best_model_path, verbose=False)
+        return seen, round(float(stopper.best_score), 4), trainer.global_step
+
+    assert in_both(pl, run)[0] == ["loaded"]
+
+
 def hook_names(kind):
     return {name for name, each in vars(kind).items() if inspect.isfunction(each) and not name.startswith("_")}
 
@@ -164,6 +223,7 @@ def traced(base, names, calls):
     return type(base.__name__, (base,), {name: hook(name) for name in names})
 
 
+@pytest.mark.slow
 def test_every_hook_is_called_in_lightnings_order_or_refused(pl):
     hooks, made = pl.core.hooks, classes(pl)
     of_module = hook_names(hooks.ModelHooks) | hook_names(hooks.DataHooks) | hook_names(hooks.CheckpointHooks)
@@ -195,6 +255,7 @@ def test_every_hook_is_called_in_lightnings_order_or_refused(pl):
     }
 
 
+@pytest.mark.slow
 def test_the_lists_of_arguments_and_callbacks_are_lightnings(pl):
     for name in ("__init__", "fit", "validate", "test", "predict", "save_checkpoint"):
         ours, theirs = (inspect.signature(getattr(kind, name)).parameters for kind in (Trainer, pl.Trainer))

@@ -181,6 +181,33 @@ def test_uneven_processes_count_every_sample_once(tmp_path, workers):
         assert metrics[name] == others[name] == pytest.approx(alone[name].item()), name
 
 
+def synced_steps():
+    made = classes(importlib.import_module("lightning.pytorch"))
+
+    class Syncs(made.Plain):
+        def training_step(self, batch, batch_idx):
+            self.log("rows", float(len(batch[0])), sync_dist=True)
+            return self.loss(batch)
+
+    logger = made.Recorder()
+    Trainer(**QUIET | {"log_every_n_steps": 1}, max_epochs=1, logger=logger).fit(Syncs(), loader(21))
+    return [values["rows"] for _, values in logger.rows]
+
+
+def test_a_process_without_a_batch_adds_nothing_to_a_steps_value(tmp_path):
+    assert on_ranks(2, in_folder, tmp_path, synced_steps)[0] == [8, 5]
+
+
+def test_an_epochs_line_shows_no_value_of_the_epoch_before(pl):
+    class Logs(classes(pl).Plain):
+        def on_train_epoch_end(self):
+            self.log("number", float(self.current_epoch), prog_bar=True)
+
+    trainer = Trainer(**QUIET, max_epochs=2)
+    trainer.fit(Logs(), loader())
+    assert "train/number" not in trainer.run.metrics
+
+
 def test_a_plain_engine_trains_logs_resumes_and_exports(pl):
     made = classes(pl)
 

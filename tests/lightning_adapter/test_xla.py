@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from tests.lightning_adapter.modules import classes, loader
 from tests.lightning_adapter.test_against_lightning import QUIET
+from xltrain.experiments.mnist_data import sample
 from xltrain.lightning import Trainer
 
 pytestmark = [pytest.mark.xla, pytest.mark.filterwarnings("ignore")]
@@ -15,16 +16,13 @@ ON_XLA = {**QUIET, "accelerator": "xla_cpu", "devices": 8}
 
 
 class Digits(IterableDataset):
-    """MNIST's shapes, with no length and no care for workers. Each digit has a bright row of its own."""
+    """The bundled MNIST, with no length and no care for workers."""
 
-    def __init__(self, count):
-        self.count = count
+    def __init__(self, split, count):
+        self.digits, self.count = sample(split), count
 
     def __iter__(self):
-        for index in range(self.count):
-            image = torch.rand(1, 28, 28, generator=torch.Generator().manual_seed(index))
-            image[0, index % 10] += 1
-            yield image, index % 10
+        return (self.digits[index] for index in range(self.count))
 
 
 class DynamicBatches(IterableDataset):
@@ -87,9 +85,9 @@ def test_a_classifier_on_a_stream_without_a_length(pl):
         val_check_interval=100,
         callbacks=counts.callback,
     )
-    trainer.fit(module, DataLoader(Digits(2400), 8, num_workers=4), DataLoader(Digits(64), 16, num_workers=4))
+    trainer.fit(module, DataLoader(Digits("train", 2400), 8, num_workers=4), DataLoader(Digits("test", 64), 16, num_workers=4))
     assert module.validated == list(range(0, 1001, 100))
-    assert trainer.callback_metrics["val_acc"] > 0.9
+    assert trainer.callback_metrics["val_acc"] > 0.75
     first, second, last = counts.found
     assert second[0] - first[0] == 40, "a step is one execution"
     assert last[1] == first[1], "later epochs compile nothing"

@@ -141,4 +141,4 @@ class TrainerInternals:
 
     @property
     def _data_connector(self: Any) -> Any:
-        return SimpleNamespace(_datahook_selector=SimpleNamespace(get_instance=self.batch_hook_owner))
+        return SimpleNamespace(_datahook_selector=SimpleNamespace(get_instance=self.data_hook_owner))

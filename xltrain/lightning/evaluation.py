@@ -46,7 +46,7 @@ class LightningEvaluation(Callback):
         self._eval_batches = 0
         if trainer.has_stepped:
             trainer.call("on_validation_model_zero_grad")
-        trainer.call(f"on_{loop}_model_eval")
+        self._steps.call_model_eval(loop)
         trainer.results = Results(self._module, run.accel, trainer.values, training=False)
         with torch.no_grad():
             trainer.call(f"on_{loop}_start")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from xltrain import Callback, ConfigError, Run
 from xltrain._compat import lightning as compat
 from xltrain.lightning import data
@@ -15,7 +17,7 @@ from xltrain.lightning.metrics import (
     own_metric_state,
 )
 from xltrain.lightning.state import TrainerState
-from xltrain.lightning.steps import ModuleSteps
+from xltrain.lightning.steps import Modes, ModuleSteps, set_modes
 from xltrain.lightning.training import LightningTraining
 
 _FUNCTIONS = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
@@ -33,6 +35,8 @@ class LightningHooks(Callback):
         self.steps = ModuleSteps(trainer)
         self.evaluation = LightningEvaluation(trainer, self.steps)
         self.training = LightningTraining(trainer, self.steps, None)
+        self._predict_modes: Modes = {}
+        """As the first hooks of a prediction have left them. The engine sets the modes anew for each loader."""
         self._stage: str | None = None
         """The stage that has been set up, until its teardown."""
         self._outer_run: Run | None = None
@@ -120,10 +124,25 @@ class LightningHooks(Callback):
                 if metric.dist_sync_fn is None:
                     metric.dist_sync_fn = own_metric_state if run.accel.one_program else gather_metric_states
         if run.stage == "predict":
-            trainer.set_stage("predict")
-            if self.predict_loader in (None, "0"):
-                for name in ("on_predict_model_eval", "on_predict_start", "on_predict_epoch_start"):
-                    trainer.call(name)
+            self._begin_predicting()
+
+    @torch.no_grad()
+    def _begin_predicting(self) -> None:
+        self.trainer.set_stage("predict")
+        if self.predict_loader in (None, "0"):
+            self.steps.call_model_eval("predict")
+            self.trainer.call("on_predict_start")
+            self.trainer.call("on_predict_epoch_start")
+            self._predict_modes = self.steps.modes()
+        set_modes(self._predict_modes)
+
+    @torch.no_grad()
+    def _end_predicting(self) -> None:
+        restored = self.steps.modes()
+        set_modes(self._predict_modes)
+        self.trainer.call("on_predict_epoch_end")
+        self.trainer.call("on_predict_end")
+        set_modes(restored)
 
     def on_end(self, run: Run, error: BaseException | None) -> None:
         trainer = self.trainer
@@ -137,8 +156,7 @@ class LightningHooks(Callback):
             trainer.call("on_train_end")
             trainer.call("on_fit_end")
         elif error is None and run.stage == "predict" and self.predict_loader == self.last_predict_loader:
-            trainer.call("on_predict_epoch_end")
-            trainer.call("on_predict_end")
+            self._end_predicting()
         trainer.set_stage(None)
         if not trainer.leads:
             if error is None:

@@ -149,6 +149,12 @@ class Results:
         else:
             entry.accumulate(scalar, weight)
 
+    def forget_batch_values(self) -> None:
+        """This process has had no batch in the step, so its last one's values must not count again."""
+        for entry in self.entries.values():
+            if entry.in_batch:
+                entry.last = None
+
     def latest_steps(self, loader: int | None = None) -> list[tuple[Entry, Scalar]]:
         """The latest value of each entry with `on_step`, unread."""
         entries = self.entries.values()

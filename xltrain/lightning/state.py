@@ -78,6 +78,8 @@ class TrainerState(compat.TrainerInternals):
         self.current_epoch = 0
         # The rest is the adapter's own.
         self.run: Run | None = None
+        self.uses_datamodule = True
+        """False if `datamodule` is an earlier call's. As in Lightning, its loaders and batch hooks then don't apply."""
         self.device = torch.device("cpu")
         self.writer = CheckpointWriter(self)
         self.values = Values()
@@ -147,9 +149,9 @@ class TrainerState(compat.TrainerInternals):
         self.hook = outer
         return result
 
-    def batch_hook_owner(self, name: str) -> Any:
-        """Whose batch transfer hook applies: the DataModule's wins."""
-        return self.datamodule if overrides(self.datamodule, name) else self.lightning_module
+    def data_hook_owner(self, name: str) -> Any:
+        """Whose loader or batch transfer hook applies: the DataModule's wins."""
+        return self.datamodule if self.uses_datamodule and overrides(self.datamodule, name) else self.lightning_module
 
     def set_stage(self, stage: str | None) -> None:
         self.state.stage = stage and self.package.trainer.states.RunningStage(stage)

@@ -96,7 +96,9 @@ class LightningTask(Task):
 
     def train(self, mode: bool = True) -> LightningTask:
         """The module's `train`."""
-        self.training = mode
+        self.training, steps = mode, self.lightning_hooks.steps
+        if not mode:
+            steps.modes_before_eval = steps.modes()
         self.lightning_module.train(mode)
         return self
 

@@ -122,7 +122,7 @@ class Trainer(TrainerState):
         self._shard = "auto" if use_distributed_sampler else "self"
         self._detect_anomaly, self._sync_batchnorm = detect_anomaly, sync_batchnorm
         self._sources: dict[str, Any] = {}
-        """The loaders that have been passed as arguments, by split."""
+        """The loaders that the present call has as arguments, by split."""
         self._seed = 0
         self._has_fitted = False
         self._start_devices(accelerator, devices, num_nodes)
@@ -405,8 +405,8 @@ class Trainer(TrainerState):
         if datamodule is not None:
             if given:
                 raise ConfigError("Both loaders and a datamodule were passed. Leave one of them out.")
-            self.datamodule, self._sources = datamodule, {}
-        self._sources |= given
+            self.datamodule = datamodule
+        self._sources, self.uses_datamodule = given, datamodule is not None
         for split in loaders:
             setattr(self, "train_dataloader" if split == "train" else f"{split}_dataloaders", self._sources.get(split))
 
@@ -414,8 +414,8 @@ class Trainer(TrainerState):
         """The split's loaders: the arguments', else the DataModule's, else the module's."""
         hook = f"{split}_dataloader"
         attribute = hook if split == "train" else hook + "s"
-        owner = next((each for each in (self.datamodule, self.lightning_module) if overrides(each, hook)), None)
-        if getattr(self, attribute) is None and owner is not None:
+        owner = self.data_hook_owner(hook)
+        if getattr(self, attribute) is None and overrides(owner, hook):
             setattr(self, attribute, getattr(owner, hook)())
         loaders = self.loaders(split)
         if required and not loaders:
@@ -513,17 +513,16 @@ class Trainer(TrainerState):
                 f"saved in mid-step or with save_weights_only. Fit {type(module).__name__}.load_from_checkpoint(path)."
             )
         self.writer.run_state = None
-        self.writer.load_datamodule_state(checkpoint)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
-        self.current_epoch = checkpoint.get("epoch", self.current_epoch)
-        self.global_step = checkpoint.get("global_step", self.global_step)
+        self.writer.load_datamodule_state(checkpoint)
+        if "callbacks" in checkpoint:
+            for callback in self.callbacks:
+                callback.on_load_checkpoint(self, module, checkpoint)
+            self.writer.load_callback_states(checkpoint["callbacks"])
         if stack is None:
             return None
-        self.current_epoch = checkpoint[RUN_KEY]["epoch"]
-        for callback in self.callbacks:
-            callback.on_load_checkpoint(self, module, checkpoint)
-        self.writer.load_callback_states(checkpoint["callbacks"])
+        self.current_epoch, self.global_step = checkpoint[RUN_KEY]["epoch"], checkpoint["global_step"]
         self._seed = checkpoint[RUN_KEY]["settings"]["seed"]
         path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xltrain-")), Path(self.ckpt_path).name)
         path = path.with_suffix(".pt")

@@ -187,6 +187,8 @@ class LightningTraining(Callback):
             schedulers.advance(trainer, "step", batches, plateau=False)
             if is_last:
                 schedulers.advance(trainer, "epoch", trainer.current_epoch + 1, plateau=False)
+        if self._unfinished is None and trainer.training_results is not None:
+            trainer.training_results.forget_batch_values()
         arguments = self._unfinished or ({}, None, batches - 1)
         if self._batch_ends and run.world_size > 1 and not processes.on_all(self._unfinished is not None):
             self._end_uneven_step()
@@ -253,8 +255,9 @@ class LightningTraining(Callback):
         trainer.log_metrics(
             {entry.full_name("epoch"): value for entry, value in results.epoch.values() if entry.logger}
         )
-        for entry, value in results.epoch.values():
-            self._forward(run, entry, "epoch", value)
+        if not trainer.leads:  # The progress bar has closed this epoch, and would show them as the next one's.
+            for entry, value in results.epoch.values():
+                self._forward(run, entry, "epoch", value)
         results.reset()
         trainer.current_epoch += 1
         trainer.has_stepped = False
@@ -323,6 +326,12 @@ class LightningTraining(Callback):
     def _restore_metrics(self, state: dict[str, Any]) -> None:
         trainer, results = self.trainer, self.trainer.training_results
         assert results is not None
+        if state["processes"] > 1 and state["processes"] != processes.world_size() and state["results"]:
+            assert trainer.run is not None
+            trainer.run.warn(
+                f"The checkpoint is from the middle of an epoch on {state['processes']} processes, so this epoch's "
+                "training metrics lack the earlier batches of all but the first. Resume on as many to have them."
+            )
         # On another number of processes, each is given the state of rank 0, whose sums must count only once.
         if state["processes"] == processes.world_size() or processes.rank() == 0:
             results.load_state_dict(state["results"])

@@ -208,6 +208,17 @@ def test_a_test_restores_the_callbacks_of_its_checkpoint_and_no_counters(pl):
     assert in_both(pl, run)[0] == ["loaded"]
 
 
+@pytest.mark.slow
+def test_a_hook_can_turn_clipping_on(pl):
+    def run(make):
+        module = classes(pl).Plain()
+        module.on_train_start = lambda: setattr(module.trainer, "gradient_clip_val", 0.01)
+        make().fit(module, loader())
+        return round(module.scale.item(), 5)
+
+    in_both(pl, run)
+
+
 def hook_names(kind):
     return {name for name, each in vars(kind).items() if inspect.isfunction(each) and not name.startswith("_")}
 

@@ -294,6 +294,17 @@ def test_a_habit_that_is_not_served_is_refused_before_training(pl, name):
         Trainer(**QUIET).fit(type("Module", (classes(pl).Plain,), {name: member})(), loader())
 
 
+@pytest.mark.parametrize("name", ["optimizers", "callbacks"])
+def test_a_list_that_a_hook_changes_in_vain_is_refused(pl, name):
+    def change(trainer, module, *_):
+        new = module.configure_optimizers() if name == "optimizers" else pl.Callback()
+        getattr(trainer, name)[0] = new
+
+    trainer = Trainer(**QUIET, max_epochs=1, callbacks=pl.callbacks.LambdaCallback(on_train_batch_end=change))
+    with pytest.raises(xt.ConfigError, match=rf"trainer\.{name}"):
+        trainer.fit(classes(pl).Plain(), loader())
+
+
 def test_other_refusals_say_what_is_missing(pl):
     with pytest.raises(xt.ConfigError, match="StochasticWeightAveraging"):
         Trainer(callbacks=pl.callbacks.StochasticWeightAveraging(0.1))

@@ -85,7 +85,9 @@ def test_a_classifier_on_a_stream_without_a_length(pl):
         val_check_interval=100,
         callbacks=counts.callback,
     )
-    trainer.fit(module, DataLoader(Digits("train", 2400), 8, num_workers=4), DataLoader(Digits("test", 64), 16, num_workers=4))
+    trainer.fit(
+        module, DataLoader(Digits("train", 2400), 8, num_workers=4), DataLoader(Digits("test", 64), 16, num_workers=4)
+    )
     assert module.validated == list(range(0, 1001, 100))
     assert trainer.callback_metrics["val_acc"] > 0.75
     first, second, last = counts.found

@@ -1,4 +1,4 @@
-"""`TrainerState`: what a module and its callbacks see as `trainer`. It calls their hooks and serves `self.log`.
+"""`TrainerState`: what a module and its callbacks see as `trainer`. It calls their hooks.
 
 `Trainer` is a subclass. Under a plain `Engine`, a `LightningTask` makes one of its own.
 """
@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from xltrain import ConfigError, Run
 from xltrain._compat import lightning as compat
@@ -20,7 +19,9 @@ from xltrain.lightning import processes
 from xltrain.lightning.checkpoints import CheckpointWriter
 from xltrain.lightning.data import as_loaders, count_batches
 from xltrain.lightning.hooks import check_callback, is_a, overrides
-from xltrain.lightning.metrics import Entry, Results, Values, batch_size, reduction_name
+from xltrain.lightning.log import Log
+from xltrain.lightning.metrics import Results, Values
+from xltrain.lightning.strategy import Strategy
 
 Count = int | float
 """A number of batches, which is infinite for data without a length."""
@@ -38,7 +39,7 @@ class TrainerState(compat.TrainerInternals):
         self.package = package
         """`lightning.pytorch` or `pytorch_lightning`."""
         self.state = package.trainer.states.TrainerState()
-        self.strategy = _Strategy(self)
+        self.strategy = Strategy(self)
         self.precision_plugin = package.plugins.Precision()
         self.profiler = package.profilers.PassThroughProfiler()
         self.lightning_module: Any = None
@@ -114,7 +115,7 @@ class TrainerState(compat.TrainerInternals):
         self.lightning_module, self.datamodule, module.trainer = module, datamodule, self
         if datamodule is not None:
             datamodule.trainer = self
-        vars(module)["log"] = _Log(module, self)
+        vars(module)["log"] = Log(module, self)
 
     def attach_callbacks(self) -> None:
         """Add the module's `configure_callbacks`, which replace the trainer's of the same class."""
@@ -300,155 +301,3 @@ class TrainerState(compat.TrainerInternals):
     is_global_zero = property(lambda self: processes.rank() == 0)
     num_nodes = property(lambda self: self.world_size // int(os.environ.get("LOCAL_WORLD_SIZE", self.world_size)))
     node_rank = property(lambda self: self.global_rank // (self.world_size // self.num_nodes))
-
-
-class _Log:
-    """Stands in for `module.log`, which costs as much as a small step. Copies of the module get Lightning's back."""
-
-    def __init__(self, module: Any, trainer: TrainerState) -> None:
-        self._module, self._trainer = module, trainer
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (type(self._module).log, self._module)
-
-    def __call__(
-        self,
-        name: str,
-        value: Any,
-        prog_bar: bool = False,
-        logger: bool | None = None,
-        on_step: bool | None = None,
-        on_epoch: bool | None = None,
-        reduce_fx: Any = "mean",
-        enable_graph: bool = False,
-        sync_dist: bool = False,
-        sync_dist_group: Any = None,
-        add_dataloader_idx: bool = True,
-        batch_size: Any = None,
-        metric_attribute: str | None = None,
-        rank_zero_only: bool = False,
-    ) -> None:
-        module, trainer = self._module, self._trainer
-        if compat.trainer_of(module) is not trainer:  # Lightning's own trainer has taken the module over.
-            given = {key: each for key, each in locals().items() if key not in ("self", "module", "trainer")}
-            type(module).log(module, **given)
-            return
-        results = trainer.results
-        if trainer.barebones or trainer.run is None:
-            return
-        if results is None:
-            compat.logging_levels(trainer.package.__name__, trainer.hook or "setup", on_step, on_epoch)
-            return
-        loader = trainer.loader_index
-        key = trainer.hook, name, loader if add_dataloader_idx else None
-        entry = results.entries.get(key)
-        if entry is None:
-            if enable_graph or sync_dist_group is not None:
-                argument = "enable_graph" if enable_graph else "sync_dist_group"
-                raise ConfigError(f"xltrain doesn't serve self.log({name!r}, {argument}=...). Leave it out.")
-            on_step, on_epoch = compat.logging_levels(trainer.package.__name__, trainer.hook, on_step, on_epoch)
-            if not (on_step or on_epoch):
-                raise ConfigError(f"self.log({name!r}) has neither on_step nor on_epoch, so it logs nothing. Set one.")
-            entry = results.entries[key] = Entry(
-                name,
-                on_step,
-                on_epoch,
-                reduction_name(reduce_fx),
-                logger=logger is not False,
-                prog_bar=prog_bar,
-                sync_dist=sync_dist and not rank_zero_only,
-                in_batch=trainer.batch is not None,
-                loader=loader,
-                suffix=f"/dataloader_idx_{loader}" if add_dataloader_idx and loader is not None else "",
-                metric=self._metric_name(name, value) if isinstance(value, torch.nn.Module) else None,
-            )
-        elif entry.loader != loader:
-            raise ConfigError(
-                f"Several loaders log {name!r} with add_dataloader_idx=False. Give each a name of its own."
-            )
-        elif (
-            on_step not in (None, entry.on_step)
-            or on_epoch not in (None, entry.on_epoch)
-            or (reduce_fx != entry.reduction and reduction_name(reduce_fx) != entry.reduction)
-        ):
-            raise ConfigError(
-                f"{trainer.hook} logs {name!r} with another on_step, on_epoch or reduce_fx than before. Use two names."
-            )
-        weight = 1
-        if entry.on_epoch and entry.reduction == "mean" and entry.metric is None:
-            weight = self._batch_size(name) if batch_size is None else batch_size
-        results.add(entry, value, weight)
-
-    def _batch_size(self, name: str) -> int:
-        batch = self._trainer.batch
-        size = 1 if batch is None else batch_size(batch)
-        if size is None:
-            raise ConfigError(f"self.log({name!r}) finds no tensor in the batch to tell its size. Pass batch_size=.")
-        return size
-
-    def _metric_name(self, name: str, metric: torch.nn.Module) -> str:
-        for attribute, each in self._module.named_modules():
-            if each is metric:
-                return attribute  # type: ignore[no-any-return]
-        raise ConfigError(
-            f"The metric logged as {name!r} is no part of the module. Assign it to an attribute in __init__."
-        )
-
-
-class _Strategy:
-    """`trainer.strategy`: its collectives and its device. The engine does the rest of a strategy's work."""
-
-    def __init__(self, trainer: TrainerState) -> None:
-        self._trainer = trainer
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("world_size", "global_rank", "local_rank", "is_global_zero", "optimizers", "lightning_module"):
-            return getattr(self._trainer, name)
-        if name == compat.STRATEGY_OPTIMIZERS:
-            return self._trainer.optimizers
-        raise AttributeError(f"xltrain doesn't serve trainer.strategy.{name}, as it has no strategy. Do without it.")
-
-    @property
-    def root_device(self) -> torch.device:
-        return self._trainer.device
-
-    def barrier(self, name: str | None = None) -> None:
-        processes.barrier()
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return processes.broadcast(obj, src)
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        decisions = processes.all_gather(bool(decision))
-        return min(decisions) if all else max(decisions)
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """The processes' tensors, stacked. As in Lightning, one process gets its tensor back as it is."""
-        run = self._trainer.run
-        if processes.world_size() == 1:
-            return tensor
-        if group is not None and group is not torch.distributed.group.WORLD:
-            raise ConfigError(
-                "xltrain doesn't serve all_gather(group=...). Leave it out, to gather from all processes."
-            )
-        tensor = tensor if sync_grads else tensor.detach()
-        if run is not None and run.accel.one_program:
-            return tensor[None]
-        if run is not None and self._trainer.in_step:
-            return run.gather(tensor[None])
-        parts = processes.all_gather(tensor.detach().cpu())
-        if len({part.shape for part in parts}) > 1:
-            raise ConfigError(
-                f"all_gather stacks tensors of one shape, but was given {[list(part.shape) for part in parts]}: "
-                "xltrain repeats no sample to even them out. Gather sums and counts, or use a torchmetrics CatMetric."
-            )
-        return torch.stack(parts).to(tensor.device)
-
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: str = "mean") -> Any:
-        if processes.world_size() == 1 or not isinstance(tensor, Tensor):
-            return tensor
-        name = reduction_name(reduce_op)
-        return getattr(self.all_gather(tensor, group), {"min": "amin", "max": "amax"}.get(name, name))(0)
-
-    def remove_checkpoint(self, filepath: str | os.PathLike[str]) -> None:
-        self._trainer.writer.remove(os.fspath(filepath))

@@ -6,6 +6,7 @@ pass run when the next batch of that update begins, and those of the last batch 
 
 from __future__ import annotations
 
+import copy
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -26,7 +27,11 @@ from xltrain.lightning.metrics import (
 from xltrain.lightning.state import TrainerState
 from xltrain.lightning.steps import ModuleSteps
 
-_FIXED_SETTINGS = ("max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches", "limit_val_batches")
+_FIXED = (
+    *("max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches", "limit_val_batches"),
+    *("optimizers", "callbacks"),
+)
+"""The trainer's attributes whose change during a fit would have no effect."""
 
 
 class LightningTraining(Callback):
@@ -35,8 +40,8 @@ class LightningTraining(Callback):
     def __init__(self, trainer: TrainerState, steps: ModuleSteps, sanity_check: Callable[[], object] | None) -> None:
         self.trainer, self._steps, self._module = trainer, steps, trainer.lightning_module
         self._sanity_check = sanity_check
-        self._fixed_settings = {name: getattr(trainer, name) for name in _FIXED_SETTINGS}
-        self._clips = bool(trainer.gradient_clip_val) or overrides(self._module, "configure_gradient_clipping")
+        self._fixed: dict[str, Any] = {}
+        self._has_clipping_hook = overrides(self._module, "configure_gradient_clipping")
         # These hold collectives, so they run once for each update, also on a process that has had no batch.
         batch_ends = trainer.hooks("on_train_batch_end")
         self._step_ends = [pair for pair in batch_ends if is_a(pair[0], "Checkpoint", "Timer")]
@@ -58,6 +63,7 @@ class LightningTraining(Callback):
         trainer.optimizers = run.optimizers
         trainer.training_results = Results(self._module, run.accel, trainer.values, training=True)
         trainer.global_step, trainer.current_epoch, trainer.should_stop = run.step, run.epoch, False
+        self._fixed = {name: copy.copy(getattr(trainer, name)) for name in _FIXED}
         trainer.call("on_fit_start")
         if run.resumed_from is None:
             self._begin_training(run)
@@ -91,8 +97,11 @@ class LightningTraining(Callback):
         trainer = self.trainer
         trainer.current_epoch, trainer.epoch_batches, trainer.has_stepped = run.epoch, 0, False
         trainer.call("on_train_epoch_start")
-        for name, value in self._fixed_settings.items():
-            if getattr(trainer, name) != value:
+        self._refuse_changes()
+
+    def _refuse_changes(self) -> None:
+        for name, value in self._fixed.items():
+            if getattr(self.trainer, name) != value:
                 raise ConfigError(f"A hook has changed trainer.{name}, but it is fixed once fit begins. Set it before.")
 
     def training_step(self, batch: Any) -> Out:
@@ -160,7 +169,7 @@ class LightningTraining(Callback):
         if run.world_size > 1 or (self._unfinished is not None and self._unfinished[0]):
             trainer.call("on_after_backward")
         trainer.call("on_before_optimizer_step", optimizer)
-        if self._clips:
+        if trainer.gradient_clip_val or self._has_clipping_hook:
             trainer.hook = "configure_gradient_clipping"
             self._module.configure_gradient_clipping(
                 optimizer,
@@ -241,6 +250,7 @@ class LightningTraining(Callback):
     def on_epoch_end(self, run: Run, ended_by: str) -> None:
         trainer, results = self.trainer, self.trainer.training_results
         assert results is not None
+        self._refuse_changes()
         trainer.has_stepped = True
         results.publish_steps(results.latest_steps(), together=True)
         hooks = trainer.hooks("on_train_epoch_end")

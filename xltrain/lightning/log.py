@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -11,14 +11,11 @@ from xltrain import ConfigError
 from xltrain._compat import lightning as compat
 from xltrain.lightning.metrics import Entry, batch_size, reduction_name
 
-if TYPE_CHECKING:
-    from xltrain.lightning.state import TrainerState
-
 
 class Log:
     """Stands in for `module.log`, which costs as much as a small step. Copies of the module get Lightning's back."""
 
-    def __init__(self, module: Any, trainer: TrainerState) -> None:
+    def __init__(self, module: Any, trainer: Any) -> None:
         self._module, self._trainer = module, trainer
 
     def __reduce__(self) -> tuple[Any, ...]:

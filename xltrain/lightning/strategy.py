@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,14 +13,11 @@ from xltrain._compat import lightning as compat
 from xltrain.lightning import processes
 from xltrain.lightning.metrics import reduction_name
 
-if TYPE_CHECKING:
-    from xltrain.lightning.state import TrainerState
-
 
 class Strategy:
     """`trainer.strategy`: its collectives and its device. The engine does the rest of a strategy's work."""
 
-    def __init__(self, trainer: TrainerState) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
     def __getattr__(self, name: str) -> Any:

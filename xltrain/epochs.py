@@ -29,12 +29,18 @@ class Steps:
 
     Args:
         steps: The steps of each epoch, 1 or more.
+        one_pass: Whether an epoch also ends once it has read a whole pass, so that shorter data doesn't repeat in it.
     """
 
     steps: int
+    one_pass: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "steps", checked_int("epoch.steps", self.steps, 1))
+
+    def __repr__(self) -> str:
+        # Checkpoints store this text, and a resumed run compares it.
+        return f"Steps(steps={self.steps}{', one_pass=True' if self.one_pass else ''})"
 
 
 @dataclass(frozen=True)

@@ -342,6 +342,13 @@ class Callback:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the `state` that `state_dict` returned."""
 
+    def merge_state_dicts(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        """On a resume on another number of processes, what each loads, given the earlier ranks' `states`."""
+        return states[0]
+
+    def load_evaluation_state(self, state: dict[str, Any]) -> None:
+        """An evaluation or a prediction is about to load a checkpoint's weights. `state` is rank 0's from that one."""
+
 
 class Tracker:
     """Sends a run's logs to an experiment tracker. It gets all that TensorBoard gets, on rank 0 only.

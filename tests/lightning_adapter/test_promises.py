@@ -140,6 +140,61 @@ def test_epochs_go_on_through_a_stream(pl):
     assert torch.cat([inputs for _, inputs in seen]).equal(samples(37, 0).tensors[0][:36])
 
 
+@pytest.mark.parametrize("limit", [10, 11, 100])
+def test_a_stream_shorter_than_the_limit_is_one_pass_an_epoch_as_in_lightning(pl, limit):
+    def fit(kind):
+        module, trainer = classes(pl).Metrics(), kind(**QUIET, max_epochs=2, limit_train_batches=limit, logger=False)
+        trainer.fit(module, DataLoader(Stream(37), 4))
+        return module.state_dict(), trainer.global_step
+
+    (ours, steps), (theirs, expected) = fit(Trainer), fit(pl.Trainer)
+    assert steps == expected == 20 and largest_gap(ours, theirs) <= 1e-6
+
+
+def counted_epoch(path=None):
+    """Its weights stand still, so the epoch's metrics are the same on any number of processes."""
+    pl = importlib.import_module("lightning.pytorch")
+
+    class Counts(classes(pl).Metrics):
+        def training_step(self, batch, batch_idx):
+            self.log("rows", float(len(batch[0])), on_step=False, on_epoch=True, reduce_fx="sum")
+            self.log("mean", batch[0].mean(), on_step=False, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+    saver = pl.callbacks.ModelCheckpoint("later" if path else "first", "{step}", save_top_k=-1, every_n_train_steps=2)
+    trainer = Trainer(**{**QUIET, "devices": "auto"}, max_epochs=1, callbacks=[saver], logger=False)
+    trainer.fit(Counts(), DataLoader(samples(37, 0), 4), ckpt_path=path)
+    return [trainer.callback_metrics[name].item() for name in ("rows", "mean", "acc_epoch")]
+
+
+def test_an_epochs_metrics_survive_a_resume_on_another_number_of_processes(tmp_path):
+    whole, *_ = on_ranks(3, in_folder, tmp_path, counted_epoch)
+    assert whole[0] == 37
+    assert counted_epoch("first/step=2.ckpt") == pytest.approx(whole)
+    assert on_ranks(2, in_folder, tmp_path, counted_epoch, "first/step=2.ckpt") == [pytest.approx(whole)] * 2
+
+
+def test_an_engine_evaluates_a_checkpoint_with_what_the_module_saved_beside_it(pl):
+    class Thresholded(classes(pl).Plain):
+        threshold = 0.0
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["threshold"] = 0.7
+
+        def on_load_checkpoint(self, checkpoint):
+            self.threshold = checkpoint["threshold"]
+
+        def test_step(self, batch, batch_idx):
+            self.log("threshold", self.threshold)
+
+    engine = xt.Engine(accel="cpu", max_steps=1, run_dir="run", progress=False)
+    engine.fit(LightningTask(Thresholded()), loader())
+    assert engine.evaluate(LightningTask(Thresholded()), loader(), "last")["threshold"] == pytest.approx(0.7)
+
+
 def uneven_run(workers):
     """Some process lacks the last training batch, and all of the validation's."""
     pl, seen = importlib.import_module("lightning.pytorch"), []
@@ -274,7 +329,7 @@ def test_lightnings_own_callbacks_and_loggers_run(pl, name):
 @pytest.mark.parametrize(
     "arguments",
     [
-        *({"strategy": "ddp"}, {"profiler": "simple"}, {"plugins": [object()]}, {"model_registry": "name"}),
+        *({"strategy": "ddp"}, {"profiler": "simple"}, {"plugins": ["a plugin"]}, {"model_registry": "name"}),
         *({"max_steps": -2}, {"precision": "16-true"}, {"devices": 2}, {"devices": [1]}),
         *({"num_nodes": 2}, {"max_time": "1h"}, {"limit_val_batches": 1.5}, {"val_check_interval": 9}),
     ],

@@ -18,6 +18,8 @@ from xltrain._compat.private import unsupported
 STRATEGY_OPTIMIZERS = "_lightning_optimizers"
 """The attribute of `trainer.strategy` that `self.optimizers()` returns."""
 
+UPDATE_COUNT = torchmetrics_state.UPDATE_COUNT
+metric_reductions = torchmetrics_state.reductions
 metrics_in = torchmetrics_state.metrics_in
 set_metric_state = torchmetrics_state.set_state
 silence_step_order_warning = updates.silence_step_order_warning

@@ -87,6 +87,8 @@ class EpochController:
         if isinstance(policy, Steps):
             if epoch.steps >= policy.steps:
                 epoch.ended_by = "steps"
+            elif pass_ended:
+                self._end_with_pass(epoch)
         elif isinstance(policy, Exhaust) or feed.stated_length is None:
             if pass_ended:
                 epoch.ended_by = "exhausted"
@@ -187,7 +189,11 @@ class EpochController:
 
     def _end_with_pass(self, epoch: Epoch) -> None:
         """A pass has ended. End the epoch too, if the policy says so."""
-        if isinstance(self.policy, Exhaust):
+        if isinstance(self.policy, Steps):
+            last = self.feed.length.last_pass
+            if self.policy.one_pass and last is not None and last.steps <= epoch.steps:
+                epoch.ended_by = epoch.ended_by or "exhausted"
+        elif isinstance(self.policy, Exhaust):
             epoch.ended_by = "exhausted"
         elif isinstance(self.policy, WholePass) or self._has_stated_length(epoch):
             epoch.ended_by = "length"

@@ -360,12 +360,17 @@ class _Fit:
         context.rng.seed()
         hooks.call("on_start")
         mark_as_fitted(run.task)
-        local = state.resumed_rank_value("callbacks") or {}
-        reshard = functools.partial(context.strategy.weights.reshard_state, current_state=hooks.state_dict)
-        state.register_value(
-            "callbacks", hooks.state_dict, lambda saved: hooks.load_state_dict(reshard(with_rank_local(saved, local)))
-        )
-        state.register_per_process("callbacks", lambda: hooks.rank_local_states(context.comm))
+        local_by_rank: list[dict[str, Any]] = []
+
+        def load(saved: dict[str, Any]) -> None:
+            if len(local_by_rank) == run.world_size:
+                saved = with_rank_local(saved, local_by_rank[run.rank] or {})
+            elif local_by_rank:
+                saved = hooks.merged_states(saved, [local or {} for local in local_by_rank])
+            hooks.load_state_dict(context.strategy.weights.reshard_state(saved, current_state=hooks.state_dict))
+
+        state.register_per_process("callbacks", lambda: hooks.rank_local_states(context.comm), local_by_rank.extend)
+        state.register_value("callbacks", hooks.state_dict, load)
         state.register_value("warnings", self._warnings, self._earlier_warnings.update)
         state.register_per_process("generators", random_state.capture)
         state.register_per_process("device_generators", context.rng.device_state)

@@ -186,6 +186,19 @@ class HookRunner:
         local = {name: state for name, state in states.items() if digests[name] != digests_of_rank_zero.get(name)}
         return {**local, _SHARDED_PATHS: paths} if local and paths else local
 
+    def merged_states(self, saved: dict[str, Any], local_by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+        """The callbacks' states for a resume on another number of processes, given each earlier rank's own."""
+        by_rank, merged = [with_rank_local(saved, local) for local in local_by_rank], dict(saved)
+        for name, callback in by_class_name(self._callbacks).items():
+            if name in saved:
+                merged[name] = callback.merge_state_dicts([states[name] for states in by_rank])
+        return merged
+
+    def load_evaluation_states(self, states: dict[str, Any]) -> None:
+        for name, callback in by_class_name(self._callbacks).items():
+            if name in states:
+                callback.load_evaluation_state(states[name])
+
     def load_state_dict(self, states: dict[str, Any]) -> None:
         callbacks = by_class_name(self._callbacks)
         for name, callback in callbacks.items():

@@ -95,6 +95,8 @@ def _weights_of(context: RunContext, checkpoint: CheckpointSource) -> Iterator[N
     """Move the task to the device, and load the checkpoint's weights for the block. It gets its own back afterwards."""
     task, run, weights = context.task, context.run, context.strategy.weights
     saved = context.read_checkpoint("checkpoint", checkpoint)
+    if saved is not None:
+        context.hooks.load_evaluation_states(saved.state.get("callbacks") or {})
     restore_dtypes = None
     if saved and context.settings.precision != "bf16-true" and parameters.would_round(task, saved.state["model"]):
         restore_dtypes = parameters.to_fp32(task)

@@ -124,7 +124,7 @@ def _epoch_steps(
     """The steps of an epoch, if they are certain. `stated` is what the data's length says, if it has one."""
     settings = context.settings
     if isinstance(policy, Steps):
-        return policy.steps
+        return None if policy.one_pass else policy.steps
     if isinstance(policy, Length) or (feed.reader.map_style and stated is not None):
         return stated
     if settings.fast_dev_run:

@@ -179,3 +179,6 @@ class LightningHooks(Callback):
         trainer.call("on_load_checkpoint", {**extras, "state_dict": self._module.state_dict()})
         trainer.writer.load_callback_states(extras["callbacks"])
         trainer.writer.load_datamodule_state(extras)
+
+    def load_evaluation_state(self, state: dict[str, Any]) -> None:
+        self._module.on_load_checkpoint({**state["extras"], "state_dict": self._module.state_dict()})

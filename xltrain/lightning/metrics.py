@@ -5,6 +5,7 @@ A value on a device stays there until somebody reads it, so that logging costs n
 
 from __future__ import annotations
 
+import importlib
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
@@ -255,6 +256,31 @@ def _merge(by_rank: list[dict[Any, Entry]], in_batch: bool) -> dict[Any, Entry]:
                 merged[key] = entry
             elif entry.weight and (entry.sync_dist or (in_batch and entry.in_batch)):
                 merged[key].accumulate(entry.value(), entry.weight)
+    return merged
+
+
+def merge_results(states: list[list[Any]]) -> list[Any]:
+    """One `Results.state_dict` from those of all ranks."""
+    merged = _merge([{key: Entry(**fields) for key, fields in state} for state in states], in_batch=True)
+    return [(key, entry.state_dict()) for key, entry in merged.items()]
+
+
+def merge_metric_states(name: str, metric: nn.Module, states: list[dict[str, Any]]) -> dict[str, Any]:
+    """One state of a torchmetrics metric from those of all ranks, which the metric can go on updating."""
+    data = importlib.import_module("torchmetrics.utilities.data")
+    used = [state for state in states if state[compat.UPDATE_COUNT]] or states[:1]
+    merged = {**used[0], compat.UPDATE_COUNT: sum(state[compat.UPDATE_COUNT] for state in used)}
+    for key, reduce in compat.metric_reductions(metric).items() if used[1:] else ():  # type: ignore[arg-type]
+        values = [state[key] for state in used]
+        if isinstance(values[0], list):
+            merged[key] = [item for value in values for item in value]
+        elif reduce in (data.dim_zero_sum, data.dim_zero_min, data.dim_zero_max):
+            merged[key] = reduce(torch.stack(values))  # type: ignore[misc]
+        else:
+            raise ConfigError(
+                f"The checkpoint has the metric {name} in parts on {len(states)} processes, and its state {key} cannot "
+                "be joined. Resume on as many, or from a checkpoint at an epoch's end."
+            )
     return merged
 
 

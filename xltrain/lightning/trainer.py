@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from xltrain import Callback, ConfigError, Data, Engine, Steps
+from xltrain import Callback, ConfigError, Data, Engine, NonFiniteError, Steps
 from xltrain._compat import lightning as compat
 from xltrain.accel import Cpu
 from xltrain.lightning import arguments, data, processes
@@ -383,6 +383,8 @@ class Trainer(TrainerState):
             hooks.report_failure(error)
             for logger in self.loggers:
                 logger.finalize("failed")
+            if isinstance(error, NonFiniteError):
+                error.args = (f"{error} A Trainer has neither run_dir nor nonfinite: return None from training_step.",)
             raise
         if self.device.type != "cpu":
             Cpu().place(module)
@@ -471,7 +473,7 @@ class Trainer(TrainerState):
                 f"limit_train_batches={limit} makes epochs of a stream, which must be whole steps of "
                 f"accumulate_grad_batches={accumulated}. Try limit_train_batches={limit + -limit % accumulated}."
             )
-        return {"epoch": Steps(max(int(limit) // accumulated, 1))}
+        return {"epoch": Steps(max(int(limit) // accumulated, 1), one_pass=True)}
 
     def _sanity_check(self, task: LightningTask, val: Any) -> None:
         most = max(self.num_sanity_val_batches)

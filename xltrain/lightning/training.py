@@ -22,6 +22,8 @@ from xltrain.lightning.metrics import (
     Entry,
     Results,
     batch_size,
+    merge_metric_states,
+    merge_results,
     without_prefix,
 )
 from xltrain.lightning.state import TrainerState
@@ -317,7 +319,6 @@ class LightningTraining(Callback):
     def state_dict(self) -> dict[str, Any]:
         trainer, results = self.trainer, self.trainer.training_results
         return {
-            "processes": processes.world_size(),
             "batches": (trainer.epoch_batches, self._batches, self._total_batches),
             "flags": (trainer.has_stepped, self._is_validation_due),
             "values": vars(trainer.values),
@@ -333,18 +334,26 @@ class LightningTraining(Callback):
         vars(trainer.values).update(state["values"])
         schedulers.load_state_dict(trainer, state)
 
+    def merge_state_dicts(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        """Rank 0 takes over the sums of all earlier ranks, so that they count once."""
+        assert self.trainer.run is not None
+        if self.trainer.run.accel.one_program:  # Each host's step sees the batches of all.
+            return states[0]
+        results = merge_results([state["results"] for state in states])
+        metrics = {
+            name: merge_metric_states(
+                name, self._module.get_submodule(name), [each["metrics"][name] for each in states]
+            )
+            for name in states[0]["metrics"]
+        }
+        if processes.rank():
+            results, metrics = [], {}
+        return {**states[0], "results": results, "metrics": metrics}
+
     def _restore_metrics(self, state: dict[str, Any]) -> None:
         trainer, results = self.trainer, self.trainer.training_results
         assert results is not None
-        if state["processes"] > 1 and state["processes"] != processes.world_size() and state["results"]:
-            assert trainer.run is not None
-            trainer.run.warn(
-                f"The checkpoint is from the middle of an epoch on {state['processes']} processes, so this epoch's "
-                "training metrics lack the earlier batches of all but the first. Resume on as many to have them."
-            )
-        # On another number of processes, each is given the state of rank 0, whose sums must count only once.
-        if state["processes"] == processes.world_size() or processes.rank() == 0:
-            results.load_state_dict(state["results"])
-            for name, saved in state["metrics"].items():
-                moved = trainer.package.utilities.move_data_to_device(saved, trainer.device)
-                compat.set_metric_state(self._module.get_submodule(name), moved)
+        results.load_state_dict(state["results"])
+        for name, saved in state["metrics"].items():
+            moved = trainer.package.utilities.move_data_to_device(saved, trainer.device)
+            compat.set_metric_state(self._module.get_submodule(name), moved)

@@ -31,7 +31,7 @@ from xltrain.app.run.output import print_results, print_resume_command, run_logg
 from xltrain.app.run.parts import JobParts
 from xltrain.app.run.predictions import write_predictions
 from xltrain.app.run.summary import mark_failed, mark_summary, result_metrics, run_result
-from xltrain.app.run.trained import export_weights, restore_module_entries
+from xltrain.app.run.trained import export_weights
 from xltrain.checkpoint.weights import FrozenWeightsChanged
 from xltrain.engine.remote_copy import upload_records
 from xltrain.storage.run_folder import RunFolder
@@ -124,7 +124,6 @@ def _fit(job: Job, engine: xt.Engine) -> None:
                 checkpoint = "best"
             with _recording_test_failure(job.folder, engine.rank):
                 test = test or parts.required_data("test")
-                restore_module_entries(job, task, checkpoint, "test")
                 try:
                     tested = engine.evaluate(task, test, checkpoint)
                 except FrozenWeightsChanged:  # A frozen layer has been trained since that checkpoint.
@@ -197,7 +196,6 @@ def _evaluate(job: Job, engine: xt.Engine) -> None:
     data = parts.required_data(split)
     _warn_if_untrained(job)
     task = parts.task
-    restore_module_entries(job, task, job.config.checkpoint, job.config.mode)
     metrics = evaluate(task, data, job.config.checkpoint)
     if engine.rank == 0:
         # In a folder that has no summary yet, the run's step is that of the checkpoint.
@@ -214,7 +212,6 @@ def _predict(job: Job, engine: xt.Engine) -> None:
         data = {"": data}
     task = parts.task
     _warn_if_untrained(job)
-    restore_module_entries(job, task, job.config.checkpoint, "predict")
     for index, (name, each) in enumerate(data.items()):
         if len(data) > 1 and lightning_module_of(task) is not None:  # For its `dataloader_idx`.
             hooks: Any = task.lightning_hooks

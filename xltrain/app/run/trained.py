@@ -108,23 +108,6 @@ def export_weights(job: Job) -> None:
     logger.info(f"Exported {display_path(job, Path(saved.origin))} to {display_path(job, folder.export)}: {files}")
 
 
-def restore_module_entries(job: Job, task: xt.Task, checkpoint: str | None, stage: str) -> None:
-    """A collective: give a LightningModule's `on_load_checkpoint` what it has saved beside the weights to evaluate."""
-    module = lightning_module_of(task)
-    if module is None or checkpoint is None:
-        return
-    from xltrain.lightning import hooks, processes
-
-    if not hooks.overrides(module, "on_load_checkpoint"):
-        return
-    entries = None
-    if processes.rank() == 0:
-        with contextlib.suppress(ConfigError):  # The engine raises it, on all ranks.
-            entries = _module_entries(_read_checkpoint(checkpoint, job.folder, job.remote))
-    task.setup(stage)  # type: ignore[operator]
-    _call_load_hook(module, processes.broadcast(entries))
-
-
 def _module_entries(saved: LoadedCheckpoint) -> dict[str, Any] | None:
     """What `on_save_checkpoint` has left in one of our checkpoints, which `LightningHooks` keeps in its state."""
     entries: dict[str, Any] | None = (saved.state.get("callbacks") or {}).get(MODULE_HOOKS, {}).get("extras")

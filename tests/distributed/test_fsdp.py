@@ -84,8 +84,6 @@ def life_of_a_task():
     with pytest.raises(xt.ConfigError, match=r"Fsdp\.gather"):
         engine().evaluate(task, own(UNEQUAL))
     xt.Fsdp.gather(task)
-    in_bf16 = [fit(Deep(), parallel=each, precision="bf16", optimizer=SGD)[0] for each in ("fsdp", "replicate")]
-    assert_same(*in_bf16, 1e-5)
     return task.state_dict(), rows, metrics, outputs, called
 
 

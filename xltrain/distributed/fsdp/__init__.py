@@ -2,8 +2,8 @@
 
 Each rank has its own batches, and a shard of the parameters, their gradients and the optimizer's state. This file has
 the `Strategy`. `sharded_model` shards the task and keeps the ranks' collectives in the same order, and `unit` is what
-FSDP2 itself wraps. `groups` has the process groups, `dtensor` and `proxy` what users' code sees of sharded parameters,
-`muon` how that optimizer gathers its matrices, and `checks` the refusals.
+FSDP2 itself wraps; `layout` divides the parameters among units. `groups` has the process groups, `dtensor` and `proxy`
+what users' code sees of sharded parameters, `muon` how that optimizer gathers its matrices, and `checks` the refusals.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class FSDPStrategy(DDPStrategy):
             comm = GlooCommunicator([[0]], 0, timeout, lambda: "running a step")
         super().__init__(task, accel, comm)
         self.weights = DTensorWeights(task, accel)
-        self._has_begun_steps = False
+        self._has_begun_steps = self._in_bf16 = False
         detector = self.collectives.detector
         detector.checks.append(self._groups.barrier_check(detector, [comm.group, *self.collectives.groups]))
 
@@ -94,6 +94,7 @@ class FSDPStrategy(DDPStrategy):
     def prepare_step(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         prepared = super().prepare_step(step, precision, compile)
         unit_calls: Counter[FSDPUnit] = Counter()
+        self._in_bf16 = precision == "bf16"
 
         def sharded_step(batch: Any) -> Any:
             output = self._run_forward(functools.partial(prepared, batch), unit_calls)
@@ -111,7 +112,9 @@ class FSDPStrategy(DDPStrategy):
     def gradient_accumulator(
         self, forward: Forward, only_given_params: bool, loss_scaler: LossScaler | None
     ) -> GradientAccumulator:
-        return _FSDPAccumulator(forward, only_given_params, self._model, self.collectives, self._accel, self._comm)
+        return _FSDPAccumulator(
+            forward, self._idle_forward, only_given_params, self._model, self.collectives, self._accel, self._comm
+        )
 
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
         self._model.check_owns(params_of(optimizer))
@@ -162,7 +165,7 @@ class FSDPStrategy(DDPStrategy):
 
     def _run_forward(self, function: Callable[[], Any], unit_calls: Counter[FSDPUnit] | None = None) -> Any:
         with self._comm.translate_errors():
-            return self._model.run_forward(function, unit_calls, self.collectives)
+            return self._model.run_forward(function, unit_calls, self.collectives, self._in_bf16)
 
 
 class _FSDPAccumulator(GradientAccumulator):
@@ -171,6 +174,7 @@ class _FSDPAccumulator(GradientAccumulator):
     def __init__(
         self,
         forward: Forward,
+        idle_forward: Callable[[], None],
         only_given_params: bool,
         model: ShardedModel,
         collectives: DistributedCollectives,
@@ -178,6 +182,7 @@ class _FSDPAccumulator(GradientAccumulator):
         comm: Communicator,
     ) -> None:
         super().__init__(forward, only_given_params, None)
+        self._idle_forward = idle_forward
         self._model = model
         self._collectives = collectives
         self._accel = accel
@@ -192,7 +197,7 @@ class _FSDPAccumulator(GradientAccumulator):
         with self._comm.translate_errors():
             for batch in collectives.passes(batches):
                 if batch is None:
-                    self._model.run_forward(lambda: None, None, collectives)
+                    self._idle_forward()
                 loss, value, weight = (None, 0.0, 0) if batch is None else self._forward(*batch)
                 collectives.end_forward()
                 # The host waits in each backward pass anyway, so it can read the weight and skip a batch that has none.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -139,13 +140,18 @@ def checked_graph_ids(roots: list[Tensor]) -> set[int]:
 
 
 @contextlib.contextmanager
-def translate_mixed_tensor_errors() -> Iterator[None]:
-    """A context that gives the cause and the remedy for torch's error about an operation on a Tensor and a DTensor."""
+def translate_mixed_tensor_errors(in_bf16: bool) -> Iterator[None]:
+    """A context that gives the cause and the remedy for torch's errors about a sharded or a bf16 parameter."""
     try:
         yield
     except RuntimeError as error:
         if "mixed torch.Tensor and DTensor" in str(error):
             raise ConfigError(USED_OUTSIDE_BLOCK) from error
+        if in_bf16 and re.search("type.*bfloat16|mixed dtype", str(error), re.IGNORECASE):
+            raise ConfigError(
+                f"torch says: {error}\nUnder parallel=fsdp with precision=bf16, a step sees the weights in bf16. Where "
+                "autocast does not convert them, write weight.to(x.dtype); or use precision=fp32."
+            ) from error
         raise
 
 

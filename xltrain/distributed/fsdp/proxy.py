@@ -7,6 +7,7 @@ go on using a stale copy that is never trained. So the old object becomes a prox
 from __future__ import annotations
 
 import copy
+import weakref
 from typing import Any
 
 import torch
@@ -55,7 +56,27 @@ def resolve_proxy(value: Any) -> Any:
     return params[key]
 
 
-def make_proxy(param: nn.Parameter, slot: Slot) -> None:
+class OriginalParameter:
+    """Hands the place of `param` over to the sharded parameter that is in `slot` now, and can take it back."""
+
+    def __init__(self, param: nn.Parameter, slot: Slot) -> None:
+        params, key = slot
+        self.sharded: Any = params[key]
+        own: Any = vars(self.sharded)  # It gets the user's own attributes.
+        own.update({name: value for name, value in vars(param).items() if name not in own})
+        self._reference = weakref.ref(param)
+        _make_proxy(param, slot)
+
+    def gather(self) -> nn.Parameter:
+        """The full parameter on the CPU: the original object, if that is still alive."""
+        values, original = self.sharded.detach().full_tensor().cpu(), self._reference()
+        del self._reference  # torch cannot move a parameter to XLA that has a weak reference.
+        if original is None:
+            return nn.Parameter(values, self.sharded.requires_grad)
+        return _restore_parameter(original, values, self.sharded.requires_grad)
+
+
+def _make_proxy(param: nn.Parameter, slot: Slot) -> None:
     """Free the memory of `param`, and turn the object into a `ParameterProxy` for `slot`."""
     param.grad = None
     param.data = torch.full((), torch.nan, dtype=param.dtype, device=param.device).expand(param.shape)
@@ -64,7 +85,7 @@ def make_proxy(param: nn.Parameter, slot: Slot) -> None:
     param.__class__ = ParameterProxy
 
 
-def restore_parameter(proxy: nn.Parameter, values: Tensor, requires_grad: bool) -> nn.Parameter:
+def _restore_parameter(proxy: nn.Parameter, values: Tensor, requires_grad: bool) -> nn.Parameter:
     """Turn a `ParameterProxy` back into a parameter of its original class, with these values."""
     _, original_class = vars(proxy).pop(_PROXY_STATE)
     object.__setattr__(proxy, "__class__", original_class)

@@ -8,7 +8,7 @@ batch at all joins in the collectives without computing anything.
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -26,7 +26,8 @@ from xltrain.distributed.comm import Communicator
 from xltrain.distributed.fsdp import checks
 from xltrain.distributed.fsdp.dtensor import patch_dtensor
 from xltrain.distributed.fsdp.groups import FSDPGroups
-from xltrain.distributed.fsdp.proxy import Slot
+from xltrain.distributed.fsdp.layout import Layout, assign_to_units
+from xltrain.distributed.fsdp.proxy import OriginalParameter
 from xltrain.distributed.fsdp.unit import FSDPUnit
 from xltrain.errors import ConfigError
 from xltrain.settings import SHARDED_MODEL
@@ -42,13 +43,14 @@ class ShardedModel:
     """A sharded task: one `FSDPUnit` for each block, and a root unit for all other parameters.
 
     Creating it shards the task, on all ranks together. The root's parameters are unsharded for a whole forward and
-    backward pass, and a block's only while that block runs.
+    backward pass, and a block's only while that block runs. Steps under `precision=bf16` have units of their own,
+    on the same shards. All other calls see the parameters in their own dtype, as they would without sharding.
     """
 
     def __init__(
         self, task: nn.Module, blocks: list[nn.Module], groups: FSDPGroups, accel: Accelerator, comm: Communicator
     ) -> None:
-        *block_slots, root_slots = slots = _assign_to_units(task, blocks)
+        slots = assign_to_units(task, blocks)
         checks.check_task(task, slots, comm)
         rnns = [(each, rnn_weight_refresher(each)) for each in task.modules() if isinstance(each, nn.RNNBase)]
         _broadcast_from_rank_zero([*task.parameters(), *task.buffers()], comm)
@@ -56,10 +58,11 @@ class ShardedModel:
         self.groups = groups
         self.blocks = blocks
         self._task = task
-        self._block_units = [FSDPUnit(each, groups, None) for each in block_slots]
-        self._root = FSDPUnit(root_slots, groups, self._block_units)
-        self._units = [*self._block_units, self._root]
-        self._sharded_ids = {id(param) for unit in self._units for param in unit.sharded}
+        originals = [(slot[0][slot[1]], slot) for unit in slots for slot, *_ in unit.values()]
+        self._layout = Layout(task, blocks, groups, in_bf16=False)
+        self._layouts = {False: self._layout}
+        self._originals = [OriginalParameter(param, slot) for param, slot in originals]
+        self._sharded_ids = {id(each.sharded) for each in self._originals}
         self._unit_calls_outside_steps: Counter[FSDPUnit] = Counter()
         self._unit_calls: Counter[FSDPUnit] | None = None
         self._used_units: set[FSDPUnit] = set()
@@ -84,7 +87,10 @@ class ShardedModel:
     def begin_another_run(self) -> None:
         """Refuse a task whose parameters are no longer those that were sharded."""
         self._unit_calls_outside_steps.clear()
-        for unit in self._units:
+        self._check_parameters()
+
+    def _check_parameters(self) -> None:
+        for unit in self._layout.units:
             unit.check_slots()
         for name, param in self._task.named_parameters():
             if id(param) not in self._sharded_ids:
@@ -103,6 +109,7 @@ class ShardedModel:
         function: Callable[[], Any],
         unit_calls: Counter[FSDPUnit] | None,
         collectives: DistributedCollectives | None = None,
+        in_bf16: bool = False,
     ) -> Any:
         """Call `function`, which uses the task, as one forward pass. With gradients on, `run_backward` must follow.
 
@@ -112,14 +119,16 @@ class ShardedModel:
             function: What to run. Its result is returned.
             unit_calls: In how many passes the same function has used each unit so far. It is updated.
             collectives: In a step, its gathers, which are ordered among those of the parameters.
+            in_bf16: Whether to all-gather the parameters in bf16, for a function that runs under autocast.
         """
+        self._use_layout(in_bf16)
         results = []
 
         def run_and_wait_for_others() -> None:
-            versions = [list(map(version_of, unit.sharded)) for unit in self._block_units]
-            with checks.translate_mixed_tensor_errors():
+            versions = [list(map(version_of, unit.sharded)) for unit in self._layout.blocks]
+            with checks.translate_mixed_tensor_errors(in_bf16):
                 results.append(function())
-            for unit, before in zip(self._block_units, versions, strict=True):
+            for unit, before in zip(self._layout.blocks, versions, strict=True):
                 for name, param, version in zip(unit.names, unit.sharded, before, strict=True):
                     if version_of(param) != version:
                         raise checks.changed_parameter_error(name)
@@ -127,7 +136,7 @@ class ShardedModel:
                 collectives.mark_finished()
             self._wait_for(_FINISHED)
 
-        for unit in self._units:
+        for unit in self._layout.units:
             unit.all_gather_inputs.follow_data_assignments()
         self._output_tokens, self._used_units, self._unit_calls = [], set(), unit_calls
         was_in_forward, self.groups.in_forward, self._in_forward = self.groups.in_forward, True, True
@@ -135,16 +144,19 @@ class ShardedModel:
         if collectives is not None:
             collectives.before_gather = self._before_gather
         try:
-            self._call_unit(self._root, run_and_wait_for_others)
+            call: Callable[[], None] = run_and_wait_for_others
+            for unit in reversed(self._layout.outer):
+                call = functools.partial(self._call_unit, unit, call)
+            call()
         except BaseException:
-            self._reshard_root()
+            self._layout.reshard_outer()
             raise
         finally:
             self.groups.in_forward, self._in_forward, self._collectives = was_in_forward, False, None
         if unit_calls is not None:
             unit_calls.update(self._used_units)
         if not torch.is_grad_enabled():
-            self._reshard_root()
+            self._layout.reshard_outer()
         return results[0]
 
     def run_backward(
@@ -160,7 +172,7 @@ class ShardedModel:
         tokens, self._output_tokens = self._output_tokens, []
         losses = [objective] if objective is not None and objective.requires_grad else []
         reached = self._reached_from_any_loss(losses, collectives.tokens)
-        for unit in self._units:
+        for unit in self._layout.units:
             checks.check_no_gradient_hooks(unit.names, unit.sharded)
         params = self._params_used_on_any_rank(reached, inputs)
         self._in_backward = True
@@ -173,12 +185,12 @@ class ShardedModel:
         finally:
             self._in_backward = False
             self._input_token.grad = None
-            for unit in self._units:
+            for unit in self._layout.units:
                 unit.expose_sharded()
 
     def gather(self) -> None:
         """Undo the sharding: all-gather the parameters onto the CPU, and restore the task's modules."""
-        full = {key: param for unit in self._units for key, param in unit.full_parameters().items()}
+        full = {id(each.sharded): each.gather() for each in self._originals}
         for params in map(parameters_of, self._task.modules()):
             params.update({name: full[id(param)] for name, param in params.items() if id(param) in full})
         for undo in self._undo:
@@ -186,14 +198,21 @@ class ShardedModel:
         del vars(self._task)[SHARDED_MODEL]
         self._task.cpu()
 
+    def _use_layout(self, in_bf16: bool) -> None:
+        if in_bf16 not in self._layouts:
+            self._check_parameters()
+            with torch.inference_mode(False):
+                self._layouts[in_bf16] = Layout(self._task, self.blocks, self.groups, in_bf16)
+        self._layout = self._layouts[in_bf16]
+
     def _move_buffers_to_device(self, accel: Accelerator) -> None:
         """Move all but the parameters, whose shards FSDP2 has put on the device."""
-        for unit in self._units:
+        for unit in self._layout.units:
             unit.fill_slots([None] * len(unit.sharded))
         try:
             accel.place(self._task)
         finally:
-            for unit in self._units:
+            for unit in self._layout.units:
                 unit.fill_slots(unit.sharded)
 
     def _wrap_modules(self) -> list[Callable[[], Any]]:
@@ -223,7 +242,7 @@ class ShardedModel:
         A reduce-scatter needs a gradient on all ranks or on none, so a rank that has not used a parameter adds zeros.
         A parameter that no rank has used keeps a gradient of None, and so gets no update.
         """
-        candidates = [(unit, index) for unit in self._units for index in range(len(unit.unsharded))]
+        candidates = [(unit, index) for unit in self._layout.units for index in range(len(unit.unsharded))]
         if inputs is not None:
             input_ids = set(map(id, inputs))
             candidates = [(unit, index) for unit, index in candidates if id(unit.sharded[index]) in input_ids]
@@ -245,17 +264,12 @@ class ShardedModel:
                 unit.need_zero_grads.add(index)
         return params
 
-    def _reshard_root(self) -> None:
-        """Free the root's unsharded parameters, which would be stale after the next change of the shards."""
-        self._root.expose_sharded()
-        self._root.reshard()  # type: ignore[operator]
-
     def _call_unit(self, unit: FSDPUnit, function: Callable[[], None] | None) -> None:
         """All-gather the unit's parameters and run `function` on them. With None, only join in the collective."""
         grad_enabled = torch.is_grad_enabled()
         if function is not None:
             self._used_units.add(unit)
-        if unit is not self._root and self._collectives is not None and self._collectives.expected:
+        if unit not in self._layout.outer and self._collectives is not None and self._collectives.expected:
             function = functools.partial(self._run_block, function)
         compare_values = self._unit_calls is not None and self._unit_calls[unit] < _CALLS_COMPARED
         # FSDP2 creates the unsharded parameters only once, so they must not be inference tensors.
@@ -280,7 +294,7 @@ class ShardedModel:
                 continue
             position_from_end, grad_enabled = divmod(highest, 2)
             with torch.set_grad_enabled(bool(grad_enabled)):
-                self._call_unit(self._block_units[-position_from_end], None)
+                self._call_unit(self._layout.blocks[-position_from_end], None)
 
     def _before_gather(self) -> None:
         """Between blocks, a gather waits for the ranks that still have blocks to run, so that it gets their rows."""
@@ -311,7 +325,7 @@ class ShardedModel:
     @torch.compiler.disable
     def _call_block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Wraps a block's `forward`, to run it with its parameters all-gathered."""
-        unit = self._block_units[index]
+        unit = self._layout.blocks[index]
         if unit.exposes_unsharded:  # The block is being recomputed, or calls itself.
             return forward(*args, **kwargs)
         if self._in_backward:
@@ -322,8 +336,9 @@ class ShardedModel:
         if not self._in_forward:
             return self._call_module(functools.partial(self._call_block, index, forward), *args, **kwargs)
         if self._in_block:
-            raise ConfigError(f"A block calls another block, the one with {unit.names[0]}. {checks.USE_OTHER_BLOCKS}")
-        self._wait_for(2 * (len(self._block_units) - index) + torch.is_grad_enabled())
+            name = next(name for name, module in self._task.named_modules() if module is self.blocks[index])
+            raise ConfigError(f"A block calls another block, {name}. {checks.USE_OTHER_BLOCKS}")
+        self._wait_for(2 * (len(self._layout.blocks) - index) + torch.is_grad_enabled())
         outputs = []
         self._in_block = True
         try:
@@ -355,34 +370,6 @@ class ShardedModel:
                 "The step differentiates through a block by itself, as a gradient penalty does. "
                 + checks.USE_OTHER_BLOCKS
             )
-
-
-def _assign_to_units(task: nn.Module, blocks: list[nn.Module]) -> list[dict[str, list[Slot]]]:
-    """For each block and then for the root, the slots of its parameters, by parameter name.
-
-    The root gets the parameters outside the blocks, and those that are tied across blocks.
-    """
-    root = len(blocks)
-    block_indices = {id(block): index for index, block in enumerate(blocks)}
-    names = {id(param): name for name, param in task.named_parameters()}
-    slots: dict[str, list[Slot]] = defaultdict(list)
-    used_in: dict[str, set[int]] = defaultdict(set)
-
-    def visit(module: nn.Module, unit: int) -> None:
-        unit, params = block_indices.get(id(module), unit), parameters_of(module)
-        for key, param in params.items():
-            if param is not None:
-                slots[names[id(param)]].append((params, key))
-                used_in[names[id(param)]].add(unit)
-        for child in module.children():
-            visit(child, unit)
-
-    visit(task, root)
-    units: list[dict[str, list[Slot]]] = [{} for _ in range(root + 1)]
-    for name in slots:
-        unit = min(used_in[name]) if len(used_in[name]) == 1 else root
-        units[unit][name] = slots[name]
-    return units
 
 
 @torch.no_grad()

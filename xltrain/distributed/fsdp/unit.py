@@ -7,29 +7,33 @@ alike on all ranks, whatever a block takes and returns, and also on a rank that 
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from xltrain._compat.fsdp2 import AllGatherInputs
 from xltrain._compat.modules import version_of
 from xltrain.distributed.fsdp.checks import changed_parameter_error, replaced_parameter_error
 from xltrain.distributed.fsdp.dtensor import local_rows
 from xltrain.distributed.fsdp.groups import FSDPGroups
-from xltrain.distributed.fsdp.proxy import Slot, make_proxy, restore_parameter
+from xltrain.distributed.fsdp.proxy import Slot
 
 
 class FSDPUnit(nn.Module):
     """Takes over some of the task's parameters, and puts their sharded or unsharded form into the task's modules.
 
+    Parameters that are sharded already stay the same objects, so the units of two precisions share them.
+
     Args:
         slots: By parameter name, where the task's modules hold that parameter: in several slots, if it is tied.
         groups: The process groups to shard over.
-        block_units: For the root unit, all other units. For a block's unit, None.
+        is_block: Whether the parameters are freed after each call. Otherwise they stay until the backward pass ends.
+        in_bf16: Whether to all-gather fp32 parameters as bf16. Their gradients are reduced in fp32 all the same.
+        inner_units: For the root unit, all other units.
 
     Attributes:
         names: The parameters' names in the task.
@@ -40,7 +44,13 @@ class FSDPUnit(nn.Module):
     """
 
     def __init__(
-        self, slots: dict[str, list[Slot]], groups: FSDPGroups, block_units: Sequence[FSDPUnit] | None
+        self,
+        slots: dict[str, list[Slot]],
+        groups: FSDPGroups,
+        *,
+        is_block: bool,
+        in_bf16: bool,
+        inner_units: Sequence[FSDPUnit] = (),
     ) -> None:
         super().__init__()
         self.names = list(slots)
@@ -48,23 +58,25 @@ class FSDPUnit(nn.Module):
         self.exposes_unsharded = False
         self.need_zero_grads: set[int] = set()
         self._slots = list(slots.values())
-        self._is_root = block_units is not None
+        self._is_block = is_block
         originals = [params[key] for (params, key), *_ in self._slots]
-        for index, original in enumerate(originals):
-            self.register_parameter(str(index), nn.Parameter(original.detach().contiguous(), original.requires_grad))
-        self.block_units = nn.ModuleList(block_units)
-        fsdp_module: Any = fully_shard(self, mesh=groups.mesh, reshard_after_forward=not self._is_root)
+        adopted = {str(index): each for index, each in enumerate(originals) if isinstance(each, DTensor)}
+        for index, each in enumerate(originals):
+            values = torch.empty(each.shape, dtype=each.dtype, device="meta") if adopted else each.detach().contiguous()
+            self.register_parameter(str(index), nn.Parameter(values, each.requires_grad))
+        self.inner_units = nn.ModuleList(inner_units)
+        policy = MixedPrecisionPolicy()
+        if in_bf16 and all(each.dtype in (torch.float32, torch.bfloat16) for each in originals):
+            policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        fsdp_module: Any = fully_shard(self, mesh=groups.mesh, reshard_after_forward=is_block, mp_policy=policy)
         if originals:  # Gradients are summed, not averaged: the engine divides them by the batches' total weight.
             fsdp_module.set_gradient_divide_factor(1.0)
             fsdp_module.set_force_sum_reduction_for_comms(True)
+        if adopted:
+            self.load_state_dict(adopted, strict=False, assign=True)
         self.sharded: list[Any] = list(self.parameters(recurse=False))
         self.all_gather_inputs = AllGatherInputs(fsdp_module, self.sharded)
-        for param, original in zip(self.sharded, originals, strict=True):  # Keep the user's own attributes.
-            vars(param).update({key: value for key, value in vars(original).items() if key not in vars(param)})
         self.fill_slots(self.sharded)
-        self._originals = list(map(weakref.ref, originals))
-        for original, (slot, *_) in zip(originals, self._slots, strict=True):
-            make_proxy(original, slot)
 
     def forward(self, token: Tensor, function: Callable[[], None] | None, compare_values: bool) -> Tensor:
         """Run `function` with the parameters all-gathered. A backward pass from the result reduce-scatters gradients.
@@ -81,7 +93,7 @@ class FSDPUnit(nn.Module):
                 function()
                 self.check_slots()
             finally:
-                if not self._is_root:
+                if self._is_block:
                     self.expose_sharded()
             self._check_unchanged(before, compare_values)
         token = token.clone()
@@ -114,18 +126,6 @@ class FSDPUnit(nn.Module):
                 if params.get(key) is not param:
                     raise replaced_parameter_error(name)
 
-    def full_parameters(self) -> dict[int, nn.Parameter]:
-        """By the id of each sharded parameter, the full one on the CPU: the original object, if that is still alive."""
-        full = {}
-        for param, reference in zip(self.sharded, self._originals, strict=True):
-            values, original = param.detach().full_tensor().cpu(), reference()
-            if original is None:
-                full[id(param)] = nn.Parameter(values, param.requires_grad)
-            else:
-                full[id(param)] = restore_parameter(original, values, param.requires_grad)
-        self._originals.clear()  # torch cannot move a parameter to XLA that has a weak reference.
-        return full
-
     def _add_entry_node(self, token: Tensor) -> Tensor:
         """Pass the token through `_EntryNode`, with all parameters as its inputs.
 
@@ -153,7 +153,7 @@ class FSDPUnit(nn.Module):
         """Whether this rank's rows of an unsharded parameter still have the values of its shard."""
         sharded = self.sharded[index]
         rows = self.unsharded[index][local_rows(len(sharded), sharded.device_mesh)]
-        return torch.equal(rows.nan_to_num(), sharded.to_local().nan_to_num())
+        return torch.equal(rows.nan_to_num(), sharded.to_local().to(rows.dtype).nan_to_num())
 
 
 class _EntryNode(torch.autograd.Function):

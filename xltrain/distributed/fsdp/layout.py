@@ -1,0 +1,109 @@
+"""Divides a task's parameters among FSDP's units, for fp32 or for mixed precision."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+from xltrain._compat.modules import parameters_of
+from xltrain._compat.spectral_norm import spectral_norms
+from xltrain.distributed.fsdp.groups import FSDPGroups
+from xltrain.distributed.fsdp.proxy import Slot
+from xltrain.distributed.fsdp.unit import FSDPUnit
+
+_NORMS = (
+    nn.BatchNorm1d,
+    nn.BatchNorm2d,
+    nn.BatchNorm3d,
+    nn.SyncBatchNorm,
+    nn.InstanceNorm1d,
+    nn.InstanceNorm2d,
+    nn.InstanceNorm3d,
+    nn.GroupNorm,
+    nn.LayerNorm,
+)
+"""Their kernels take no bf16 weights beside fp32 statistics, nor on the CPU beside an fp32 input."""
+
+
+class Layout:
+    """The units of one precision, which shard the parameters unless another layout has. All ranks create it together.
+
+    Attributes:
+        blocks: A unit for each block.
+        outer: The units that are unsharded for a whole pass, from the outermost. That is FSDP2's root; and under mixed
+            precision, one more for all the parameters that stay in fp32.
+        units: All of them.
+    """
+
+    def __init__(self, task: nn.Module, blocks: list[nn.Module], groups: FSDPGroups, in_bf16: bool) -> None:
+        *block_slots, root_slots = slots = assign_to_units(task, blocks)
+        names = _kept_in_fp32(task) if in_bf16 else set()
+        fp32_slots = {name: unit.pop(name) for unit in slots for name in list(unit) if name in names}
+        self.blocks = [FSDPUnit(each, groups, is_block=True, in_bf16=in_bf16) for each in block_slots]
+        in_fp32 = [FSDPUnit(fp32_slots, groups, is_block=False, in_bf16=False)] if fp32_slots else []
+        root = FSDPUnit(root_slots, groups, is_block=False, in_bf16=in_bf16, inner_units=[*self.blocks, *in_fp32])
+        self.outer = [root, *in_fp32]
+        self.units = [*self.blocks, *self.outer]
+        if in_bf16:
+            self._fix_gradient_dtypes()
+
+    def reshard_outer(self) -> None:
+        """Free the outer units' unsharded parameters, which would be stale after the next change of the shards."""
+        for unit in self.outer:
+            unit.expose_sharded()
+            unit.reshard()  # type: ignore[operator]
+
+    def _fix_gradient_dtypes(self) -> None:
+        """FSDP2 takes them from the parameters that are trained in its first call, and others may be thawed later."""
+        frozen = []
+        for unit in self.units:
+            if all(param.dtype == torch.float32 for param in unit.sharded if param.requires_grad):
+                frozen += [param for param in unit.sharded if param.dtype == torch.float32 and not param.requires_grad]
+        for param in frozen:
+            param.requires_grad_(True)
+        with torch.no_grad():
+            self.outer[0](torch.zeros(()), None, False)
+        for param in frozen:
+            param.requires_grad_(False)
+        self.reshard_outer()
+
+
+def assign_to_units(task: nn.Module, blocks: list[nn.Module]) -> list[dict[str, list[Slot]]]:
+    """For each block and then for the root, the slots of its parameters, by parameter name.
+
+    The root gets the parameters outside the blocks, and those that are tied across blocks.
+    """
+    root = len(blocks)
+    block_indices = {id(block): index for index, block in enumerate(blocks)}
+    names = {id(param): name for name, param in task.named_parameters()}
+    slots: dict[str, list[Slot]] = defaultdict(list)
+    used_in: dict[str, set[int]] = defaultdict(set)
+
+    def visit(module: nn.Module, unit: int) -> None:
+        unit, params = block_indices.get(id(module), unit), parameters_of(module)
+        for key, param in params.items():
+            if param is not None:
+                slots[names[id(param)]].append((params, key))
+                used_in[names[id(param)]].add(unit)
+        for child in module.children():
+            visit(child, unit)
+
+    visit(task, root)
+    units: list[dict[str, list[Slot]]] = [{} for _ in range(root + 1)]
+    for name in slots:
+        unit = min(used_in[name]) if len(used_in[name]) == 1 else root
+        units[unit][name] = slots[name]
+    return units
+
+
+def _kept_in_fp32(task: nn.Module) -> set[str]:
+    """The names of the fp32 parameters that autocast could not use in bf16."""
+    kept = {id(param) for each in task.modules() if isinstance(each, _NORMS) for param in each.parameters(False)}
+    spectral = {norm.weight for norm in spectral_norms(task)}
+    return {
+        name
+        for name, param in task.named_parameters()
+        if (id(param) in kept or name in spectral) and param.dtype == torch.float32
+    }

@@ -189,7 +189,6 @@ def first_step(action):
 
 def traps():
     """Each is built in its turn, as a failed run spoils the tasks that are sharded at that time."""
-    yield r"shape \(1,\)", changed(lambda task: setattr(task, "scale", nn.Parameter(torch.tensor(1.0)))), {}
     yield "one type", changed(lambda task: task.last.double()), {}
     yield "gradient hook", changed(lambda task: task.last.weight.register_hook(torch.neg)), {}
     yield "untie", changed(lambda task: setattr(task.blocks[0].up.weight, "data", task.blocks[1].up.weight.data)), {}

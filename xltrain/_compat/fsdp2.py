@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from xltrain._compat.modules import require_module_internals
 from xltrain._compat.patches import patched
@@ -73,6 +74,15 @@ class AllGatherInputs:
                     fsdp_param._sharded_param_data = nn.functional.pad(shard.view(-1), (0, padding))
                 # FSDP2's lazy initialization, in the module's first call, would move the shard once more.
                 fsdp_param.reset_sharded_param = lambda: None
+
+
+class FusedKernelsOnShards(TorchFunctionMode):
+    """A context in which the fused kernels of SGD and Adagrad, which `DTensor` lacks, get this rank's shards."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("_fused_sgd_", "_fused_adagrad_"):
+            args = map_arguments(lambda value: getattr(value, "_local_tensor", value), args)
+        return func(*args, **kwargs or {})
 
 
 def set_local_tensor(dtensor: Any, shard: Tensor) -> None:

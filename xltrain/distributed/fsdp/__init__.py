@@ -8,6 +8,7 @@ what users' code sees of sharded parameters, `muon` how that optimizer gathers i
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,9 +16,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
-from xltrain._compat.fsdp2 import require_fsdp_internals
+from xltrain._compat.fsdp2 import FusedKernelsOnShards, require_fsdp_internals
 from xltrain._utils.muon import is_torch_muon, torch_muon_step
 from xltrain._utils.parameters import params_of
 from xltrain.accel import Accelerator, Scalar, Stepper
@@ -31,7 +32,7 @@ from xltrain.distributed.fsdp.dtensor import DTensorWeights, to_local
 from xltrain.distributed.fsdp.groups import get_groups
 from xltrain.distributed.fsdp.muon import RowShards
 from xltrain.distributed.fsdp.sharded_model import ShardedModel
-from xltrain.distributed.fsdp.unit import FSDPUnit
+from xltrain.distributed.fsdp.unit import Unit
 from xltrain.distributed.model_state import describe_sharding
 from xltrain.distributed.process_group import GlooCommunicator
 from xltrain.distributed.strategy import Batches, Forward, GradientAccumulator, LossScaler
@@ -93,7 +94,7 @@ class FSDPStrategy(DDPStrategy):
 
     def prepare_step(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         prepared = super().prepare_step(step, precision, compile)
-        unit_calls: Counter[FSDPUnit] = Counter()
+        unit_calls: Counter[Unit] = Counter()
         self._in_bf16 = precision == "bf16"
 
         def sharded_step(batch: Any) -> Any:
@@ -126,7 +127,16 @@ class FSDPStrategy(DDPStrategy):
         check_optimizer(optimizer)
         if self._accel.device.type in ("cpu", "cuda"):
             _prefer_fused_adam(optimizer)
-        return super().stepper(optimizer, must_hold, fuse=False)
+        step = super().stepper(optimizer, must_hold, fuse=False)
+        if not isinstance(optimizer, (SGD, Adagrad)):
+            return step
+
+        def step_on_shards(skip: Tensor | None) -> None:
+            is_fused = any(group.get("fused") for group in optimizer.param_groups)  # A checkpoint may set it.
+            with FusedKernelsOnShards() if is_fused else contextlib.nullcontext():
+                step(skip)
+
+        return step_on_shards
 
     def _collective_stepper(self, step: Callable[[], object]) -> Stepper:
         def step_unless(skip: Tensor | None) -> None:
@@ -143,7 +153,8 @@ class FSDPStrategy(DDPStrategy):
         # A TPU only emulates float64, and many of Intel's GPUs lack it.
         dtype = torch.float64 if self._accel.device.type in ("cpu", "cuda") else torch.float32
         local_norm = torch.zeros((), dtype=dtype, device=self._accel.device)
-        nonempty = [grad for grad in grads if grad.numel()]
+        counts_scalars = self._comm.rank % self._groups.shards == 0  # Every rank has them.
+        nonempty = [grad for grad in grads if grad.numel() and (grad.dim() or counts_scalars)]
         if nonempty:
             local_norm += self._accel.norm(nonempty)
         with self._comm.translate_errors():
@@ -163,7 +174,7 @@ class FSDPStrategy(DDPStrategy):
     def _idle_forward(self) -> None:
         self._run_forward(lambda: None)
 
-    def _run_forward(self, function: Callable[[], Any], unit_calls: Counter[FSDPUnit] | None = None) -> Any:
+    def _run_forward(self, function: Callable[[], Any], unit_calls: Counter[Unit] | None = None) -> Any:
         with self._comm.translate_errors():
             return self._model.run_forward(function, unit_calls, self.collectives, self._in_bf16)
 

@@ -59,7 +59,7 @@ def check_task(task: nn.Module, units: list[dict[str, list[Slot]]], comm: Commun
             "parameter in both places: b.weight = a.weight."
         )
     for unit in units:
-        dtypes = {params[name].dtype: name for name in unit if params[name].requires_grad}
+        dtypes = {params[name].dtype: name for name in unit if params[name].requires_grad and params[name].dim()}
         if len(dtypes) > 1:
             found = " and ".join(f"{name} is {dtype}" for dtype, name in dtypes.items())
             raise ConfigError(
@@ -70,7 +70,6 @@ def check_task(task: nn.Module, units: list[dict[str, list[Slot]]], comm: Commun
 
 def _check_parameter(name: str, param: nn.Parameter) -> None:
     problems = {
-        "has no dimensions. Give it the shape (1,)": param.dim() == 0,
         f"is {param.dtype}. Keep to real floating-point parameters": not param.is_floating_point(),
         "is on the meta device. Build the model as usual": param.is_meta,
     }

@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from xltrain._compat.fsdp2 import install_dtensor_patches, set_local_tensor
 from xltrain._utils import serialization
@@ -23,6 +23,9 @@ from xltrain.distributed.fsdp.groups import groups_of
 from xltrain.distributed.fsdp.proxy import resolve_proxy
 from xltrain.distributed.model_state import ShardedWeights
 from xltrain.errors import CheckpointError, ConfigError
+
+_COUNTERS = ("step", "eta", "mu", "mu_product")
+"""The state that torch's optimizers keep in a plain scalar tensor, whatever the parameter is."""
 
 
 class DTensorWeights(ShardedWeights):
@@ -42,17 +45,31 @@ class DTensorWeights(ShardedWeights):
 
     def shard_like(self, saved: ShardedTensor, like: Tensor) -> Tensor:
         assert isinstance(like, DTensor)
+        if not saved.shape:
+            return replicated(saved.read_full(), like.device_mesh)
+        placements = [*like.placements[:-1], Shard(0)]
         rows, (_, *other_dims) = local_rows(saved.shape[0], like.device_mesh), saved.shape
         shard = saved.read_region([rows.start] + [0] * len(other_dims), [rows.stop - rows.start, *other_dims])
         stride = torch.empty(saved.shape, device="meta").stride()
         return DTensor.from_local(
-            shard.to(self._accel.device), like.device_mesh, like.placements, shape=saved.shape, stride=stride
+            shard.to(self._accel.device), like.device_mesh, placements, shape=saved.shape, stride=stride
         )
 
     def read_as_saved(self, saved: Tensor | ShardedTensor) -> Tensor:
         if isinstance(saved, ShardedTensor) and saved.was_sharded:
             return self.shard_like(saved, next(self._task.parameters()))
         return super().read_as_saved(saved)
+
+    def _read_state_of(self, param: Tensor, value: Tensor | ShardedTensor, path: Any) -> Tensor:
+        if param.dim() or value.shape or not isinstance(param, DTensor):
+            return super()._read_state_of(param, value, path)
+        scalar = value.read_full() if isinstance(value, ShardedTensor) else value
+        return scalar if path[-1] in _COUNTERS else replicated(to_local(scalar).to(param.dtype), param.device_mesh)
+
+
+def replicated(value: Tensor, mesh: DeviceMesh) -> DTensor:
+    """A `value` that is the same on all ranks, as a `DTensor` on the mesh's device."""
+    return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
 
 
 def to_local(value: Any) -> Any:
@@ -75,12 +92,16 @@ def _is_sharded_by_rows(tensor: DTensor) -> bool:
     return shard_dim.is_shard(0) and all(placement.is_replicate() for placement in replica_dims)
 
 
+def _is_replicated(tensor: DTensor) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
 def _copy_shards(tensors: Sequence[Tensor], to_host: Callable[[list[Tensor]], list[Any]]) -> list[Any]:
-    """Copies in host memory. A `DTensor` becomes a `ShardedTensor` with this rank's shard."""
+    """Copies in host memory. A `DTensor` becomes a `ShardedTensor` with this rank's shard, unless it is a scalar."""
     tensors = list(map(resolve_proxy, tensors))
     copies = to_host([to_local(tensor) for tensor in tensors])
     for index, tensor in enumerate(tensors):
-        if not isinstance(tensor, DTensor):
+        if not isinstance(tensor, DTensor) or (not tensor.dim() and _is_replicated(tensor)):
             continue
         if not _is_sharded_by_rows(tensor):
             raise CheckpointError(
@@ -104,7 +125,7 @@ def _reading_full_tensor(name: str, original: Callable[[DTensor], Any]) -> Calla
 
     def read(tensor: DTensor) -> Any:
         groups = groups_of(tensor.device_mesh)
-        if groups is None or all(placement.is_replicate() for placement in tensor.placements):
+        if groups is None or _is_replicated(tensor):
             return original(tensor)
         if groups.in_forward:
             raise ConfigError(USED_OUTSIDE_BLOCK)
@@ -137,6 +158,8 @@ def _set_data(tensor: DTensor, value: Tensor) -> None:
         if new.placements != tensor.placements:
             new = new.redistribute(placements=tensor.placements)
         set_local_tensor(tensor, new.to_local().contiguous())
+    elif _is_replicated(tensor):
+        set_local_tensor(tensor, new)
     elif _is_sharded_by_rows(tensor):
         set_local_tensor(tensor, new[local_rows(len(new), tensor.device_mesh)].contiguous())
     else:

@@ -11,7 +11,7 @@ from xltrain._compat.modules import parameters_of
 from xltrain._compat.spectral_norm import spectral_norms
 from xltrain.distributed.fsdp.groups import FSDPGroups
 from xltrain.distributed.fsdp.proxy import Slot
-from xltrain.distributed.fsdp.unit import FSDPUnit
+from xltrain.distributed.fsdp.unit import FSDPUnit, ScalarUnit, Unit
 
 _NORMS = (
     nn.BatchNorm1d,
@@ -32,28 +32,28 @@ class Layout:
 
     Attributes:
         blocks: A unit for each block.
-        outer: The units that are unsharded for a whole pass, from the outermost. That is FSDP2's root; and under mixed
-            precision, one more for all the parameters that stay in fp32.
+        outer: The units that are unsharded for a whole pass, from the outermost. They are FSDP2's root; under mixed
+            precision, one for all the parameters that stay in fp32; and one for all scalars.
         units: All of them.
     """
 
     def __init__(self, task: nn.Module, blocks: list[nn.Module], groups: FSDPGroups, in_bf16: bool) -> None:
         *block_slots, root_slots = slots = assign_to_units(task, blocks)
-        names = _kept_in_fp32(task) if in_bf16 else set()
-        fp32_slots = {name: unit.pop(name) for unit in slots for name in list(unit) if name in names}
+        scalar_slots = _take(slots, {name for name, param in task.named_parameters() if not param.dim()})
+        fp32_slots = _take(slots, _kept_in_fp32(task) if in_bf16 else set())
         self.blocks = [FSDPUnit(each, groups, is_block=True, in_bf16=in_bf16) for each in block_slots]
         in_fp32 = [FSDPUnit(fp32_slots, groups, is_block=False, in_bf16=False)] if fp32_slots else []
         root = FSDPUnit(root_slots, groups, is_block=False, in_bf16=in_bf16, inner_units=[*self.blocks, *in_fp32])
-        self.outer = [root, *in_fp32]
-        self.units = [*self.blocks, *self.outer]
+        self.outer: list[Unit] = [root, *in_fp32]
+        if scalar_slots:
+            self.outer.append(ScalarUnit(scalar_slots, groups))
+        self.units: list[Unit] = [*self.blocks, *self.outer]
         if in_bf16:
             self._fix_gradient_dtypes()
 
     def reshard_outer(self) -> None:
-        """Free the outer units' unsharded parameters, which would be stale after the next change of the shards."""
         for unit in self.outer:
-            unit.expose_sharded()
-            unit.reshard()  # type: ignore[operator]
+            unit.free_unsharded()
 
     def _fix_gradient_dtypes(self) -> None:
         """FSDP2 takes them from the parameters that are trained in its first call, and others may be thawed later."""
@@ -96,6 +96,11 @@ def assign_to_units(task: nn.Module, blocks: list[nn.Module]) -> list[dict[str, 
         unit = min(used_in[name]) if len(used_in[name]) == 1 else root
         units[unit][name] = slots[name]
     return units
+
+
+def _take(units: list[dict[str, list[Slot]]], names: set[str]) -> dict[str, list[Slot]]:
+    """Remove the parameters of these `names` from their units, and return their slots."""
+    return {name: unit.pop(name) for unit in units for name in list(unit) if name in names}
 
 
 def _kept_in_fp32(task: nn.Module) -> set[str]:

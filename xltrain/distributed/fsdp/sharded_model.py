@@ -28,7 +28,7 @@ from xltrain.distributed.fsdp.dtensor import patch_dtensor
 from xltrain.distributed.fsdp.groups import FSDPGroups
 from xltrain.distributed.fsdp.layout import Layout, assign_to_units
 from xltrain.distributed.fsdp.proxy import OriginalParameter
-from xltrain.distributed.fsdp.unit import FSDPUnit
+from xltrain.distributed.fsdp.unit import Unit
 from xltrain.errors import ConfigError
 from xltrain.settings import SHARDED_MODEL
 
@@ -40,7 +40,7 @@ _UNEXPECTED_GATHER, _FINISHED, _GATHER = -1, 0, 1
 
 
 class ShardedModel:
-    """A sharded task: one `FSDPUnit` for each block, and a root unit for all other parameters.
+    """A sharded task: one unit for each block, and a root unit for all other parameters.
 
     Creating it shards the task, on all ranks together. The root's parameters are unsharded for a whole forward and
     backward pass, and a block's only while that block runs. Steps under `precision=bf16` have units of their own,
@@ -63,9 +63,9 @@ class ShardedModel:
         self._layouts = {False: self._layout}
         self._originals = [OriginalParameter(param, slot) for param, slot in originals]
         self._sharded_ids = {id(each.sharded) for each in self._originals}
-        self._unit_calls_outside_steps: Counter[FSDPUnit] = Counter()
-        self._unit_calls: Counter[FSDPUnit] | None = None
-        self._used_units: set[FSDPUnit] = set()
+        self._unit_calls_outside_steps: Counter[Unit] = Counter()
+        self._unit_calls: Counter[Unit] | None = None
+        self._used_units: set[Unit] = set()
         self._input_token = torch.zeros((), device=accel.device, requires_grad=True)
         self._output_tokens: list[Tensor] = []
         self._collectives: DistributedCollectives | None = None
@@ -107,7 +107,7 @@ class ShardedModel:
     def run_forward(
         self,
         function: Callable[[], Any],
-        unit_calls: Counter[FSDPUnit] | None,
+        unit_calls: Counter[Unit] | None,
         collectives: DistributedCollectives | None = None,
         in_bf16: bool = False,
     ) -> Any:
@@ -137,7 +137,7 @@ class ShardedModel:
             self._wait_for(_FINISHED)
 
         for unit in self._layout.units:
-            unit.all_gather_inputs.follow_data_assignments()
+            unit.begin_pass()
         self._output_tokens, self._used_units, self._unit_calls = [], set(), unit_calls
         was_in_forward, self.groups.in_forward, self._in_forward = self.groups.in_forward, True, True
         self._collectives = collectives
@@ -187,6 +187,8 @@ class ShardedModel:
             self._input_token.grad = None
             for unit in self._layout.units:
                 unit.expose_sharded()
+        for unit in self._layout.outer:
+            unit.end_backward()
 
     def gather(self) -> None:
         """Undo the sharding: all-gather the parameters onto the CPU, and restore the task's modules."""
@@ -264,7 +266,7 @@ class ShardedModel:
                 unit.need_zero_grads.add(index)
         return params
 
-    def _call_unit(self, unit: FSDPUnit, function: Callable[[], None] | None) -> None:
+    def _call_unit(self, unit: Unit, function: Callable[[], None] | None) -> None:
         """All-gather the unit's parameters and run `function` on them. With None, only join in the collective."""
         grad_enabled = torch.is_grad_enabled()
         if function is not None:
@@ -347,7 +349,7 @@ class ShardedModel:
             self._in_block = False
         return outputs[0]
 
-    def _guard_output(self, output: Any, unit: FSDPUnit) -> Any:
+    def _guard_output(self, output: Any, unit: Unit) -> Any:
         """The block's unsharded parameters are about to be freed, so its output must not give access to them.
 
         Views of them are cloned, and any backward pass through the output but `run_backward` is refused.

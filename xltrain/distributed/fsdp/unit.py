@@ -1,4 +1,4 @@
-"""`FSDPUnit`: a set of parameters that FSDP2 all-gathers and reduce-scatters together.
+"""`FSDPUnit`: a set of parameters that FSDP2 all-gathers and reduce-scatters together; and `ScalarUnit` for scalars.
 
 `fully_shard` is applied to the unit, and not to the task's own modules, which keep their classes. FSDP2 sees only one
 input and one output of a call: a scalar dummy tensor, the token, on which it registers its backward hooks. So it acts
@@ -18,22 +18,19 @@ from torch.distributed.tensor import DTensor
 from xltrain._compat.fsdp2 import AllGatherInputs
 from xltrain._compat.modules import version_of
 from xltrain.distributed.fsdp.checks import changed_parameter_error, replaced_parameter_error
-from xltrain.distributed.fsdp.dtensor import local_rows
+from xltrain.distributed.fsdp.dtensor import local_rows, replicated
 from xltrain.distributed.fsdp.groups import FSDPGroups
 from xltrain.distributed.fsdp.proxy import Slot
 
 
-class FSDPUnit(nn.Module):
+class Unit(nn.Module):
     """Takes over some of the task's parameters, and puts their sharded or unsharded form into the task's modules.
 
     Parameters that are sharded already stay the same objects, so the units of two precisions share them.
 
     Args:
         slots: By parameter name, where the task's modules hold that parameter: in several slots, if it is tied.
-        groups: The process groups to shard over.
         is_block: Whether the parameters are freed after each call. Otherwise they stay until the backward pass ends.
-        in_bf16: Whether to all-gather fp32 parameters as bf16. Their gradients are reduced in fp32 all the same.
-        inner_units: For the root unit, all other units.
 
     Attributes:
         names: The parameters' names in the task.
@@ -43,15 +40,7 @@ class FSDPUnit(nn.Module):
         need_zero_grads: The indices of the parameters that only other ranks have used in the last forward pass.
     """
 
-    def __init__(
-        self,
-        slots: dict[str, list[Slot]],
-        groups: FSDPGroups,
-        *,
-        is_block: bool,
-        in_bf16: bool,
-        inner_units: Sequence[FSDPUnit] = (),
-    ) -> None:
+    def __init__(self, slots: dict[str, list[Slot]], is_block: bool) -> None:
         super().__init__()
         self.names = list(slots)
         self.unsharded: list[Tensor] = []
@@ -59,31 +48,29 @@ class FSDPUnit(nn.Module):
         self.need_zero_grads: set[int] = set()
         self._slots = list(slots.values())
         self._is_block = is_block
-        originals = [params[key] for (params, key), *_ in self._slots]
-        adopted = {str(index): each for index, each in enumerate(originals) if isinstance(each, DTensor)}
-        for index, each in enumerate(originals):
-            values = torch.empty(each.shape, dtype=each.dtype, device="meta") if adopted else each.detach().contiguous()
-            self.register_parameter(str(index), nn.Parameter(values, each.requires_grad))
-        self.inner_units = nn.ModuleList(inner_units)
-        policy = MixedPrecisionPolicy()
-        if in_bf16 and all(each.dtype in (torch.float32, torch.bfloat16) for each in originals):
-            policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        fsdp_module: Any = fully_shard(self, mesh=groups.mesh, reshard_after_forward=is_block, mp_policy=policy)
-        if originals:  # Gradients are summed, not averaged: the engine divides them by the batches' total weight.
-            fsdp_module.set_gradient_divide_factor(1.0)
-            fsdp_module.set_force_sum_reduction_for_comms(True)
-        if adopted:
-            self.load_state_dict(adopted, strict=False, assign=True)
-        self.sharded: list[Any] = list(self.parameters(recurse=False))
-        self.all_gather_inputs = AllGatherInputs(fsdp_module, self.sharded)
-        self.fill_slots(self.sharded)
+        self.sharded: list[Any] = [params[key] for (params, key), *_ in self._slots]
+
+    def begin_pass(self) -> None:
+        """Take up what has happened to the sharded parameters since the last forward pass."""
+        raise NotImplementedError
+
+    def end_backward(self) -> None:
+        """Reduce the gradients that FSDP2 has not."""
+
+    def free_unsharded(self) -> None:
+        """After a pass without a backward pass, as they would be stale after the next change of the shards."""
+        self.expose_sharded()
+
+    def _gathered(self) -> list[Tensor]:
+        """During a call, the unsharded parameters."""
+        raise NotImplementedError
 
     def forward(self, token: Tensor, function: Callable[[], None] | None, compare_values: bool) -> Tensor:
         """Run `function` with the parameters all-gathered. A backward pass from the result reduce-scatters gradients.
 
         A function that changes a parameter is refused. `compare_values` is slow, but finds a write through `.data` too.
         """
-        self.unsharded = list(self.parameters(recurse=False))
+        self.unsharded = self._gathered()
         token = self._add_entry_node(token)
         if function is not None:
             before = self._param_states()
@@ -151,16 +138,99 @@ class FSDPUnit(nn.Module):
     @torch.no_grad()
     def _equals_shard(self, index: int) -> bool:
         """Whether this rank's rows of an unsharded parameter still have the values of its shard."""
-        sharded = self.sharded[index]
-        rows = self.unsharded[index][local_rows(len(sharded), sharded.device_mesh)]
+        sharded, rows = self.sharded[index], self.unsharded[index]
+        if rows.dim():
+            rows = rows[local_rows(len(sharded), sharded.device_mesh)]
         return torch.equal(rows.nan_to_num(), sharded.to_local().to(rows.dtype).nan_to_num())
+
+
+class FSDPUnit(Unit):
+    """A unit that FSDP2 shards.
+
+    Args:
+        groups: The process groups to shard over.
+        in_bf16: Whether to all-gather fp32 parameters as bf16. Their gradients are reduced in fp32 all the same.
+        inner_units: For the root unit, all others.
+    """
+
+    def __init__(
+        self,
+        slots: dict[str, list[Slot]],
+        groups: FSDPGroups,
+        *,
+        is_block: bool,
+        in_bf16: bool,
+        inner_units: Sequence[FSDPUnit] = (),
+    ) -> None:
+        super().__init__(slots, is_block)
+        originals = self.sharded
+        adopted = {str(index): each for index, each in enumerate(originals) if isinstance(each, DTensor)}
+        for index, each in enumerate(originals):
+            values = torch.empty(each.shape, dtype=each.dtype, device="meta") if adopted else each.detach().contiguous()
+            self.register_parameter(str(index), nn.Parameter(values, each.requires_grad))
+        self.inner_units = nn.ModuleList(inner_units)
+        policy = MixedPrecisionPolicy()
+        if in_bf16 and all(each.dtype in (torch.float32, torch.bfloat16) for each in originals):
+            policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        fsdp_module: Any = fully_shard(self, mesh=groups.mesh, reshard_after_forward=is_block, mp_policy=policy)
+        if originals:  # Gradients are summed, not averaged: the engine divides them by the batches' total weight.
+            fsdp_module.set_gradient_divide_factor(1.0)
+            fsdp_module.set_force_sum_reduction_for_comms(True)
+        if adopted:
+            self.load_state_dict(adopted, strict=False, assign=True)
+        self.sharded = list(self.parameters(recurse=False))
+        self._all_gather_inputs = AllGatherInputs(fsdp_module, self.sharded)
+        self.fill_slots(self.sharded)
+
+    def begin_pass(self) -> None:
+        self._all_gather_inputs.follow_data_assignments()
+
+    def free_unsharded(self) -> None:
+        super().free_unsharded()
+        self.reshard()  # type: ignore[operator]
+
+    def _gathered(self) -> list[Tensor]:
+        return list(self.parameters(recurse=False))
+
+
+class ScalarUnit(Unit):
+    """The parameters without dimensions, which have no rows to shard. Each rank has their values, in their own dtype.
+
+    They are replicated `DTensor`s, as an optimizer's kernels cannot take plain tensors beside the other parameters.
+    """
+
+    def __init__(self, slots: dict[str, list[Slot]], groups: FSDPGroups) -> None:
+        super().__init__(slots, is_block=False)
+        self._groups = groups
+        for index, each in enumerate(self.sharded):
+            if not isinstance(each, DTensor):
+                self.sharded[index] = nn.Parameter(replicated(each.detach().clone(), groups.mesh), each.requires_grad)
+        self.fill_slots(self.sharded)
+
+    def begin_pass(self) -> None:
+        """Nothing to do: each pass copies the values anew."""
+
+    def end_backward(self) -> None:
+        """Sum the gradients over the ranks. Each is there on all ranks or on none."""
+        grads = {index: each.grad for index, each in enumerate(self.unsharded) if each.grad is not None}
+        if not grads:
+            return
+        local = torch.stack(list(grads.values()))
+        sums = self._groups.sum_over_ranks(local.to(torch.promote_types(local.dtype, torch.float32)))
+        for index, total in zip(grads, sums, strict=True):
+            param = self.sharded[index]
+            grad = replicated(total.to(param.dtype, copy=True), self._groups.mesh)
+            param.grad = grad if param.grad is None else param.grad + grad
+
+    def _gathered(self) -> list[Tensor]:
+        return [nn.Parameter(each.detach().to_local().clone(), each.requires_grad) for each in self.sharded]
 
 
 class _EntryNode(torch.autograd.Function):
     """The first autograd node of a unit's call, and so the last of its backward pass. It adds the zero gradients."""
 
     @staticmethod
-    def forward(ctx: Any, token: Tensor, unit: FSDPUnit, *params: Tensor) -> Tensor:
+    def forward(ctx: Any, token: Tensor, unit: Unit, *params: Tensor) -> Tensor:
         ctx.unit = unit
         return token.clone()
 

@@ -203,7 +203,7 @@ def traps():
     yield "blocks=Block", Deep(), {"parallel": xt.Fsdp(blocks="Blok")}
     yield "must divide", Deep(), {"parallel": xt.Fsdp(shards=3)}
     yield "Use precision=bf16", Deep(), {"precision": "fp16"}
-    yield "Use compile=false", Deep(), {"compile": True}
+    yield "Use compile=true", Deep(), {"compile": "reduce-overhead"}
     yield "Use channels_last=false", Deep(), {"channels_last": True}
     yield "outside that block", with_step(lambda task, ids: Deep.step(task, ids) + task.blocks[0].up.weight.norm()), {}
     yield "outside that block", with_step(lambda task, ids: task.blocks[0].up(torch.ones(1, 5)).sum()), {}

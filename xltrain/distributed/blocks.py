@@ -7,6 +7,7 @@ checkpointing recomputes as one.
 from __future__ import annotations
 
 import fnmatch
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -87,6 +88,17 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Callable[[],
                 vars(module)["forward"] = inner
 
     return undo
+
+
+def wrap_innermost(module: nn.Module, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """As `wrap_forward`, but inside the wrappers that the module has already, so that it gets the plain `forward`."""
+    outer = vars(module).get("forward")
+    if not isinstance(outer, _WrappedForward):
+        return wrap_forward(module, wrapper)
+    while isinstance(outer.__wrapped__, _WrappedForward):
+        outer = outer.__wrapped__
+    outer.__wrapped__ = wrapped = _WrappedForward(wrapper, outer.__wrapped__, None)
+    return functools.partial(setattr, wrapped, "wrapper", None)
 
 
 class _WrappedForward:

@@ -9,6 +9,7 @@ from torch import nn
 
 from xltrain._utils.parameters import refuse_lazy_modules
 from xltrain.accel import Accelerator
+from xltrain.accel.cuda_graphs import CUDA_GRAPH_COMPILE_MODES
 from xltrain.distributed.blocks import find_blocks
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.ddp import DDPStrategy
@@ -46,8 +47,11 @@ def check_settings(settings: Settings, accel: Accelerator, fsdp: Fsdp | None, wo
     fsdp.shards_among(world_size)
     if settings.precision == "fp16":
         raise ConfigError("precision=fp16 does not work with parallel=fsdp. Use precision=bf16.")
-    if settings.compile:
-        raise ConfigError("compile does not work with parallel=fsdp, except on XLA. Use compile=false.")
+    if settings.compile in CUDA_GRAPH_COMPILE_MODES:
+        raise ConfigError(
+            f"compile={settings.compile} uses CUDA graphs, which need the weights at fixed addresses, and "
+            "parallel=fsdp frees them after each block. Use compile=true or compile=max-autotune-no-cudagraphs."
+        )
     if settings.channels_last:
         raise ConfigError("channels_last does not work with parallel=fsdp. Use channels_last=false.")
 

@@ -31,7 +31,7 @@ from xltrain.distributed.fsdp.checks import check_no_dtensors, check_optimizer
 from xltrain.distributed.fsdp.dtensor import DTensorWeights, to_local
 from xltrain.distributed.fsdp.groups import get_groups
 from xltrain.distributed.fsdp.muon import RowShards
-from xltrain.distributed.fsdp.sharded_model import ShardedModel
+from xltrain.distributed.fsdp.sharded_model import BlockRunner, ShardedModel
 from xltrain.distributed.fsdp.unit import Unit
 from xltrain.distributed.model_state import describe_sharding
 from xltrain.distributed.process_group import GlooCommunicator
@@ -93,12 +93,17 @@ class FSDPStrategy(DDPStrategy):
         """Nothing to do: `to_device` has broadcast the weights before it sharded them."""
 
     def prepare_step(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
-        prepared = super().prepare_step(step, precision, compile)
+        # The blocks are compiled, and the collectives between them are not. Without blocks, the step has none.
+        prepared = super().prepare_step(step, precision, False if self._blocks else compile)
+        runners: list[BlockRunner] = []
+        if compile:
+            by_class = {kind: self._accel.prepare(_run_block, "fp32", compile) for kind in set(map(type, self._blocks))}
+            runners = [by_class[type(block)] for block in self._blocks]
         unit_calls: Counter[Unit] = Counter()
         self._in_bf16 = precision == "bf16"
 
         def sharded_step(batch: Any) -> Any:
-            output = self._run_forward(functools.partial(prepared, batch), unit_calls)
+            output = self._run_forward(functools.partial(prepared, batch), unit_calls, runners)
             check_no_dtensors(output)
             return output
 
@@ -174,9 +179,11 @@ class FSDPStrategy(DDPStrategy):
     def _idle_forward(self) -> None:
         self._run_forward(lambda: None)
 
-    def _run_forward(self, function: Callable[[], Any], unit_calls: Counter[Unit] | None = None) -> Any:
+    def _run_forward(
+        self, function: Callable[[], Any], unit_calls: Counter[Unit] | None = None, runners: Sequence[BlockRunner] = ()
+    ) -> Any:
         with self._comm.translate_errors():
-            return self._model.run_forward(function, unit_calls, self.collectives, self._in_bf16)
+            return self._model.run_forward(function, unit_calls, self.collectives, self._in_bf16, runners)
 
 
 class _FSDPAccumulator(GradientAccumulator):
@@ -223,6 +230,11 @@ class _FSDPAccumulator(GradientAccumulator):
             collectives.exchange.start()()
             total_weight = self._accel.keep(self._model.groups.sum_over_ranks(local_weight))
         return total_weight, total_weight
+
+
+def _run_block(call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]) -> Any:
+    forward, args, kwargs = call
+    return forward(*args, **kwargs)
 
 
 def _prefer_fused_adam(optimizer: Optimizer) -> None:

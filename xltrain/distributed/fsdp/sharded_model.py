@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -20,7 +20,7 @@ from xltrain._compat.modules import parameters_of, version_of, view_base_of
 from xltrain._utils.batches import columns, map_tensors
 from xltrain._utils.digests import digest
 from xltrain.accel import Accelerator
-from xltrain.distributed.blocks import has_forward, wrap_forward
+from xltrain.distributed.blocks import has_forward, wrap_forward, wrap_innermost
 from xltrain.distributed.collectives import UNMATCHED, DistributedCollectives
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.fsdp import checks
@@ -37,6 +37,9 @@ _CALLS_COMPARED = 3
 
 _UNEXPECTED_GATHER, _FINISHED, _GATHER = -1, 0, 1
 """The requests of a rank that wants no block. See `_wait_for` and `_before_gather`."""
+
+BlockRunner = Callable[[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]], Any]
+"""Calls a block's own `forward` with the arguments and keywords that follow it in the tuple."""
 
 
 class ShardedModel:
@@ -69,6 +72,7 @@ class ShardedModel:
         self._input_token = torch.zeros((), device=accel.device, requires_grad=True)
         self._output_tokens: list[Tensor] = []
         self._collectives: DistributedCollectives | None = None
+        self._runners: Sequence[BlockRunner] = ()
         self._in_forward = self._in_block = self._in_backward = False
         self._move_buffers_to_device(accel)
         self._undo = self._wrap_modules()
@@ -110,6 +114,7 @@ class ShardedModel:
         unit_calls: Counter[Unit] | None,
         collectives: DistributedCollectives | None = None,
         in_bf16: bool = False,
+        runners: Sequence[BlockRunner] = (),
     ) -> Any:
         """Call `function`, which uses the task, as one forward pass. With gradients on, `run_backward` must follow.
 
@@ -120,7 +125,9 @@ class ShardedModel:
             unit_calls: In how many passes the same function has used each unit so far. It is updated.
             collectives: In a step, its gathers, which are ordered among those of the parameters.
             in_bf16: Whether to all-gather the parameters in bf16, for a function that runs under autocast.
+            runners: Under `compile`, one for each block. They also serve its recomputation in the backward pass.
         """
+        self._runners = runners
         self._use_layout(in_bf16)
         results = []
 
@@ -219,9 +226,10 @@ class ShardedModel:
 
     def _wrap_modules(self) -> list[Callable[[], Any]]:
         """Route the calls of blocks, and of other modules with parameters, through here. Returns what undoes that."""
-        undo = [
-            wrap_forward(block, functools.partial(self._call_block, index)) for index, block in enumerate(self.blocks)
-        ]
+        undo = []
+        for index, block in enumerate(self.blocks):
+            undo.append(wrap_innermost(block, functools.partial(self._compute_block, index)))
+            undo.append(wrap_forward(block, functools.partial(self._call_block, index)))
         in_blocks = {id(module) for block in self.blocks for module in block.modules()}
         for module in self._task.modules():
             if id(module) not in in_blocks and has_forward(module) and list(module.parameters()):
@@ -252,9 +260,13 @@ class ShardedModel:
             int(id(unit.unsharded[index]) in reached and unit.sharded[index].requires_grad)
             for unit, index in candidates
         ]
-        used_anywhere = self.groups.max_over_ranks([*used_here, 0])  # The 0 keeps the tensor from being empty.
+        # The 0 keeps the tensor from being empty.
+        flags = self.groups.max_over_ranks([*used_here, *(1 - each for each in used_here), 0])
+        used_anywhere, unused_anywhere = flags[: len(candidates)], flags[len(candidates) : -1]
         params = []
-        for (unit, index), here, anywhere in zip(candidates, used_here, used_anywhere, strict=False):
+        for (unit, index), here, anywhere, unused in zip(
+            candidates, used_here, used_anywhere, unused_anywhere, strict=True
+        ):
             if not anywhere:
                 continue
             if not unit.sharded[index].requires_grad:
@@ -262,7 +274,8 @@ class ShardedModel:
                     f"{unit.names[index]} is frozen on some processes only. Freeze it on all, or on none."
                 )
             params.append(unit.unsharded[index].requires_grad_())  # It may have been frozen for its latest call.
-            if not here:
+            # A compiled block's graph leads to every parameter that it reads, even if it gives that one no gradient.
+            if not here or (unused and self._runners):
                 unit.need_zero_grads.add(index)
         return params
 
@@ -348,6 +361,12 @@ class ShardedModel:
         finally:
             self._in_block = False
         return outputs[0]
+
+    def _compute_block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wraps a block's `forward` inside all collectives and activation checkpointing, which are not compiled."""
+        if not self._runners or torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        return self._runners[index]((forward, args, kwargs))
 
     def _guard_output(self, output: Any, unit: Unit) -> Any:
         """The block's unsharded parameters are about to be freed, so its output must not give access to them.

@@ -1,7 +1,8 @@
-"""`parallel=fsdp`: a step beside hand-written FSDP2, the peak of memory beside `replicate`, and XLA's share."""
+"""`parallel=fsdp`: a step and its traffic beside hand-written FSDP2, memory beside `replicate`, and XLA's share."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -13,7 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import xltrain as xt
 from benchmarks.contenders import Figures
@@ -21,6 +24,8 @@ from benchmarks.turns import Stopwatch
 from xltrain.distributed.model_init import parameters_on_disk
 
 _ROWS = 32
+_COUNTED_STEP = 10
+"""A steady one: in the first eight, and in each whose number is a power of two, the ranks look for `run.gather`."""
 _ADAMW = functools.partial(torch.optim.AdamW, lr=1e-4, fused=True)
 
 
@@ -74,6 +79,68 @@ def steady(stopwatch: Stopwatch, width: int) -> None:
     after = _After(lambda run: stopwatch.step())
     engine = xt.Engine(accel="cpu", parallel="fsdp", optimizer=_ADAMW, max_steps=10**9, callbacks=[after])
     engine.fit(_Model(width), xt.Data(_batches(width, 8), shard="self"))
+
+
+class _Traffic(TorchDispatchMode):
+    """Counts this thread's collectives: those on the group of the model's shards, and all others, between hosts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.figures: Figures = {"seconds": 0, "collectives": 0, "bytes": 0, "round_trips": 0}
+        self._device_group = ""
+
+    def of(self, model: nn.Module) -> _Traffic:
+        shard: Any = next(model.parameters())
+        self._device_group = shard.device_mesh.get_group().group_name
+        return self
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "c10d":
+            group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
+            if group.group_name == self._device_group:
+                self.figures["collectives"] += 1
+                self.figures["bytes"] += max(each.nbytes for each in tree_leaves(args) if isinstance(each, Tensor))
+            else:
+                self.figures["round_trips"] += 1
+        return func(*args, **kwargs or {})
+
+
+def traffic_by_hand(width: int, micro_batches: int) -> Figures:
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    model, mesh = _Model(width), dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32))
+    optimizer, traffic = _ADAMW(model.parameters()), _Traffic()
+    for counting in (contextlib.nullcontext(), traffic.of(model)):
+        with counting:
+            for batch in _batches(width, micro_batches):
+                model(batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return traffic.figures
+
+
+def traffic(width: int, micro_batches: int) -> Figures:
+    counts, counting = _Traffic(), contextlib.ExitStack()
+
+    def count(run: xt.Run) -> None:
+        counting.close()
+        if run.step == _COUNTED_STEP - 1:
+            counting.enter_context(counts.of(run.task))
+
+    steps = _COUNTED_STEP + 1
+    engine = xt.Engine(
+        accel="cpu",
+        parallel="fsdp",
+        precision="bf16",
+        optimizer=_ADAMW,
+        max_steps=steps,
+        accumulate_grad_batches=micro_batches,
+        callbacks=[_After(count)],
+    )
+    engine.fit(_Model(width), xt.Data(_batches(width, (steps + 1) * micro_batches), shard="self"))
+    return counts.figures
 
 
 def peak(width: int, parallel: str) -> Figures:

@@ -20,6 +20,9 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "first_pause": ("the first pause", "{:.2f} s".format),
     "before_saving": ("longest step before it", "{:.2f} s".format),
     "sending": ("time spent sending", "{:.0%}".format),
+    "collectives": ("collectives", "{:.0f}".format),
+    "bytes": ("their bytes", "{:,.0f}".format),
+    "round_trips": ("round trips between hosts", "{:.0f}".format),
     "left": ("left over", "{:.0f}".format),
 }
 """For a figure that a turn may report, its title and form. The table has its greatest value."""
@@ -38,8 +41,14 @@ def duration(seconds: float) -> str:
 
 
 def comparison(runs: Sequence[Runs], unit: str) -> list[str]:
-    """A row for each contender, against the first."""
-    rows = [_cells(each, unit, is_baseline=each is runs[0]) for each in runs]
+    """A row for each contender, against the first: in time, or in bytes if they have counted those."""
+    if "bytes" in runs[0].turns[0]:
+        baseline = max(runs[0].values("bytes"))
+        rows = [
+            {"": each.name, "ratio": f"{max(each.values('bytes')) / baseline:.3f}", **_figures(each)} for each in runs
+        ]
+    else:
+        rows = [_cells(each, unit, is_baseline=each is runs[0]) for each in runs]
     header = list(dict.fromkeys(title for row in rows for title in row))
     return table(header, ([row.get(title, "") for title in header] for row in rows))
 
@@ -52,13 +61,15 @@ def _cells(runs: Runs, unit: str, is_baseline: bool) -> dict[str, str]:
     cells[unit] = duration(median(runs.values()))
     if "host" in runs.turns[0]:
         cells["the host's time"] = duration(median(runs.values("host")))
-    for figure, (title, form) in _COLUMNS.items():
-        if figure in runs.turns[0]:
-            cells[title] = form(max(runs.values(figure)))
+    cells |= _figures(runs)
     for figures in (runs.warm_up, runs.turns[0]):
         if "loss" in figures:
             cells["loss"] = f"{figures['loss']:.4f}"
     return cells
+
+
+def _figures(runs: Runs) -> dict[str, str]:
+    return {title: form(max(runs.values(name))) for name, (title, form) in _COLUMNS.items() if name in runs.turns[0]}
 
 
 def update(pages: Sequence[Path], name: str, text: str) -> None:

@@ -170,6 +170,20 @@ def fsdp(options: Options) -> Iterator[Comparison]:
     )
 
 
+def fsdp_traffic(options: Options) -> Iterator[Comparison]:
+    names = {"hand-written FSDP2": "sharding:traffic_by_hand", "xltrain": "sharding:traffic"}
+    captions = {
+        1: "### What an FSDP step sends\n\nA steady step of twelve residual MLPs of width 32 on 2 processes, with "
+        "all-gathers in bf16 and reductions in fp32. The collectives are those on the device's group, each with the "
+        "bytes of its whole tensor, and the ratio is of those bytes. In a round trip, the hosts wait for each other.",
+        4: "With 4 micro-batches. Both reduce-scatter after each, so that the gradients stay sharded.",
+    }
+    for count, caption in captions.items():
+        size = {"width": 32, "micro_batches": count}
+        rows = [Contender(name, function, size, processes=2) for name, function in names.items()]
+        yield Comparison(caption, rows, time_share=0, most_rounds=1)
+
+
 def fsdp_on_xla(options: Options) -> Iterator[Comparison]:
     host, size = _xla_host(options, devices=8), {"width": 32 if options.smoke else 256}
     yield Comparison(
@@ -436,6 +450,7 @@ WORKLOADS: dict[str, Callable[[Options], Iterator[Comparison]]] = {
     "lm": lm,
     "sft": sft,
     "fsdp": fsdp,
+    "fsdp-traffic": fsdp_traffic,
     "fsdp-xla": fsdp_on_xla,
     "xla-step": xla_step,
     "xla-layers": xla_layers,

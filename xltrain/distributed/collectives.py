@@ -188,6 +188,10 @@ class DistributedCollectives(StepCollectives):
     def spans_ranks(self) -> bool:
         return self._stage is not None
 
+    def all_have_batches(self) -> bool:
+        """Whether a pass is running in which every rank calls the task's step."""
+        return self._stage is not None and self._index < min(self._counts)
+
     def begin_step(self, counts: Sequence[int]) -> None:
         """`counts` has each rank's number of micro-batches."""
         self._counts, training = counts, torch.is_grad_enabled()

@@ -27,6 +27,7 @@ from xltrain.distributed.blocks import find_blocks
 from xltrain.distributed.collectives import DistributedCollectives
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.ddp import DDPStrategy
+from xltrain.distributed.fsdp.block_order import BlockOrder
 from xltrain.distributed.fsdp.checks import check_no_dtensors, check_optimizer
 from xltrain.distributed.fsdp.dtensor import DTensorWeights, to_local
 from xltrain.distributed.fsdp.groups import get_groups
@@ -100,10 +101,12 @@ class FSDPStrategy(DDPStrategy):
             by_class = {kind: self._accel.prepare(_run_block, "fp32", compile) for kind in set(map(type, self._blocks))}
             runners = [by_class[type(block)] for block in self._blocks]
         unit_calls: Counter[Unit] = Counter()
+        order = BlockOrder()
         self._in_bf16 = precision == "bf16"
 
         def sharded_step(batch: Any) -> Any:
-            output = self._run_forward(functools.partial(prepared, batch), unit_calls, runners)
+            known = order if self.collectives.all_have_batches() else None  # An idle rank does not know the function.
+            output = self._run_forward(functools.partial(prepared, batch), unit_calls, runners, known)
             check_no_dtensors(output)
             return output
 
@@ -180,10 +183,14 @@ class FSDPStrategy(DDPStrategy):
         self._run_forward(lambda: None)
 
     def _run_forward(
-        self, function: Callable[[], Any], unit_calls: Counter[Unit] | None = None, runners: Sequence[BlockRunner] = ()
+        self,
+        function: Callable[[], Any],
+        unit_calls: Counter[Unit] | None = None,
+        runners: Sequence[BlockRunner] = (),
+        order: BlockOrder | None = None,
     ) -> Any:
         with self._comm.translate_errors():
-            return self._model.run_forward(function, unit_calls, self.collectives, self._in_bf16, runners)
+            return self._model.run_forward(function, unit_calls, self.collectives, self._in_bf16, runners, order)
 
 
 class _FSDPAccumulator(GradientAccumulator):

@@ -2,7 +2,8 @@
 
 FSDP2 assumes that every rank calls the same blocks in the same order, and is silently wrong otherwise. Here the ranks
 agree before each block on which one is all-gathered next. A rank that needs another block, has finished, or has no
-batch at all joins in the collectives without computing anything.
+batch at all joins in the collectives without computing anything. Agreeing costs a round trip between
+the hosts, which `BlockOrder` saves while the order stays the same.
 """
 
 from __future__ import annotations
@@ -24,11 +25,12 @@ from xltrain.distributed.blocks import has_forward, wrap_forward, wrap_innermost
 from xltrain.distributed.collectives import UNMATCHED, DistributedCollectives
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.fsdp import checks
+from xltrain.distributed.fsdp.block_order import BlockOrder
 from xltrain.distributed.fsdp.dtensor import patch_dtensor
 from xltrain.distributed.fsdp.groups import FSDPGroups
 from xltrain.distributed.fsdp.layout import Layout, assign_to_units
 from xltrain.distributed.fsdp.proxy import OriginalParameter
-from xltrain.distributed.fsdp.unit import Unit
+from xltrain.distributed.fsdp.unit import FSDPUnit, Unit
 from xltrain.errors import ConfigError
 from xltrain.settings import SHARDED_MODEL
 
@@ -73,7 +75,9 @@ class ShardedModel:
         self._output_tokens: list[Tensor] = []
         self._collectives: DistributedCollectives | None = None
         self._runners: Sequence[BlockRunner] = ()
-        self._in_forward = self._in_block = self._in_backward = False
+        self._order = BlockOrder()
+        self._in_forward = self._in_backward = False
+        self._running_block: int | None = None
         self._move_buffers_to_device(accel)
         self._undo = self._wrap_modules()
         for rnn, refresh_weights in rnns:
@@ -115,6 +119,7 @@ class ShardedModel:
         collectives: DistributedCollectives | None = None,
         in_bf16: bool = False,
         runners: Sequence[BlockRunner] = (),
+        order: BlockOrder | None = None,
     ) -> Any:
         """Call `function`, which uses the task, as one forward pass. With gradients on, `run_backward` must follow.
 
@@ -126,8 +131,11 @@ class ShardedModel:
             collectives: In a step, its gathers, which are ordered among those of the parameters.
             in_bf16: Whether to all-gather the parameters in bf16, for a function that runs under autocast.
             runners: Under `compile`, one for each block. They also serve its recomputation in the backward pass.
+            order: That of the same function's earlier passes. All ranks must give one, or none.
         """
-        self._runners = runners
+        self._runners, self._order = runners, order or BlockOrder()
+        # A gather between blocks would end the plan, after all-gathers that no rank has used.
+        self._order.begin_pass(may_plan=collectives is not None and not collectives.expected)
         self._use_layout(in_bf16)
         results = []
 
@@ -142,6 +150,7 @@ class ShardedModel:
             if collectives is not None:
                 collectives.mark_finished()
             self._wait_for(_FINISHED)
+            self._order.end_pass()
 
         for unit in self._layout.units:
             unit.begin_pass()
@@ -286,6 +295,8 @@ class ShardedModel:
             self._used_units.add(unit)
         if unit not in self._layout.outer and self._collectives is not None and self._collectives.expected:
             function = functools.partial(self._run_block, function)
+        if isinstance(unit, FSDPUnit) and unit not in self._layout.outer:
+            unit.prefetch(self._unit_for(self._order.plan[0]) if self._order.plan else None)
         compare_values = self._unit_calls is not None and self._unit_calls[unit] < _CALLS_COMPARED
         # FSDP2 creates the unsharded parameters only once, so they must not be inference tensors.
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
@@ -295,32 +306,62 @@ class ShardedModel:
             self._output_tokens.append(token)
 
     def _wait_for(self, request: int) -> None:
-        """Join in other ranks' all-gathers until this rank's `request` is the highest.
+        """Join in other ranks' all-gathers until this rank's `request` is next in the plan, or else the highest.
 
         A request is `2 * (the block's position from the end) + grad_enabled`, so earlier blocks go first.
         """
+        if self._follow_plan(request):
+            return
         while True:
-            (highest,) = self.groups.max_over_ranks([request])
+            highest, _ = self._agree(request)
+            if highest > _GATHER:
+                self._order.gathered.append(highest)
             if highest == request:
                 return
             if highest == _GATHER:
                 assert self._collectives is not None
                 self._collectives.serve_one()
-                continue
-            position_from_end, grad_enabled = divmod(highest, 2)
-            with torch.set_grad_enabled(bool(grad_enabled)):
-                self._call_unit(self._layout.blocks[-position_from_end], None)
+            else:
+                self._join(highest)
+
+    def _follow_plan(self, request: int) -> bool:
+        """Join in the planned all-gathers before `request`. If it is not among them, that is all, and returns False."""
+        order = self._order
+        while order.plan:
+            planned = order.plan.popleft()
+            order.gathered.append(planned)
+            if planned == request:
+                return True
+            order.has_skipped = True
+            self._join(planned)
+        return False
+
+    def _agree(self, request: int) -> tuple[int, bool]:
+        """A round trip. Returns the highest request, and whether all ranks are in the same block, or in none."""
+        block = -1 if self._running_block is None else self._running_block
+        highest, skipped, last, minus_first = self.groups.max_over_ranks(
+            [request, self._order.has_skipped, block, -block]
+        )
+        self._order.has_skipped = bool(skipped)
+        return highest, last == -minus_first
+
+    def _join(self, request: int) -> None:
+        with torch.set_grad_enabled(bool(request % 2)):
+            self._call_unit(self._unit_for(request), None)
+
+    def _unit_for(self, request: int) -> FSDPUnit:
+        return self._layout.blocks[-(request // 2)]
 
     def _before_gather(self) -> None:
         """Between blocks, a gather waits for the ranks that still have blocks to run, so that it gets their rows."""
         assert self._collectives is not None
-        if not self._in_block:
+        if self._running_block is None:
             self._wait_for(_GATHER)
         # In a block that does not end by serving gathers, every rank must make this call itself.
-        elif not self._collectives.expected and self.groups.max_over_ranks([_UNEXPECTED_GATHER]) != [
-            _UNEXPECTED_GATHER
-        ]:
-            raise ConfigError(UNMATCHED)
+        elif not self._collectives.expected:
+            self._follow_plan(_UNEXPECTED_GATHER)
+            if self._agree(_UNEXPECTED_GATHER) != (_UNEXPECTED_GATHER, True):
+                raise ConfigError(UNMATCHED)
 
     def _run_block(self, function: Callable[[], None] | None) -> None:
         """All ranks serve a block's gathers within its unit's call, so that their backward passes have one order."""
@@ -350,16 +391,16 @@ class ShardedModel:
             )
         if not self._in_forward:
             return self._call_module(functools.partial(self._call_block, index, forward), *args, **kwargs)
-        if self._in_block:
+        if self._running_block is not None:
             name = next(name for name, module in self._task.named_modules() if module is self.blocks[index])
             raise ConfigError(f"A block calls another block, {name}. {checks.USE_OTHER_BLOCKS}")
         self._wait_for(2 * (len(self._layout.blocks) - index) + torch.is_grad_enabled())
         outputs = []
-        self._in_block = True
+        self._running_block = index
         try:
             self._call_unit(unit, lambda: outputs.append(self._guard_output(forward(*args, **kwargs), unit)))
         finally:
-            self._in_block = False
+            self._running_block = None
         return outputs[0]
 
     def _compute_block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -185,6 +185,10 @@ class FSDPUnit(Unit):
     def begin_pass(self) -> None:
         self._all_gather_inputs.follow_data_assignments()
 
+    def prefetch(self, unit: FSDPUnit | None) -> None:
+        """Have the coming call begin the all-gather of `unit`, which all ranks must call next."""
+        self.set_modules_to_forward_prefetch([] if unit is None else [unit])  # type: ignore[operator]
+
     def free_unsharded(self) -> None:
         super().free_unsharded()
         self.reshard()  # type: ignore[operator]

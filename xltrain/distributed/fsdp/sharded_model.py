@@ -29,7 +29,6 @@ from xltrain.distributed.fsdp.block_order import BlockOrder
 from xltrain.distributed.fsdp.dtensor import patch_dtensor
 from xltrain.distributed.fsdp.groups import FSDPGroups
 from xltrain.distributed.fsdp.layout import Layout, assign_to_units
-from xltrain.distributed.fsdp.proxy import OriginalParameter
 from xltrain.distributed.fsdp.unit import FSDPUnit, Unit
 from xltrain.errors import ConfigError
 from xltrain.settings import SHARDED_MODEL
@@ -63,10 +62,9 @@ class ShardedModel:
         self.groups = groups
         self.blocks = blocks
         self._task = task
-        originals = [(slot[0][slot[1]], slot) for unit in slots for slot, *_ in unit.values()]
         self._layout = Layout(task, blocks, groups, in_bf16=False)
         self._layouts = {False: self._layout}
-        self._originals = [OriginalParameter(param, slot) for param, slot in originals]
+        self._originals = [each for unit in self._layout.units for each in unit.originals]
         self._sharded_ids = {id(each.sharded) for each in self._originals}
         self._unit_calls_outside_steps: Counter[Unit] = Counter()
         self._unit_calls: Counter[Unit] | None = None

@@ -20,7 +20,7 @@ from xltrain._compat.modules import version_of
 from xltrain.distributed.fsdp.checks import changed_parameter_error, replaced_parameter_error
 from xltrain.distributed.fsdp.dtensor import local_rows, replicated
 from xltrain.distributed.fsdp.groups import FSDPGroups
-from xltrain.distributed.fsdp.proxy import Slot
+from xltrain.distributed.fsdp.proxy import OriginalParameter, Slot
 
 
 class Unit(nn.Module):
@@ -36,6 +36,7 @@ class Unit(nn.Module):
         names: The parameters' names in the task.
         sharded: The parameters as `DTensor`s, which the optimizer updates. The slots hold these between calls.
         unsharded: The all-gathered parameters. They have memory only during a call and during its backward pass.
+        originals: The task's own parameters, if it is this unit that has sharded them.
         exposes_unsharded: Whether the slots hold the unsharded parameters now.
         need_zero_grads: The indices of the parameters that only other ranks have used in the last forward pass.
     """
@@ -44,6 +45,7 @@ class Unit(nn.Module):
         super().__init__()
         self.names = list(slots)
         self.unsharded: list[Tensor] = []
+        self.originals: list[OriginalParameter] = []
         self.exposes_unsharded = False
         self.need_zero_grads: set[int] = set()
         self._slots = list(slots.values())
@@ -113,6 +115,14 @@ class Unit(nn.Module):
                 if params.get(key) is not param:
                     raise replaced_parameter_error(name)
 
+    def _take_over(self, sharded: list[Any]) -> None:
+        """Put the `sharded` parameters into the slots, and free the whole ones that were there."""
+        before, self.sharded = self.sharded, sharded
+        self.fill_slots(sharded)
+        for param, (slot, *_) in zip(before, self._slots, strict=True):
+            if not isinstance(param, DTensor):
+                self.originals.append(OriginalParameter(param, slot))
+
     def _add_entry_node(self, token: Tensor) -> Tensor:
         """Pass the token through `_EntryNode`, with all parameters as its inputs.
 
@@ -178,9 +188,9 @@ class FSDPUnit(Unit):
             fsdp_module.set_force_sum_reduction_for_comms(True)
         if adopted:
             self.load_state_dict(adopted, strict=False, assign=True)
-        self.sharded = list(self.parameters(recurse=False))
-        self._all_gather_inputs = AllGatherInputs(fsdp_module, self.sharded)
-        self.fill_slots(self.sharded)
+        sharded = list(self.parameters(recurse=False))
+        self._all_gather_inputs = AllGatherInputs(fsdp_module, sharded)
+        self._take_over(sharded)
 
     def begin_pass(self) -> None:
         self._all_gather_inputs.follow_data_assignments()
@@ -206,10 +216,11 @@ class ScalarUnit(Unit):
     def __init__(self, slots: dict[str, list[Slot]], groups: FSDPGroups) -> None:
         super().__init__(slots, is_block=False)
         self._groups = groups
-        for index, each in enumerate(self.sharded):
+        scalars = list(self.sharded)
+        for index, each in enumerate(scalars):
             if not isinstance(each, DTensor):
-                self.sharded[index] = nn.Parameter(replicated(each.detach().clone(), groups.mesh), each.requires_grad)
-        self.fill_slots(self.sharded)
+                scalars[index] = nn.Parameter(replicated(each.detach().clone(), groups.mesh), each.requires_grad)
+        self._take_over(scalars)
 
     def begin_pass(self) -> None:
         """Nothing to do: each pass copies the values anew."""

@@ -61,3 +61,17 @@ def compiled_beside_eager():
 def test_compiled_blocks_share_a_graph_and_train_as_eager_ones():
     for counts in on_ranks(2, compiled_beside_eager):
         assert counts[:2] == [1, 1] and all(counts)
+
+
+def hooked_beside_eager():
+    torch.compile = functools.partial(torch.compile, backend="eager")
+    found = []
+    for compile in (True, False):
+        task = Deep()
+        task.blocks[1].up.register_forward_hook(lambda module, args, output: 2 * output)
+        found.append(fit(task, [torch.arange(4)] * 2, None, parallel="fsdp", optimizer=SGD, compile=compile)[0])
+    assert_same(*found, 1e-5)
+
+
+def test_a_block_with_a_hook_does_not_share_the_graph_of_one_without():
+    on_ranks(2, hooked_beside_eager)

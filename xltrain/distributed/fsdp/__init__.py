@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from xltrain._compat.dynamo import with_hook_guards
 from xltrain._compat.fsdp2 import FusedKernelsOnShards, require_fsdp_internals
 from xltrain._utils.muon import is_torch_muon, torch_muon_step
 from xltrain._utils.parameters import params_of
@@ -99,7 +100,7 @@ class FSDPStrategy(DDPStrategy):
         runners: list[BlockRunner] = []
         if compile:
             by_class = {kind: self._accel.prepare(_run_block, "fp32", compile) for kind in set(map(type, self._blocks))}
-            runners = [by_class[type(block)] for block in self._blocks]
+            runners = [with_hook_guards(by_class[type(block)]) for block in self._blocks]
         unit_calls: Counter[Unit] = Counter()
         order = BlockOrder()
         self._in_bf16 = precision == "bf16"

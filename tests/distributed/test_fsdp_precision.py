@@ -85,6 +85,14 @@ def outside_steps():
     assert task.last.weight is held
 
 
+def constants_are_not_rounded():
+    frequencies, seen, task = 10_000 ** -torch.linspace(0, 1, 7), [], Deep()
+    task.blocks[0].frequencies = nn.Parameter(frequencies.clone(), requires_grad=False)
+    task.blocks[0].up.register_forward_hook(lambda *_: seen.append(task.blocks[0].frequencies.clone()))
+    fit(task, EQUAL, **BF16)
+    assert seen and all(each.dtype == torch.float32 and each.equal(frequencies) for each in seen)
+
+
 def refusals():
     def clamp(task):
         task.last.weight.data.clamp_(-0.01, 0.01)
@@ -101,6 +109,6 @@ def refusals():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [beside_replicate, outside_steps, refusals])
+@pytest.mark.parametrize("case", [beside_replicate, outside_steps, constants_are_not_rounded, refusals])
 def test_what_works_in_fp32_works_in_mixed_precision(case):
     on_ranks(2, case)

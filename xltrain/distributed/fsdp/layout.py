@@ -104,11 +104,19 @@ def _take(units: list[dict[str, list[Slot]]], names: set[str]) -> dict[str, list
 
 
 def _kept_in_fp32(task: nn.Module) -> set[str]:
-    """The names of the fp32 parameters that autocast could not use in bf16."""
+    """The names of the fp32 parameters that autocast could not use in bf16, and of vectors other than biases.
+
+    Those add few bytes, and may be constants whose rounding changes the model, such as rotary frequencies.
+    """
     kept = {id(param) for each in task.modules() if isinstance(each, _NORMS) for param in each.parameters(False)}
+    kept |= {id(param) for name, param in task.named_parameters() if param.dim() == 1 and not _is_bias(name)}
     spectral = {norm.weight for norm in spectral_norms(task)}
     return {
         name
         for name, param in task.named_parameters()
         if (id(param) in kept or name in spectral) and param.dtype == torch.float32
     }
+
+
+def _is_bias(name: str) -> bool:
+    return "bias" in name.rpartition(".")[2].split("_")

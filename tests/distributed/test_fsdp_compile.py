@@ -24,7 +24,7 @@ class Shifted(Block):
 def shifted():
     task = Deep()
     for block in task.blocks:
-        block.__class__, block.shift = Shifted, nn.Parameter(torch.ones(5))
+        block.__class__, block.shift = Shifted, nn.Parameter(torch.ones(1, 5))
     return task
 
 

@@ -70,7 +70,11 @@ def dataloaders(source: Any, split: str, stage: str | None = None) -> Any:
         return None
     prepare_data(source)
     set_up(source, stage or STAGES[split])
-    loaders = as_loaders(getattr(source, f"{split}_dataloader")(), split)
+    return by_index(as_loaders(getattr(source, f"{split}_dataloader")(), split))
+
+
+def by_index(loaders: list[Any]) -> Any:
+    """As an `Engine` takes them: None, the only one, or a dict by their index."""
     if len(loaders) > 1:
         return {str(index): each for index, each in enumerate(loaders)}
     return next(iter(loaders), None)

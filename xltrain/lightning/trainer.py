@@ -243,7 +243,7 @@ class Trainer(TrainerState):
             resume = self._restore(ckpt_path, weights_only, stack)
             (train,), val = self._data("train"), None
             if overrides(self.lightning_module, "validation_step"):
-                val = self._by_index(self._data("val", required=False)) if self.limit_val_batches else None
+                val = data.by_index(self._data("val", required=False)) if self.limit_val_batches else None
             elif val_dataloaders is not None:
                 raise ConfigError(f"{type(model).__name__} has no validation_step for val_dataloaders. Define it.")
             if val and self.num_sanity_val_steps:
@@ -347,7 +347,7 @@ class Trainer(TrainerState):
             self._restore(self._default_checkpoint(model, ckpt_path), weights_only)
             limits = {"limit_val_batches": self.limit_val_batches, "limit_test_batches": self.limit_test_batches}
             engine = self._engine(callbacks=self._engine_callbacks, **limits)
-            (engine.evaluate if split == "test" else engine.validate)(task, self._by_index(self._data(split)))
+            (engine.evaluate if split == "test" else engine.validate)(task, data.by_index(self._data(split)))
         outputs = task.lightning_hooks.evaluation.outputs
         if verbose and self.is_global_zero:
             for name, value in sorted({name: value for each in outputs for name, value in each.items()}.items()):
@@ -433,12 +433,6 @@ class Trainer(TrainerState):
         if self.state.fn == "fit" and self.train_dataloader is None:
             self._data("train")
         return super().estimated_stepping_batches
-
-    @staticmethod
-    def _by_index(loaders: list[Data]) -> Any:
-        return (
-            {str(index): each for index, each in enumerate(loaders)} if len(loaders) > 1 else next(iter(loaders), None)
-        )
 
     def _engine(self, **settings: Any) -> Engine:
         if self.enable_autolog_hparams and not self.sanity_checking:

@@ -108,13 +108,9 @@ def export_weights(job: Job) -> None:
     logger.info(f"Exported {display_path(job, Path(saved.origin))} to {display_path(job, folder.export)}: {files}")
 
 
-def _module_entries(saved: LoadedCheckpoint) -> dict[str, Any] | None:
-    """What `on_save_checkpoint` has left in one of our checkpoints, which `LightningHooks` keeps in its state."""
-    entries: dict[str, Any] | None = (saved.state.get("callbacks") or {}).get(MODULE_HOOKS, {}).get("extras")
-    return entries
-
-
-def _call_load_hook(module: Any, entries: dict[str, Any] | None) -> None:
+def _call_load_hook(module: Any, saved: LoadedCheckpoint) -> None:
+    """Give `on_load_checkpoint` what `on_save_checkpoint` has left in the state of `LightningHooks`."""
+    entries = (saved.state.get("callbacks") or {}).get(MODULE_HOOKS, {}).get("extras")
     if entries is not None:
         module.on_load_checkpoint({**entries, "state_dict": module.state_dict()})
 
@@ -133,7 +129,7 @@ def _with_weights(task: _Model, saved: LoadedCheckpoint) -> _Model:
     if _needs_setup(task, saved):
         _set_up(task, None, Config())
     if (module := lightning_module_of(task)) is not None:
-        _call_load_hook(module, _module_entries(saved))
+        _call_load_hook(module, saved)
     if parameters.would_round(task, saved.state["model"]):
         parameters.to_fp32(task)
     weights = Weights(task.cpu(), accel)

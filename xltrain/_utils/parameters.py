@@ -79,7 +79,7 @@ def _half_parameters(task: nn.Module) -> dict[str, nn.Parameter]:
     return {name: param for name, param in task.named_parameters() if param.dtype in _HALF}
 
 
-def to_fp32(task: nn.Module) -> Callable[[], None]:
+def to_fp32(task: nn.Module, cast: Callable[[Tensor, torch.dtype], Tensor] = Tensor.to) -> Callable[[], None]:
     """Convert the bf16 and fp16 weights to fp32 in place, and return the function that undoes it.
 
     The frozen ones and the buffers go along, as an fp32 layer can't take the output of a bf16 one.
@@ -90,7 +90,7 @@ def to_fp32(task: nn.Module) -> Callable[[], None]:
         weights = _weights(task)  # Moving the task to a device replaces its buffers.
         for name, dtype in dtypes.items():
             weights[name].grad = None
-            weights[name].data = weights[name].data.to(dtype)
+            weights[name].data = cast(weights[name].data, dtype)
 
     convert(dict.fromkeys(half_dtypes, torch.float32))
     return lambda: convert(half_dtypes)

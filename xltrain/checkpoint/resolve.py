@@ -18,9 +18,10 @@ from typing import Any
 
 from xltrain._utils import serialization
 from xltrain._utils.console import Console
+from xltrain._utils.shards import to_full_tensors
 from xltrain._utils.urls import checked_url, is_url
-from xltrain.checkpoint.formats import link_checkpoint, read_checkpoint, read_checkpoint_lazily
-from xltrain.checkpoint.state import LoadedCheckpoint, UnreadableCheckpoint, with_evaluation_weights
+from xltrain.checkpoint.formats import link_checkpoint, read_checkpoint, read_checkpoint_lazily, write_checkpoint
+from xltrain.checkpoint.state import SHARDED_FORMAT, LoadedCheckpoint, UnreadableCheckpoint, with_evaluation_weights
 from xltrain.checkpoint.transfer import readable_copy
 from xltrain.checkpoint.weights import average_checkpoints
 from xltrain.distributed.comm import Communicator
@@ -114,15 +115,15 @@ class CheckpointResolver:
             self._console.warn(
                 f"Could not read {damaged}. Using the newest intact checkpoint: {checkpoint.origin}.", cause="damaged"
             )
-        if len(checkpoint.state.get("averaged", ())) == 1:
-            self._console.warn(
-                "checkpoint=average finds only the best checkpoint. To keep more, train with keep_best=3.",
-                cause="average",
-            )
         state = checkpoint.state
         if not state:  # See `_for_broadcast`.
             path = readable_copy(checkpoint.path, self._comm, self._download_folder())
             state = read_checkpoint_lazily(path, verify=False)  # Rank 0 has verified it.
+        if len(state.get("averaged", ())) == 1:
+            self._console.warn(
+                "checkpoint=average finds only the best checkpoint. To keep more, train with keep_best=3.",
+                cause="average",
+            )
         checkpoint = replace(checkpoint, state=serialization.unpack(state))
         return checkpoint if last is None else _with_ema(checkpoint)
 
@@ -135,10 +136,26 @@ class CheckpointResolver:
         return self._downloads.enter_context(_temporary_folder())
 
     def _for_broadcast(self, found: _SearchResult) -> _SearchResult:
-        """Leave the state out if each rank opens the file itself. An average is in no file, so it is always sent."""
-        if found.checkpoint is None or not self._is_sharded or "averaged" in found.checkpoint.state:
+        """Leave the state out if each rank opens the file itself."""
+        checkpoint = found.checkpoint
+        if checkpoint is not None and "averaged" in checkpoint.state:
+            return replace(found, checkpoint=self._average_for_broadcast(checkpoint))
+        if checkpoint is None or not self._is_sharded:
             return found
-        return replace(found, checkpoint=replace(found.checkpoint, state={}))
+        return replace(found, checkpoint=replace(checkpoint, state={}))
+
+    def _average_for_broadcast(self, average: LoadedCheckpoint) -> LoadedCheckpoint:
+        """An average is lazy, and in no file. For several ranks with shards, it is written to one, tensor by tensor."""
+        if not self._is_sharded:
+            return replace(average, state=to_full_tensors(average.state))
+        if self._comm.world_size == 1:
+            return average
+        path = self._download_folder() / "average.pt"
+        try:
+            write_checkpoint({**average.state, "format": SHARDED_FORMAT}, path)
+        except OSError as error:
+            raise ConfigError(f"checkpoint=average cannot write {path}: {error}. Give TMPDIR more room.") from None
+        return replace(average, path=stored_path(path), state={})
 
     def _find(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> _SearchResult:
         setting = f"{name}={os.fspath(value)}"
@@ -271,11 +288,11 @@ def _with_ema(last: LoadedCheckpoint) -> LoadedCheckpoint:
 def _average_of_best(folder: CheckpointFolder) -> _SearchResult:
     def read_top() -> Iterator[dict[str, Any]]:
         for path in folder.top():
-            top = _find_on_disk(path, read_checkpoint).required("checkpoint=average", f"{path} is gone")
+            top = _find_on_disk(path, read_checkpoint_lazily).required("checkpoint=average", f"{path} is gone")
             assert top.checkpoint is not None
             yield top.checkpoint.state
 
-    best = _find_on_disk(folder.best, read_checkpoint)
+    best = _find_on_disk(folder.best, read_checkpoint_lazily)
     if best.checkpoint is None:
         return best
     state = average_checkpoints(best.checkpoint.state, read_top())

@@ -7,6 +7,7 @@ task gives again. Loading takes those parameters from the task, and checks them 
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from xltrain._utils.console import first_few
-from xltrain._utils.shards import ShardedTensor
+from xltrain._utils.shards import ShardedTensor, TensorShard, to_full_tensors
 from xltrain._utils.weight_names import match_names, names_matching, source_names, uncompiled_name
 from xltrain.checkpoint.state import LoadedCheckpoint, ranking_criterion
 from xltrain.errors import ConfigError
@@ -169,33 +170,47 @@ def omittable_weights(task: nn.Module) -> Iterator[Tensor]:
 def average_checkpoints(best: dict[str, Any], others: Iterator[dict[str, Any]]) -> dict[str, Any]:
     """`checkpoint=average`: a state of weights alone, the mean of `best` and the `others` that the same metric chose.
 
-    Entries that are not floating-point, such as counters, are the best's. One of `others` is in memory at a time.
+    Entries that are not floating-point, such as counters, are the best's. The states may be lazy, and the result is: a
+    weight's mean is computed when it is read.
     """
     model = copy.copy(best["model"])
-    sums = {
-        name: value.to(torch.promote_types(value.dtype, torch.float64), copy=True)
+    terms = {
+        name: [value]
         for name, value in model.items()
-        if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+        if isinstance(value, (Tensor, ShardedTensor)) and (value.dtype.is_floating_point or value.dtype.is_complex)
     }
     steps = [best.get("step")]
     for state in others:
         if state.get("step") in steps or ranking_criterion(state.get("best")) != ranking_criterion(best.get("best")):
             continue
         weights = match_names(state["model"], model)
-        if weights.keys() != model.keys() or any(weights[name].shape != sums[name].shape for name in sums):
+        if weights.keys() != model.keys() or any(weights[name].shape != model[name].shape for name in terms):
             raise ConfigError(
                 f"The checkpoints of steps {steps[0]} and {state.get('step')} hold different weights, as they do under "
                 "save_frozen=false once a layer is unfrozen, so they have no average. Use checkpoint=best."
             )
-        for name, total in sums.items():
-            total += weights[name]
+        for name, values in terms.items():
+            values.append(weights[name])
         steps.append(state.get("step"))
-    model.update({name: (total / len(steps)).to(model[name].dtype) for name, total in sums.items()})
-    kept: dict[str, Any] = {key: best[key] for key in ("step", "epoch", "frozen") if key in best}
+    mean = functools.cache(_lazy_mean)  # Tied weights stay one object.
+    model.update({name: mean(*values) for name, values in terms.items()})
+    kept: dict[str, Any] = {key: best[key] for key in ("format", "step", "epoch", "frozen") if key in best}
     # What a LightningModule saves beside its weights is part of the model. Other callbacks' state may be large.
     if MODULE_HOOKS in (best.get("callbacks") or {}):
-        kept["callbacks"] = {MODULE_HOOKS: best["callbacks"][MODULE_HOOKS]}
+        kept["callbacks"] = {MODULE_HOOKS: to_full_tensors(best["callbacks"][MODULE_HOOKS])}
     return {**kept, "model": model, "averaged": steps}
+
+
+def _lazy_mean(first: Tensor | ShardedTensor, *others: Tensor | ShardedTensor) -> Tensor | ShardedTensor:
+    def read() -> Tensor:
+        total = to_full_tensors(first).to(torch.promote_types(first.dtype, torch.float64), copy=True)
+        for each in others:
+            total += to_full_tensors(each)
+        return total.div_(1 + len(others)).to(first.dtype)
+
+    if isinstance(first, Tensor):  # A scalar, or a sparse tensor.
+        return read()
+    return ShardedTensor(first.shape, first.dtype, [TensorShard((0,) * len(first.shape), tuple(first.shape), read)])
 
 
 def _parameters_by_module(task: nn.Module) -> Iterator[tuple[nn.Module, dict[str, nn.Parameter]]]:

@@ -28,30 +28,58 @@ def parameters_on_disk() -> Iterator[None]:
         yield
 
 
+def move_parameters_to_disk(task: nn.Module) -> None:
+    """Move the large parameters that `parameters_on_disk` has not: copied and converted ones, and a pretrained model's.
+
+    The last are mapped from the model's own file, but only until they are written to.
+    """
+    for param in task.parameters():
+        is_mapped = _is_large(param) and not param.untyped_storage().resizable()
+        if _is_movable(param) or (is_mapped and not _is_on_disk(param)):
+            param.data = copy_to_disk(param, param.dtype)
+
+
 def move_parameters_to_memory(task: nn.Module) -> None:
     """Undo `parameters_on_disk`, for a model that trains unsharded on the CPU: each step would write to the files."""
     for param in task.parameters():
-        if type(param) is nn.Parameter and param.is_cpu and _FILE_PREFIX in (param.untyped_storage().filename or ""):
+        if _is_on_disk(param):
             param.data = param.detach().clone()
 
 
-def _move_to_file(module: nn.Module, name: str, param: Tensor) -> None:
-    if type(param) is not nn.Parameter or not param.is_cpu or param.layout != torch.strided:
-        return
-    # Storage that cannot be resized is memory-mapped already: it is a tied weight's, or a pretrained model's.
-    if param.nbytes < _MIN_BYTES or not (param.untyped_storage().resizable() and param.is_contiguous()):
-        return
-    if may_share_storage(param):  # The other tensor may yet be used to set the parameter's values.
-        return
+def copy_to_disk(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `tensor.to(dtype)`, but a large tensor is copied to a memory-mapped temporary file."""
+    if not _is_large(tensor):
+        return tensor.to(dtype)
     try:
         with tempfile.NamedTemporaryFile(prefix=_FILE_PREFIX) as file:
             # On a full disk, writing to a mapped file that has holes would kill the process.
             if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, param.nbytes)
-            mapped = torch.from_file(file.name, shared=True, size=param.numel(), dtype=param.dtype)
+                os.posix_fallocate(file.fileno(), 0, tensor.numel() * dtype.itemsize)
+            mapped = torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=dtype, device="cpu")
     except OSError as error:
         raise ConfigError(
             f"parallel=fsdp builds the model in {tempfile.gettempdir()}, but: {error.strerror}. Point TMPDIR at a disk "
             "with room for a copy of the weights for each process."
         ) from None
-    param.data = mapped.view(param.shape).copy_(param.detach())
+    return mapped.view(tensor.shape).copy_(tensor.detach())
+
+
+def _move_to_file(module: nn.Module, name: str, param: Tensor) -> None:
+    if _is_movable(param):
+        param.data = copy_to_disk(param, param.dtype)
+
+
+def _is_large(tensor: Tensor) -> bool:
+    """Whether it is a plain CPU tensor that is worth a file."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
+    return is_plain and tensor.is_cpu and tensor.nbytes >= _MIN_BYTES and tensor.is_contiguous()
+
+
+def _is_movable(param: Tensor) -> bool:
+    # Storage that cannot be resized is memory-mapped already: it is a tied weight's, or a pretrained model's.
+    # Another tensor with the same storage may yet be used to set the parameter's values.
+    return _is_large(param) and param.untyped_storage().resizable() and not may_share_storage(param)
+
+
+def _is_on_disk(param: Tensor) -> bool:
+    return _is_large(param) and _FILE_PREFIX in (param.untyped_storage().filename or "")

@@ -19,6 +19,7 @@ from torch import nn
 import xltrain as xt
 from xltrain._utils import parameters, random_state
 from xltrain._utils.console import Console, first_few, logger
+from xltrain._utils.shards import to_full_tensors
 from xltrain._utils.tree import map_leaves
 from xltrain._utils.urls import checked_url, is_url
 from xltrain._utils.weight_names import uncompiled_name
@@ -32,10 +33,11 @@ from xltrain.app.run.build import as_task, build_model, is_model, lightning_modu
 from xltrain.app.run.output import display_path
 from xltrain.app.run.project import find_project, inside_project
 from xltrain.checkpoint.resolve import CheckpointResolver
-from xltrain.checkpoint.state import LoadedCheckpoint
+from xltrain.checkpoint.state import SHARDED_FORMAT, LoadedCheckpoint
 from xltrain.checkpoint.weights import MODULE_HOOKS, weights_to_load
 from xltrain.distributed.comm import Communicator
-from xltrain.distributed.model_state import Weights
+from xltrain.distributed.model_init import copy_to_disk, move_parameters_to_disk, parameters_on_disk
+from xltrain.distributed.model_state import ShardedWeights, Weights
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run, has_engine
 from xltrain.settings import Settings
@@ -78,11 +80,7 @@ def export_weights(job: Job) -> None:
     """
     if job.config.checkpoint is None:
         raise ConfigError("mode=export needs a run's weights, and there are none. Add resume=FOLDER.")
-    saved = _read_checkpoint(job.config.checkpoint, job.folder, job.remote)
-    model = build_model(job.config)
-    if _needs_setup(model, saved):
-        _set_up(model, job.resolved.get("dataset"), job.config)
-    task = _with_weights(as_task(model), saved)
+    task, origin = _task_to_export(job, job.config.checkpoint)
     if (module := lightning_module_of(task)) is not None:
         module.trainer.global_step, module.trainer.current_epoch = task.run.step, task.run.epoch
     folder = RunFolder(job.folder)
@@ -105,35 +103,59 @@ def export_weights(job: Job) -> None:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     files = first_few(sorted(file.name for file in folder.export.iterdir()), 6)
-    logger.info(f"Exported {display_path(job, Path(saved.origin))} to {display_path(job, folder.export)}: {files}")
+    logger.info(f"Exported {display_path(job, Path(origin))} to {display_path(job, folder.export)}: {files}")
+
+
+def _task_to_export(job: Job, checkpoint: str) -> tuple[xt.Task, str]:
+    """The task with the checkpoint's weights, and their origin. A sharded model is in files, not in memory."""
+    resolver = CheckpointResolver(job.folder, job.remote, None, Communicator(), Console(), is_sharded=True)
+    try:
+        saved = resolver.resolve("checkpoint", checkpoint, None)
+        assert saved is not None
+        on_disk = job.config.parallel.name == "fsdp" or saved.state.get("format") == SHARDED_FORMAT
+        with parameters_on_disk() if on_disk else contextlib.nullcontext():
+            model = build_model(job.config)
+            if _needs_setup(model, saved):
+                _set_up(model, job.resolved.get("dataset"), job.config)
+        return _with_weights(as_task(model), saved, on_disk), saved.origin
+    finally:
+        resolver.discard_downloads()
 
 
 def _call_load_hook(module: Any, saved: LoadedCheckpoint) -> None:
     """Give `on_load_checkpoint` what `on_save_checkpoint` has left in the state of `LightningHooks`."""
     entries = (saved.state.get("callbacks") or {}).get(MODULE_HOOKS, {}).get("extras")
     if entries is not None:
-        module.on_load_checkpoint({**entries, "state_dict": module.state_dict()})
+        module.on_load_checkpoint({**to_full_tensors(entries), "state_dict": module.state_dict()})
 
 
-def _read_checkpoint(checkpoint: _Location, folder: Path | None, remote: str | None = None) -> LoadedCheckpoint:
+def _read_checkpoint(checkpoint: _Location, folder: Path | None) -> LoadedCheckpoint:
     """The checkpoint that `checkpoint` means for the run in `folder`."""
-    resolver = CheckpointResolver(folder, remote, None, Communicator(), Console())
+    resolver = CheckpointResolver(folder, None, None, Communicator(), Console())
     saved = resolver.resolve("checkpoint", checkpoint, None)
     assert saved is not None
     return saved
 
 
-def _with_weights(task: _Model, saved: LoadedCheckpoint) -> _Model:
-    """Load the checkpoint's weights into `task`, and return it on the CPU and in `eval()` mode."""
+def _with_weights(task: _Model, saved: LoadedCheckpoint, on_disk: bool = False) -> _Model:
+    """Load the checkpoint's weights into `task`, and return it on the CPU and in `eval()` mode.
+
+    Args:
+        on_disk: Whether to keep the parameters in files, and to read the checkpoint a tensor at a time.
+    """
     accel = choose("cpu")
     if _needs_setup(task, saved):
         _set_up(task, None, Config())
     if (module := lightning_module_of(task)) is not None:
         _call_load_hook(module, saved)
     if parameters.would_round(task, saved.state["model"]):
-        parameters.to_fp32(task)
-    weights = Weights(task.cpu(), accel)
-    weights.load(weights_to_load(saved, weights.state_dict()).weights, saved.origin)
+        parameters.to_fp32(task, copy_to_disk if on_disk else torch.Tensor.to)
+    chosen = weights_to_load(saved, task.cpu().state_dict(keep_vars=True)).weights
+    if on_disk and not any(map(nn.parameter.is_lazy, task.parameters())):
+        move_parameters_to_disk(task)
+        ShardedWeights(task, accel).load(chosen, saved.origin)
+    else:
+        Weights(task, accel).load(to_full_tensors(chosen), saved.origin)
     run = vars(task).get("run")
     # A run that an engine gave it may be in progress, so that one stays.
     if isinstance(task, xt.Task) and (run is None or (isinstance(run, Run) and not has_engine(run))):

@@ -21,8 +21,8 @@ class Shifted(Block):
         return super().forward(x) + self.shift.detach()
 
 
-def shifted():
-    task = Deep()
+def shifted(kind=Deep):
+    task = kind()
     for block in task.blocks:
         block.__class__, block.shift = Shifted, nn.Parameter(torch.ones(1, 5))
     return task
@@ -40,6 +40,7 @@ def compiled_beside_eager():
     cases = [
         (shifted, equal, {"precision": "bf16"}),
         (Deep, equal, {"parallel": xt.Fsdp(blocks=[])}),
+        (functools.partial(shifted, Routed), UNEQUAL, {"optimizer": functools.partial(SGD, weight_decay=0.1)}),
         (Routed, UNEQUAL, {"recompute": True}),
         (Deep, [torch.arange(2 + at // 2) for at in range(16)], {"recompute": True, "accumulate_grad_batches": 2}),
     ]

@@ -101,3 +101,18 @@ def fused():
 
 def test_fused_optimizers_update_the_shards():
     on_ranks(2, fused)
+
+
+class Late(Deep):
+    """Its last block joins in from the third step on."""
+
+    def chosen(self, ids):
+        return self.blocks[: 2 + (ids[0] >= 8)]
+
+
+def test_fused_sgd_starts_the_momentum_of_a_parameter_whose_first_gradient_comes_late():
+    options = {"momentum": 0.9, "dampening": 0.5}
+    found = [
+        fit(Late(), val=None, optimizer=functools.partial(SGD, fused=each, **options))[0] for each in (True, False)
+    ]
+    assert_same(*found, 1e-6)

@@ -85,9 +85,7 @@ class Eager(Accelerator):
         placement.keep_state_in_param_format(optimizer)
 
         def step_unless(skip: Tensor) -> None:
-            # Fused SGD would leave its momentum buffers uninitialized if it skipped its first step.
-            can_skip = optimizer.state or not optimizer.defaults.get("momentum")
-            if can_skip and all(group.get("fused") for group in optimizer.param_groups):
+            if all(group.get("fused") for group in optimizer.param_groups):
                 # This is how `GradScaler` tells a fused kernel to do nothing, without a device sync.
                 vars(optimizer).update(grad_scale=None, found_inf=skip.float())
                 try:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from xltrain._compat import shortcuts
 from xltrain._utils.parameters import params_of
@@ -25,6 +25,12 @@ FusedStep = Callable[[Tensor | None], bool]
 def build_optimizer_step(
     optimizer: Optimizer, fused_step: FusedStep | None, step_unless: Callable[[Tensor], None]
 ) -> Stepper:
+    """The optimizer's `Stepper`. `step_unless` is the device's way to step with a skip flag."""
+    step = _fastest_step(optimizer, fused_step, step_unless)
+    return _unfused_for_new_momentum(optimizer, step) if isinstance(optimizer, SGD) else step
+
+
+def _fastest_step(optimizer: Optimizer, fused_step: FusedStep | None, step_unless: Callable[[Tensor], None]) -> Stepper:
     """The fastest route to the optimizer's step: `fused_step`, or else `step` without its two wrappers.
 
     The wrappers cost a small model a tenth of its time. Whenever one has work to do, as with a step hook or under the
@@ -61,6 +67,29 @@ def build_optimizer_step(
             set_grad_enabled(grad_was_enabled)
 
     return fast_step
+
+
+def _unfused_for_new_momentum(sgd: Optimizer, step: Stepper) -> Stepper:
+    """`step`, without SGD's fused kernel in the steps that create a momentum buffer.
+
+    That kernel fails if only some of a group's parameters have one, and leaves them uninitialized if it skips the step.
+    """
+
+    def lacks_momentum(param: Tensor) -> bool:
+        return param.grad is not None and sgd.state.get(param, {}).get("momentum_buffer") is None
+
+    def step_sgd(skip: Tensor | None) -> None:
+        fused = [group for group in sgd.param_groups if group.get("fused") and group["momentum"]]
+        starting = fused and [group for group in fused if any(map(lacks_momentum, group["params"]))]
+        for group in starting:
+            group["fused"] = False
+        try:
+            step(skip)
+        finally:
+            for group in starting:
+                group["fused"] = True
+
+    return step_sgd
 
 
 def fuse_adam(optimizer: Optimizer) -> FusedStep | None:

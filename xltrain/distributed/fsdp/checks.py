@@ -111,9 +111,9 @@ def check_no_dtensors(step_output: Any) -> None:
         raise ConfigError(USED_OUTSIDE_BLOCK)
 
 
-def checked_graph_ids(roots: list[Tensor]) -> set[int]:
-    """The ids of the leaves and nodes in the autograd graph of `roots`. Refuses one that would lose gradients."""
-    leaves, pending = set(), [root.grad_fn for root in roots]
+def checked_graph(roots: list[Tensor]) -> dict[int, Any]:
+    """The leaves and nodes of the autograd graph of `roots`, by their ids. Refuses one that would lose gradients."""
+    leaves, pending = [], [root.grad_fn for root in roots]
     seen = {None, *pending}
     while pending:
         node: Any = pending.pop()
@@ -130,12 +130,12 @@ def checked_graph_ids(roots: list[Tensor]) -> set[int]:
                     "The step passes an autograd.Function a parameter that it took before parallel=fsdp sharded the "
                     "task, and which would get no gradient. Ask the module for the parameter inside the step."
                 )
-            leaves.add(id(node.variable))
+            leaves.append(node.variable)
         for child, _ in getattr(node, "next_functions", ()):
             if child not in seen:
                 seen.add(child)
                 pending.append(child)
-    return leaves | set(map(id, seen))
+    return {id(each): each for each in (*leaves, *seen)}
 
 
 @contextlib.contextmanager

@@ -188,7 +188,8 @@ class ShardedModel:
         reached = self._reached_from_any_loss(losses, collectives.tokens)
         for unit in self._layout.units:
             checks.check_no_gradient_hooks(unit.names, unit.sharded)
-        params = self._params_used_on_any_rank(reached, inputs)
+        params, doubtful = self._params_used_on_any_rank(reached, inputs)
+        given = _watch_for_gradients(reached) if doubtful else set()
         self._in_backward = True
         try:
             # On one thread, autograd runs nodes strictly from the newest to the oldest. So each block's own nodes run
@@ -203,6 +204,11 @@ class ShardedModel:
                 unit.expose_sharded()
         for unit in self._layout.outer:
             unit.end_backward()
+        if doubtful:
+            flags = self.groups.max_over_ranks([id(unit.unsharded[index]) in given for unit, index in doubtful])
+            for (unit, index), is_given in zip(doubtful, flags, strict=True):
+                if not is_given:
+                    unit.grad_holder(index).grad = None
 
     def gather(self) -> None:
         """Undo the sharding: all-gather the parameters onto the CPU, and restore the task's modules."""
@@ -243,21 +249,26 @@ class ShardedModel:
                 undo.append(wrap_forward(module, self._call_module))
         return undo
 
-    def _reached_from_any_loss(self, losses: list[Tensor], gathers: list[Tensor]) -> set[int]:
-        """The ids in the graph of this rank's loss, and of those of its `gathers` that any rank's loss depends on."""
-        reached = checks.checked_graph_ids(losses)
+    def _reached_from_any_loss(self, losses: list[Tensor], gathers: list[Tensor]) -> dict[int, Any]:
+        """The graph of this rank's loss, and of those of its `gathers` that any rank's loss depends on."""
+        reached = checks.checked_graph(losses)
         unused = gathers
         while unused and any(flags := self.groups.max_over_ranks([id(each.grad_fn) in reached for each in unused])):
             used = [each for each, flag in zip(unused, flags, strict=True) if flag]
             unused = [each for each, flag in zip(unused, flags, strict=True) if not flag]
-            reached |= checks.checked_graph_ids(used)
+            reached |= checks.checked_graph(used)
         return reached
 
-    def _params_used_on_any_rank(self, reached: set[int], inputs: list[Tensor] | None) -> list[Tensor]:
-        """The unsharded parameters to differentiate, given the ids of those that this rank's loss has `reached`.
+    def _params_used_on_any_rank(
+        self, reached: dict[int, Any], inputs: list[Tensor] | None
+    ) -> tuple[list[Tensor], list[tuple[Unit, int]]]:
+        """The unsharded parameters to differentiate, given what this rank's loss has `reached`; and the doubtful ones.
 
         A reduce-scatter needs a gradient on all ranks or on none, so a rank that has not used a parameter adds zeros.
         A parameter that no rank has used keeps a gradient of None, and so gets no update.
+
+        A compiled block's graph leads to every parameter that it reads, even if it gives that one no gradient. So if
+        any rank adds zeros, all do, and it is in doubt until after the backward pass whether there is more than those.
         """
         candidates = [(unit, index) for unit in self._layout.units for index in range(len(unit.unsharded))]
         if inputs is not None:
@@ -267,10 +278,10 @@ class ShardedModel:
             int(id(unit.unsharded[index]) in reached and unit.sharded[index].requires_grad)
             for unit, index in candidates
         ]
-        # The 0 keeps the tensor from being empty.
-        flags = self.groups.max_over_ranks([*used_here, *(1 - each for each in used_here), 0])
-        used_anywhere, unused_anywhere = flags[: len(candidates)], flags[len(candidates) : -1]
-        params = []
+        unused_here = [1 - each for each in used_here]
+        is_compiled, *flags = self.groups.max_over_ranks([bool(self._runners), *used_here, *unused_here])
+        used_anywhere, unused_anywhere = flags[: len(candidates)], flags[len(candidates) :]
+        params, doubtful = [], []
         for (unit, index), here, anywhere, unused in zip(
             candidates, used_here, used_anywhere, unused_anywhere, strict=True
         ):
@@ -281,10 +292,11 @@ class ShardedModel:
                     f"{unit.names[index]} is frozen on some processes only. Freeze it on all, or on none."
                 )
             params.append(unit.unsharded[index].requires_grad_())  # It may have been frozen for its latest call.
-            # A compiled block's graph leads to every parameter that it reads, even if it gives that one no gradient.
-            if not here or (unused and self._runners):
+            if not here or (unused and is_compiled):
                 unit.need_zero_grads.add(index)
-        return params
+            if unused and is_compiled and unit.grad_holder(index).grad is None:
+                doubtful.append((unit, index))
+        return params, doubtful
 
     def _call_unit(self, unit: Unit, function: Callable[[], None] | None) -> None:
         """All-gather the unit's parameters and run `function` on them. With None, only join in the collective."""
@@ -430,6 +442,20 @@ class ShardedModel:
                 "The step differentiates through a block by itself, as a gradient penalty does. "
                 + checks.USE_OTHER_BLOCKS
             )
+
+
+def _watch_for_gradients(graph: dict[int, Any]) -> set[int]:
+    """A set that the backward pass will fill with the ids of the leaves to which a node of `graph` gives a gradient."""
+    given: set[int] = set()
+
+    def note(leaves: dict[int, int], grads: Sequence[Tensor | None], _: object) -> None:
+        given.update(leaf for position, leaf in leaves.items() if grads[position] is not None)
+
+    for node in graph.values():
+        children = enumerate(getattr(node, "next_functions", ()))
+        if leaves := {position: id(child.variable) for position, (child, _) in children if hasattr(child, "variable")}:
+            node.register_hook(functools.partial(note, leaves))
+    return given
 
 
 @torch.no_grad()

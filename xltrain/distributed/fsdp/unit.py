@@ -59,6 +59,10 @@ class Unit(nn.Module):
     def end_backward(self) -> None:
         """Reduce the gradients that FSDP2 has not."""
 
+    def grad_holder(self, index: int) -> Tensor:
+        """The tensor in whose `grad` the reduced gradients of a parameter add up during a step."""
+        return self.sharded[index]  # type: ignore[no-any-return]
+
     def free_unsharded(self) -> None:
         """After a pass without a backward pass, as they would be stale after the next change of the shards."""
         self.expose_sharded()

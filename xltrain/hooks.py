@@ -35,6 +35,8 @@ class Run:
         device: Its `torch.device`.
         rank: This process's number, from 0.
         world_size: How many processes the run has.
+        data_rank: This process's number among those with different batches. It is `rank`, but under `parallel.tensor`.
+        data_world_size: How many of those there are.
         run_dir: The run folder, or None.
         config: The resolved config as plain data. From Python, it is what `Engine(config=...)` was given, or None.
         settings: `Engine`'s checked keywords that are also config keys, as attributes. None without an engine.
@@ -61,8 +63,8 @@ class Run:
         self.optimizers: list[torch.optim.Optimizer] = []
         self.accel = accel
         self.device: torch.device = accel.device
-        self.rank = rank
-        self.world_size = world_size
+        self.rank = self.data_rank = rank
+        self.world_size = self.data_world_size = world_size
         self.run_dir: Path | None = None
         self.config: dict[str, Any] | None = None
         self.settings: Settings | None = None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numbers
 import re
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xltrain._utils.console import counted, nearest
@@ -162,17 +162,25 @@ class Fsdp:
     """Shards weights, gradients and optimizer state over devices (FSDP). Pass it as `Engine(parallel=...)`.
 
     Args:
-        shards: Over how many devices one model is sharded; by default, all. It must divide their number, and further
-            devices hold replicas.
+        shards: Over how many devices one model, or under `tensor` one slice of it, is sharded; by default, all. It must
+            divide their number, and further devices hold replicas.
         blocks: The modules whose weights are all-gathered one at a time: a class, a class's name, a pattern of
             module names such as `"model.layers.*"`, or a list of those. `"auto"` is a Hugging Face model's own list,
             else the items of `ModuleList`s. Weights outside the blocks are gathered for the whole step.
+        tensor: Over how many devices each layer of the `plan` is split (tensor parallelism). They share their batches.
+        plan: Maps patterns of module names to styles, as in `{"mlp.up": "colwise", "mlp.down": "rowwise"}`. By default
+            it is the `tp_plan` of a Hugging Face model, or of any module of the task.
     """
 
     shards: int | None = None
     blocks: str | type | Sequence[str | type] = "auto"
+    tensor: int = 1
+    plan: Mapping[str, str] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
+        vars(self)["tensor"] = checked_int("parallel.tensor", self.tensor, 1)
+        if self.plan is not None:
+            vars(self)["plan"] = _checked_plan(self.plan)
         if self.shards is not None:
             vars(self)["shards"] = checked_int("parallel.shards", self.shards, 1)
         if self.blocks == "auto":
@@ -188,17 +196,23 @@ class Fsdp:
         vars(self)["blocks"] = tuple(listed)
 
     def shards_among(self, devices: int) -> int:
-        """Over how many of a run's devices one model is sharded.
+        """Over how many of a run's devices one model, or under `tensor` one slice of it, is sharded.
 
         Args:
             devices: How many the run has.
         """
-        shards = self.shards or devices
-        if devices % shards:
+        found = f"must divide the number of devices, and this run has {counted(devices, 'device')}"
+        if devices % self.tensor:
+            fitting = max(each for each in range(1, self.tensor) if devices % each == 0)
             raise ConfigError(
-                f"parallel.shards={shards} must divide the number of devices, and this run has "
-                f"{counted(devices, 'device')}. Try parallel.shards={devices}."
+                f"parallel.tensor={self.tensor} {found}. Try parallel.tensor={fitting}, or more devices, as with "
+                f"accel.processes={self.tensor}."
             )
+        most = devices // self.tensor
+        shards = self.shards or most
+        if most % shards:
+            times = f" times parallel.tensor={self.tensor}" if self.tensor > 1 else ""
+            raise ConfigError(f"parallel.shards={shards}{times} {found}. Try parallel.shards={most}.")
         return shards
 
     @staticmethod
@@ -215,6 +229,15 @@ class Fsdp:
 
 SHARDED_MODEL = "_xltrain_sharded_model"
 """The attribute in which a task that FSDP2 has sharded keeps its `ShardedModel`, from one run to the next."""
+
+
+def _checked_plan(plan: object) -> dict[str, str]:
+    if isinstance(plan, Mapping) and plan and all(isinstance(part, str) for item in plan.items() for part in item):
+        return dict(plan)
+    raise ConfigError(
+        f"parallel.plan={plan!r} must map names of modules to styles, as in {{mlp.up:colwise,mlp.down:rowwise}}, or "
+        "be null for the model's own."
+    )
 
 
 def as_fsdp(parallel: object) -> Fsdp | None:

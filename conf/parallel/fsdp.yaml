@@ -1,3 +1,5 @@
 name: fsdp
 shards: null
 blocks: auto
+tensor: 1
+plan: null

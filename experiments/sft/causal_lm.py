@@ -51,6 +51,14 @@ def load_without_dropout(name: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32).train()
 
 
+def _keep_head_whole(model: Any) -> None:
+    """The chunked loss reads the head's weight, so `parallel.tensor` must not split it, nor a tied embedding."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if module in ends:
+            model.tp_plan.pop(name, None)
+
+
 class PackedLoss:
     """The summed loss of `model` on a `Packed` batch. Make it while the model is on the CPU, in eval mode."""
 
@@ -63,6 +71,8 @@ class PackedLoss:
         tokens = torch.arange(10, 10 + sum(_TRIAL_LENGTHS)) % model.get_input_embeddings().weight.shape[0]
         self.chunks_logits = _holds(lambda: self._head_is_plain(tokens[None]))
         """If not, the model makes the logits of all tokens itself."""
+        if self.chunks_logits and model.tp_plan:
+            _keep_head_whole(model)
         with torch.no_grad():
             alone = torch.cat([self._states(part[None])[0] for part in tokens.split(_TRIAL_LENGTHS)])
         positions = torch.cat([torch.arange(length) for length in _TRIAL_LENGTHS])

@@ -49,16 +49,16 @@ class AllGatherInputs:
     """The flat, padded buffers from which FSDP2 all-gathers a module's sharded parameters.
 
     Each parameter starts as a view of its buffer. After `param.data = ...` it is not, and FSDP2 would go on gathering
-    the old values.
+    the old values. `trained_params` are those that the task has, in the same memory as FSDP2's `sharded_params`.
     """
 
-    def __init__(self, fsdp_module: Any, sharded_params: list[Any]) -> None:
+    def __init__(self, fsdp_module: Any, sharded_params: list[Any], trained_params: list[Any]) -> None:
         self._pairs: list[tuple[Any, Any]] = []
         if not sharded_params:
             return
         group = _attribute(fsdp_module._get_fsdp_state(), "_fsdp_param_group")
         by_id = {id(_attribute(each, "sharded_param")): each for each in _attribute(group, "fsdp_params")}
-        self._pairs = [(param, by_id[id(param)]) for param in sharded_params]
+        self._pairs = [(trained, by_id[id(each)]) for trained, each in zip(trained_params, sharded_params, strict=True)]
         for _, fsdp_param in self._pairs:
             _attribute(fsdp_param, "_sharded_param_data")
             _attribute(fsdp_param, "reset_sharded_param")

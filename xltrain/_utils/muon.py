@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +26,12 @@ class Unsharded:
         """This process's rows of `tensor`, in the same memory."""
         return tensor
 
-    def map_matrices(self, function: Callable[[Tensor], Tensor], local: Tensor, rows: int) -> Tensor:
-        """Apply `function` to a batch of whole matrices with that many `rows`. Takes and returns the local rows."""
+    def placement(self, param: Tensor) -> Hashable:
+        """Equal for parameters of one shape of which this process holds the same part."""
+        return None
+
+    def map_matrices(self, function: Callable[[Tensor], Tensor], local: Tensor, like: Tensor) -> Tensor:
+        """Apply `function` to a batch of whole matrices. Takes and returns the local parts, as `like` has them."""
         return function(local)
 
 
@@ -88,13 +92,15 @@ def update_matrices(
         if param in stacks:  # A shard has whole matrices.
             apply([param], function(direction(param))[None], *param.shape[1:])
         else:
-            alike[param.shape[0], math.prod(param.shape[1:]), param.dtype, param.device].append(param)
-    for (rows, columns, _, _), members in alike.items():
+            alike[
+                param.shape[0], math.prod(param.shape[1:]), param.dtype, param.device, layout.placement(param)
+            ].append(param)
+    for (rows, columns, *_), members in alike.items():
         size = max(1, _BATCH_ELEMENTS // (rows * columns)) * layout.shards
         for start in range(0, len(members), size):
             batch = members[start : start + size]
             directions = torch.stack([direction(param).flatten(1) for param in batch])
-            apply(batch, layout.map_matrices(function, directions, rows), rows, columns)
+            apply(batch, layout.map_matrices(function, directions, batch[0]), rows, columns)
 
 
 def is_torch_muon(optimizer: Optimizer) -> bool:

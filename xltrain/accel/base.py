@@ -166,11 +166,12 @@ class Accelerator:
         on_device = torch.empty(0, device=self.device)
         return checkpoint(lambda _, *given: run(*given, **kwargs), on_device, *args, use_reentrant=False)
 
-    def splitter(self, shards: int) -> Splitter:
+    def splitter(self, shards: int, tensor: int = 1) -> Splitter:
         """What shards tensors for `parallel=fsdp` under `one_program`. Other devices use torch's FSDP2.
 
         Args:
             shards: Over how many devices a tensor is sharded. It divides the number of devices.
+            tensor: The size of a tensor-parallel group. Its product with `shards` divides that number too.
         """
         raise ConfigError(f"{self.kind} cannot shard a model over its devices. Use parallel=replicate.")
 

@@ -101,11 +101,20 @@ class Generator(Protocol):
 class Splitter(Protocol):
     """Shards tensors over the devices of an SPMD program. In Python, a sharded tensor keeps its full shape."""
 
-    def split(self, tensor: Tensor) -> None:
-        """Shard a device `tensor` in place, unless none of its dimensions divides evenly among the devices."""
+    def split(self, tensor: Tensor, tensor_dim: int | None = None) -> None:
+        """Shard a device `tensor` in place, along a dimension that divides evenly, if it has one.
 
-    def send(self, tensor: Tensor) -> Tensor:
+        Under tensor parallelism, `tensor_dim` is split too, if it divides evenly.
+        """
+
+    def send(self, tensor: Tensor, tensor_dim: int | None = None) -> Tensor:
         """Copy a host `tensor` to the devices, sharded as by `split`."""
+
+    def tensor_dim(self, tensor: Tensor) -> int | None:
+        """The dimension of `tensor` that is split for tensor parallelism."""
+
+    def constrain(self, activation: Tensor, splits_features: bool) -> Tensor:
+        """The `activation`, annotated: a tensor-parallel group shares its rows, and may split its last dimension."""
 
     def is_split(self, tensor: Tensor) -> bool:
         """Whether the `tensor` is sharded, so that no device holds all of it."""

@@ -52,15 +52,20 @@ class RunState:
 
     When a run resumes, each entry is loaded as it is registered, so parts are restored in the order they are built.
     An entry that the checkpoint lacks, or has as None, is not loaded, which lets a later release add entries.
+
+    `tensor` is the size of a tensor-parallel group, whose ranks have the same batches, metrics and RNG state.
     """
 
-    def __init__(self, comm: Communicator, resumed: LoadedCheckpoint | None) -> None:
+    def __init__(self, comm: Communicator, resumed: LoadedCheckpoint | None, tensor: int = 1) -> None:
         if resumed is not None and "processes" not in resumed.state:
             raise ConfigError(f"{resumed.origin} holds weights, but no run to resume. Use init in place of resume.")
         self._comm = comm
         self._resumed = {} if resumed is None else resumed.state
         self._shared: dict[str, Callable[[], Any]] = {}
         self._per_process: dict[str, Callable[[], Any]] = {}
+        self._tensor, self._resumed_tensor = tensor, self._resumed.get("tensor_parallel", 1)
+        if tensor > 1:
+            self.register_value("tensor_parallel", lambda: tensor)
 
     def register(self, key: str, part: Stateful) -> None:
         """Save and restore an object whose state is the same on all ranks."""
@@ -79,9 +84,9 @@ class RunState:
     def register_per_process(
         self, key: str, save: Callable[[], Any], load: Callable[[list[Any]], object] | None = None
     ) -> None:
-        """Save a value for each rank. `load` gets all of them in a list, as the world size may have changed."""
+        """Save a value for each rank. `load` gets that of each data-parallel rank, as their number may have changed."""
         self._per_process[key] = save
-        processes = self._resumed.get("processes")
+        processes = self._resumed.get("processes", [])[:: self._resumed_tensor]
         if load is not None and processes and key in processes[0]:
             load([process[key] for process in processes])
 
@@ -90,11 +95,13 @@ class RunState:
         return self._resumed.get(key)
 
     def resumed_rank_value(self, key: str) -> Any:
-        """This rank's entry in that checkpoint; None if it has none, or if the world size has changed."""
-        processes = self._resumed.get("processes", ())
-        if len(processes) != self._comm.world_size:
+        """This rank's entry in that checkpoint; None if it has none, or if the data-parallel size has changed."""
+        processes, rank = self._resumed.get("processes", ()), self._comm.rank
+        if len(processes) // self._resumed_tensor != self._comm.world_size // self._tensor:
             return None
-        return processes[self._comm.rank].get(key)
+        if self._resumed_tensor != self._tensor:
+            rank = rank // self._tensor * self._resumed_tensor
+        return processes[rank].get(key)
 
     def finish_loading(self) -> None:
         """Free the checkpoint that the run resumed from, which is as large as the model and its optimizers."""

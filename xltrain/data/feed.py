@@ -47,8 +47,8 @@ class Feed:
     Args:
         name: What messages call the data, such as "train". It also goes into its seeds.
         data_group: The data-parallel group, among whose ranks the data is sharded, seeded, compared and counted.
-        world: All processes, if they are more than that. It only carries `flags` and read failures, and lets each
-            host's first process build the source first.
+        world: All processes, if they are more than that. Neighbours in it then have the same data-parallel rank, and
+            are refused unless they read the same batches. Each host's first process builds the source first.
         flags: Stop and save requests, which are synchronised along with each step's counts.
         loader_wait: Tells the watchdog when the feed is waiting for a batch.
         compare_shapes: Whether to fill in `MicroBatches.same_shapes`.
@@ -388,12 +388,12 @@ class Feed:
             self.length.last_pass = state["last_pass"] and PassLength(*state["last_pass"])
 
     def load_rank_states(self, states: list[dict[str, Any]]) -> None:
-        """As `load_state_dict`, given what each process of the world saved. There may be more or fewer of them now."""
-        world = self._context.world
-        if len(states) == world.world_size:
-            self.load_state_dict(states[world.rank])
+        """As `load_state_dict`, given what each data-parallel rank saved. There may be more or fewer of them now."""
+        group = self.data_group
+        if len(states) == group.world_size:
+            self.load_state_dict(states[group.rank])
         else:
-            self.load_state_dict(resuming.merge_rank_states(states, self.data_group.rank, self.data_group.world_size))
+            self.load_state_dict(resuming.merge_rank_states(states, group.rank, group.world_size))
 
     # Reading a step.
 

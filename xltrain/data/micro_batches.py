@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 from xltrain._utils.batch_size import size_of
 from xltrain._utils.batches import SizedBatch
 from xltrain._utils.console import counted
-from xltrain._utils.digests import signature
+from xltrain._utils.digests import digest, signature
 from xltrain._utils.tree import branches, map_leaves
 from xltrain.data.loader_copy import is_torchdata, overrides_iter
 from xltrain.data.readers.batch_indices import is_plain_batch_sampler
@@ -72,20 +72,20 @@ class MicroBatches:
         if compare_shapes and all(_is_joinable(batch, reader) for batch in self.batches):
             shapes = hash(tuple(map(signature, self.batches)))
         counts = [self.error is not None, self.count, self.samples, self.tokens, reader.checksum, shapes]
-        row = context.flags.take_pending() + counts
-        # Flags and failures concern every process, and counts only the ranks that share the data.
-        in_world = context.world.all_gather_with_step(row)
-        self._pending = in_world, None if context.group is context.world else context.group.all_gather_async(row)
+        contents = [] if context.group is context.world else [hash(tuple(map(digest, self.batches)))]
+        self._pending = context.world.all_gather_with_step(context.flags.take_pending() + contents + counts)
 
     def finish_sync(self, reader: Reader, batches_before: int) -> None:
         """Wait for that all-gather, and sum the counts. If any rank has failed, all get an `error`."""
-        in_world, in_group = self._pending
-        rows = in_world()
+        rows = self._pending()
         reader.context.flags.merge(rows)
         columns = list(zip(*rows, strict=True))
-        failed = columns[-6]
-        if in_group is not None:
-            columns = list(zip(*in_group(), strict=True))
+        failed, unlike_first = columns[-6], []
+        if (tensor := len(rows) // reader.group.world_size) > 1:  # So many neighbours share their batches.
+            unlike_first = [
+                rank for rank, content in enumerate(columns[-7]) if content != rows[rank - rank % tensor][-7]
+            ]
+            columns = [column[::tensor] for column in columns]
         counts, samples, tokens, checksums, shapes = columns[-5:]
         self.count, self.samples, self.tokens = sum(counts), sum(samples), sum(tokens)
         self.counts = counts
@@ -96,6 +96,14 @@ class MicroBatches:
             self.error = PeerError(
                 f"Rank {failed.index(1)} failed while reading the {reader.name} data, so rank "
                 f"{reader.context.world.rank} stops too. See that rank's error."
+            )
+        elif unlike_first:
+            rank = unlike_first[0]
+            self.error = DataError(
+                f"Ranks {rank - rank % tensor} and {rank} split the same layers under parallel.tensor={tensor}, so "
+                f"they need the same batches, but after {counted(batches_before, 'batch')} their {reader.name} data "
+                f"differs. Leave the sharding to the engine, or read part rank // {tensor} of world_size // {tensor}; "
+                "and draw random numbers from the global generators, or from one that you have seeded."
             )
         elif len(set(checksums)) > 1:
             self.error = DataError(

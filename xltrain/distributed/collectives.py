@@ -152,13 +152,13 @@ class DistributedCollectives(StepCollectives):
         groups: The process groups on which a rank may wait for the others to come to the same point of a step.
     """
 
-    def __init__(self, accel: Accelerator, comm: Communicator) -> None:
-        assert isinstance(comm, GlooCommunicator)
+    def __init__(self, accel: Accelerator, comm: Communicator, world: Communicator) -> None:
+        assert isinstance(comm, GlooCommunicator) and isinstance(world, GlooCommunicator)
         self.in_use = self.expected = self._lockstep = False
         self.tokens: list[Tensor] = []
         self.anchor = torch.zeros((), device=accel.device, requires_grad=True)
         self.before_gather: Callable[[], None] | None = None
-        self._accel, self._comm = accel, comm
+        self._accel, self._comm, self._world = accel, comm, world
         self._header_group = comm.new_group("gloo")
         self._data_group = self._header_group if accel.gradient_backend == "gloo" else None
         self._on_served: list[Callable[[Tensor], None]] = [lambda rows: None]
@@ -177,7 +177,7 @@ class DistributedCollectives(StepCollectives):
         comm.defer_to_step = self.exchange.defer
         self.groups = [self._header_group, self.exchange.group]
         self.gather = torch.compiler.disable(self.gather)  # type: ignore[method-assign]
-        self.detector = DeadlockDetector(self._header_group.get_group_store())
+        self.detector = DeadlockDetector(world.group.get_group_store())
         self.detector.checks.append(self._check_for_deadlock)
 
     def register(self, on_served: Callable[[Tensor], None]) -> int:
@@ -342,7 +342,7 @@ class DistributedCollectives(StepCollectives):
 
     def _own_groups(self) -> list[dist.ProcessGroup]:
         """The groups on which the user's code may communicate. The last is that of `run.broadcast`."""
-        return [*user_groups(), self._comm.group]
+        return [*user_groups(), self._world.group]
 
     def _end_stage(self) -> None:
         """Serve gathers until all ranks are here. Then refuse a collective that not all have started.
@@ -382,6 +382,11 @@ class DistributedCollectives(StepCollectives):
 
     def _refuse_unmatched(self, said: Sequence[_Header | _Report]) -> None:
         self.in_use = self.in_use or any(each.has_own_collectives for each in said)
+        if self._world is not self._comm and self._started_in_step(with_broadcasts=False)[0]:
+            raise ConfigError(
+                "A step starts a collective of its own among all processes, but under parallel.tensor several have the "
+                "same batch, which would count more than once. Use self.run.gather(tensor), which has each row once."
+            )
         if len({each.own_collectives for each in said}) == 1:
             return
         must_match = self._accel.gradient_backend != "gloo" or any(each.has_skipped for each in said)
@@ -419,7 +424,7 @@ class DistributedCollectives(StepCollectives):
             # A rank that has finished a stage still serves its gathers.
             position = [step, index, _BACKWARD if stage is None else stage if finished and is_own else stage - 1]
             in_step = counts[name] - before.get(name, 0) if is_own else 0
-            ours = _Progress(position, has_skipped, in_step, counts[name], self._comm.rank)
+            ours = _Progress(position, has_skipped, in_step, counts[name], self._world.rank)
             key = f"{name} {dist.get_global_rank(group, 0)}"  # The parts of a split group may share a name.
             theirs = _Progress(*self.detector.read(key) or ([], False, 0, 0, ours.rank))
             if ours != theirs and (ours.rank == theirs.rank or ours.order() > theirs.order()):

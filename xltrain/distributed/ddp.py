@@ -33,20 +33,26 @@ _BUCKET_BYTES = 25 << 20
 
 
 class DDPStrategy(Strategy):
-    """`parallel=replicate` on several processes. Buffers are not synchronized during training."""
+    """`parallel=replicate` on several processes. Buffers are not synchronized during training.
+
+    `world` has all processes, if they are more than the data-parallel ones.
+    """
 
     collectives: DistributedCollectives
 
-    def __init__(self, task: nn.Module, accel: Accelerator, comm: Communicator) -> None:
+    def __init__(
+        self, task: nn.Module, accel: Accelerator, comm: Communicator, world: Communicator | None = None
+    ) -> None:
         super().__init__(task, accel, comm)
+        self._world = world or comm
         self._gradient_group: dist.ProcessGroup | None = None
-        identities = [each for each in comm.all_gather(accel.identity) if each is not None]
+        identities = [each for each in self._world.all_gather(accel.identity) if each is not None]
         if len(set(identities)) < len(identities):
             raise ConfigError(
                 "Several processes were given the same GPU, but each needs its own. Start fewer, or check "
                 "CUDA_VISIBLE_DEVICES."
             )
-        self.collectives = DistributedCollectives(accel, comm)
+        self.collectives = DistributedCollectives(accel, comm, self._world)
 
     def batches_to_device(
         self, batches: list[Any], sizes: list[int | None], same_shapes: bool, counts: Sequence[int]

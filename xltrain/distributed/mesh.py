@@ -11,7 +11,7 @@ import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -19,6 +19,8 @@ from xltrain.distributed.comm import Communicator
 from xltrain.distributed.network import choose_gloo_interface, meet
 from xltrain.distributed.process_group import GlooCommunicator, RankGroups, rendezvous_timeout
 from xltrain.errors import PeerError, StallError
+
+T = TypeVar("T")
 
 _launcher_stores: weakref.WeakKeyDictionary[Any, dist.Store] = weakref.WeakKeyDictionary()
 """The launcher's store, by the default process group that `Launch.join` has made with it."""
@@ -28,21 +30,40 @@ _launcher_stores: weakref.WeakKeyDictionary[Any, dist.Store] = weakref.WeakKeyDi
 class Mesh:
     """The groups that this process is in during one run.
 
-    Every process reads batches of its own, so the two are one communicator for now. Under tensor parallelism, several
-    processes would read the same batches, and so have the same data-parallel rank.
+    Under tensor parallelism, each `tensor` neighbouring processes read the same batches, and so have the same
+    data-parallel rank. Without it, all three communicators are one.
 
     Attributes:
         world: All processes. For signals, requests to stop, checkpoints, and work that only rank 0 does.
-        data_parallel: The processes among which the data is sharded, and whose gradients and metrics are summed.
+        data_parallel: The processes among which the data is sharded, and whose gradients are summed.
+        metrics: What metrics are combined over, so that each batch counts once, and all processes get the same result.
+        tensor: The size of a tensor-parallel group.
     """
 
     world: Communicator
     data_parallel: Communicator
+    metrics: Communicator
+    tensor: int = 1
 
     def close(self, abruptly: bool) -> None:
         """As `Communicator.close`, for each group."""
         self.data_parallel.close(abruptly)
         self.world.close(abruptly)
+
+
+class _FirstOfEachGroup(Communicator):
+    """All processes take part, but only the first of each tensor-parallel group is heard. Ranks are data-parallel."""
+
+    def __init__(self, world: Communicator, tensor: int) -> None:
+        self.rank, self.world_size, self.local_rank = world.rank // tensor, world.world_size // tensor, world.local_rank
+        self._world, self._tensor = world, tensor
+
+    def all_gather(self, item: T) -> list[T]:
+        own: Any = None if self._world.rank % self._tensor else item
+        return self._world.all_gather(own)[:: self._tensor]
+
+    def broadcast(self, item: T, source: int = 0) -> T:
+        return self._world.broadcast(item, source * self._tensor)
 
 
 @dataclass(frozen=True)
@@ -86,7 +107,7 @@ class Launch:
         _launcher_stores[dist.group.WORLD] = launcher_store
         atexit.register(_destroy_default_group, os.getpid())
 
-    def new_mesh(self, activity: Callable[[], str]) -> Mesh:
+    def new_mesh(self, activity: Callable[[], str], tensor: int = 1) -> Mesh:
         """The communicators for one run. `activity` says what this process is doing, for error messages."""
         if self.world_size > 1 and dist.group.WORLD in _launcher_stores:
             # A rank may have been restarted as it built its model or data. `new_group` would wait for it in vain.
@@ -97,7 +118,10 @@ class Launch:
                 kind = StallError if isinstance(error, dist.DistStoreError) else PeerError
                 raise kind(f"Rank {self.rank} did not meet the others to start: {error}. See their output.") from error
         world = self.new_communicator(activity)
-        return Mesh(world=world, data_parallel=world)
+        if tensor == 1:
+            return Mesh(world=world, data_parallel=world, metrics=world)
+        data_groups = [range(first, self.world_size, tensor) for first in range(tensor)]
+        return Mesh(world, self.new_communicator(activity, data_groups), _FirstOfEachGroup(world, tensor), tensor)
 
     def new_communicator(self, activity: Callable[[], str], rank_groups: RankGroups | None = None) -> Communicator:
         """A communicator over all processes, or over this process's group among `rank_groups`. All must call this."""

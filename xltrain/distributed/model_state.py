@@ -23,6 +23,7 @@ from xltrain._utils.console import counted, first_few
 from xltrain._utils.shards import ShardedTensor, map_state, to_full_tensors
 from xltrain._utils.weight_names import match_names, uncompiled_name
 from xltrain.accel import Accelerator
+from xltrain.distributed.tensor_plan import TensorPlan
 from xltrain.errors import ConfigError
 
 
@@ -182,9 +183,14 @@ class ShardedWeights(Weights):
         weight.copy_(to_full_tensors(value))
 
 
-def describe_sharding(shards: int, devices: int, blocks: int | None, local_bytes: int, total_bytes: int) -> str:
+def describe_sharding(
+    shards: int, devices: int, blocks: int | None, local_bytes: int, total_bytes: int, plan: TensorPlan | None = None
+) -> str:
     """The line that a run under `parallel=fsdp` logs at its start."""
     layout = f"weights sharded over {counted(shards, 'device')}"
+    if plan is not None:
+        layout = f"tensor parallel, {counted(len(plan.split_dims), 'weight')} split over {plan.size} devices; {layout}"
+        devices //= plan.size
     if devices > shards:
         layout += f", in {devices // shards} replicas"
     if blocks is not None:

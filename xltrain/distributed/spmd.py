@@ -9,6 +9,7 @@ all hosts run each of them in turn, as in gradient accumulation.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -21,10 +22,11 @@ from xltrain._utils.batches import map_tensors, shapes_of
 from xltrain._utils.shards import ShardedTensor, TensorShard
 from xltrain._utils.tree import map_leaves
 from xltrain.accel import Accelerator, Splitter, Stepper
-from xltrain.distributed.blocks import find_blocks
+from xltrain.distributed.blocks import find_blocks, wrap_forward
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.model_state import ShardedWeights, describe_sharding
 from xltrain.distributed.strategy import Batches, Forward, GradientAccumulator, LossScaler, Strategy
+from xltrain.distributed.tensor_plan import SUMMED, plan_for
 from xltrain.settings import Fsdp
 
 T = TypeVar("T")
@@ -153,7 +155,11 @@ def _can_join(batch: Any, local_devices: int) -> bool:
 
 
 class ShardedSPMDStrategy(SPMDStrategy):
-    """`parallel=fsdp` on XLA: parameters and optimizer state are annotated as sharded, for the compiler to follow."""
+    """`parallel=fsdp` on XLA: parameters and optimizer state are annotated as sharded, for the compiler to follow.
+
+    Under tensor parallelism, so are the outputs of the split layers. Without that, the compiler would be free to
+    all-gather their weights instead. An annotation changes no result, so a plan cannot make one wrong.
+    """
 
     is_sharded = True
 
@@ -161,20 +167,31 @@ class ShardedSPMDStrategy(SPMDStrategy):
         super().__init__(task, accel, comm)
         find_blocks(task, fsdp.blocks)  # The compiler needs no blocks, but a config must be valid on every device.
         self._shards = fsdp.shards_among(self.devices)
-        self._splitter = accel.splitter(self._shards)
+        self._splitter = accel.splitter(self._shards, fsdp.tensor)
+        self._plan = plan_for(task, fsdp)
+        self._undo: list[Callable[[], None]] = []
         # On XLA's CPU devices, each process has a mesh of its own, and so all the shards.
         self.weights = _SPMDWeights(task, accel, self._splitter, is_replica=accel.hosts == 1 and comm.rank > 0)
 
     def to_device(self) -> None:
         super().to_device()
-        for param in self._task.parameters():
-            self._splitter.split(param)
+        split_dims, styles = ({}, {}) if self._plan is None else (self._plan.split_dims, self._plan.styles)
+        for name, param in self._task.named_parameters():
+            self._splitter.split(param, split_dims.get(name))
+        for name, style in styles.items():
+            if style != SUMMED:
+                constrain = functools.partial(_constrained, self._splitter, style)
+                self._undo.append(wrap_forward(self._task.get_submodule(name), constrain))
+
+    def close(self, error: BaseException | None) -> None:
+        for undo in self._undo:
+            undo()
 
     def describe(self) -> str:
         params = list(self._task.parameters())
         local_bytes = sum(map(self._splitter.bytes_on_a_device, params))
         total_bytes = sum(param.numel() * param.element_size() for param in params)
-        return describe_sharding(self._shards, self.devices, None, local_bytes, total_bytes)
+        return describe_sharding(self._shards, self.devices, None, local_bytes, total_bytes, self._plan)
 
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
         step, splitter = super().stepper(optimizer, must_hold, fuse), self._splitter
@@ -187,7 +204,7 @@ class ShardedSPMDStrategy(SPMDStrategy):
                     if (param, key) not in seen and isinstance(value, Tensor):
                         seen.add((param, key))
                         if value.shape == param.shape and splitter.is_split(param):
-                            splitter.split(value)
+                            splitter.split(value, splitter.tensor_dim(param))
 
         def step_and_shard(hold: Tensor | None) -> None:
             step(hold)
@@ -195,6 +212,14 @@ class ShardedSPMDStrategy(SPMDStrategy):
 
         shard_new_state()
         return step_and_shard
+
+
+def _constrained(
+    splitter: Splitter, style: str, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+) -> Tensor:
+    if style == "embedding_rowwise" and args:  # A batch arrives sharded over all devices, and a plain copy keeps that.
+        args = splitter.constrain(args[0] + 0, splits_features=False), *args[1:]
+    return splitter.constrain(forward(*args, **kwargs), splits_features=style == "colwise")
 
 
 class _SPMDWeights(ShardedWeights):
@@ -209,7 +234,7 @@ class _SPMDWeights(ShardedWeights):
         return isinstance(tensor, Tensor) and self._splitter.is_split(tensor)
 
     def shard_like(self, saved: ShardedTensor, like: Tensor) -> Tensor:
-        return self._splitter.send(saved.read_full())
+        return self._splitter.send(saved.read_full(), self._splitter.tensor_dim(like))
 
     def local_items(self) -> Iterator[tuple[str, Any]]:
         self._accel.flush()
@@ -231,6 +256,7 @@ class _SPMDWeights(ShardedWeights):
 
     def _copy_into(self, weight: Tensor, value: Any) -> None:
         was_sharded = self.is_sharded(weight)
+        tensor_dim = self._splitter.tensor_dim(weight) if was_sharded else None
         super()._copy_into(weight, value)
         if was_sharded:  # The copy may drop the annotation.
-            self._splitter.split(weight)
+            self._splitter.split(weight, tensor_dim)

@@ -115,7 +115,7 @@ class Strategy:
         return grads
 
     def grad_norm(self, grads: list[Tensor]) -> Scalar:
-        """The 2-norm of the whole gradient, given this process's `local_grads`."""
+        """The 2-norm of all `grads` together, however they are sharded."""
         return self._accel.norm(grads)
 
     def sum_over_ranks(self, values: Tensor) -> Tensor:

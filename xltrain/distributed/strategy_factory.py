@@ -13,6 +13,7 @@ from xltrain.accel.cuda_graphs import CUDA_GRAPH_COMPILE_MODES
 from xltrain.distributed.blocks import find_blocks
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.ddp import DDPStrategy
+from xltrain.distributed.mesh import Mesh
 from xltrain.distributed.model_init import move_parameters_to_memory
 from xltrain.distributed.model_state import ShardedWeights, describe_sharding
 from xltrain.distributed.spmd import ShardedSPMDStrategy, SPMDStrategy
@@ -21,10 +22,9 @@ from xltrain.errors import ConfigError
 from xltrain.settings import SHARDED_MODEL, Fsdp, Settings
 
 
-def create_strategy(
-    task: nn.Module, accel: Accelerator, comm: Communicator, fsdp: Fsdp | None, timeout: float
-) -> Strategy:
-    """The strategy with which the data-parallel group `comm` trains `task`. `fsdp` is None for `parallel=replicate`."""
+def create_strategy(task: nn.Module, accel: Accelerator, mesh: Mesh, fsdp: Fsdp | None, timeout: float) -> Strategy:
+    """The strategy with which the processes of `mesh` train `task`. `fsdp` is None for `parallel=replicate`."""
+    comm = mesh.data_parallel
     _check_not_sharded(task, fsdp)
     if accel.one_program:
         return SPMDStrategy(task, accel, comm) if fsdp is None else ShardedSPMDStrategy(task, accel, comm, fsdp)
@@ -34,7 +34,7 @@ def create_strategy(
         return _SingleDeviceFSDPStrategy(task, accel, comm, fsdp)
     from xltrain.distributed.fsdp import FSDPStrategy  # FSDP2 is slow to import.
 
-    return FSDPStrategy(task, accel, comm, fsdp, timeout)
+    return FSDPStrategy(task, accel, mesh, fsdp, timeout)
 
 
 def check_settings(settings: Settings, accel: Accelerator, fsdp: Fsdp | None, world_size: int) -> None:

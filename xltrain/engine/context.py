@@ -29,7 +29,7 @@ from xltrain.data.spec import Data
 from xltrain.data.subprocesses import protecting_hidden_workers
 from xltrain.distributed.comm import SAVE, STOP, VALIDATE, Communicator, LoaderWait, SyncedFlags
 from xltrain.distributed.exit_barrier import ExitBarrier
-from xltrain.distributed.mesh import Launch
+from xltrain.distributed.mesh import Launch, Mesh
 from xltrain.distributed.strategy import Strategy
 from xltrain.distributed.strategy_factory import create_strategy
 from xltrain.distributed.sync_batchnorm import sync_batchnorm
@@ -80,6 +80,7 @@ class RunContext:
     # What `open` adds.
     run: Run = field(init=False)
     console: Console = field(init=False)
+    mesh: Mesh = field(init=False)
     comm: Communicator = field(init=False)
     """All processes."""
     data_group: Communicator = field(init=False)
@@ -132,7 +133,10 @@ class RunContext:
             self.run = run = Run(self.task, self.accel, launch.rank, launch.world_size, self)
             run.stage, run.run_dir, run.config, run.max_epochs = stage, self.run_dir, self.config, settings.max_epochs
             run.settings = settings
-            mesh = launch.new_mesh(self.describe_activity)
+            # Under SPMD, it is devices that split a layer, and every process reads batches of its own.
+            tensor = 1 if self.fsdp is None or self.accel.one_program else self.fsdp.tensor
+            self.mesh = mesh = launch.new_mesh(self.describe_activity, tensor)
+            run.data_rank, run.data_world_size = mesh.data_parallel.rank, mesh.data_parallel.world_size
             self.comm, self.data_group = mesh.world, mesh.data_parallel
             stack.push(lambda kind, *_: mesh.close(abruptly=kind not in (None, GeneratorExit)))
             self.flags, self._loader_wait = SyncedFlags(self.comm), LoaderWait()
@@ -146,9 +150,7 @@ class RunContext:
             self.callbacks = [*callbacks_of_task(run), *self.callbacks]
             self.hooks = HookRunner(self.callbacks, run)
             self._open_outputs(stack, writes)
-            self.strategy = strategy = create_strategy(
-                self.task, self.accel, self.data_group, self.fsdp, launch.timeout
-            )
+            self.strategy = strategy = create_strategy(self.task, self.accel, mesh, self.fsdp, launch.timeout)
             # The task keeps its `run` afterwards, and with it this context, which must then hold no device memory.
             stack.callback(delattr, self, "strategy")
             stack.push(lambda kind, error, traceback: strategy.close(error))
@@ -178,7 +180,7 @@ class RunContext:
             trackers.append(self.remote)
         self.tracker = TrackerGroup(self.run, trackers, self.tensorboard)
         stack.push(lambda kind, error, traceback: self.tracker.finish(status_after(error)))
-        self.logger = MetricLogger(self.run, self.folder, self.tracker, self.hooks, self.comm, console)
+        self.logger = MetricLogger(self.run, self.folder, self.tracker, self.hooks, self.mesh.metrics, console)
         stack.callback(self.logger.close)
         self.log = self.logger.add_value
 

@@ -165,7 +165,7 @@ class _Fit:
         """Move the task to the device, and give it the weights of `resume`, of `init`, or else of rank 0."""
         context, run, strategy = self._context, self._run, self._context.strategy
         resumed = context.read_checkpoint("resume", resume)
-        state = RunState(context.comm, resumed)
+        state = RunState(context.comm, resumed, context.mesh.tensor)
         strategy.to_device()
         source = resumed or context.read_checkpoint("init", init.source)
         skip, renames = ([], []) if resumed else (init.skip, init.renames)
@@ -232,7 +232,7 @@ class _Fit:
     def _resume_gathering(self, by_rank: list[bool | None]) -> None:
         """What a task computes from `run.gather` depends on the number of processes."""
         self._context.has_gathered = self._global_batch.saved_run_gathered = any(by_rank)
-        if any(by_rank) and len(by_rank) != self._run.world_size:
+        if any(by_rank) and len(by_rank) != self._run.data_world_size:
             self._evaluator.data.distrust_metrics()
 
     def _plan(self, state: RunState) -> None:
@@ -275,7 +275,7 @@ class _Fit:
             "tally", metrics.state_dict, lambda states: metrics.load_rank_states(states[distinct], step_comm)
         )
         state.register_per_process(
-            "notes", logged.state_dict, lambda states: logged.load_rank_states(states, context.comm)
+            "notes", logged.state_dict, lambda states: logged.load_rank_states(states, context.mesh.metrics)
         )
         return step
 
@@ -363,8 +363,8 @@ class _Fit:
         local_by_rank: list[dict[str, Any]] = []
 
         def load(saved: dict[str, Any]) -> None:
-            if len(local_by_rank) == run.world_size:
-                saved = with_rank_local(saved, local_by_rank[run.rank] or {})
+            if len(local_by_rank) == run.data_world_size:
+                saved = with_rank_local(saved, state.resumed_rank_value("callbacks") or {})
             elif local_by_rank:
                 saved = hooks.merged_states(saved, [local or {} for local in local_by_rank])
             hooks.load_state_dict(context.strategy.weights.reshard_state(saved, current_state=hooks.state_dict))
@@ -395,7 +395,7 @@ class _Fit:
         rng.seed("resumed", self._run.step)
         # XLA's hosts must draw the same numbers, and other processes must not, so neither can use the other's state.
         same_kind = state.resumed_value("one_program") == self._context.accel.one_program
-        if host is not None and (self._run.world_size == 1 or same_kind):
+        if host is not None and (self._run.data_world_size == 1 or same_kind):
             rng.restore(host, state.resumed_rank_value("device_generators"))
 
     def _begin_uploads(self, quietly: bool) -> None:

@@ -40,6 +40,11 @@ class FlopMeter:
                 "count_flops and peak_tflops need the step's FLOPs, which cannot be counted inside torch.compile. "
                 "Define the task's training_flops(batch), or set compile=false."
             )
+        if self._counts and context.mesh.tensor > 1:
+            raise ConfigError(
+                "count_flops and peak_tflops need the step's FLOPs, and under parallel.tensor a process computes only "
+                "a part of them. Define the task's training_flops(batch)."
+            )
         self._peak = settings.peak_tflops
         if self._peak is None and self._is_on() and device.type == "cuda" and settings.precision != "fp32":
             self._peak = gpu_peak_tflops(torch.cuda.get_device_name(device))

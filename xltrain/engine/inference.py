@@ -84,6 +84,8 @@ def predict(
                 accel.finish_step(False)
                 # All of XLA's hosts take part in reading an output, whichever one it belongs to.
                 outputs = map_tensors(lambda tensor: accel.to_host([tensor])[0], outputs, torch.device("cpu"))
+                if context.comm.rank % context.mesh.tensor:  # The first of its tensor-parallel group has the same.
+                    continue
                 for output in strategy.local_outputs(outputs):
                     yield micro_batches.first_index, output, next(iter(micro_batches.sizes), None)
         finally:

@@ -259,7 +259,8 @@ class PhaseUpdate:
         self._has_weight = False
         # Gradient accumulation, then the all-reduce. The gradients are now weighted sums.
         total_weight, loss_check = self.gradients.compute(batches, params)
-        grads = self._strategy.local_grads(_dense_gradients(params, self._sparse))
+        whole_grads = _dense_gradients(params, self._sparse)
+        grads = self._strategy.local_grads(whole_grads)
         if not grads or not (isinstance(total_weight, Tensor) or total_weight):
             return None, None, False
         # `empty` costs an unfused optimizer a device sync, so it is None if this rank knows of a weight above 0.
@@ -267,7 +268,7 @@ class PhaseUpdate:
         may_be_empty = not self._has_weight or self._scaler is not None
         empty = total_weight == 0 if may_be_empty and isinstance(total_weight, Tensor) else None
         self._average(grads, total_weight, empty, loss_check)
-        norm = self._strategy.grad_norm(grads)
+        norm = self._strategy.grad_norm(whole_grads)
         nonfinite = _is_nonfinite(loss_check, norm, self._skipping, self._scaler is not None)
         if empty is not None and isinstance(nonfinite, Tensor):
             nonfinite = nonfinite & ~empty

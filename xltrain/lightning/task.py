@@ -56,6 +56,11 @@ class LightningTask(Task):
 
     def callbacks(self, run: Run) -> Sequence[Callback]:
         """The callbacks that call the module's hooks."""
+        if run.data_world_size < run.world_size:
+            raise ConfigError(
+                "A LightningModule shards its data and syncs its logs over all processes, so it cannot run under "
+                "parallel.tensor. Use parallel.tensor=1, or wrap its model in an xltrain.Task."
+            )
         if run.stage != "predict":
             self._require({"train": "training_step", "val": "validation_step", "test": "test_step"}[run.stage])
         self.training = self.lightning_module.training

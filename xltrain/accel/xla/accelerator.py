@@ -98,8 +98,8 @@ class Xla(Accelerator):
     def recomputed(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return operators.checkpoint_activations(self._runtime, run, args, kwargs)
 
-    def splitter(self, shards: int) -> Splitter:
-        return XlaSplitter(self._runtime, shards)
+    def splitter(self, shards: int, tensor: int = 1) -> Splitter:
+        return XlaSplitter(self._runtime, shards, tensor)
 
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool = True) -> Stepper:
         return build_xla_optimizer_step(self._runtime, optimizer, must_hold, fuse)

@@ -15,6 +15,9 @@ from torch import Tensor
 
 from xltrain._compat.xla import XlaBindings
 
+Axes = tuple[str | tuple[str, ...] | None, ...]
+"""For each dimension of a tensor, the axes of a mesh over which it is sharded."""
+
 
 class XlaRuntime:
     """All devices of all hosts, as a mesh with one axis, `data`. `xla` is the torch_xla module, in SPMD mode."""
@@ -33,8 +36,8 @@ class XlaRuntime:
         self._mesh = self._spmd.Mesh(list(range(self.device_count)), (self.device_count,), ("data",))
         self._device_names = [str(self.device)]
         self._batch_specs: dict[tuple[int, bool], Any] = {}
-        self._shard_arguments: dict[str, tuple[object, int]] = {}
-        """For each sharding annotation that `shard` has produced, the mesh and dimension that reproduce it."""
+        self._shard_arguments: dict[str, tuple[object, Axes]] = {}
+        """For each sharding annotation that `shard` has produced, the mesh and axes that reproduce it."""
 
     def sync(self) -> None:
         """Compile and launch all that has been traced. This advances the RNG state."""
@@ -94,14 +97,24 @@ class XlaRuntime:
             self._spmd.mark_sharding(tensor, self._mesh, (None,) * tensor.dim())
         return tensor
 
-    def fsdp_mesh(self, shards: int) -> object:
-        """A 2-D mesh with `shards` devices in each row. Every row holds one replica of the model."""
-        return self._spmd.Mesh(list(range(self.device_count)), (self.device_count // shards, shards), ("copy", "shard"))
+    def fsdp_mesh(self, shards: int, tensor: int) -> object:
+        """A mesh with the axes `copy`, for replicas of the model, `shard`, and between nearest neighbours `tensor`."""
+        shape = self.device_count // shards // tensor, shards, tensor
+        return self._spmd.Mesh(list(range(self.device_count)), shape, ("copy", "shard", "tensor"))
 
-    def shard(self, tensor: Tensor, mesh: object, dim: int) -> None:
-        """Shard dimension `dim` of a device tensor over each row of an `fsdp_mesh`."""
-        self._spmd.mark_sharding(tensor, mesh, tuple("shard" if each == dim else None for each in range(tensor.dim())))
-        self._shard_arguments[self.bindings.sharding_of(tensor)] = mesh, dim
+    def shard(self, tensor: Tensor, mesh: object, axes: Axes) -> None:
+        """Shard a device tensor over an `fsdp_mesh`."""
+        self._spmd.mark_sharding(tensor, mesh, axes)
+        self._shard_arguments[self.bindings.sharding_of(tensor)] = mesh, axes
+
+    def axes_of(self, tensor: Tensor) -> Axes:
+        """As `shard` was given them; empty for a tensor with another sharding, or none."""
+        return self._shard_arguments.get(self.bindings.sharding_of(tensor), (None, ()))[1]
+
+    def constrain(self, activation: Tensor, mesh: object, axes: Axes) -> Tensor:
+        """Tell the compiler how to shard an activation and its gradient."""
+        constrained: Tensor = self._spmd.mark_sharding_with_gradients(activation, mesh, axes)
+        return constrained
 
     def shard_like(self, tensor: Tensor, other: Tensor) -> Tensor:
         """Shard a device tensor as `shard` has sharded the `other`, or else mark it as replicated."""
@@ -124,33 +137,53 @@ class XlaRuntime:
 
 
 class XlaSplitter:
-    """The `Splitter` behind `parallel=fsdp`. Each group of `shards` adjacent devices holds one replica of the model."""
+    """The `Splitter` behind `parallel=fsdp`. Each `shards * tensor` adjacent devices hold one replica of the model."""
 
-    def __init__(self, runtime: XlaRuntime, shards: int) -> None:
+    def __init__(self, runtime: XlaRuntime, shards: int, tensor: int) -> None:
         self._runtime = runtime
-        self._shards = shards
-        self._mesh = runtime.fsdp_mesh(shards)
+        self._sizes: dict[object, int] = {"shard": shards, "tensor": tensor}
+        self._mesh = runtime.fsdp_mesh(shards, tensor)
 
     def is_split(self, tensor: Tensor) -> bool:
         return not tensor.is_cpu and self._runtime.is_sharded(tensor)
 
-    def split(self, tensor: Tensor) -> None:
-        # XLA pads uneven shards, and its compiler aborts the process on some uses of those.
-        even_dims = [dim for dim, size in enumerate(tensor.shape) if size and size % self._shards == 0]
-        if self._shards == 1 or not even_dims or self.is_split(tensor):
-            return
-        self._runtime.shard(tensor, self._mesh, even_dims[0])
+    def split(self, tensor: Tensor, tensor_dim: int | None = None) -> None:
+        axes: list[str | None] = [None] * tensor.dim()
+        if tensor_dim is not None and self._divides(tensor.shape[tensor_dim], "tensor"):
+            axes[tensor_dim] = "tensor"
+        free_dims = [dim for dim, size in enumerate(tensor.shape) if not axes[dim] and self._divides(size, "shard")]
+        if free_dims:
+            axes[free_dims[0]] = "shard"
+        if any(axes) and not self.is_split(tensor):
+            self._runtime.shard(tensor, self._mesh, tuple(axes))
 
-    def send(self, tensor: Tensor) -> Tensor:
+    def send(self, tensor: Tensor, tensor_dim: int | None = None) -> Tensor:
         sent = self._runtime.send_replicated(tensor)
-        self.split(sent)
+        self.split(sent, tensor_dim)
         return sent
+
+    def tensor_dim(self, tensor: Tensor) -> int | None:
+        axes = self._runtime.axes_of(tensor)
+        return axes.index("tensor") if "tensor" in axes else None
+
+    def constrain(self, activation: Tensor, splits_features: bool) -> Tensor:
+        if activation.dim() < 2 or activation.is_cpu:
+            return activation
+        groups = self._runtime.device_count // self._sizes["tensor"]
+        rows = ("copy", "shard") if groups > 1 and len(activation) % groups == 0 else None
+        features = "tensor" if splits_features and self._divides(activation.shape[-1], "tensor") else None
+        return self._runtime.constrain(activation, self._mesh, (rows, *[None] * (activation.dim() - 2), features))
 
     def own_parts(self, tensor: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
         return self._runtime.local_shards(tensor)
 
     def bytes_on_a_device(self, tensor: Tensor) -> int:
-        return math.prod(tensor.shape) * tensor.element_size() // (self._shards if self.is_split(tensor) else 1)
+        devices = math.prod(self._sizes.get(axis, 1) for axis in self._runtime.axes_of(tensor))
+        return math.prod(tensor.shape) * tensor.element_size() // devices
+
+    def _divides(self, size: int, axis: str) -> bool:
+        """XLA pads uneven shards, and its compiler aborts the process on some uses of those."""
+        return self._sizes[axis] > 1 and size > 0 and size % self._sizes[axis] == 0
 
 
 class _XlaGenerator:

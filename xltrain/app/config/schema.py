@@ -49,6 +49,8 @@ class ParallelConfig:
     name: Literal["replicate", "fsdp"] = "replicate"
     shards: Positive | None = None
     blocks: Any = "auto"
+    tensor: Positive = 1
+    plan: Any = None
 
 
 @dataclass(frozen=True)

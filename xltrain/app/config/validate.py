@@ -125,9 +125,9 @@ def _accel(node: Any) -> AccelConfig | CustomAccelConfig:
 
 def _parallel(node: Any) -> ParallelConfig:
     parallel = check_type(ParallelConfig, node, "parallel")
-    Fsdp(parallel.shards, parallel.blocks)  # It checks `blocks`.
+    Fsdp(parallel.shards, parallel.blocks, parallel.tensor, parallel.plan)  # It checks `blocks` and `plan`.
     if parallel.name == "replicate" and parallel != ParallelConfig():
-        raise ConfigError("parallel.shards and parallel.blocks say how to split a model. Add parallel=fsdp.")
+        raise ConfigError("parallel.shards, blocks, tensor and plan say how to split a model. Add parallel=fsdp.")
     return parallel
 
 

@@ -4,6 +4,7 @@ Each rank has its own batches, and a shard of the parameters, their gradients an
 the `Strategy`. `sharded_model` shards the task and keeps the ranks' collectives in the same order, and `unit` is what
 FSDP2 itself wraps; `layout` divides the parameters among units. `groups` has the process groups, `dtensor` and `proxy`
 what users' code sees of sharded parameters, `muon` how that optimizer gathers its matrices, and `checks` the refusals.
+`tensor_parallel` splits layers over a `tensor_group`, and `region_checks` has its refusals.
 """
 
 from __future__ import annotations
@@ -12,10 +13,11 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from xltrain._compat.dynamo import with_hook_guards
@@ -35,9 +37,11 @@ from xltrain.distributed.fsdp.groups import get_groups
 from xltrain.distributed.fsdp.muon import RowShards
 from xltrain.distributed.fsdp.sharded_model import BlockRunner, ShardedModel
 from xltrain.distributed.fsdp.unit import Unit
+from xltrain.distributed.mesh import Mesh
 from xltrain.distributed.model_state import describe_sharding
 from xltrain.distributed.process_group import GlooCommunicator
 from xltrain.distributed.strategy import Batches, Forward, GradientAccumulator, LossScaler
+from xltrain.distributed.tensor_plan import plan_for
 from xltrain.errors import ConfigError, Interrupted, NonFiniteError
 from xltrain.optim import Muon
 from xltrain.settings import SHARDED_MODEL, Fsdp
@@ -51,18 +55,24 @@ class FSDPStrategy(DDPStrategy):
 
     is_sharded = True
 
-    def __init__(self, task: nn.Module, accel: Accelerator, comm: Communicator, fsdp: Fsdp, timeout: float) -> None:
+    def __init__(self, task: nn.Module, accel: Accelerator, mesh: Mesh, fsdp: Fsdp, timeout: float) -> None:
         require_fsdp_internals()
+        comm, world = mesh.data_parallel, mesh.world
         self._blocks = list(find_blocks(task, fsdp.blocks).values())
+        self._plan = plan_for(task, fsdp)
         with comm.translate_errors():
-            self._groups = get_groups(accel, fsdp.shards_among(comm.world_size), timeout)
+            self._groups = get_groups(accel, fsdp.shards_among(world.world_size), fsdp.tensor, timeout)
         if not isinstance(comm, GlooCommunicator):  # The default process group has a single rank.
-            comm = GlooCommunicator([[0]], 0, timeout, lambda: "running a step")
-        super().__init__(task, accel, comm)
+            comm = world = GlooCommunicator([[0]], 0, timeout, lambda: "running a step")
+        assert isinstance(world, GlooCommunicator)
+        super().__init__(task, accel, comm, world)
+        self.step_comm, self.devices = mesh.metrics, world.world_size
         self.weights = DTensorWeights(task, accel)
         self._has_begun_steps = self._in_bf16 = False
         detector = self.collectives.detector
-        detector.checks.append(self._groups.barrier_check(detector, [comm.group, *self.collectives.groups]))
+        detector.checks.append(
+            self._groups.barrier_check(detector, [world.group, comm.group, *self.collectives.groups])
+        )
 
     @property
     def _model(self) -> ShardedModel:
@@ -71,16 +81,17 @@ class FSDPStrategy(DDPStrategy):
     def to_device(self) -> None:
         if SHARDED_MODEL not in vars(self._task):
             vars(self._task)[SHARDED_MODEL] = ShardedModel(
-                self._task, self._blocks, self._groups, self._accel, self._comm
+                self._task, self._blocks, self._plan, self._groups, self._accel, self._world
             )
         elif self._model.groups.is_aborted:
             raise ConfigError(
                 "The task was sharded by a run that failed, and its process groups are closed. Build the task anew, "
                 "and resume from a checkpoint."
             )
-        elif self._model.groups is not self._groups or self._model.blocks != self._blocks:
+        elif (self._model.groups, self._model.blocks, self._model.plan) != (self._groups, self._blocks, self._plan):
             raise ConfigError(
-                "An earlier run has sharded the task with other shards or blocks. Call xltrain.Fsdp.gather(task) first."
+                "An earlier run has sharded the task with other shards or blocks, or another tensor-parallel plan. "
+                "Call xltrain.Fsdp.gather(task) first."
             )
         else:
             self._model.begin_another_run()
@@ -89,13 +100,17 @@ class FSDPStrategy(DDPStrategy):
         params = list(self._task.parameters())
         local_bytes = sum(shard.numel() * shard.element_size() for shard in map(to_local, params))
         total_bytes = sum(param.numel() * param.element_size() for param in params)
-        return describe_sharding(self._groups.shards, self.devices, len(self._blocks), local_bytes, total_bytes)
+        return describe_sharding(
+            self._groups.shards, self.devices, len(self._blocks), local_bytes, total_bytes, self._plan
+        )
 
     def broadcast_weights(self) -> None:
         """Nothing to do: `to_device` has broadcast the weights before it sharded them."""
 
     def prepare_step(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
         # The blocks are compiled, and the collectives between them are not. Without blocks, the step has none.
+        if compile and self._plan is not None and not self._blocks:
+            raise ConfigError("Under parallel.tensor, compile needs blocks. Name some in parallel.blocks.")
         prepared = super().prepare_step(step, precision, False if self._blocks else compile)
         runners: list[BlockRunner] = []
         if compile:
@@ -129,10 +144,10 @@ class FSDPStrategy(DDPStrategy):
     def stepper(self, optimizer: Optimizer, must_hold: bool, fuse: bool) -> Stepper:
         self._model.check_owns(params_of(optimizer))
         if isinstance(optimizer, Muon):
-            optimizer.layout = RowShards(self._groups.mesh)
+            optimizer.layout = RowShards(self._groups)
             return self._collective_stepper(optimizer.step)
         if is_torch_muon(optimizer):
-            return self._collective_stepper(torch_muon_step(optimizer, RowShards(self._groups.mesh)))
+            return self._collective_stepper(torch_muon_step(optimizer, RowShards(self._groups)))
         check_optimizer(optimizer)
         if self._accel.device.type in ("cpu", "cuda"):
             _prefer_fused_adam(optimizer)
@@ -162,8 +177,11 @@ class FSDPStrategy(DDPStrategy):
         # A TPU only emulates float64, and many of Intel's GPUs lack it.
         dtype = torch.float64 if self._accel.device.type in ("cpu", "cuda") else torch.float32
         local_norm = torch.zeros((), dtype=dtype, device=self._accel.device)
-        counts_scalars = self._comm.rank % self._groups.shards == 0  # Every rank has them.
-        nonempty = [grad for grad in grads if grad.numel() and (grad.dim() or counts_scalars)]
+        # What is replicated counts on one rank: scalars, and under tensor parallelism all that is not split.
+        counts_scalars = self._comm.rank % self._groups.shards == 0
+        if self._groups.tensor is not None and self._groups.tensor.rank:
+            grads = [grad for grad in grads if cast(DTensor, grad).placements[0].is_shard()]
+        nonempty = [grad for grad in self.local_grads(grads) if grad.numel() and (grad.dim() or counts_scalars)]
         if nonempty:
             local_norm += self._accel.norm(nonempty)
         with self._comm.translate_errors():
@@ -174,7 +192,7 @@ class FSDPStrategy(DDPStrategy):
 
     def close(self, error: BaseException | None) -> None:
         super().close(error)
-        if self._comm.world_size == 1:
+        if self._world.world_size == 1:
             self._comm.close(abruptly=False)
         all_ranks_end = error is None or isinstance(error, (Interrupted, NonFiniteError, GeneratorExit))
         if self._has_begun_steps and not all_ranks_end:
@@ -233,9 +251,12 @@ class _FSDPAccumulator(GradientAccumulator):
                 else:
                     # A loss that is not finite makes the total weight NaN, which is how every rank learns of it.
                     local_weight += weight + 0 * value
+                    if self._model.tensor is not None and collectives.expected:
+                        self._model.tensor.group.check_same(objective, "losses")
                 self._model.run_backward(objective, inputs, collectives)
                 collectives.end_backward()
             collectives.exchange.start()()
+            self._model.end_step()
             total_weight = self._accel.keep(self._model.groups.sum_over_ranks(local_weight))
         return total_weight, total_weight
 

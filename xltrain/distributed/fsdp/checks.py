@@ -23,7 +23,8 @@ USE_OTHER_BLOCKS = (
     "Name other modules in parallel.blocks; with parallel.blocks=[], all weights are unsharded during the step."
 )
 USED_OUTSIDE_BLOCK = (
-    f"The step uses a block's weights outside that block's forward, where they are sharded. {USE_OTHER_BLOCKS}"
+    f"The step uses a block's weights outside that block's forward, where they are sharded. {USE_OTHER_BLOCKS} Under "
+    "parallel.tensor, only a split layer itself can use its weights: give a parallel.plan without that layer."
 )
 
 _ELEMENTWISE_OPTIMIZERS = (

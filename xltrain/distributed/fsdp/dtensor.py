@@ -1,4 +1,4 @@
-"""Sharded parameters as they are outside a step: `DTensor`s, of which each rank holds some rows.
+"""Sharded parameters as they are outside a step: `DTensor`s, of which each rank holds a rectangular region.
 
 This file saves and loads them, and fixes two things that `DTensor` does silently wrong when a callback treats it as a
 plain tensor: `item()` gives only this rank's part of a sum or a norm, and `tensor.data = ...` has no effect.
@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from xltrain._compat.fsdp2 import install_dtensor_patches, set_local_tensor
 from xltrain._utils import serialization
@@ -29,7 +29,7 @@ _COUNTERS = ("step", "eta", "mu", "mu_product")
 
 
 class DTensorWeights(ShardedWeights):
-    """The weights of a task under FSDP2. Each rank saves and loads only its own rows, with no collective."""
+    """The weights of a task under FSDP2. Each rank saves and loads only its own shards, with no collective."""
 
     def is_sharded(self, tensor: object) -> bool:
         return isinstance(tensor, DTensor)
@@ -47,17 +47,17 @@ class DTensorWeights(ShardedWeights):
         assert isinstance(like, DTensor)
         if not saved.shape:
             return replicated(saved.read_full(), like.device_mesh)
-        placements = [*like.placements[:-1], Shard(0)]
-        rows, (_, *other_dims) = local_rows(saved.shape[0], like.device_mesh), saved.shape
-        shard = saved.read_region([rows.start] + [0] * len(other_dims), [rows.stop - rows.start, *other_dims])
-        stride = torch.empty(saved.shape, device="meta").stride()
-        return DTensor.from_local(
-            shard.to(self._accel.device), like.device_mesh, placements, shape=saved.shape, stride=stride
-        )
+        mesh = like.device_mesh
+        outer = like.placements[:-1] if like.shape == saved.shape else [Replicate()] * (mesh.ndim - 1)
+        placements = [*outer, Shard(0)]
+        region = local_region(saved.shape, mesh, placements)
+        shard = saved.read_region([each.start for each in region], [each.stop - each.start for each in region])
+        return from_shard(shard.to(self._accel.device), mesh, placements, saved.shape)
 
     def read_as_saved(self, saved: Tensor | ShardedTensor) -> Tensor:
         if isinstance(saved, ShardedTensor) and saved.was_sharded:
-            return self.shard_like(saved, next(self._task.parameters()))
+            params = list(self._task.parameters())
+            return self.shard_like(saved, next((each for each in params if each.shape == saved.shape), params[0]))
         return super().read_as_saved(saved)
 
     def _read_state_of(self, param: Tensor, value: Tensor | ShardedTensor, path: Any) -> Tensor:
@@ -75,21 +75,43 @@ def replicated(value: Tensor, mesh: DeviceMesh) -> DTensor:
 def to_local(value: Any) -> Any:
     """This rank's shard of a `DTensor`, in the same memory. Any other value is returned as it is."""
     if isinstance(value, DTensor):
-        return cast(DTensor, value.detach()).to_local()
+        with torch.no_grad():
+            return value.to_local().detach()
     return value
 
 
+def from_shard(shard: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    """The `DTensor` of that `shape` of which this rank has the `shard`, in the same memory."""
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(shard, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def chunk_of(size: int, chunks: int, index: int) -> slice:
+    """One of the parts into which `torch.chunk` divides a dimension of that `size`."""
+    chunk = -(-size // chunks)
+    return slice(min(size, chunk * index), min(size, chunk * (index + 1)))
+
+
 def local_rows(rows: int, mesh: DeviceMesh) -> slice:
-    """Which of a sharded tensor's `rows` this rank holds. They are divided as by `torch.chunk`."""
-    chunk = -(-rows // mesh.shape[-1])
-    start = chunk * (mesh.get_coordinate() or [0])[-1]
-    return slice(min(rows, start), min(rows, start + chunk))
+    """Which of the `rows` of an all-gathered parameter this rank holds."""
+    return chunk_of(rows, mesh.shape[-1], (mesh.get_coordinate() or [0])[-1])
+
+
+def local_region(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[slice, ...]:
+    """The index of this rank's shard in the whole tensor."""
+    region = [slice(0, size) for size in shape]
+    for placement, chunks, index in zip(placements, mesh.shape, mesh.get_coordinate() or (), strict=True):
+        if isinstance(placement, Shard):
+            outer = region[placement.dim]
+            inner = chunk_of(outer.stop - outer.start, chunks, index)
+            region[placement.dim] = slice(outer.start + inner.start, outer.start + inner.stop)
+    return tuple(region)
 
 
 def _is_sharded_by_rows(tensor: DTensor) -> bool:
     """Whether it has the placements of a parameter, and is not a partial sum, for example."""
-    *replica_dims, shard_dim = tensor.placements
-    return shard_dim.is_shard(0) and all(placement.is_replicate() for placement in replica_dims)
+    *outer_dims, shard_dim = tensor.placements
+    return shard_dim.is_shard(0) and all(each.is_replicate() or type(each) is Shard for each in outer_dims)
 
 
 def _is_replicated(tensor: DTensor) -> bool:
@@ -108,8 +130,11 @@ def _copy_shards(tensors: Sequence[Tensor], to_host: Callable[[list[Tensor]], li
                 f"The state to be saved has a tensor of shape {list(tensor.shape)} that is spread over the processes "
                 f"as {tensor.placements}, unlike the weights. Keep its full_tensor() instead."
             )
-        offset = (local_rows(len(tensor), tensor.device_mesh).start,) + (0,) * (tensor.dim() - 1)
-        is_replica = any((tensor.device_mesh.get_coordinate() or ())[:-1])
+        mesh, placements = tensor.device_mesh, tensor.placements
+        offset = [each.start for each in local_region(tensor.shape, mesh, placements)]
+        is_replica = any(
+            at and each.is_replicate() for at, each in zip(mesh.get_coordinate() or (), placements, strict=True)
+        )
         copies[index] = ShardedTensor(tensor.shape, tensor.dtype, [TensorShard.of(offset, copies[index])], is_replica)
     return copies
 
@@ -161,6 +186,6 @@ def _set_data(tensor: DTensor, value: Tensor) -> None:
     elif _is_replicated(tensor):
         set_local_tensor(tensor, new)
     elif _is_sharded_by_rows(tensor):
-        set_local_tensor(tensor, new[local_rows(len(new), tensor.device_mesh)].contiguous())
+        set_local_tensor(tensor, new[local_region(new.shape, tensor.device_mesh, tensor.placements)].contiguous())
     else:
         raise ConfigError("The .data of a sum over sharded tensors is set to a plain tensor. Use its full_tensor().")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -11,7 +13,8 @@ from xltrain._compat.modules import parameters_of
 from xltrain._compat.spectral_norm import spectral_norms
 from xltrain.distributed.fsdp.groups import FSDPGroups
 from xltrain.distributed.fsdp.proxy import Slot
-from xltrain.distributed.fsdp.unit import FSDPUnit, ScalarUnit, Unit
+from xltrain.distributed.fsdp.tensor_parallel import TensorParallel
+from xltrain.distributed.fsdp.unit import FSDPUnit, ScalarUnit, SlicedUnit, Unit
 
 _NORMS = (
     nn.BatchNorm1d,
@@ -37,13 +40,16 @@ class Layout:
         units: All of them.
     """
 
-    def __init__(self, task: nn.Module, blocks: list[nn.Module], groups: FSDPGroups, in_bf16: bool) -> None:
+    def __init__(
+        self, task: nn.Module, blocks: list[nn.Module], groups: FSDPGroups, tensor: TensorParallel | None, in_bf16: bool
+    ) -> None:
+        new_unit: Callable[..., FSDPUnit] = FSDPUnit if tensor is None else functools.partial(SlicedUnit, tensor)
         *block_slots, root_slots = slots = assign_to_units(task, blocks)
         scalar_slots = _take(slots, {name for name, param in task.named_parameters() if not param.dim()})
         fp32_slots = _take(slots, _kept_in_fp32(task) if in_bf16 else set())
-        self.blocks = [FSDPUnit(each, groups, is_block=True, in_bf16=in_bf16) for each in block_slots]
-        in_fp32 = [FSDPUnit(fp32_slots, groups, is_block=False, in_bf16=False)] if fp32_slots else []
-        root = FSDPUnit(root_slots, groups, is_block=False, in_bf16=in_bf16, inner_units=[*self.blocks, *in_fp32])
+        self.blocks = [new_unit(each, groups, is_block=True, in_bf16=in_bf16) for each in block_slots]
+        in_fp32 = [new_unit(fp32_slots, groups, is_block=False, in_bf16=False)] if fp32_slots else []
+        root = new_unit(root_slots, groups, is_block=False, in_bf16=in_bf16, inner_units=[*self.blocks, *in_fp32])
         self.outer: list[Unit] = [root, *in_fp32]
         if scalar_slots:
             self.outer.append(ScalarUnit(scalar_slots, groups))

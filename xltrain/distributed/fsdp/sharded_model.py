@@ -29,7 +29,9 @@ from xltrain.distributed.fsdp.block_order import BlockOrder
 from xltrain.distributed.fsdp.dtensor import patch_dtensor
 from xltrain.distributed.fsdp.groups import FSDPGroups
 from xltrain.distributed.fsdp.layout import Layout, assign_to_units
+from xltrain.distributed.fsdp.tensor_parallel import TensorParallel
 from xltrain.distributed.fsdp.unit import FSDPUnit, Unit
+from xltrain.distributed.tensor_plan import TensorPlan
 from xltrain.errors import ConfigError
 from xltrain.settings import SHARDED_MODEL
 
@@ -49,10 +51,19 @@ class ShardedModel:
     Creating it shards the task, on all ranks together. The root's parameters are unsharded for a whole forward and
     backward pass, and a block's only while that block runs. Steps under `precision=bf16` have units of their own,
     on the same shards. All other calls see the parameters in their own dtype, as they would without sharding.
+
+    Under a tensor-parallel `plan`, "all ranks" are the data-parallel ones. The ranks of a `tensor` group have the same
+    batches, so each makes the same choices among its own.
     """
 
     def __init__(
-        self, task: nn.Module, blocks: list[nn.Module], groups: FSDPGroups, accel: Accelerator, comm: Communicator
+        self,
+        task: nn.Module,
+        blocks: list[nn.Module],
+        plan: TensorPlan | None,
+        groups: FSDPGroups,
+        accel: Accelerator,
+        comm: Communicator,
     ) -> None:
         slots = assign_to_units(task, blocks)
         checks.check_task(task, slots, comm)
@@ -62,7 +73,9 @@ class ShardedModel:
         self.groups = groups
         self.blocks = blocks
         self._task = task
-        self._layout = Layout(task, blocks, groups, in_bf16=False)
+        self.plan = plan
+        self.tensor = None if plan is None or groups.tensor is None else TensorParallel(task, plan, groups.tensor)
+        self._layout = Layout(task, blocks, groups, self.tensor, in_bf16=False)
         self._layouts = {False: self._layout}
         self._originals = [each for unit in self._layout.units for each in unit.originals]
         self._sharded_ids = {id(each.sharded) for each in self._originals}
@@ -93,6 +106,8 @@ class ShardedModel:
     def begin_another_run(self) -> None:
         """Refuse a task whose parameters are no longer those that were sharded."""
         self._unit_calls_outside_steps.clear()
+        if self.tensor is not None:
+            self.tensor.begin_another_run()
         self._check_parameters()
 
     def _check_parameters(self) -> None:
@@ -131,6 +146,9 @@ class ShardedModel:
             runners: Under `compile`, one for each block. They also serve its recomputation in the backward pass.
             order: That of the same function's earlier passes. All ranks must give one, or none.
         """
+        if self.tensor is not None and unit_calls is not None:
+            step = None if collectives is None else id(unit_calls)
+            runners = () if self.tensor.begin_pass(step, in_bf16) else runners
         self._runners, self._order = runners, order or BlockOrder()
         # A gather between blocks would end the plan, after all-gathers that no rank has used.
         self._order.begin_pass(may_plan=collectives is not None and not collectives.expected)
@@ -188,6 +206,7 @@ class ShardedModel:
         reached = self._reached_from_any_loss(losses, collectives.tokens)
         for unit in self._layout.units:
             checks.check_no_gradient_hooks(unit.names, unit.sharded)
+            unit.begin_backward()
         params, doubtful = self._params_used_on_any_rank(reached, inputs)
         given = _watch_for_gradients(reached) if doubtful else set()
         self._in_backward = True
@@ -210,12 +229,19 @@ class ShardedModel:
                 if not is_given:
                     unit.grad_holder(index).grad = None
 
+    def end_step(self) -> None:
+        """After a step's last `run_backward`, complete the parameters' gradients."""
+        if self.tensor is not None:
+            for unit in self._layout.units:
+                unit.end_step()
+            self.tensor.reduce_gradients()
+
     def gather(self) -> None:
         """Undo the sharding: all-gather the parameters onto the CPU, and restore the task's modules."""
         full = {id(each.sharded): each.gather() for each in self._originals}
         for params in map(parameters_of, self._task.modules()):
             params.update({name: full[id(param)] for name, param in params.items() if id(param) in full})
-        for undo in self._undo:
+        for undo in reversed(self._undo):
             undo()
         del vars(self._task)[SHARDED_MODEL]
         self._task.cpu()
@@ -224,7 +250,7 @@ class ShardedModel:
         if in_bf16 not in self._layouts:
             self._check_parameters()
             with torch.inference_mode(False):
-                self._layouts[in_bf16] = Layout(self._task, self.blocks, self.groups, in_bf16)
+                self._layouts[in_bf16] = Layout(self._task, self.blocks, self.groups, self.tensor, in_bf16)
         self._layout = self._layouts[in_bf16]
 
     def _move_buffers_to_device(self, accel: Accelerator) -> None:
@@ -239,7 +265,7 @@ class ShardedModel:
 
     def _wrap_modules(self) -> list[Callable[[], Any]]:
         """Route the calls of blocks, and of other modules with parameters, through here. Returns what undoes that."""
-        undo = []
+        undo = [] if self.tensor is None else self.tensor.wrap_modules()
         for index, block in enumerate(self.blocks):
             undo.append(wrap_innermost(block, functools.partial(self._compute_block, index)))
             undo.append(wrap_forward(block, functools.partial(self._call_block, index)))

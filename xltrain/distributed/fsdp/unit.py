@@ -1,4 +1,6 @@
-"""`FSDPUnit`: a set of parameters that FSDP2 all-gathers and reduce-scatters together; and `ScalarUnit` for scalars.
+"""`FSDPUnit`: a set of parameters that FSDP2 all-gathers and reduce-scatters together.
+
+`SlicedUnit` is the same under tensor parallelism, and `ScalarUnit` is for scalars.
 
 `fully_shard` is applied to the unit, and not to the task's own modules, which keep their classes. FSDP2 sees only one
 input and one output of a call: a scalar dummy tensor, the token, on which it registers its backward hooks. So it acts
@@ -13,14 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from xltrain._compat.fsdp2 import AllGatherInputs
 from xltrain._compat.modules import version_of
 from xltrain.distributed.fsdp.checks import changed_parameter_error, replaced_parameter_error
-from xltrain.distributed.fsdp.dtensor import local_rows, replicated
+from xltrain.distributed.fsdp.dtensor import chunk_of, from_shard, local_rows, replicated, to_local
 from xltrain.distributed.fsdp.groups import FSDPGroups
 from xltrain.distributed.fsdp.proxy import OriginalParameter, Slot
+from xltrain.distributed.fsdp.tensor_parallel import TensorParallel
 
 
 class Unit(nn.Module):
@@ -56,8 +59,14 @@ class Unit(nn.Module):
         """Take up what has happened to the sharded parameters since the last forward pass."""
         raise NotImplementedError
 
+    def begin_backward(self) -> None:
+        """Take up what has happened to them since the last call."""
+
     def end_backward(self) -> None:
         """Reduce the gradients that FSDP2 has not."""
+
+    def end_step(self) -> None:
+        """After a step's last backward pass, leave the gradients in the `sharded` parameters."""
 
     def grad_holder(self, index: int) -> Tensor:
         """The tensor in whose `grad` the reduced gradients of a parameter add up during a step."""
@@ -97,7 +106,7 @@ class Unit(nn.Module):
     def expose_unsharded(self) -> None:
         """Put the all-gathered parameters into the task's modules."""
         if not self.exposes_unsharded:
-            self.fill_slots(self.unsharded)
+            self.fill_slots(self._exposed())
             self.exposes_unsharded = True
 
     def expose_sharded(self) -> None:
@@ -113,11 +122,15 @@ class Unit(nn.Module):
 
     def check_slots(self) -> None:
         """Refuse a parameter that the user has put into a slot, as `fill_slots` would overwrite it."""
-        expected = self.unsharded if self.exposes_unsharded else self.sharded
+        expected = self._exposed() if self.exposes_unsharded else self.sharded
         for name, slots, param in zip(self.names, self._slots, expected, strict=True):
             for params, key in slots:
                 if params.get(key) is not param:
                     raise replaced_parameter_error(name)
+
+    def _exposed(self) -> list[Tensor]:
+        """What the task's modules hold during a call."""
+        return self.unsharded
 
     def _take_over(self, sharded: list[Any]) -> None:
         """Put the `sharded` parameters into the slots, and free the whole ones that were there."""
@@ -154,7 +167,7 @@ class Unit(nn.Module):
         """Whether this rank's rows of an unsharded parameter still have the values of its shard."""
         sharded, rows = self.sharded[index], self.unsharded[index]
         if rows.dim():
-            rows = rows[local_rows(len(sharded), sharded.device_mesh)]
+            rows = rows[local_rows(len(rows), sharded.device_mesh)]
         return torch.equal(rows.nan_to_num(), sharded.to_local().to(rows.dtype).nan_to_num())
 
 
@@ -177,7 +190,7 @@ class FSDPUnit(Unit):
         inner_units: Sequence[FSDPUnit] = (),
     ) -> None:
         super().__init__(slots, is_block)
-        originals = self.sharded
+        originals = self._params_to_shard()
         adopted = {str(index): each for index, each in enumerate(originals) if isinstance(each, DTensor)}
         for index, each in enumerate(originals):
             values = torch.empty(each.shape, dtype=each.dtype, device="meta") if adopted else each.detach().contiguous()
@@ -193,8 +206,9 @@ class FSDPUnit(Unit):
         if adopted:
             self.load_state_dict(adopted, strict=False, assign=True)
         sharded = list(self.parameters(recurse=False))
-        self._all_gather_inputs = AllGatherInputs(fsdp_module, sharded)
-        self._take_over(sharded)
+        trained = self._params_to_train(sharded)
+        self._all_gather_inputs = AllGatherInputs(fsdp_module, sharded, trained)
+        self._take_over(trained)
 
     def begin_pass(self) -> None:
         self._all_gather_inputs.follow_data_assignments()
@@ -210,6 +224,91 @@ class FSDPUnit(Unit):
     def _gathered(self) -> list[Tensor]:
         return list(self.parameters(recurse=False))
 
+    def _params_to_shard(self) -> list[Any]:
+        """What FSDP2 gets: whole parameters, or `DTensor`s on its mesh if another unit has sharded them."""
+        return self.sharded
+
+    def _params_to_train(self, sharded: list[Any]) -> list[Any]:
+        """What the task gets for FSDP2's `sharded` parameters."""
+        return sharded
+
+
+class SlicedUnit(FSDPUnit):
+    """A unit under tensor parallelism, of whose split parameters FSDP2 gets only this rank's slice.
+
+    The task's parameters are `DTensor`s of the whole shape, in the memory of FSDP2's shards. All are on one mesh,
+    whether they are split or not, so that one fused kernel or one `clip_grad_norm_` can take them together.
+    """
+
+    def __init__(
+        self, tensor: TensorParallel, slots: dict[str, list[Slot]], groups: FSDPGroups, **options: Any
+    ) -> None:
+        self._tensor, self._groups = tensor, groups
+        self._shards: list[Any] = []
+        """FSDP2's own sharded parameters."""
+        super().__init__(slots, groups, **options)
+
+    def __call__(self, *args: Any) -> Any:
+        self._follow_freezing()
+        return super().__call__(*args)
+
+    def grad_holder(self, index: int) -> Tensor:
+        return self._shards[index]  # type: ignore[no-any-return]
+
+    def begin_backward(self) -> None:
+        self._follow_freezing()
+
+    def end_step(self) -> None:
+        for param, shard in zip(self.sharded, self._shards, strict=True):
+            if shard.grad is not None:
+                grad = from_shard(shard.grad.to_local(), param.device_mesh, param.placements, param.shape)
+                param.grad, shard.grad = grad if param.grad is None else param.grad + grad, None
+
+    def fill_slots(self, values: Sequence[Tensor | None]) -> None:
+        super().fill_slots(values)
+        self._give_to_layers(self.sharded)
+
+    def expose_unsharded(self) -> None:
+        super().expose_unsharded()
+        self._give_to_layers(self.unsharded)
+
+    def _give_to_layers(self, params: list[Tensor]) -> None:
+        for name, param in zip(self.names, params, strict=True):
+            for slices, key in self._tensor.slots.get(name, ()):
+                slices[key] = param
+
+    def _exposed(self) -> list[Tensor]:
+        params = zip(self.names, self.sharded, self.unsharded, strict=True)
+        return [sharded if name in self._tensor.slots else unsharded for name, sharded, unsharded in params]
+
+    def _follow_freezing(self) -> None:
+        for param, shard in zip(self.sharded, self._shards, strict=True):
+            if shard.requires_grad != param.requires_grad:
+                shard.requires_grad_(param.requires_grad)
+
+    def _params_to_shard(self) -> list[Any]:
+        slices, group = [], self._tensor.group
+        for name, param in zip(self.names, self.sharded, strict=True):
+            index = [slice(0, size) for size in param.shape]
+            if isinstance(placement := self._tensor.placement(name), Shard):
+                index[placement.dim] = chunk_of(param.shape[placement.dim], group.size, group.rank)
+            if isinstance(param, DTensor):
+                shape = [each.stop - each.start for each in index]
+                values: Tensor = from_shard(to_local(param), self._groups.mesh, param.placements[1:], shape)
+            else:
+                values = param.detach()[tuple(index)]
+            slices.append(nn.Parameter(values, param.requires_grad))
+        return slices
+
+    def _params_to_train(self, sharded: list[Any]) -> list[Any]:
+        self._shards, params = sharded, list(self.sharded)
+        for index, (name, param, shard) in enumerate(zip(self.names, self.sharded, sharded, strict=True)):
+            if not isinstance(param, DTensor):
+                placements = [self._tensor.placement(name), *shard.placements]
+                values = from_shard(to_local(shard), self._groups.parameter_mesh, placements, param.shape)
+                params[index] = nn.Parameter(values, param.requires_grad)
+        return params
+
 
 class ScalarUnit(Unit):
     """The parameters without dimensions, which have no rows to shard. Each rank has their values, in their own dtype.
@@ -223,7 +322,9 @@ class ScalarUnit(Unit):
         scalars = list(self.sharded)
         for index, each in enumerate(scalars):
             if not isinstance(each, DTensor):
-                scalars[index] = nn.Parameter(replicated(each.detach().clone(), groups.mesh), each.requires_grad)
+                scalars[index] = nn.Parameter(
+                    replicated(each.detach().clone(), groups.parameter_mesh), each.requires_grad
+                )
         self._take_over(scalars)
 
     def begin_pass(self) -> None:
@@ -238,7 +339,7 @@ class ScalarUnit(Unit):
         sums = self._groups.sum_over_ranks(local.to(torch.promote_types(local.dtype, torch.float32)))
         for index, total in zip(grads, sums, strict=True):
             param = self.sharded[index]
-            grad = replicated(total.to(param.dtype, copy=True), self._groups.mesh)
+            grad = replicated(total.to(param.dtype, copy=True), self._groups.parameter_mesh)
             param.grad = grad if param.grad is None else param.grad + grad
 
     def _gathered(self) -> list[Tensor]:

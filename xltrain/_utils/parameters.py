@@ -18,6 +18,8 @@ from xltrain._utils.weight_names import match_names
 from xltrain.errors import ConfigError
 
 _HALF = (torch.bfloat16, torch.float16)
+_BUILT_IN = "_xltrain_built_in"
+"""An attribute of a task from `to_master_weights` until its fit: the dtype that its trained weights had."""
 
 
 class MasterWeights:
@@ -27,20 +29,22 @@ class MasterWeights:
     """
 
     def __init__(self, task: nn.Module, precision: str, say: Callable[[str], None]) -> None:
-        half = _half_parameters(task)
+        half = half_parameters(task)
         trained = [param for param in half.values() if param.requires_grad]
         self.frozen_half: dict[str, nn.Parameter] = {}
         """The parameters that stay in half precision because nothing trains them."""
-        self._converted = bool(trained) and precision != "bf16-true"
+        if needs_master_weights(task, precision):
+            to_master_weights(task, Tensor.to)
+        built_in = vars(task).pop(_BUILT_IN, None)
+        self._converted = built_in is not None
         if precision == "bf16-true" and not half:
             raise ConfigError(
                 f"precision=bf16-true trains weights in the type that they have, but {type(task).__name__} has none "
                 "in bf16. Load or convert it with .bfloat16(), or use precision=bf16 for mixed precision."
             )
         if self._converted:
-            stored = str(trained[0].dtype).removeprefix("torch.")
+            stored = str(built_in).removeprefix("torch.")
             say(f"precision: the {stored} weights are now fp32, to keep small updates; bf16-true leaves them as loaded")
-            to_fp32(task)
         self._keeps_half = bool(half) and not trained and precision != "bf16-true"
         if self._keeps_half:
             say("precision: the frozen weights stay in half precision, as loaded; the trained ones are fp32")
@@ -49,7 +53,7 @@ class MasterWeights:
     def find_frozen_half(self) -> None:
         """Call it once the task is on its device, since moving it may replace its parameters."""
         if self._keeps_half:
-            self.frozen_half = _half_parameters(self._task)
+            self.frozen_half = half_parameters(self._task)
 
     def unfrozen_half_error(self) -> ConfigError | None:
         """The error to raise if a parameter that was left in half precision has been unfrozen, else None."""
@@ -75,7 +79,19 @@ class MasterWeights:
             ) from error
 
 
-def _half_parameters(task: nn.Module) -> dict[str, nn.Parameter]:
+def needs_master_weights(task: nn.Module, precision: str) -> bool:
+    """Whether a fit converts the task to fp32."""
+    return precision != "bf16-true" and any(param.requires_grad for param in half_parameters(task).values())
+
+
+def to_master_weights(task: nn.Module, cast: Callable[[Tensor, torch.dtype], Tensor]) -> None:
+    """The conversion of `MasterWeights`, which a build may do ahead of it."""
+    vars(task)[_BUILT_IN] = next(param.dtype for param in half_parameters(task).values() if param.requires_grad)
+    to_fp32(task, cast)
+
+
+def half_parameters(task: nn.Module) -> dict[str, nn.Parameter]:
+    """Those in bf16 or fp16, by name."""
     return {name: param for name, param in task.named_parameters() if param.dtype in _HALF}
 
 
@@ -102,7 +118,7 @@ def _weights(task: nn.Module) -> dict[str, Tensor]:
 
 def would_round(task: nn.Module, saved: Mapping[str, Any]) -> bool:
     """Whether `saved` has fp32 values for parameters that the task holds in half precision."""
-    half = _half_parameters(task)
+    half = half_parameters(task)
     if not half:
         return False
     saved = match_names(saved, task.state_dict(keep_vars=True))

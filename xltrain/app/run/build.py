@@ -5,17 +5,18 @@ It also refuses `optim` and `schedule` keys that the user has set but that the t
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, TypeGuard, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 import xltrain as xt
 from xltrain._utils import random_state
+from xltrain._utils.parameters import needs_master_weights
 from xltrain._utils.weight_names import as_patterns
 from xltrain.accel import Accelerator, choose
 from xltrain.app.config.job import Job
@@ -23,9 +24,12 @@ from xltrain.app.config.schema import AccelConfig, Config, CustomAccelConfig, Ep
 from xltrain.app.config.unused import is_referred_to, no_effect
 from xltrain.app.process import gc_paused
 from xltrain.app.run.instantiate import accepts_argument, build_node, missing_arguments, node_factory
-from xltrain.distributed.model_init import parameters_on_disk
+from xltrain.distributed.mesh import Launch
+from xltrain.distributed.model_init import CAN_SHARE_FILES, parameters_on_disk
+from xltrain.distributed.shared_build import build_once_per_host
 from xltrain.engine.optim import NoDecay
 from xltrain.errors import ConfigError
+from xltrain.settings import parse_duration
 
 T = TypeVar("T")
 
@@ -64,12 +68,30 @@ def build_epoch_policy(config: EpochConfig) -> xt.Steps | xt.Exhaust | xt.Length
 
 
 def build_model(config: Config) -> nn.Module:
-    """Build the `model` node: a task or a LightningModule. Its initial weights depend on `engine.seed` alone."""
+    """Build the `model` node: a task or a LightningModule. Its initial weights depend on `engine.seed` alone.
+
+    Under `parallel=fsdp`, once the processes have joined, this is a collective.
+    """
+    if config.parallel.name != "fsdp":
+        return _build_seeded(config)
+    if not (CAN_SHARE_FILES and dist.is_initialized() and dist.get_world_size() > 1):
+        with parameters_on_disk():
+            return _build_seeded(config)
+
+    def needs_fp32(model: nn.Module) -> bool:
+        # A LightningModule's `setup` may yet freeze its weights.
+        is_final = config.mode == "fit" and lightning_module_of(model) is None
+        return is_final and needs_master_weights(model, config.engine.precision)
+
+    launch = Launch.detect(parse_duration("timeout", config.engine.timeout))
+    return build_once_per_host(lambda: _build_seeded(config), needs_fp32, launch)
+
+
+def _build_seeded(config: Config) -> nn.Module:
     seed = config.engine.seed
     random_state.seed(seed)
     torch.manual_seed(seed)  # The devices' RNGs too, for a model that is built on one.
-    with parameters_on_disk() if config.parallel.name == "fsdp" else contextlib.nullcontext():
-        built = build_node(config.model, "model")
+    built = build_node(config.model, "model")
     if not is_model(built):
         raise ConfigError(
             f"model._target_={config.model['_target_']} must make an xltrain.Task, and made a {type(built).__name__}. "

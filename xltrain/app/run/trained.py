@@ -152,7 +152,7 @@ def _with_weights(task: _Model, saved: LoadedCheckpoint, on_disk: bool = False) 
         parameters.to_fp32(task, copy_to_disk if on_disk else torch.Tensor.to)
     chosen = weights_to_load(saved, task.cpu().state_dict(keep_vars=True)).weights
     if on_disk and not any(map(nn.parameter.is_lazy, task.parameters())):
-        move_parameters_to_disk(task)
+        move_parameters_to_disk(task, pretrained_too=True)
         ShardedWeights(task, accel).load(chosen, saved.origin)
     else:
         Weights(task, accel).load(to_full_tensors(chosen), saved.origin)

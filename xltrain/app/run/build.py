@@ -47,8 +47,8 @@ def engine_keywords(job: Job) -> dict[str, Any]:
     keywords["trackers"] = [
         _build_instance(node, key, xt.Tracker, "xltrain.Tracker") for key, node in config.tracker.items()
     ]
-    if config.parallel.name == "fsdp":
-        keywords["parallel"] = xt.Fsdp(config.parallel.shards, config.parallel.blocks)
+    if (parallel := config.parallel).name == "fsdp":
+        keywords["parallel"] = xt.Fsdp(parallel.shards, parallel.blocks, parallel.tensor, parallel.plan)
     if config.optim:
         keywords["optimizer"] = _optimizer_factory(config.optim)
     if config.schedule:

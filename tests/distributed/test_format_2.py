@@ -1,4 +1,4 @@
-"""Sharded checkpoints: resuming on any layout, retention, damage, and the remote copy."""
+"""Sharded checkpoints: resuming on any layout, retention and damage."""
 
 import errno
 import json
@@ -17,7 +17,7 @@ from tests.ranks import on_ranks
 from tests.support import At, assert_same, engine, summary
 from xltrain._utils.shards import ShardedTensor
 from xltrain.callbacks import EMA, Checkpoint
-from xltrain.checkpoint import retention, shard_writer, sharded, transfer
+from xltrain.checkpoint import retention, shard_writer, sharded
 from xltrain.checkpoint.formats import read_checkpoint
 
 slow = pytest.mark.slow
@@ -231,29 +231,6 @@ def test_a_process_that_cannot_write_costs_one_checkpoint_and_not_the_best(tmp_p
     assert names(tmp_path).keys() == {"last", "best", "step-000000001", "step-000000003", "best-at-000000002"}
     expected = fit(Tied(8), SIX, None, optimizer=ADAMW, accumulate_grad_batches=6)[0]
     assert_same(read_checkpoint(tmp_path / "checkpoints/best")["model"], expected, 1e-5)
-
-
-def on_hosts_of_their_own(folder):
-    if place()[0]:
-        transfer._is_visible = lambda path: False
-        transfer._fingerprint = lambda path: None
-    with pytest.raises(xt.ConfigError, match=r"Rank 1 does not see .* engine\.remote"):
-        job(folder / "refused", "fsdp")
-    remote = (folder / "bucket").as_uri()
-    job(folder / "first", "fsdp", stop=2, remote=remote)
-    job(folder / "first", "fsdp", stop=3, remote=remote)
-    return job(folder / "empty disk", "fsdp", remote=remote)
-
-
-@slow
-def test_hosts_that_share_no_disk_carry_on_from_the_remote_copy(tmp_path, unbroken):
-    found = on_ranks(2, on_hosts_of_their_own, tmp_path)[1]
-    assert_carried_on(found, unbroken)
-    assert names(tmp_path / "empty disk")["last"] == "step-000000005"
-    there = {each.name for each in (tmp_path / "bucket/checkpoints").iterdir()}
-    assert there == {"last.pt", "best.pt", "step-000000004.pt", "step-000000005.pt"}
-    assert_same(fit(Tied(8), init=(tmp_path / "bucket").as_uri(), max_steps=0)[0], found[0])
-    assert not (tmp_path / "empty disk/previous").exists()
 
 
 def test_nothing_in_a_checkpoint_is_pickled_code(stored):

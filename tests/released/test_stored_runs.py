@@ -3,6 +3,7 @@
 import csv
 import json
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -28,8 +29,8 @@ def seen(folder):
 
 def weights_in(folder, checkpoint="last"):
     path = folder / "checkpoints" / checkpoint
-    if path.is_dir() or tarfile.is_tarfile(path.with_suffix(".pt")):
-        # It is sharded, or the archive of that in a remote copy, which `torch.load` can't open.
+    if path.is_dir() or not zipfile.is_zipfile(path.with_suffix(".pt")) or tarfile.is_tarfile(path.with_suffix(".pt")):
+        # It is sharded, or the index or the archive of that in a remote copy, which `torch.load` can't open.
         # All such stored runs train `Layers`.
         return weights(xt.load(folder, checkpoint, task=Layers()))
     return saved(folder, checkpoint)["model"]

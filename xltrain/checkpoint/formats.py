@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from xltrain.checkpoint import sharded, single_file
 from xltrain.checkpoint.state import SHARDED_FORMAT, UnreadableCheckpoint
 from xltrain.storage.files import atomic_write, partial_path
 from xltrain.storage.run_folder import stored_path
+from xltrain.storage.shard_store import read_index
 
 
 def write_checkpoint(state: dict[str, Any], path: Path) -> None:
@@ -38,14 +39,17 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return single_file.read(path, verify=True, mmap=False)
 
 
-def read_checkpoint_lazily(path: Path, verify: bool = True) -> dict[str, Any]:
+def read_checkpoint_lazily(path: Path, verify: bool = True, nearby: Sequence[Path] = ()) -> dict[str, Any]:
     """The state, with an unread `ShardedTensor` for each tensor of which a rank may need only its own shard.
 
     Args:
         verify: Whether to check all checksums now, which reads the whole checkpoint once.
+        nearby: As for `sharded.read`.
     """
     path = stored_path(path)
-    state = sharded.read(path, verify) if sharded.is_sharded(path) else single_file.read(path, verify, mmap=True)
+    state = (
+        sharded.read(path, verify, nearby) if sharded.is_sharded(path) else single_file.read(path, verify, mmap=True)
+    )
     by_id: dict[int, ShardedTensor] = {}  # Tied weights stay one object.
 
     def defer(value: Tensor | ShardedTensor, keys: tuple[Any, ...]) -> Tensor | ShardedTensor:
@@ -86,7 +90,7 @@ def remove_checkpoint(path: Path) -> None:
 
 def _duplicate(source: Path, target: Path, duplicate_file: Callable[[Path, Path], None]) -> None:
     source = stored_path(source)
-    if source.is_dir():
+    if source.is_dir() or read_index(source):
         sharded.duplicate(source, target, duplicate_file)
     else:
         duplicate_file(source, target)

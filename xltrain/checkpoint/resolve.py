@@ -20,9 +20,9 @@ from xltrain._utils import serialization
 from xltrain._utils.console import Console
 from xltrain._utils.shards import to_full_tensors
 from xltrain._utils.urls import checked_url, is_url
-from xltrain.checkpoint.formats import link_checkpoint, read_checkpoint, read_checkpoint_lazily, write_checkpoint
+from xltrain.checkpoint.formats import link_checkpoint, remove_checkpoint, write_checkpoint
+from xltrain.checkpoint.shard_transfer import CheckpointFetcher
 from xltrain.checkpoint.state import SHARDED_FORMAT, LoadedCheckpoint, UnreadableCheckpoint, with_evaluation_weights
-from xltrain.checkpoint.transfer import readable_copy
 from xltrain.checkpoint.weights import average_checkpoints
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
@@ -33,7 +33,7 @@ from xltrain.storage.checkpoint_paths import (
     refuse_foreign_folder,
     split_checkpoint_url,
 )
-from xltrain.storage.mirror import Mirror
+from xltrain.storage.mirror import SCRATCH_PREFIX, Mirror
 from xltrain.storage.remote import Remote, open_remote
 from xltrain.storage.run_folder import LAYOUT, CheckpointFolder, RunFolder, stored_path
 
@@ -62,7 +62,9 @@ class _SearchResult:
 
 
 class CheckpointResolver:
-    """Finds and reads checkpoints. Rank 0 searches, so the others need neither its disk nor access to a URL.
+    """Finds and reads checkpoints. Rank 0 searches, so the others don't need its disk.
+
+    They need access to a URL only for their shards of a checkpoint that is there.
 
     Args:
         run_dir: The engine's run folder.
@@ -88,7 +90,8 @@ class CheckpointResolver:
         self._comm = comm
         self._console = console
         self._is_sharded = is_sharded
-        self._read: _Reader = read_checkpoint_lazily if is_sharded else read_checkpoint
+        self._fetcher: CheckpointFetcher
+        """That of the present search."""
         self._downloads = contextlib.ExitStack()
 
     def resolve(self, name: str, value: str | os.PathLike[str], folder: RunFolder | None) -> LoadedCheckpoint | None:
@@ -102,7 +105,9 @@ class CheckpointResolver:
                 f"{name}={value!r} must be the path of a run folder or a checkpoint. Pass a string or a Path."
             )
         last = self._comm.on_rank_zero(lambda: last_behind_ema(value)) if name == "checkpoint" else None
-        found = self._comm.on_rank_zero(lambda: self._for_broadcast(self._find(name, last or value, folder)))
+        scratch = self._download_folder() if self._is_sharded else None
+        self._fetcher = fetcher = CheckpointFetcher(name, self._comm, self._run_dir, self._remote, scratch)
+        found = fetcher.search(lambda: self._for_broadcast(self._find(name, last or value, folder)))
         checkpoint, damaged = found.checkpoint, "; ".join(found.damaged)
         if checkpoint is None:
             return None
@@ -115,10 +120,7 @@ class CheckpointResolver:
             self._console.warn(
                 f"Could not read {damaged}. Using the newest intact checkpoint: {checkpoint.origin}.", cause="damaged"
             )
-        state = checkpoint.state
-        if not state:  # See `_for_broadcast`.
-            path = readable_copy(checkpoint.path, self._comm, self._download_folder())
-            state = read_checkpoint_lazily(path, verify=False)  # Rank 0 has verified it.
+        state = checkpoint.state or fetcher.open(checkpoint.path)  # See `_for_broadcast`.
         if len(state.get("averaged", ())) == 1:
             self._console.warn(
                 "checkpoint=average finds only the best checkpoint. To keep more, train with keep_best=3.",
@@ -131,9 +133,14 @@ class CheckpointResolver:
         """Delete the temporary files of the checkpoints resolved so far."""
         self._downloads.close()
 
-    def _download_folder(self) -> Path:
-        """A new temporary folder, which lasts until `discard_downloads`."""
-        return self._downloads.enter_context(_temporary_folder())
+    def _download_folder(self, for_resume: bool = False) -> Path:
+        """A new temporary folder, which lasts until `discard_downloads`.
+
+        For a sharded resume it lies in the run folder, where other hosts may be able to add their files.
+        """
+        inside = self._run_dir if for_resume and self._is_sharded else None
+        prefix = "xltrain-" if inside is None else SCRATCH_PREFIX
+        return Path(self._downloads.enter_context(tempfile.TemporaryDirectory(prefix=prefix, dir=inside)))
 
     def _for_broadcast(self, found: _SearchResult) -> _SearchResult:
         """Leave the state out if each rank opens the file itself."""
@@ -179,11 +186,11 @@ class CheckpointResolver:
             return self._find_in_own_run(path).required(setting, f"{path} holds no checkpoint")
         refuse_foreign_folder(path)
         if_absent = f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist"
-        return _find_on_disk(path, self._read).required(setting, if_absent)
+        return _find_on_disk(path, self._fetcher).required(setting, if_absent)
 
     def _find_in_own_run(self, path: Path) -> _SearchResult:
         """The newest checkpoint in this run's folder, after updating that from the remote copy if it is behind."""
-        local, mirror = _find_on_disk(path, self._read), self._mirror
+        local, mirror = _find_on_disk(path, self._fetcher), self._mirror
         if mirror is None:
             return local
         with mirror.remote.as_config_error("remote"):
@@ -198,7 +205,24 @@ class CheckpointResolver:
                         "choose another remote."
                     )
                 mirror.folder.archive_results()
-            return _update_from_remote(mirror, files, local, self._read)
+            found = _update_from_remote(mirror, files, local, self._fetcher)
+            if found.checkpoint is not None and found.checkpoint is local.checkpoint:
+                self._replace_lost_best(mirror, files)
+            return found
+
+    def _replace_lost_best(self, mirror: Mirror, files: dict[Path, int]) -> None:
+        """Archive the best checkpoints whose shards were on a host that is gone. The remote copy has the one before."""
+        checkpoints = mirror.folder.checkpoints
+        for path in (checkpoints.best, *checkpoints.top()):
+            try:
+                self._fetcher.require_files(stored_path(path))
+            except UnreadableCheckpoint as reason:
+                archive, name = mirror.folder.next_archive(), path.relative_to(mirror.folder.path)
+                link_checkpoint(path, archive / path.name)
+                remove_checkpoint(path)
+                self._console.warn(f"Could not read {path} ({reason}). It is now in {archive}.", cause="lost shards")
+                if name in files:
+                    _download_into_folder(mirror, name, files[name], self._fetcher)
 
     def _download_weights(self, name: str, url: str) -> _SearchResult:
         """For `init=URL` and `checkpoint=URL`: one checkpoint, and nothing else of its run."""
@@ -208,7 +232,7 @@ class CheckpointResolver:
         with open_remote(name, url) as remote, contextlib.ExitStack() as stack:
             # A sharded model reads from the file later.
             scratch = self._download_folder() if self._is_sharded else stack.enter_context(_temporary_folder())
-            return _download_newest(remote, scratch / "checkpoint", self._read)
+            return _download_newest(remote, scratch / "checkpoint", self._fetcher)
 
     def _download_run(self, url: str, folder: RunFolder | None) -> _SearchResult:
         """For `resume=URL`: the run's newest checkpoint, with its best checkpoints and its records."""
@@ -220,13 +244,13 @@ class CheckpointResolver:
             return self._find_in_own_run(folder.path)
         # An empty run folder takes the other run's records. A used one must not change until the run is accepted.
         if folder is None or folder.has_results():
-            folder = RunFolder(self._download_folder())
+            folder = RunFolder(self._download_folder(for_resume=True))
         with open_remote("resume", run_url) as remote:
             mirror = Mirror(folder, remote)
             files = mirror.list_remote()
             if not LAYOUT.checkpoints.newest_among(files):  # The URL is a file, or a bare folder of checkpoints.
-                return _download_newest(remote, self._download_folder() / "checkpoint", self._read)
-            found = _update_from_remote(mirror, files, _SearchResult(None, []), self._read)
+                return _download_newest(remote, self._download_folder(for_resume=True) / "checkpoint", self._fetcher)
+            found = _update_from_remote(mirror, files, _SearchResult(None, []), self._fetcher)
             if found.checkpoint is not None:
                 mirror.assign_new_run_id()  # From here on, this is a separate run.
             return found
@@ -237,16 +261,14 @@ class CheckpointResolver:
             self._find_in_own_run(self._run_dir)  # A run that goes back to its own checkpoint keeps its records.
             folder = RunFolder(self._run_dir)
         else:
-            folder = RunFolder(self._download_folder())
+            folder = RunFolder(self._download_folder(for_resume=True))
         with open_remote("resume", run_url) as remote:
             mirror = Mirror(folder, remote)
             files = mirror.list_remote()
             for each in {name, LAYOUT.checkpoints.best} & set(files):
                 if not stored_path(folder.path / each).exists():
-                    with mirror.scratch() as scratch:
-                        remote.download(each, scratch / "file", files[each])
-                        mirror.install(scratch / "file", each)
-        found = _find_on_disk(folder.path / name, self._read)
+                    _download_into_folder(mirror, each, files[each], self._fetcher)
+        found = _find_on_disk(folder.path / name, self._fetcher)
         if found.checkpoint is None:
             return found
         return replace(found, checkpoint=replace(found.checkpoint, origin=f"{run_url}/{name}"))
@@ -263,11 +285,15 @@ def _first_intact(candidates: Iterable[tuple[Path, str]], read: _Reader) -> _Sea
     return _SearchResult(None, damaged)
 
 
-def _find_on_disk(path: Path, read: _Reader) -> _SearchResult:
+def _find_on_disk(path: Path, fetcher: CheckpointFetcher) -> _SearchResult:
     """`average.pt` is usually no file: it is computed from the best checkpoints in its folder."""
     folder = CheckpointFolder(path.parent)
     if path == folder.named("average") and not path.exists():
-        return _average_of_best(folder)
+        return _average_of_best(folder, fetcher.read_lazily)
+    return _read_on_disk(path, fetcher.read)
+
+
+def _read_on_disk(path: Path, read: _Reader) -> _SearchResult:
     return _first_intact(((each, str(each)) for each in candidate_checkpoints(path)), read)
 
 
@@ -285,14 +311,14 @@ def _with_ema(last: LoadedCheckpoint) -> LoadedCheckpoint:
     return replace(last, state=state, origin=f"{last.origin} (EMA)")
 
 
-def _average_of_best(folder: CheckpointFolder) -> _SearchResult:
+def _average_of_best(folder: CheckpointFolder, read: _Reader) -> _SearchResult:
     def read_top() -> Iterator[dict[str, Any]]:
         for path in folder.top():
-            top = _find_on_disk(path, read_checkpoint_lazily).required("checkpoint=average", f"{path} is gone")
+            top = _read_on_disk(path, read).required("checkpoint=average", f"{path} is gone")
             assert top.checkpoint is not None
             yield top.checkpoint.state
 
-    best = _find_on_disk(folder.best, read_checkpoint_lazily)
+    best = _read_on_disk(folder.best, read)
     if best.checkpoint is None:
         return best
     state = average_checkpoints(best.checkpoint.state, read_top())
@@ -300,24 +326,28 @@ def _average_of_best(folder: CheckpointFolder) -> _SearchResult:
     return _SearchResult(LoadedCheckpoint(folder.named("average"), state, origin), [])
 
 
-def _download_newest(remote: Remote, target: Path, read: _Reader) -> _SearchResult:
+def _download_newest(remote: Remote, target: Path, fetcher: CheckpointFetcher) -> _SearchResult:
     """Download to `target` the newest intact checkpoint at the URL of a file, a run or a folder of checkpoints."""
     if remote.is_file():
-        remote.download(None, target, None)
-        return _first_intact([(target, remote.url)], read)
+        fetcher.download(remote, None, target, None)
+        return _first_intact([(target, remote.url)], fetcher.read)
     files = remote.list_files()
     names = LAYOUT.checkpoints.newest_among(files) or CheckpointFolder(Path()).newest_among(files)
-    return _first_intact(_downloaded(remote, files, names, target), read)
+    return _first_intact(_downloaded(remote, files, names, target, fetcher), fetcher.read)
 
 
-def _downloaded(remote: Remote, files: dict[Path, int], names: list[Path], target: Path) -> Iterator[tuple[Path, str]]:
+def _downloaded(
+    remote: Remote, files: dict[Path, int], names: list[Path], target: Path, fetcher: CheckpointFetcher
+) -> Iterator[tuple[Path, str]]:
     """Candidates for `_first_intact`. Each of `names` is downloaded to `target` only once it is asked for."""
     for name in names:
-        remote.download(name, target, files[name])
+        fetcher.download(remote, name, target, files[name])
         yield target, f"{remote.url}/{name}"
 
 
-def _update_from_remote(mirror: Mirror, files: dict[Path, int], local: _SearchResult, read: _Reader) -> _SearchResult:
+def _update_from_remote(
+    mirror: Mirror, files: dict[Path, int], local: _SearchResult, fetcher: CheckpointFetcher
+) -> _SearchResult:
     """If the remote copy, which has these `files`, has a later step than `local`, bring the run folder up to it."""
     local_step = -1 if local.checkpoint is None else local.checkpoint.state.get("step", 0)
     numbered = LAYOUT.checkpoints.numbered_among(files)
@@ -325,7 +355,7 @@ def _update_from_remote(mirror: Mirror, files: dict[Path, int], local: _SearchRe
         return local
     with mirror.scratch() as scratch:
         names = LAYOUT.checkpoints.newest_among(files)
-        found = _first_intact(_downloaded(mirror.remote, files, names, scratch / "newest"), read)
+        found = _first_intact(_downloaded(mirror.remote, files, names, scratch / "newest", fetcher), fetcher.read)
         newest, damaged = found.checkpoint, local.damaged + found.damaged
         if newest is None or newest.state.get("step", 0) <= local_step:
             return _SearchResult(local.checkpoint, damaged)
@@ -333,16 +363,30 @@ def _update_from_remote(mirror: Mirror, files: dict[Path, int], local: _SearchRe
         # The newest checkpoint is installed last, so that it never lacks its records and the best checkpoints.
         mirror.download_records()
         for other in sorted({LAYOUT.checkpoints.best, *LAYOUT.checkpoints.top_among(files)} & set(files) - {name}):
-            best = _first_intact(_downloaded(mirror.remote, files, [other], scratch / other.name), read)
+            candidate = _downloaded(mirror.remote, files, [other], scratch / other.stem, fetcher)
+            best = _first_intact(candidate, fetcher.read_spare)
             damaged += best.damaged
             if best.checkpoint is not None:
-                mirror.install(best.checkpoint.path, other)
-        mirror.install(newest.path, name)
+                _install(mirror, best.checkpoint.path, other)
+        _install(mirror, newest.path, name)
     installed, checkpoints = mirror.folder.path / name, mirror.folder.checkpoints
     for link in (checkpoints.last, checkpoints.at_step(newest.state.get("step", 0))):
         if link != installed:
             link_checkpoint(installed, link)
-    return _SearchResult(replace(newest, path=checkpoints.last), damaged)
+    return _SearchResult(replace(newest, path=stored_path(checkpoints.last)), damaged)
+
+
+def _download_into_folder(mirror: Mirror, name: Path, size: int, fetcher: CheckpointFetcher) -> None:
+    with mirror.scratch() as scratch:
+        fetcher.download(mirror.remote, name, scratch / "file", size)
+        _install(mirror, scratch / "file", name)
+
+
+def _install(mirror: Mirror, download: Path, name: Path) -> None:
+    """Make a download the run folder's checkpoint `name`, which then needs no upload."""
+    mirror.folder.checkpoints.path.mkdir(exist_ok=True)
+    link_checkpoint(download, mirror.folder.path / name)
+    mirror.mark_synced(name)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from xltrain._utils.shards import ShardedTensor
+from xltrain.checkpoint import sharded
 from xltrain.checkpoint.formats import (
     copy_checkpoint,
     link_checkpoint,
@@ -151,6 +152,10 @@ class Retention:
             # What the other run reached later is no result of this one.
             if stored_path(path).exists() and (peek_checkpoint(path, "step") or 0) <= self._run.step:
                 copy_checkpoint(path, self._folder.path / path.name)
+        assert self._run.settings is not None
+        if self._run.settings.remote is None:  # Else the uploads copy what is only in the other run's bucket.
+            for path in (self._folder.last, self._folder.best, *self._folder.top()):
+                sharded.complete(stored_path(path))
 
     def _archive_later_checkpoints(self, resumed_from: Path, step: int) -> None:
         """They are of an abandoned branch, but would count as this one's most recent, or its best."""

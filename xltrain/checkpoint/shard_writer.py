@@ -6,6 +6,8 @@ Only rank 0's callbacks decide whether a snapshot is saved, and under which name
 2. All enter `saving` around the `on_save` hooks. Off rank 0, a thread keeps the local shards and awaits requests.
 3. For each checkpoint that rank 0 writes, `writing` broadcasts a request, and each rank writes its file of shards.
 4. When the hooks' writes are done, rank 0 broadcasts a release, and the other ranks free the snapshot.
+
+A rank that doesn't see rank 0's folder writes to the store in its own host's, from which it later uploads the file.
 """
 
 from __future__ import annotations
@@ -13,7 +15,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import tempfile
 import threading
 import uuid
 import weakref
@@ -29,10 +30,16 @@ from torch import Tensor
 
 from xltrain._utils.shards import ShardedTensor, map_state
 from xltrain.checkpoint.state import SHARDED_FORMAT
-from xltrain.checkpoint.transfer import ranks_without_access, send_file
+from xltrain.checkpoint.transfer import ranks_without_access
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError, NonFiniteError, XltrainError
-from xltrain.storage.run_folder import shard_file_name
+from xltrain.storage import shard_store
+from xltrain.storage.files import partial_path
+from xltrain.storage.run_folder import RunFolder, shard_file_name
+from xltrain.storage.shard_store import Index, StoredFile
+
+SAVE_ID = "save_id"
+"""The entry of a state that names its fit and its step. With a file's checksums, it gives the file's key."""
 
 
 class TensorId(NamedTuple):
@@ -64,6 +71,7 @@ class ShardEntry(TypedDict):
 @dataclass(frozen=True)
 class _WriteRequest:
     folder: Path
+    save_id: str
     tensors: list[TensorId | None]
     """None stands for a tensor that is not sharded, which rank 0 writes."""
 
@@ -73,6 +81,8 @@ class _Release:
     """Ends a save. A later save may ask again only for the snapshots in `keep`, whose write has failed."""
 
     keep: list[int]
+    keys: set[str] | None
+    """The files that must stay in each host's store; None for all."""
 
 
 class ShardWriter:
@@ -80,12 +90,25 @@ class ShardWriter:
 
     Args:
         comm: A communicator for this object alone, as it is used from background threads.
-        relayed_ranks: The ranks that cannot see the run folder, and so send their files to rank 0.
+        run_folder: The run folder on this host.
+        unshared_ranks: The ranks that cannot see rank 0's run folder.
+        remote: The URL of the remote copy, through which those ranks' files reach the others.
     """
 
-    def __init__(self, comm: Communicator, relayed_ranks: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        comm: Communicator,
+        run_folder: RunFolder | None = None,
+        unshared_ranks: Sequence[int] = (),
+        remote: str | None = None,
+    ) -> None:
         self._comm = comm
-        self._relayed_ranks = relayed_ranks
+        self._run_folder = run_folder if remote else None
+        self._store = run_folder.checkpoints.store if run_folder and comm.rank in unshared_ranks else None
+        self._store_url = shard_store.store_of_run(remote) if remote and unshared_ranks else None
+        self.shares_disk = not unshared_ranks
+        """Whether all ranks write to rank 0's folder."""
+        self._id = uuid.uuid4().hex
         self._snapshots = 0
         self._held: dict[TensorId, SnapshotTensor] = {}
         """Off rank 0: the tensors that rank 0 may still ask for."""
@@ -107,7 +130,7 @@ class ShardWriter:
             tensor = SnapshotTensor(value.shape, value.dtype, value.shards, value.is_replica, id=tensor_id, writer=self)
             return by_id.setdefault(id(value), tensor)
 
-        return map_state(identify, {**state, "format": SHARDED_FORMAT})
+        return map_state(identify, {**state, "format": SHARDED_FORMAT, SAVE_ID: f"{self._id}-{state['step']}"})
 
     @contextlib.contextmanager
     def saving(self, state: dict[str, Any], writes: list[Future[Any]]) -> Iterator[None]:
@@ -124,8 +147,10 @@ class ShardWriter:
             writes.append(self._thread.submit(self._release_after, list(writes)))
 
     @contextlib.contextmanager
-    def writing(self, folder: Path, tensors: list[ShardedTensor]) -> Iterator[list[list[ShardEntry]]]:
-        """On rank 0: have all ranks write their shards of `tensors`, and yield each tensor's manifest entries.
+    def writing(
+        self, folder: Path, save_id: str, tensors: list[ShardedTensor]
+    ) -> Iterator[tuple[list[list[ShardEntry]], Index]]:
+        """On rank 0: have all ranks write their shards of `tensors`. Yields each tensor's entries, and the files.
 
         Unless the block ends without an error, the other ranks keep their shards, so that the write can be retried.
         """
@@ -135,17 +160,21 @@ class ShardWriter:
             if not self._others_are_listening:
                 raise OSError("a sharded model can be saved only from on_save, or by the future that it returns")
             try:
-                self._comm.broadcast(_WriteRequest(folder, ids))
-                outcomes = self._write_on_all_ranks(folder, tensors)
+                self._comm.broadcast(_WriteRequest(folder, save_id, ids))
+                outcomes = self._write_on_all_ranks(folder, save_id, tensors)
             except XltrainError as error:
                 raise OSError(str(error).rstrip(".")) from error
         entries: list[list[ShardEntry]] = [[] for _ in tensors]
-        for outcome in outcomes:
+        files = {}
+        for rank, outcome in enumerate(outcomes):
             if isinstance(outcome, OSError):
                 raise outcome
-            for of_tensor, of_rank in zip(entries, outcome, strict=True):
+            by_tensor, files[shard_file_name(rank)] = outcome
+            for of_tensor, of_rank in zip(entries, by_tensor, strict=True):
                 of_tensor += of_rank
-        yield entries
+        if self._store_url is not None:
+            shard_store.set_store_url(folder, self._store_url)
+        yield entries, files
         for tensor_id in filter(None, ids):
             self._unwritten.pop(tensor_id, None)
 
@@ -158,7 +187,17 @@ class ShardWriter:
         wait(writes)
         with self._lock:
             self._others_are_listening = False
-            self._comm.broadcast(_Release([tensor_id.snapshot for tensor_id in self._unwritten]))
+            keys = None
+            with contextlib.suppress(OSError):
+                keys = shard_store.keys_in_use(self._run_folder) if self._run_folder else None
+            self._comm.broadcast(_Release([tensor_id.snapshot for tensor_id in self._unwritten], keys))
+            self._prune_store(keys)
+
+    def _prune_store(self, keys: set[str] | None) -> None:
+        if self._run_folder is not None and keys is not None:
+            for file in shard_store.unused_among(list(self._run_folder.checkpoints.store.glob("*")), keys):
+                with contextlib.suppress(OSError):
+                    file.unlink()
 
     def _serve_requests(self, tensors: dict[TensorId, SnapshotTensor]) -> None:
         """Off rank 0: write shards on request, until the snapshot is released."""
@@ -168,31 +207,30 @@ class ShardWriter:
             message: Any = self._comm.broadcast(None)
             if isinstance(message, _Release):
                 self._held = {key: each for key, each in self._held.items() if key.snapshot in message.keep}
+                self._prune_store(message.keys)
                 return
-            self._write_on_all_ranks(message.folder, [self._held.get(tensor_id) for tensor_id in message.tensors])
+            self._write_on_all_ranks(message.folder, message.save_id, list(map(self._held.get, message.tensors)))
 
     def _write_on_all_ranks(
-        self, folder: Path, tensors: Sequence[ShardedTensor | None]
-    ) -> list[list[list[ShardEntry]] | OSError]:
-        """A collective: write this rank's file. Returns, for each rank, its entries by tensor, or its error."""
-        comm, name = self._comm, shard_file_name(self._comm.rank)
-        outcome: list[list[ShardEntry]] | OSError
-        file: IO[bytes] | None
-        with contextlib.ExitStack() as stack:
-            try:
-                if comm.rank in self._relayed_ranks:
-                    file = stack.enter_context(tempfile.TemporaryFile())
-                else:
-                    file = stack.enter_context(open(folder / name, "wb"))
-                outcome = _write_shards(file, name, tensors)
-            except OSError as error:
-                outcome, file = error, None
-                with contextlib.suppress(OSError):  # Closing the file tries to write again.
-                    stack.close()
-            for rank in self._relayed_ranks:
-                target = folder / shard_file_name(rank) if comm.rank == 0 else None
-                outcome = send_file(comm, rank, file, target) or outcome
-        return comm.all_gather(outcome)
+        self, folder: Path, save_id: str, tensors: Sequence[ShardedTensor | None]
+    ) -> list[tuple[list[list[ShardEntry]], StoredFile] | OSError]:
+        """A collective: write this rank's file. Returns each rank's entries by tensor and its file, or its error."""
+        name = shard_file_name(self._comm.rank)
+        path = folder / name if self._store is None else partial_path(self._store / name)
+        outcome: tuple[list[list[ShardEntry]], StoredFile] | OSError
+        try:
+            if self._store is not None:
+                self._store.mkdir(parents=True, exist_ok=True)
+            with open(path, "wb") as file:
+                entries = _write_shards(file, name, tensors)
+                outcome = entries, StoredFile.of(name, repr((save_id, entries)).encode(), file.tell())
+            if self._store is not None:
+                path.replace(self._store / outcome[1].key)
+        except OSError as error:
+            outcome = error
+            with contextlib.suppress(OSError):
+                path.unlink()
+        return self._comm.all_gather(outcome)
 
 
 @contextlib.contextmanager
@@ -200,19 +238,20 @@ def open_shard_writer(
     run_dir: Path | None, remote: str | None, comm: Communicator, new_communicator: Callable[[], Communicator]
 ) -> Iterator[ShardWriter]:
     """A collective: check that `run_dir` can take sharded checkpoints, and yield a writer for the length of a fit."""
-    relayed_ranks = []
+    unshared_ranks = []
     if run_dir is not None:
         comm.on_rank_zero(lambda: _require_symlinks(run_dir))
-        relayed_ranks = ranks_without_access(run_dir, comm)
-    if relayed_ranks and remote is None:
+        unshared_ranks = ranks_without_access(run_dir, comm)
+    if unshared_ranks and remote is None:
         raise ConfigError(
-            f"Rank {relayed_ranks[0]} does not see rank 0's folder {run_dir}, and under parallel=fsdp each process "
+            f"Rank {unshared_ranks[0]} does not see rank 0's folder {run_dir}, and under parallel=fsdp each process "
             "saves its own shards. Use a folder on a disk that all hosts share, or set engine.remote."
         )
     writer_comm = new_communicator()
     with contextlib.ExitStack() as stack:
         stack.push(lambda error_type, *_: writer_comm.close(abruptly=error_type is not None))
-        yield stack.enter_context(contextlib.closing(ShardWriter(writer_comm, relayed_ranks)))
+        writer = ShardWriter(writer_comm, RunFolder(run_dir) if run_dir else None, unshared_ranks, remote)
+        yield stack.enter_context(contextlib.closing(writer))
 
 
 def sharded_snapshot(

@@ -3,10 +3,12 @@
     pieces-RANK.bin   that rank's shards, as raw bytes, one after another
     state.pt          the rest of the state, by `torch.save`, with a placeholder for each tensor in those files
     manifest.json     each tensor's shape; each shard's offset in its tensor, place in its file and CRC-32
+    files.json        the index of these files, by which a remote copy stores them (see `storage.shard_store`)
 
 Shards carry their offsets, so any number of ranks can load the folder. It is filled under a hidden name and renamed
-once complete; `last` and `best` are symlinks. A remote copy has a tar of it, which `read` opens too. No pickled code
-is ever loaded. The stored keys say "pieces" for shards, and "split" for sharded.
+once complete; `last` and `best` are symlinks. `read` also opens a remote copy's index, and the tar of a folder that
+release 477ae4a uploaded. No pickled code is ever loaded. The stored keys say "pieces" for shards, and "split" for
+sharded.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ import tarfile
 import uuid
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +34,14 @@ from torch import Tensor
 from xltrain._utils.batches import is_dense
 from xltrain._utils.serialization import mapping_like
 from xltrain._utils.shards import ShardedTensor, TensorShard, map_state
-from xltrain.checkpoint.shard_writer import ShardEntry, ShardWriter, SnapshotTensor
+from xltrain._utils.urls import checked_url
+from xltrain.checkpoint.shard_writer import SAVE_ID, ShardEntry, ShardWriter, SnapshotTensor
 from xltrain.checkpoint.state import SHARDED_FORMAT, UnreadableCheckpoint
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
+from xltrain.storage import shard_store
 from xltrain.storage.files import partial_path, sync_folder
+from xltrain.storage.remote import Remote, open_remote
 from xltrain.storage.run_folder import MANIFEST, SHARD_FILE_PREFIX, CheckpointFolder
 
 _STATE_FILE = "state.pt"
@@ -44,6 +49,7 @@ _PLACEHOLDER = "__xltrain_pieces__"
 """The key that marks a placeholder in `state.pt`. Its value is the tensor's index in the manifest."""
 _TEMPORARY_PREFIX = ".unfinished-"
 _READ_CHUNK_BYTES = 8 << 20
+_FETCH_CHUNK_BYTES = 64 << 20
 
 
 def write(state: dict[str, Any], name: Path) -> None:
@@ -51,14 +57,15 @@ def write(state: dict[str, Any], name: Path) -> None:
     _publish(name, state["step"], functools.partial(_write_folder, state))
 
 
-def read(path: Path, verify: bool) -> dict[str, Any]:
-    """The state in a folder or its tar, with `ShardedTensor`s whose shards are read and verified on demand.
+def read(path: Path, verify: bool, nearby: Sequence[Path] = ()) -> dict[str, Any]:
+    """The state in a folder, an index or a tar, with `ShardedTensor`s whose shards are read and verified on demand.
 
     Args:
         verify: Whether to verify all shards now as well.
+        nearby: Folders that may have what a partial checkpoint lacks, so that it need not be fetched.
     """
     try:
-        files = _OpenFiles(path)
+        files = _OpenFiles(path, nearby)
         manifest = _read_manifest(files, path)
         content = files.read(_STATE_FILE)
         if zlib.crc32(content) != manifest["state_crc32"]:
@@ -87,13 +94,33 @@ def read(path: Path, verify: bool) -> dict[str, Any]:
     return _fill_placeholders(state, tensor_at)
 
 
+def verify_files(path: Path, names: Collection[str], with_optimizers: bool, nearby: Sequence[Path]) -> None:
+    """Verify the shards in some of a partial checkpoint's files. What has to be fetched is kept in `nearby[0]`."""
+    files = _OpenFiles(path, nearby, keeps_fetched=True)
+    for tensor in _read_manifest(files, path)["tensors"]:
+        if with_optimizers or not tensor["name"].startswith("optimizers/"):
+            for entry in tensor["pieces"]:
+                if entry["file"] in names:
+                    _read_shard(files, entry)
+
+
+def complete(folder: Path) -> None:
+    """If this is a partial checkpoint, download the rest."""
+    if (url := shard_store.store_url(folder)) is not None:
+        with open_remote("resume", url) as store:
+            for name, (key, size) in shard_store.read_index(folder).items():
+                if not (folder / name).exists():
+                    store.download(Path(key), partial_path(folder / name), size)
+                    partial_path(folder / name).replace(folder / name)
+
+
 def duplicate(source: Path, name: Path, duplicate_file: Callable[[Path, Path], None]) -> None:
-    """Make the folder `source` the checkpoint `NAME.pt` too. `duplicate_file` copies or links one file."""
+    """Make the folder or index `source` the checkpoint `NAME.pt` too. `duplicate_file` copies or links one file."""
     source = source.resolve()
 
     def fill(folder: Path) -> None:
-        for file in sorted(source.iterdir(), key=lambda file: file.name == MANIFEST):
-            duplicate_file(file, folder / file.name)
+        for name, file in sorted(shard_store.local_files(source).items(), key=lambda item: item[0] == MANIFEST):
+            duplicate_file(file, folder / name)
 
     with contextlib.suppress(UnreadableCheckpoint):  # Without its manifest, it is no checkpoint.
         _publish(name, int(_read_manifest(_OpenFiles(source), source)["step"]), fill, source)
@@ -113,8 +140,8 @@ def remove(name: Path) -> None:
 
 
 def is_sharded(path: Path) -> bool:
-    """Whether the checkpoint at `path` is a folder, or a tar of one."""
-    if path.is_dir():
+    """Whether the checkpoint at `path` is a folder, or an index or a tar of one."""
+    if path.is_dir() or shard_store.read_index(path):
         return True
     # A tar begins with the name of its first file. `tarfile.is_tarfile` would accept torch's legacy files too.
     prefix = SHARD_FILE_PREFIX.encode()
@@ -152,9 +179,13 @@ def _write_folder(state: dict[str, Any], folder: Path) -> None:
     torch.save(map_state(to_placeholder, state), rest)
     # If no tensor is sharded, this rank has everything, and writes alone.
     writer = next((each.writer for each in tensors if isinstance(each, SnapshotTensor)), None)
-    with (writer or ShardWriter(Communicator())).writing(folder, tensors) as entries:
+    writer = writer or ShardWriter(Communicator())
+    # In this order, a snapshot's `last` and `best` have the same files even if they differ in which weights are which.
+    order = [indices[each] for each in sorted(indices, key=str)]
+    with writer.writing(folder, state.get(SAVE_ID, ""), [tensors[index] for index in order]) as (entries, files):
         listed = []
-        for name, tensor, shards in zip(names, tensors, entries, strict=True):
+        for index, shards in sorted(zip(order, entries, strict=True)):
+            name, tensor = names[index], tensors[index]
             if sum(math.prod(shard["shape"]) for shard in shards) != tensor.numel():
                 raise OSError(f"the ranks' shards do not cover all of {name}")
             listed.append({"name": name, "shape": list(tensor.shape), "pieces": shards})
@@ -165,7 +196,11 @@ def _write_folder(state: dict[str, Any], folder: Path) -> None:
             "state_crc32": zlib.crc32(rest.getbuffer()),
             "tensors": listed,
         }
-        _write_synced(folder / MANIFEST, json.dumps({**manifest, "crc32": _manifest_checksum(manifest)}).encode())
+        content = json.dumps({**manifest, "crc32": _manifest_checksum(manifest)}).encode()
+        for name, each in {_STATE_FILE: rest.getvalue(), MANIFEST: content}.items():
+            files[name] = shard_store.StoredFile.of(name, each, len(each))
+        shard_store.write_index(folder, files)
+        _write_synced(folder / MANIFEST, content)
 
 
 def _write_synced(path: Path, content: bytes) -> None:
@@ -233,17 +268,28 @@ def _delete_folder(folder: Path) -> None:
 
 
 class _OpenFiles:
-    """The files of a checkpoint's folder or tar. They stay open, so they can be read after a save has deleted them."""
+    """The files of a checkpoint. They stay open, so they can be read after a save has deleted them.
 
-    def __init__(self, path: Path) -> None:
+    What a partial checkpoint lacks comes from the folders `nearby`, or else from its remote store, by byte ranges.
+    """
+
+    def __init__(self, path: Path, nearby: Sequence[Path] = (), keeps_fetched: bool = False) -> None:
         self._extents: dict[str, tuple[int, int, int]] = {}
         """By name: a file descriptor, and the start and length of the content in it."""
+        self._nearby, self._keeps_fetched = nearby, keeps_fetched
+        self._index, self._store = shard_store.read_index(path), None
         descriptors: list[int] = []
         weakref.finalize(self, _close_all, descriptors)
-        if path.is_dir():
-            for file in path.resolve().iterdir():
+        if path.is_dir() or self._index:
+            files = shard_store.local_files(path)
+            if (url := shard_store.store_url(path)) is not None:
+                self._store = Remote(checked_url(str(path), url))
+                weakref.finalize(self, self._store.close)
+                held = [(name, folder / each.key) for name, each in self._index.items() for folder in nearby]
+                files = {name: file for name, file in held if file.exists()} | files
+            for name, file in files.items():
                 descriptors.append(os.open(file, os.O_RDONLY))
-                self._extents[file.name] = descriptors[-1], 0, os.fstat(descriptors[-1]).st_size
+                self._extents[name] = descriptors[-1], 0, os.fstat(descriptors[-1]).st_size
             return
         descriptors.append(os.open(path, os.O_RDONLY))
         with tarfile.open(path, "r:") as archive:
@@ -251,6 +297,8 @@ class _OpenFiles:
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytearray:
         if name not in self._extents:
+            if self._store is not None and name in self._index:
+                return self._fetch(self._store, name, start, size or self._index[name].size)
             raise UnreadableCheckpoint(f"it lacks {name}")
         descriptor, origin, length = self._extents[name]
         if size is None:
@@ -264,6 +312,22 @@ class _OpenFiles:
             if len(chunk) < wanted:
                 raise UnreadableCheckpoint(f"its {name} is cut short")
             content[at : at + wanted] = chunk
+        return content
+
+    def _fetch(self, store: Remote, name: str, start: int, size: int) -> bytearray:
+        """An outage is a `ConfigError`: taken for damage, it would send a resume back to an older checkpoint."""
+        key, content = self._index[name].key, bytearray()
+        kept = self._nearby[0] / f"{key}.{start}" if self._nearby else None
+        if kept is not None and kept.exists():
+            return bytearray(kept.read_bytes())
+        with store.as_config_error("remote"):
+            while len(content) < size:
+                chunk = store.read_range(Path(key), start + len(content), min(_FETCH_CHUNK_BYTES, size - len(content)))
+                if not chunk:
+                    raise UnreadableCheckpoint(f"its {name} is missing from {store.url}, or cut short")
+                content += chunk
+            if kept is not None and self._keeps_fetched:
+                kept.write_bytes(content)
         return content
 
 

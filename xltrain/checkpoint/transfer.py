@@ -1,6 +1,7 @@
-"""Moves checkpoint files between rank 0 and the ranks on hosts that do not share its disk.
+"""Sends a checkpoint that only rank 0 has, such as a single file, to the ranks on hosts that do not share its disk.
 
-All functions here are collectives. Files are broadcast in chunks, so that none has to fit in memory.
+Shards in a remote copy don't go this way, but by `shard_transfer`. All functions here are collectives.
+Files are broadcast in chunks, so that none has to fit in memory.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ from typing import IO
 
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
-from xltrain.storage.run_folder import MANIFEST
+from xltrain.storage.run_folder import MANIFEST, SHARD_FILE_PREFIX
+from xltrain.storage.shard_store import store_url
 
 _CHUNK_BYTES = 32 << 20
 _FINGERPRINT_BYTES = 1 << 20
@@ -42,14 +44,18 @@ def readable_copy(path: Path, comm: Communicator, scratch: Path) -> Path:
         return path
     needs_copy = fingerprints[comm.rank] != fingerprints[0]
     # The empty name stands for `path` itself, if that is a single file.
-    names = comm.broadcast([each.name for each in path.iterdir()] if comm.rank == 0 and path.is_dir() else [""])
+    names = [""]
+    if comm.rank == 0 and path.is_dir():
+        is_partial = store_url(path) is not None  # Each rank then gets the shards from the remote copy.
+        names = [each.name for each in path.iterdir() if not (is_partial and each.name.startswith(SHARD_FILE_PREFIX))]
+    names = comm.broadcast(names)
     copy, failure = scratch / "checkpoint", None
     if needs_copy and names != [""]:
         copy.mkdir()
     for name in names:
         with contextlib.ExitStack() as stack:
             content = None if comm.rank else stack.enter_context(open(path / name, "rb"))
-            failure = send_file(comm, 0, content, copy / name if needs_copy else None) or failure
+            failure = _send_file(comm, content, copy / name if needs_copy else None) or failure
     for rank, error in enumerate(comm.all_gather(failure)):
         if error is not None:
             raise ConfigError(
@@ -58,17 +64,14 @@ def readable_copy(path: Path, comm: Communicator, scratch: Path) -> Path:
     return copy if needs_copy else path
 
 
-def send_file(comm: Communicator, source: int, content: IO[bytes] | None, target: Path | None) -> OSError | None:
-    """Copy rank `source`'s `content` to `target`, on each rank that gives one.
+def _send_file(comm: Communicator, content: IO[bytes] | None, target: Path | None) -> OSError | None:
+    """Copy rank 0's `content` to `target`, on each rank that gives one.
 
     A rank that cannot write returns its error at the end: to raise it at once would leave the other ranks blocked.
     """
-    outgoing = content if comm.rank == source else None
-    if outgoing is not None:
-        outgoing.seek(0)
     mode, failure = "wb", None
     while True:
-        chunk = comm.broadcast(b"" if outgoing is None else outgoing.read(_CHUNK_BYTES), source)
+        chunk = comm.broadcast(b"" if content is None else content.read(_CHUNK_BYTES))
         if target is not None and failure is None:
             try:
                 with open(target, mode) as file:
@@ -88,7 +91,7 @@ def _is_visible(path: Path) -> bool:
 
 
 def _fingerprint(path: Path) -> bytes | None:
-    """Identifies a checkpoint cheaply: a manifest, and the end of a zip or of our tar, hold checksums of the rest."""
+    """Identifies a checkpoint cheaply: a manifest, and the end of a zip or of a tar, hold checksums of the rest."""
     if path.is_dir():
         path = path / MANIFEST
     with contextlib.suppress(OSError), open(path, "rb") as file:

@@ -23,6 +23,7 @@ from xltrain._utils.console import Console, logger
 from xltrain.accel import Accelerator, RunOptions
 from xltrain.accel.determinism import deterministic_algorithms
 from xltrain.checkpoint.resolve import CheckpointResolver
+from xltrain.checkpoint.shard_transfer import ShardUploader
 from xltrain.checkpoint.state import LoadedCheckpoint
 from xltrain.data.feed import Feed
 from xltrain.data.spec import Data
@@ -142,14 +143,18 @@ class RunContext:
             self.flags, self._loader_wait = SyncedFlags(self.comm), LoaderWait()
             self.signal_guard = SignalGuard(self.flags, self._loader_wait, launch.rank, launch.timeout)
             stack.enter_context(self.signal_guard.guarding(handles_signals=writes))
+            shards = None
             if stage == "train":
+                if settings.remote is not None:  # It closes after the exit barrier, so all serve the last upload.
+                    shards = ShardUploader(launch, self.run_dir, settings.remote, self.fsdp is not None)
+                    stack.callback(shards.close)
                 self.exit_barrier = ExitBarrier(launch, mesh, self.run_dir and RunFolder(self.run_dir).saving)
                 stack.push(lambda kind, *_: self.exit_barrier.close(failed=kind is not None))
             stack.enter_context(protecting_hidden_workers())
             stack.enter_context(_attached(self.task, run))
             self.callbacks = [*callbacks_of_task(run), *self.callbacks]
             self.hooks = HookRunner(self.callbacks, run)
-            self._open_outputs(stack, writes)
+            self._open_outputs(stack, writes, shards)
             self.strategy = strategy = create_strategy(self.task, self.accel, mesh, self.fsdp, launch.timeout)
             # The task keeps its `run` afterwards, and with it this context, which must then hold no device memory.
             stack.callback(delattr, self, "strategy")
@@ -164,12 +169,14 @@ class RunContext:
             stack.callback(setattr, self, "is_open", False)
             yield
 
-    def _open_outputs(self, stack: contextlib.ExitStack, writes: bool) -> None:
+    def _open_outputs(self, stack: contextlib.ExitStack, writes: bool, shards: ShardUploader | None) -> None:
         """Open the run folder, its remote copy, the trackers and the metric logger."""
         settings, console = self.settings, self.console
         is_writer = writes and self._lock_folder(stack)
         self.folder = RunFolder(self.run_dir) if is_writer and self.run_dir is not None else None
-        self.remote = RemoteCopy(self.folder, settings.remote, self.keep_checkpoints, self.launch.timeout, console)
+        self.remote = RemoteCopy(
+            self.folder, settings.remote, self.keep_checkpoints, self.launch.timeout, console, shards
+        )
         stack.callback(self.remote.close)
         self.resolver = CheckpointResolver(
             self.run_dir, settings.remote, self.remote.mirror, self.comm, console, self.fsdp is not None

@@ -13,6 +13,7 @@ from pathlib import Path
 from time import monotonic
 
 from xltrain._utils.console import Console
+from xltrain.checkpoint.shard_transfer import ShardUploader
 from xltrain.errors import CheckpointError, ConfigError
 from xltrain.hooks import Tracker
 from xltrain.storage.mirror import FileVersion, Mirror
@@ -39,12 +40,22 @@ class RemoteCopy(Tracker):
     Args:
         keep: How many recent checkpoints the remote copy keeps.
         timeout: The run's timeout, in seconds. No wait for an upload takes more than half of it.
+        shards: Uploads the files of sharded checkpoints. A fit with a `url` has one.
     """
 
-    def __init__(self, folder: RunFolder | None, url: str | None, keep: int, timeout: float, console: Console) -> None:
+    def __init__(
+        self,
+        folder: RunFolder | None,
+        url: str | None,
+        keep: int,
+        timeout: float,
+        console: Console,
+        shards: ShardUploader | None,
+    ) -> None:
         self.mirror = None
         if folder is not None and url is not None:
-            self.mirror = Mirror(folder, Remote(url))
+            self.mirror = Mirror(folder, Remote(url), shards.upload if shards else None)
+        self._shards = shards
         self._keep = keep
         self._max_wait = timeout / 2  # The other ranks may be waiting for this one.
         self._console = console
@@ -81,6 +92,8 @@ class RemoteCopy(Tracker):
                         'run on instead, use resume="auto".',
                         cause="remote used",
                     )
+            if self._shards is not None:
+                self._shards.check(mirror.folder.run_id.read_bytes())
         self._console.say(f"remote: {mirror.remote.url}")
         self._uploader = _Uploader(mirror, self._keep)
 

@@ -45,6 +45,8 @@ class Saver:
         if run_dir is not None and self._hooks.saves_whole_checkpoints():
             size = checkpoint_size(run.task, run.optimizers, self._hooks.initial_states())
         files = 1 if self._shard_writer is None else run.world_size + 1
+        if self._shard_writer is not None and not self._shard_writer.shares_disk:
+            size //= run.world_size
 
         def check() -> None:
             if run_dir is not None and size and will_train:

@@ -4,7 +4,7 @@
 transferred after the records and the best checkpoint that go with it. So wherever a transfer is interrupted, the run
 can resume from the newest checkpoint on either side.
 
-A sharded checkpoint is uploaded as a tar file named `NAME.pt`, since only a single file can appear atomically.
+A sharded checkpoint's files go to the store first, and then its index becomes `NAME.pt` (see `shard_store`).
 `xltrain.engine.remote_copy` decides when to upload, and `xltrain.checkpoint.resolve` when to download.
 """
 
@@ -15,19 +15,19 @@ import itertools
 import os
 import re
 import shutil
-import tarfile
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from xltrain.storage import shard_store
 from xltrain.storage.files import atomic_write
 from xltrain.storage.remote import Remote
 from xltrain.storage.remote_process import RemoteError
 from xltrain.storage.run_folder import LAYOUT, MANIFEST, RunFolder, is_checkpoint_folder, stored_path
 
-_SCRATCH_PREFIX = ".transfer-"
+SCRATCH_PREFIX = ".transfer-"
 _RUN_ID_BYTES = 100
 _FINDER_FOLDER = re.compile(r"find_(lr|batch_size)(_\d+)?/")
 """Those modes may have written into the folder before the run began. Their files are no part of it."""
@@ -46,6 +46,7 @@ class _Staged(NamedTuple):
     """A private copy of a file, which training cannot change while it is being uploaded."""
 
     copy: Path
+    """A folder, for a sharded checkpoint."""
     version: FileVersion
 
 
@@ -53,11 +54,21 @@ class Mirror:
     """A run folder and its remote copy. Only the holder of the folder's lock may transfer files.
 
     A `name` is a path relative to either. Methods raise `RemoteError`, and `OSError` on a full disk.
+
+    Args:
+        upload_shards: Puts the files of some sharded checkpoints' folders in the remote store. Only `upload` and
+            `upload_older` need it.
     """
 
-    def __init__(self, folder: RunFolder, remote: Remote) -> None:
+    def __init__(
+        self, folder: RunFolder, remote: Remote, upload_shards: Callable[[list[Path]], None] | None = None
+    ) -> None:
         self.folder = folder
         self.remote = remote
+        self._upload_shards = upload_shards
+        self._indexes: dict[Path, shard_store.Index] = {}
+        """What has been read of the remote checkpoints. One that is a single file has an empty index."""
+        self._archived: dict[Path, int] | None = None
         self._remote_files: dict[Path, int] = {}
         self._synced: dict[Path, FileVersion] = {}
         """The version of each local file that the remote copy is known to have."""
@@ -86,7 +97,7 @@ class Mirror:
     def scratch(self) -> Iterator[Path]:
         """A temporary folder on the run folder's disk, so that files can be hard-linked into it or renamed out."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory("", _SCRATCH_PREFIX, self.folder.path, ignore_cleanup_errors=True) as path:
+        with tempfile.TemporaryDirectory("", SCRATCH_PREFIX, self.folder.path, ignore_cleanup_errors=True) as path:
             yield Path(path)
 
     def download_records(self) -> None:
@@ -100,14 +111,14 @@ class Mirror:
                 if name in _LOGS:
                     _prepend_log(scratch / "file", self.folder.path / name)
                 else:
-                    self.install(scratch / "file", name)
+                    (self.folder.path / name).parent.mkdir(parents=True, exist_ok=True)
+                    os.replace(scratch / "file", self.folder.path / name)
+                    self.mark_synced(name)
 
-    def install(self, download: Path, name: Path) -> None:
-        """Move a downloaded file into the run folder, and remember that it needs no upload."""
-        file = self.folder.path / name
-        file.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(download, file)
-        self._synced[name] = _version_of(file)
+    def mark_synced(self, name: Path) -> None:
+        """Remember that a file which has been downloaded into the run folder needs no upload."""
+        with contextlib.suppress(FileNotFoundError):
+            self._synced[name] = _version_of(stored_path(self.folder.path / name))
 
     def start_new_run(self) -> str | None:
         """Prepare the remote copy for a new run. If an earlier run's results are archived, return their new URL."""
@@ -155,11 +166,15 @@ class Mirror:
             # Each of these refers to the ones after it. So they are staged in this order, and uploaded in reverse:
             # none is then newer than what it refers to, or arrives before that.
             staged = self._stage_changed([LAYOUT.summary, checkpoints.last, *numbered[:1], checkpoints.best], scratch)
+            lacking = self._fill_store(staged)
             self._upload_changed_records(exclude=[LAYOUT.summary])
             for name in reversed(staged):
-                self._upload_staged(name, staged[name])
+                if name not in lacking and not (lacking and name == LAYOUT.summary):
+                    self._upload_staged(name, staged[name])
         self._upload_changed(others)
         self._prune(keep)
+        if lacking:
+            raise RemoteError(f"no host that is still running has all the shards of {lacking[0].stem}")
 
     def upload_older(self, keep: int, should_stop: Callable[[], bool]) -> None:
         """Upload the older `step-N` checkpoints that a slow network or an outage has left out."""
@@ -188,7 +203,7 @@ class Mirror:
 
     def _claim_remote(self) -> None:
         """Upload this run's id, and clear away what an earlier start has left."""
-        for leftover in self.folder.path.glob(f"{_SCRATCH_PREFIX}*"):
+        for leftover in self.folder.path.glob(f"{SCRATCH_PREFIX}*"):
             shutil.rmtree(leftover, ignore_errors=True)
         self._upload_changed([LAYOUT.run_id])
         # If this run is killed, an earlier summary must not be taken for its outcome.
@@ -228,29 +243,48 @@ class Mirror:
 
     def _upload_changed(self, names: Iterable[Path]) -> None:
         """One at a time, so that the disk holds one staged copy at most."""
-        with self.scratch() as scratch:
-            for name in names:
-                if staged := self._stage_changed([name], scratch).get(name):
-                    self._upload_staged(name, staged)
-                    staged.copy.unlink()
+        for name in filter(self._has_changed, names):
+            with self.scratch() as scratch:
+                # One whose shards were lost with their host can't be uploaded, and must not hold up the rest.
+                if (staged := self._stage_changed([name], scratch)) and not self._fill_store(staged):
+                    self._upload_staged(name, staged[name])
+
+    def _has_changed(self, name: Path) -> bool:
+        """Whether the file exists, and the remote copy lacks this version."""
+        with contextlib.suppress(FileNotFoundError):
+            return self._synced.get(name) != _version_of(stored_path(self.folder.path / name))
+        return False
 
     def _stage_changed(self, names: list[Path], scratch: Path) -> dict[Path, _Staged]:
-        """Stage those of `names` that exist and that the remote copy lacks. Names of one folder share one tar."""
         staged: dict[Path, _Staged] = {}
-        for name in names:
-            path = stored_path(self.folder.path / name)
+        for name in filter(self._has_changed, names):
             with contextlib.suppress(FileNotFoundError):
-                version = _version_of(path)
-                if self._synced.get(name) != version:
-                    same = next((each for each in staged.values() if path.is_dir() and each.version == version), None)
-                    staged[name] = same or _stage(path, scratch / name.name)
+                staged[name] = _stage(stored_path(self.folder.path / name), scratch / name.name)
         return staged
+
+    def _fill_store(self, staged: dict[Path, _Staged]) -> list[Path]:
+        """Have the files of the sharded checkpoints among these uploaded. Returns the names that still lack some."""
+        folders = {name: each.copy for name, each in reversed(staged.items()) if each.copy.is_dir()}
+        if not folders:
+            return []
+        assert self._upload_shards is not None
+        self._upload_shards(list(folders.values()))
+        stored = self.remote.list_files(LAYOUT.checkpoints.store)
+        self._remote_files |= stored
+        present = {(name.name, size) for name, size in stored.items()}
+        return [name for name, each in folders.items() if not present.issuperset(shard_store.read_index(each).values())]
 
     def _upload_staged(self, name: Path, staged: _Staged) -> None:
         self._synced.pop(name, None)  # An upload that seems to fail may have arrived.
+        self._indexes.pop(name, None)
+        file = staged.copy / shard_store.INDEX_FILE if staged.copy.is_dir() else staged.copy
         duplicate = next((other for other, version in self._synced.items() if version == staged.version), None)
-        self.remote.upload(staged.copy, name, duplicate)
-        self._synced[name], self._remote_files[name] = staged.version, staged.copy.stat().st_size
+        self.remote.upload(file, name, duplicate)
+        self._synced[name], self._remote_files[name] = staged.version, file.stat().st_size
+        store = shard_store.store_of_run(self.remote.url)
+        if shard_store.store_url(staged.copy) not in (None, store):  # It came from another run, which may delete it.
+            with contextlib.suppress(OSError):
+                shard_store.set_store_url(stored_path(self.folder.path / name), store)
 
     def _prune(self, keep: int) -> None:
         """Delete remote checkpoints beyond `keep`, partial uploads, and those that have dropped out of the top k."""
@@ -260,6 +294,21 @@ class Mirror:
         outranked = [name for name in checkpoints.top_among(files) if not stored_path(self.folder.path / name).exists()]
         for name in [*surplus, *partial, *outranked]:
             self._remove(name)
+        if stored := [name for name in files if name.parent == checkpoints.store]:
+            for name in shard_store.unused_among(stored, self._remote_keys() | shard_store.keys_in_use(self.folder)):
+                self._remove(name)
+
+    def _remote_keys(self) -> set[str]:
+        """The keys in the indexes of the remote checkpoints, archived ones too."""
+        if self._archived is None:
+            self._archived = self.remote.list_files(LAYOUT.archives)
+        files = self._remote_files | self._archived
+        names = [name for name in files if name.parent.name == LAYOUT.checkpoints.path.name and name.suffix == ".pt"]
+        for name in names:
+            if name not in self._indexes:
+                is_small = 0 < files[name] <= shard_store.MAX_INDEX_BYTES
+                self._indexes[name] = shard_store.parse_index(self.remote.read(name, files[name]) if is_small else None)
+        return {each.key for name in names for each in self._indexes[name].values()}
 
     def _remove(self, name: Path) -> None:
         self._synced.pop(name, None)
@@ -270,7 +319,7 @@ class Mirror:
 def _is_mirrored(name: Path) -> bool:
     """Hidden files are not: they are half-written, or the lock file, which even reading would unlock."""
     hidden = any(part.startswith(".") and part != LAYOUT.hydra.name for part in name.parts)
-    if hidden or _FINDER_FOLDER.match(name.as_posix()):
+    if hidden or name.is_relative_to(LAYOUT.checkpoints.store) or _FINDER_FOLDER.match(name.as_posix()):
         return False
     return not name.is_relative_to(LAYOUT.archives) and name != LAYOUT.job_result
 
@@ -284,6 +333,9 @@ def _is_hparams(name: Path) -> bool:
 
 
 def _is_result(name: Path) -> bool:
+    """The store is not: it stays where it is, and serves the archived checkpoints too."""
+    if name.is_relative_to(LAYOUT.checkpoints.store):
+        return False
     return any(map(name.is_relative_to, [*LAYOUT.results(), *_LOGS, LAYOUT.hydra]))
 
 
@@ -302,11 +354,9 @@ def _version_from(status: os.stat_result) -> FileVersion:
 
 def _stage(path: Path, copy: Path) -> _Staged:
     """Keep the present content of `path` as `copy`. A checkpoint is never changed in place, so a hard link serves."""
-    if path.is_dir():
-        version = _version_of(path)
-        _write_tar(path, copy)
-        return _Staged(copy, version)
     if path.parent.name == LAYOUT.checkpoints.path.name:
+        if path.is_dir() or shard_store.read_index(path):
+            return _stage_sharded(path, copy)
         with contextlib.suppress(OSError):
             os.link(path, copy)
             return _Staged(copy, _version_of(copy))
@@ -316,21 +366,25 @@ def _stage(path: Path, copy: Path) -> _Staged:
     return _Staged(copy, version)
 
 
-def _write_tar(folder: Path, file: Path) -> None:
-    """Pack a sharded checkpoint, with its manifest last."""
-    with contextlib.ExitStack() as stack:
-        # All files are opened first, through one descriptor, as a newer checkpoint may take the folder's name.
-        directory = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, directory)
-        names = sorted({*os.listdir(directory), MANIFEST}, key=lambda name: (name == MANIFEST, name))
-        members = {
-            name: stack.enter_context(open(os.open(name, os.O_RDONLY, dir_fd=directory), "rb")) for name in names
-        }
-        archive = stack.enter_context(tarfile.open(file, "w"))
-        for name, member in members.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = os.fstat(member.fileno()).st_size
-            archive.addfile(entry, member)
+def _stage_sharded(path: Path, copy: Path) -> _Staged:
+    """Link the files into the folder `copy`. If a newer checkpoint takes the name meanwhile, take that one."""
+    version = None
+    while version != _version_of(path):
+        version = _version_of(path)
+        shutil.rmtree(copy, ignore_errors=True)
+        copy.mkdir()
+        with contextlib.suppress(FileNotFoundError):
+            for name, file in shard_store.local_files(path).items():
+                try:
+                    os.link(file, copy / name)
+                except OSError:
+                    shutil.copyfile(file, copy / name)
+    if not shard_store.read_index(copy):  # Release 477ae4a wrote none. Its manifest has the checksums of the rest.
+        manifest = (copy / MANIFEST).read_bytes()
+        files = {each.name: each.stat().st_size for each in copy.glob("[!.]*") if each.name != shard_store.INDEX_FILE}
+        shard_store.write_index(copy, {name: shard_store.StoredFile.of(name, manifest, files[name]) for name in files})
+    assert version is not None
+    return _Staged(copy, version)
 
 
 def _prepend_log(earlier: Path, log: Path) -> None:

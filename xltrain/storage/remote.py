@@ -55,18 +55,26 @@ class Remote:
         """Whether `url` itself is a file."""
         return self._call(_is_file)
 
-    def list_files(self) -> dict[Path, int]:
-        """The size of each file, by name, without the earlier runs' results in `previous/`."""
-        return self._call(_list_files, "")
+    def list_files(self, folder: Path | str = "") -> dict[Path, int]:
+        """The size of each file under `folder`, by name. The earlier runs' results in `previous/` must be asked for."""
+        return self._call(_list_files, str(folder))
 
     def read(self, name: Path, limit: int) -> bytes | None:
         """A small file's first `limit` bytes, or None if there is no such file."""
-        return self._call(_read, name, limit)
+        return self._call(_read, name, 0, limit)
+
+    def read_range(self, name: Path, start: int, size: int) -> bytes | None:
+        """`size` bytes from `start` on, or fewer if the file ends. It is retried as a download is."""
+        for pause in _RETRY_PAUSES:
+            with self._retrying():
+                return self._call(_read, name, start, start + size, size=size)
+            time.sleep(pause)
+        return self._call(_read, name, start, start + size, size=size)
 
     def download(self, name: Path | None, file: Path, size: int | None) -> None:
         """Download `name`, or `url` itself for None. A broken download is retried, as not all libraries do that."""
         for pause in (*_RETRY_PAUSES, None):
-            try:
+            with contextlib.nullcontext() if pause is None else self._retrying():
                 self._call(_download, name, file, size=size)
                 if pause is None or file.stat().st_size >= (size or 0):
                     return
@@ -74,10 +82,7 @@ class Remote:
                 size = self.list_files().get(name) if name else None
                 if file.stat().st_size == size:
                     return
-            except RemoteError as error:
-                if pause is None or self._closed or str(error).startswith(_PERMANENT_ERRORS):
-                    raise
-            time.sleep(pause)
+            time.sleep(pause or 0)
 
     def upload(self, file: Path, name: Path, duplicate: Path | None = None) -> None:
         """Upload atomically. `duplicate` names a remote file with the same bytes, which an object store copies."""
@@ -127,6 +132,15 @@ class Remote:
         self._closed = True
         if self._process is not None:
             self._process.kill()
+
+    @contextlib.contextmanager
+    def _retrying(self) -> Iterator[None]:
+        """Suppress an error that another try may not meet."""
+        try:
+            yield
+        except RemoteError as error:
+            if self._closed or str(error).startswith(_PERMANENT_ERRORS):
+                raise
 
     def _call(self, operation: Callable[..., T], *arguments: object, size: int | None = 0, may_copy: bool = False) -> T:
         """Run `operation(fs, root, *arguments)`, where `root` is the path of `url` in the file system `fs`.
@@ -208,10 +222,10 @@ def _list_files(fs: AbstractFileSystem, root: str, folder: str) -> dict[Path, in
     return files
 
 
-def _read(fs: AbstractFileSystem, root: str, name: Path, limit: int) -> bytes | None:
+def _read(fs: AbstractFileSystem, root: str, name: Path, start: int, end: int) -> bytes | None:
     fs.invalidate_cache()
     try:
-        return bytes(fs.cat_file(_join(root, name), start=0, end=limit))
+        return bytes(fs.cat_file(_join(root, name), start=start, end=end))
     except FileNotFoundError:
         return None
 

@@ -24,6 +24,10 @@ T = TypeVar("T")
 class RemoteError(Exception):
     """A call to remote storage has failed. The message says why, as a clause, and holds no secret."""
 
+    @property
+    def is_missing_file(self) -> bool:
+        return str(self).startswith("FileNotFoundError")
+
 
 class RemoteProcess:
     """The parent's handle. The process starts at the first call, and again after a kill. One thread calls at a time."""

@@ -133,6 +133,8 @@ class CheckpointFolder:
         self.path = path
         self.last = self.named("last")
         self.best = self.named("best")
+        self.store = path / "shards"
+        """Holds the files of sharded checkpoints in a remote copy, and on a host that doesn't see rank 0's folder."""
 
     def named(self, name: str) -> Path:
         return self.path / f"{name}.pt"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -9,6 +11,9 @@ from torch.nn import functional as F
 
 class Gpt(nn.Module):
     """`layers` blocks of `width` features with `heads` heads, over a `vocabulary` of that many tokens."""
+
+    tp_plan: ClassVar = {"blocks.*.mlp_in": "colwise", "blocks.*.mlp_out": "rowwise"}
+    """What `parallel.tensor` splits. A part of the attention's one projection would not be some heads' features."""
 
     def __init__(self, vocabulary: int, width: int, layers: int, heads: int, dropout: float) -> None:
         super().__init__()

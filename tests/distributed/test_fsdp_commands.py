@@ -40,6 +40,17 @@ def weights(run):
 
 
 @pytest.mark.slow
+def test_the_language_model_trains_and_resumes_under_tensor_parallelism(tmp_path):
+    plan = "parallel.plan={blocks.0.mlp_in:colwise,blocks.0.mlp_out:rowwise}"
+    first = f"{LM} engine.max_steps=2 hydra.run.dir=split parallel=fsdp parallel.tensor=2"
+    on_ranks(2, commands, tmp_path, first, f"resume=split engine.max_steps=4 {plan}")
+    commands(tmp_path, f"{LM} engine.max_steps=4 hydra.run.dir=whole")
+    assert_same(weights("split"), weights("whole"), 1e-4)
+    log = Path("split/xltrain.log").read_text()
+    assert "4 weights split over 2 devices" in log and "2 weights split over 2 devices" in log
+
+
+@pytest.mark.slow
 def test_the_language_model_trains_resumes_and_is_tested_as_if_it_were_whole(tmp_path):
     on_ranks(
         2,

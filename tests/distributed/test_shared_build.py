@@ -1,5 +1,6 @@
 """The build under `parallel=fsdp` on several processes: the task of a plain build, from one copy for each host."""
 
+import contextlib
 import copy
 import os
 import signal
@@ -24,6 +25,8 @@ from xltrain.distributed import model_init
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="shares files through /proc")]
 WIDTH = 64
 LAYER = WIDTH * WIDTH * 4
+KEPT = {}
+"""What the last build has left outside its task."""
 
 
 class Model(xt.Task):
@@ -36,7 +39,7 @@ class Model(xt.Task):
         self.net[1].weight.marked = True
         nn.init.trunc_normal_(self.net[2].weight, std=0.1)
         self.register_buffer("table", torch.randn(4), persistent=False)
-        self.names, self.value, self.function = {"a", "b", "c"}, 0, lambda: 0
+        self.value = 0
         for habit in habits:
             self.act(habit, dist.get_rank() if dist.is_initialized() else 0)
 
@@ -51,18 +54,38 @@ class Model(xt.Task):
             self.bfloat16()
         elif habit == "barrier":
             dist.barrier()
+        elif habit == "groups":
+            dist.new_group(backend="gloo")
+        elif habit == "broadcasts":
+            dist.broadcast(self.net[1].weight.data, 0, async_op=True).wait()
         elif habit == "reads":
             self.value = self.net[0].weight.sum().item()
+        elif habit == "tries":
+            with contextlib.suppress(RuntimeError):
+                KEPT["sum"] = self.net[0].weight.sum().item()
+        elif habit == "asks":
+            self.value = 0 if self.net[0].weight.is_meta else 1
+        elif habit == "saves":
+            torch.save(self.state_dict(), f"{rank}.pt")
+            KEPT["bytes"] = os.path.getsize(f"{rank}.pt")
         elif habit == "draws":
-            drawn = torch.randperm(100)
-            self.function = lambda: drawn.tolist()
+            KEPT["drawn"] = torch.randperm(100).tolist(), torch.empty(3).normal_().tolist()
+        elif habit == "seeds":
+            with torch.random.fork_rng():
+                torch.manual_seed(rank)
+                KEPT["drawn"] = torch.rand(()).item()
+        elif habit == "generator":
+            generator = torch.Generator().manual_seed(1)
+            nn.init.trunc_normal_(self.net[1].weight, generator=generator)
+            KEPT["drawn"] = torch.rand((), generator=generator).item()
         elif habit == "detaches":
-            first = self.net[0].weight.detach()[0].clone()
-            self.function = lambda: first.tolist()
+            KEPT["first"] = self.net[0].weight.detach()[0, 0].clone()
+        elif habit == "caches":
+            KEPT.setdefault("first", self.net[0].weight.detach()[0, 0].clone())
         elif habit == "device":
             self.value = self.net[0].weight.device
-        elif habit == "rank":
-            self.value = rank
+        elif habit == "global device":
+            KEPT["device"] = self.net[0].weight.device
         elif habit == f"fails on {rank}":
             raise ValueError("no such model")
         elif habit == f"killed on {rank}":
@@ -81,6 +104,8 @@ class Pretrained(Model):
         kind = transformers.AutoModelForCausalLM
         if habit == "from_config":
             self.lm = kind.from_config(transformers.AutoConfig.from_pretrained("llama"))
+        elif habit == "runs":  # As `experiment=sft` does.
+            self.value = self.lm(torch.arange(3)[None]).logits.sum().item()
         elif habit == "lora":
             self.lm = peft.get_peft_model(self.lm, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
         else:
@@ -88,6 +113,7 @@ class Pretrained(Model):
 
 
 def build(parallel, target, habits, mode="test"):
+    KEPT.clear()
     model = {"_target_": f"{__name__}.{target}", "habits": habits}
     return build_model(Config(model=model, parallel=ParallelConfig(parallel), mode=mode)), torch.get_rng_state()
 
@@ -106,15 +132,16 @@ def compare(target, habits, mode="test"):
         patch.setattr(os, "posix_fallocate", lambda *args: (written.append(args[2]), allocate(*args)))
         patch.setattr(logger, "info", said.append)
         task, rng = build("fsdp", target, habits, mode)
+    kept = KEPT.copy()
     plain, plain_rng = build("replicate", target, habits)
-    if mode == "fit":
+    if mode != "test":
         plain.float()
     found, expected = (dict((*each.named_parameters(), *each.named_buffers())) for each in (task, plain))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert [(type(each), each.requires_grad) for each in found.values()] == [
         (type(each), each.requires_grad) for each in expected.values()
     ]
-    assert rng.equal(plain_rng) and (task.value, task.function()) == (plain.value, plain.function())
+    assert rng.equal(plain_rng) and (task.value, kept) == (plain.value, KEPT)
     assert task.net[3].weight is task.net[0].weight and task.net[1].weight.marked
     if not said:  # The matrices are mapped.
         large = [each for each in task.parameters() if each.nbytes >= LAYER // 2]
@@ -133,10 +160,13 @@ def compare_each(folder, cases, hosts=1):
 
 def test_only_the_first_process_of_each_host_writes(tmp_path):
     # In matrices. The fourth is written before it is tied.
-    layers = {(): 4, ("barrier",): 4, ("loads", "device"): 4, ("copies",): 7, ("bf16",): 5.5, ("normalizes",): 4}
-    cases = [*(("Model", list(habits)) for habits in layers), ("Model", ["bf16"], "fit")]
+    layers = {(): 4, ("draws",): 4, ("loads", "device"): 4, ("copies",): 7, ("bf16",): 5.5, ("normalizes",): 4}
+    cases = [
+        *(("Model", list(habits)) for habits in layers),
+        *(("Model", ["bf16"], mode) for mode in ("fit", "find_lr")),
+    ]
     first, second, *others = on_ranks(4, compare_each, tmp_path, cases, hosts=2)
-    assert first == second == [(count * LAYER, "") for count in (*layers.values(), 7)]
+    assert first == second == [(count * LAYER, "") for count in (*layers.values(), 7, 7)]
     assert others == [[(0, "")] * len(cases)] * 2
 
 
@@ -145,8 +175,9 @@ def test_hugging_face_models_are_shared_and_a_mapped_one_is_not_written(tmp_path
     sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=WIDTH, tie_word_embeddings=True, **sizes)
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "llama")
-    cases = [(["bfloat16"],), (["bfloat16", "lora"],), (["bfloat16"], "fit"), (["float32"],), (["float32", "lora"],)]
-    cases = [("Pretrained", *case) for case in (*cases, (["from_config"],), (["from_config", "lora"],))]
+    cases = [(["bfloat16"],), (["bfloat16", "lora"],), (["bfloat16"], "fit"), (["float32", "runs"],)]
+    cases += [(["float32", "lora", "runs"],), (["from_config"],), (["from_config", "lora"],)]
+    cases = [("Pretrained", *case) for case in cases]
     first, second = on_ranks(2, compare_each, tmp_path, cases)
     assert second == [(0, "")] * len(cases)
     assert [written / LAYER - 4 for written, _ in first] == [0, 0, 8, 8, 8, 4.5, 4.5]
@@ -154,16 +185,26 @@ def test_hugging_face_models_are_shared_and_a_mapped_one_is_not_written(tmp_path
 
 def test_each_process_builds_its_own_where_sharing_would_change_the_task(tmp_path):
     reasons = {
-        ("reads",): "on the meta device it raised",
-        ("reads", "barrier"): "on the meta device it raised",
-        ("barrier", "reads"): "on the meta device it raised",
-        ("draws", "barrier"): "model.function.drawn differs",
-        ("detaches",): "model.function.first differs",
-        ("rank",): "model.value differs",
+        ("reads",): "the shared build raised",
+        ("tries",): "the shared build raised",
+        ("barrier", "reads", "barrier"): "it communicates",
+        ("groups",): "it communicates",
+        ("broadcasts",): "it communicates",
+        ("asks",): "model.value differs",
+        ("saves",): "it saves its weights",
+        ("seeds",): "it seeds torch differently",
+        ("generator",): "a torch.Generator of its own",
+        ("detaches",): "it keeps",
+        ("global device",): "it keeps",
     }
     _, second = on_ranks(2, compare_each, tmp_path, [("Model", list(habits)) for habits in reasons])
     for (written, said), reason in zip(second, reasons.values(), strict=True):
         assert written == 4 * LAYER and reason in said
+
+
+def test_a_meta_tensor_that_outlasts_the_second_build_is_refused(tmp_path):
+    _, second = Ranks(2, compare_each, tmp_path, [("Model", ["caches"])]).outcomes(60)
+    assert second.kind == "ConfigError" and "still holds a tensor of the first build" in second.text
 
 
 def compare_without_access(folder):

@@ -13,6 +13,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -101,8 +102,8 @@ def copy_to_disk(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return mapped.view(tensor.shape).copy_(tensor.detach())
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether it is of no subclass, and neither sparse nor quantized."""
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a tensor of no subclass, and neither sparse nor quantized."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
 
 

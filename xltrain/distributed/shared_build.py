@@ -1,86 +1,72 @@
 """Builds a model for `parallel=fsdp` once on each host, with the weights of a plain build.
 
-A host's first process, its leader, builds the model in files. The others run the same code for its Python objects, but
-with the large parameters on the meta device. They then map the leader's files copy-on-write, and receive its other
-weights. Where that would not give the same task, each process builds the model in full.
+A host's first process, its leader, builds the model in files. The others then repeat that build on the meta device, and
+map the leader's files copy-on-write. One that would not get the task of a plain build in this way builds its own.
 """
 
 from __future__ import annotations
 
 import contextlib
-import logging
-import pickle
 import socket
-import warnings
-import zlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from xltrain._compat.process_groups import all_groups, collective_counts
+from xltrain._compat.process_groups import collective_counts, threads_in_collectives
 from xltrain._utils import parameters
 from xltrain._utils.console import logger
-from xltrain._utils.object_graph import (
-    RNG_TYPES,
-    Contents,
-    attributes,
-    closure_variables,
-    has_type,
-    walk,
-    wrapped_parts,
-)
 from xltrain.distributed import model_init
 from xltrain.distributed.comm import Communicator
+from xltrain.distributed.deadlock import user_groups
 from xltrain.distributed.mesh import Launch
+from xltrain.distributed.meta_build import CannotShare, DrawRecorder, Draws, MetaBuild, replace_values
 from xltrain.distributed.model_init import TensorFile
+from xltrain.errors import ConfigError
+
+_Build = Callable[[], nn.Module]
+_NeedsFp32 = Callable[[nn.Module], bool]
 
 
 @dataclass(frozen=True)
 class _LeadersBuild:
     """What a leader sends to the other processes of its host."""
 
-    fingerprints: dict[str, object]
-    weights: dict[str, Tensor | TensorFile]
+    files: dict[str, TensorFile]
+    values: dict[str, Tensor]
+    """The weights that are in no file, neither the leader's nor a pretrained model's."""
+    outline: dict[str, object]
+    draws: Draws
     rng_state: Tensor
 
 
-def build_once_per_host(
-    build: Callable[[], nn.Module], needs_fp32: Callable[[nn.Module], bool], launch: Launch
-) -> nn.Module:
+def build_once_per_host(build: _Build, needs_fp32: _NeedsFp32, launch: Launch) -> nn.Module:
     """A collective: what `build` returns, with large parameters that the processes of a host share until they write.
 
     Args:
-        build: Seeds the RNGs and builds the model. It may be called twice.
+        build: Seeds the RNGs and builds the model. Processes other than leaders may call it twice.
         needs_fp32: Whether a fit would convert the model to fp32. If so that is done here, to share the result.
         launch: The processes, which have joined the default process group.
     """
-    with _communicators(launch) as (world, host):
-        is_leader = host.rank == 0
-        task, on_meta = _first_build(build, needs_fp32, launch.rank, is_leader)
-        leaders = host.broadcast(_describe(task) if task is not None and is_leader else None)
-        assert leaders is not None
-        if task is not None and on_meta and (problem := _take_weights(task, leaders)):
-            _say_not_shared(launch.rank, problem)
-            task = None
-        # All build again or none, as `build` may call collectives. Until here, the others may open the files.
-        if all(world.all_gather(task is not None)):
-            assert task is not None
-            if is_leader:
-                _make_copy_on_write(task, leaders)
-            return task
-    del task, leaders
-    return _build_in_files(build, needs_fp32)
+    with _host_communicator(launch) as host:
+        if host.rank:
+            return _follow(build, needs_fp32, host, launch.rank)
+        task = _lead(build, needs_fp32, host)
+    # The others have opened the files by now. The leader's later changes to its weights must not show there.
+    for weight in _weights(task).values():
+        if file := TensorFile.of(weight):
+            weight.data = file.map()
+    return task
 
 
 @contextlib.contextmanager
-def _communicators(launch: Launch) -> Iterator[tuple[Communicator, Communicator]]:
-    """Over all processes, and over this host's. An error closes them abruptly, so that no other process waits."""
+def _host_communicator(launch: Launch) -> Iterator[Communicator]:
+    """All processes leave the context together. An error closes it abruptly, so that no other process waits."""
     with contextlib.ExitStack() as stack:
         mesh = launch.new_mesh(lambda: "building the model")
         stack.push(lambda kind, *_: mesh.close(abruptly=kind is not None))
@@ -88,30 +74,68 @@ def _communicators(launch: Launch) -> Iterator[tuple[Communicator, Communicator]
         hosts = [[rank for rank, name in enumerate(names) if name == each] for each in dict.fromkeys(names)]
         host = launch.new_communicator(lambda: "building the model", hosts)
         stack.push(lambda kind, *_: host.close(abruptly=kind is not None))
-        yield mesh.world, host
+        yield host
+        mesh.world.all_gather(None)
 
 
-def _first_build(
-    build: Callable[[], nn.Module], needs_fp32: Callable[[nn.Module], bool], rank: int, is_leader: bool
-) -> tuple[nn.Module | None, bool]:
-    """The task, and whether it awaits the leader's weights. It is None if all processes must build again."""
-    if not is_leader:
-        counts = collective_counts(all_groups())
+def _lead(build: _Build, needs_fp32: _NeedsFp32, host: Communicator) -> nn.Module:
+    """Build in full, and broadcast either a `_LeadersBuild` or why the others cannot use one."""
+    leader, counts, is_built = threading.get_ident(), collective_counts(user_groups()), threading.Event()
+
+    def release_others_at_a_collective() -> bool:
+        is_last = False
+        while not is_last:
+            is_last = is_built.wait(0.05)
+            if collective_counts(user_groups()) != counts or leader in threads_in_collectives():
+                host.broadcast("it communicates with other processes")
+                return True
+        return False
+
+    with ThreadPoolExecutor(1) as pool:
+        are_released = pool.submit(release_others_at_a_collective)
         try:
-            return _build_on_meta(build, needs_fp32), True
-        except Exception as error:  # If the meta device is not the cause, the full build raises it again.
-            _say_not_shared(rank, f"on the meta device it raised {error!r:.120}")
-        # Starting over alone would repeat the collectives so far. If there were none, the leader may wait in the first.
-        if collective_counts(all_groups()) != counts:
-            logger.warning(
-                "If the run now stalls, the model's __init__ calls collectives both before and after that error. "
-                "Skip what raised it where the weight `is_meta`."
-            )
-            return None, False
-    return _build_in_files(build, needs_fp32), False
+            with DrawRecorder() as recorder:
+                task = _build_in_files(build, needs_fp32)
+        finally:
+            is_built.set()
+    if not are_released.result():
+        host.broadcast(recorder.problem or _describe(task, recorder.draws))
+    return task
 
 
-def _build_in_files(build: Callable[[], nn.Module], needs_fp32: Callable[[nn.Module], bool]) -> nn.Module:
+def _describe(task: nn.Module, draws: Draws) -> _LeadersBuild:
+    weights = {name: each for name, each in _weights(task).items() if not model_init.is_pretrained(each)}
+    files = {name: file for name, each in weights.items() if (file := TensorFile.of(each))}
+    values = {name: each.detach().clone() for name, each in weights.items() if name not in files}
+    return _LeadersBuild(files, values, _outline(task), draws, torch.get_rng_state())
+
+
+def _follow(build: _Build, needs_fp32: _NeedsFp32, host: Communicator, rank: int) -> nn.Module:
+    """Wait for the leader. Then build with its weights if possible, or else in full."""
+    leaders: Any = host.broadcast(None)
+    reason, meta = leaders, None
+    with contextlib.ExitStack() as stack:
+        if isinstance(leaders, _LeadersBuild):
+            meta = MetaBuild(leaders.draws, leaders.rng_state)
+            try:
+                stack.enter_context(_mapping_equal_parameters(list(leaders.files.values())))
+                return _build_on_meta(meta, build, needs_fp32, leaders)
+            except CannotShare as problem:
+                reason = str(problem)
+            except Exception as error:  # If sharing is not the cause, the full build raises it again.
+                reason = f"the shared build raised {error!r:.120}"
+        logger.info(f"parallel: rank {rank} builds its own copy of the model, as {reason}")
+        task = _build_in_files(build, needs_fp32)
+    if meta is not None and meta.has_leftovers():
+        raise ConfigError(
+            f"parallel=fsdp built the model on the meta device, and then in full, as {reason}. But a cache or a global "
+            "variable still holds a tensor of the first build, or its device. Keep those in the task alone, or call "
+            "torch.distributed.barrier() in __init__, which makes each process build in full, once."
+        )
+    return task
+
+
+def _build_in_files(build: _Build, needs_fp32: _NeedsFp32) -> nn.Module:
     with model_init.parameters_on_disk():
         task = build()
     if needs_fp32(task):
@@ -120,124 +144,55 @@ def _build_in_files(build: Callable[[], nn.Module], needs_fp32: Callable[[nn.Mod
     return task
 
 
-def _build_on_meta(build: Callable[[], nn.Module], needs_fp32: Callable[[nn.Module], bool]) -> nn.Module:
-    def move_to_meta(module: nn.Module, name: str, param: Tensor) -> None:
-        if not model_init.is_large(param) or model_init.is_pretrained(param):
-            return
-        if isinstance(module, nn.Embedding) and any(each.is_meta for each in module.parameters()):
-            # `from_pretrained` is loading it, and will refuse a model whose first parameter is on the meta device.
-            _replace(param, param.new_full((), torch.nan).expand(param.shape))
-        else:
-            _replace(param, param.detach().to("meta"))
-
-    warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # By `load_state_dict`.
-    with register_module_parameter_registration_hook(move_to_meta):
-        task = build()
+def _build_on_meta(meta: MetaBuild, build: _Build, needs_fp32: _NeedsFp32, leaders: _LeadersBuild) -> nn.Module:
+    task = meta.run(build)
     if needs_fp32(task):
         for param in filter(model_init.is_plain, parameters.half_parameters(task).values()):
-            _replace(param, param.detach().to("meta"))
+            replace_values(param, param.detach().to("meta"))
         parameters.to_master_weights(task, Tensor.to)
-    # Some code keeps a weight's device, as PEFT does.
-    meta, cpu = torch.device("meta"), torch.device("cpu")
-    for held in (each for value in _contents(task).values() for each in Contents.of(value)):
-        held.restore([cpu if type(each) is torch.device and each == meta else each for each in held.values])
+    outline = _outline(task)
+    for name in outline | leaders.outline:
+        if outline.get(name) != leaders.outline.get(name):
+            raise CannotShare(f"{name} differs between the processes")
+    for name, weight in _weights(task).items():
+        if name in leaders.files:
+            replace_values(weight, leaders.files[name].map())
+        elif name in leaders.values and weight.is_meta:
+            replace_values(weight, leaders.values[name])
+        elif name in leaders.values:
+            weight.detach().copy_(leaders.values[name])
+    if meta.has_leftovers():
+        raise CannotShare("it keeps a large weight's device, or a tensor made from one that is no weight itself")
     return task
 
 
-def _describe(task: nn.Module) -> _LeadersBuild:
-    weights = {name: TensorFile.of(each) or each.detach().clone() for name, each in _sent_weights(task).items()}
-    return _LeadersBuild(_fingerprints(task), weights, torch.get_rng_state())
+def _mapping_equal_parameters(files: list[TensorFile]) -> contextlib.AbstractContextManager[Any]:
+    """A context in which a new parameter that has the values of one of the `files` maps that file.
+
+    So those that `from_pretrained` has converted stay off the meta device, and the model can be run in `__init__`.
+    """
+    mapped = [(file, file.map()) for file in files]
+
+    def map_if_equal(module: nn.Module, name: str, param: Tensor) -> None:
+        if not model_init.is_large(param) or model_init.is_pretrained(param):
+            return
+        file = next((file for file, values in mapped if values.dtype == param.dtype and values.equal(param)), None)
+        if file is not None and param.any():  # Zeros may be fresh memory that is about to be initialized.
+            param.data = file.map()
+
+    return register_module_parameter_registration_hook(map_if_equal)
 
 
-def _take_weights(task: nn.Module, leaders: _LeadersBuild) -> str | None:
-    """Complete a build on the meta device. Returns None, or why that would not give the task of a plain build."""
-    own = _fingerprints(task)
-    for path in {**own, **leaders.fingerprints}:
-        if own.get(path) != leaders.fingerprints.get(path):
-            return f"{path.replace('._modules', '')} differs between the processes"
-    try:
-        for name, weight in _sent_weights(task).items():
-            values = leaders.weights[name]
-            if isinstance(values, TensorFile):
-                _replace(weight, values.map())
-            elif weight.is_meta:
-                _replace(weight, values)
-            else:
-                weight.detach().copy_(values)
-    except (OSError, RuntimeError) as error:
-        return f"it cannot take the first process's weights: {error}"
-    torch.set_rng_state(leaders.rng_state)
-    return None
+def _outline(task: nn.Module) -> dict[str, object]:
+    """By name, the weights' types and the modules' numbers and strings, which code that asks `is_meta` may change."""
+    found: dict[str, object] = {name: (p.shape, p.dtype, p.requires_grad) for name, p in _weights(task).items()}
+    for path, module in task.named_modules(prefix="model"):
+        scalars = {name: each for name, each in vars(module).items() if type(each) in (bool, int, float, str)}
+        found |= {f"{path}.{name}": repr(each) for name, each in scalars.items()}
+    return found
 
 
-def _make_copy_on_write(task: nn.Module, leaders: _LeadersBuild) -> None:
-    """Or the leader's later changes to its weights would show in the other processes."""
-    for name, weight in _sent_weights(task).items():
-        if isinstance(file := leaders.weights[name], TensorFile):
-            weight.data = file.map()
-
-
-def _sent_weights(task: nn.Module) -> dict[str, Tensor]:
-    """The plain parameters and buffers, but for those that each process maps from a pretrained model's own file."""
+def _weights(task: nn.Module) -> dict[str, Tensor]:
+    """The plain parameters and buffers that are on no accelerator."""
     weights = (*task.named_parameters(), *task.named_buffers())
-    plain = {name: each for name, each in weights if model_init.is_plain(each) and (each.is_cpu or each.is_meta)}
-    return {name: each for name, each in plain.items() if not model_init.is_pretrained(each)}
-
-
-def _replace(weight: Tensor, values: Tensor) -> None:
-    """As `weight.data = values`, which torch refuses between the CPU and the meta device."""
-    new = nn.Parameter(values, weight.requires_grad) if isinstance(weight, nn.Parameter) else values
-    vars(new).update(vars(weight))
-    torch.utils.swap_tensors(weight, new)
-
-
-def _fingerprints(task: nn.Module) -> dict[str, object]:
-    """By path, all that the task holds but the values of `_sent_weights`. Any of it may stem from them or the RNG."""
-    sent = set(map(id, _sent_weights(task).values()))
-    found: dict[str, object] = {"torch's seed": torch.initial_seed()}
-    for path, value in _contents(task).items():
-        found[path] = type(value).__name__
-        if id(value) in sent:
-            found[path] = value.shape, value.dtype, value.requires_grad
-        elif not _members(value):
-            with contextlib.suppress(Exception):  # Such as a lock; or a meta tensor, which then differs.
-                found[path] = _checksum(value)
-    return found
-
-
-def _contents(task: nn.Module) -> dict[str, Any]:
-    """The objects that the task holds, directly or not, by path."""
-    found = {}
-
-    def visit(path: str, value: Any) -> Iterable[tuple[str, Any]] | None:
-        if has_type(value, (type, ModuleType, logging.Logger)):
-            return None
-        found[path] = value
-        return [(f"{path}.{name}", member) for name, member in _members(value).items()] or None
-
-    walk([("model", task)], visit)
-    return found
-
-
-def _members(value: Any) -> dict[Any, Any]:
-    if has_type(value, (Tensor, *RNG_TYPES)):
-        return {}
-    if has_type(value, FunctionType):
-        return {"defaults": value.__defaults__, "keywords": value.__kwdefaults__, **closure_variables(value)}
-    if has_type(value, (set, frozenset)):  # The order of strings differs between processes.
-        return dict(enumerate(sorted(value, key=repr)))
-    if has_type(value, (list, tuple, deque, dict)):
-        return attributes(value) | dict(value.items() if has_type(value, dict) else enumerate(value))
-    return wrapped_parts(value) or attributes(value)
-
-
-def _checksum(value: Any) -> int:
-    if has_type(value, torch.Generator):
-        value = value.get_state()
-    if has_type(value, Tensor):
-        return zlib.crc32(value.detach().to_dense().cpu().clone().reshape(-1).view(torch.uint8).numpy())
-    return zlib.crc32(pickle.dumps(value))
-
-
-def _say_not_shared(rank: int, reason: str) -> None:
-    logger.info(f"parallel: rank {rank} builds its own copy of the model, as {reason}")
+    return {name: each for name, each in weights if model_init.is_plain(each) and (each.is_cpu or each.is_meta)}

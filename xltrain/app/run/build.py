@@ -20,7 +20,7 @@ from xltrain._utils.parameters import needs_master_weights
 from xltrain._utils.weight_names import as_patterns
 from xltrain.accel import Accelerator, choose
 from xltrain.app.config.job import Job
-from xltrain.app.config.schema import AccelConfig, Config, CustomAccelConfig, EpochConfig, Node
+from xltrain.app.config.schema import FINDERS, AccelConfig, Config, CustomAccelConfig, EpochConfig, Node
 from xltrain.app.config.unused import is_referred_to, no_effect
 from xltrain.app.process import gc_paused
 from xltrain.app.run.instantiate import accepts_argument, build_node, missing_arguments, node_factory
@@ -80,7 +80,7 @@ def build_model(config: Config) -> nn.Module:
 
     def needs_fp32(model: nn.Module) -> bool:
         # A LightningModule's `setup` may yet freeze its weights.
-        is_final = config.mode == "fit" and lightning_module_of(model) is None
+        is_final = config.mode in ("fit", *FINDERS) and lightning_module_of(model) is None
         return is_final and needs_master_weights(model, config.engine.precision)
 
     launch = Launch.detect(parse_duration("timeout", config.engine.timeout))

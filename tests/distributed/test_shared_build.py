@@ -36,7 +36,7 @@ class Model(xt.Task):
         super().__init__()
         self.net = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
         self.net[3].weight = self.net[0].weight
-        self.net[1].weight.marked = True
+        self.net[0].weight.marked = True
         nn.init.trunc_normal_(self.net[2].weight, std=0.1)
         self.register_buffer("table", torch.randn(4), persistent=False)
         self.value = 0
@@ -50,6 +50,9 @@ class Model(xt.Task):
             self.net[1].load_state_dict(self.net[2].state_dict())
         elif habit == "normalizes":
             nn.utils.parametrizations.weight_norm(self.net[2])
+            nn.utils.parametrizations.spectral_norm(self.net[1])
+        elif habit == "compiles":
+            self.net[2] = torch.compile(self.net[2], backend="eager")
         elif habit == "bf16":
             self.bfloat16()
         elif habit == "barrier":
@@ -142,7 +145,7 @@ def compare(target, habits, mode="test"):
         (type(each), each.requires_grad) for each in expected.values()
     ]
     assert rng.equal(plain_rng) and (task.value, kept) == (plain.value, KEPT)
-    assert task.net[3].weight is task.net[0].weight and task.net[1].weight.marked
+    assert task.net[3].weight is task.net[0].weight and task.net[0].weight.marked
     if not said:  # The matrices are mapped.
         large = [each for each in task.parameters() if each.nbytes >= LAYER // 2]
         assert not any(each.untyped_storage().resizable() for each in large)
@@ -160,7 +163,8 @@ def compare_each(folder, cases, hosts=1):
 
 def test_only_the_first_process_of_each_host_writes(tmp_path):
     # In matrices. The fourth is written before it is tied.
-    layers = {(): 4, ("draws",): 4, ("loads", "device"): 4, ("copies",): 7, ("bf16",): 5.5, ("normalizes",): 4}
+    layers = {(): 4, ("draws",): 4, ("loads", "device"): 4, ("copies",): 7, ("bf16",): 5.5}
+    layers |= {("normalizes",): 4, ("compiles",): 4}
     cases = [
         *(("Model", list(habits)) for habits in layers),
         *(("Model", ["bf16"], mode) for mode in ("fit", "find_lr")),

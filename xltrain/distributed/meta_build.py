@@ -119,7 +119,7 @@ class MetaBuild(TorchFunctionMode):
 
 def replace_values(weight: Tensor, values: Tensor) -> None:
     """As `weight.data = values`, which torch refuses between the CPU and the meta device."""
-    new = nn.Parameter(values, weight.requires_grad) if isinstance(weight, nn.Parameter) else values
+    new = nn.Parameter(values, weight.requires_grad) if isinstance(weight, nn.Parameter) else values.detach()
     vars(new).update(vars(weight))
     torch.utils.swap_tensors(weight, new)
 

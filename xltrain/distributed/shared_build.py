@@ -188,7 +188,8 @@ def _outline(task: nn.Module) -> dict[str, object]:
     found: dict[str, object] = {name: (p.shape, p.dtype, p.requires_grad) for name, p in _weights(task).items()}
     for path, module in task.named_modules(prefix="model"):
         scalars = {name: each for name, each in vars(module).items() if type(each) in (bool, int, float, str)}
-        found |= {f"{path}.{name}": repr(each) for name, each in scalars.items()}
+        # Ids, as `torch.compile` keeps one, are addresses.
+        found |= {f"{path}.{name}": repr(each) for name, each in scalars.items() if not name.endswith("_id")}
     return found
 
 

@@ -38,7 +38,12 @@ class Wide(xt.Task):
 
 
 class Exports(Wide):
+    def load_state_dict(self, state_dict, **options):
+        self.loaded = set(state_dict)
+        return super().load_state_dict(state_dict, **options)
+
     def export(self, folder):
+        assert self.loaded == set(self.state_dict())
         assert all(layer.weight.untyped_storage().filename for layer in self.net)
         save_file({name: each.clone() for name, each in self.state_dict().items()}, folder / "model.safetensors")
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import os
 import re
 import shutil
 import warnings
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +24,7 @@ from xltrain._utils.console import Console, first_few, logger
 from xltrain._utils.shards import to_full_tensors
 from xltrain._utils.tree import map_leaves
 from xltrain._utils.urls import checked_url, is_url
-from xltrain._utils.weight_names import uncompiled_name
+from xltrain._utils.weight_names import match_names, uncompiled_name
 from xltrain.accel import Accelerator, choose
 from xltrain.app.config.interpolation import import_resolvers, literal, resolving
 from xltrain.app.config.job import Job
@@ -37,7 +39,7 @@ from xltrain.checkpoint.state import SHARDED_FORMAT, LoadedCheckpoint
 from xltrain.checkpoint.weights import MODULE_HOOKS, weights_to_load
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.model_init import copy_to_disk, move_parameters_to_disk, parameters_on_disk
-from xltrain.distributed.model_state import ShardedWeights, Weights
+from xltrain.distributed.model_state import Weights
 from xltrain.errors import ConfigError
 from xltrain.hooks import Run, has_engine
 from xltrain.settings import Settings
@@ -150,17 +152,29 @@ def _with_weights(task: _Model, saved: LoadedCheckpoint, on_disk: bool = False) 
         _call_load_hook(module, saved)
     if parameters.would_round(task, saved.state["model"]):
         parameters.to_fp32(task, copy_to_disk if on_disk else torch.Tensor.to)
-    chosen = weights_to_load(saved, task.cpu().state_dict(keep_vars=True)).weights
-    if on_disk and not any(map(nn.parameter.is_lazy, task.parameters())):
+    weights = Weights(task.cpu(), accel)
+    chosen = weights_to_load(saved, weights.state_dict()).weights
+    if on_disk:
         move_parameters_to_disk(task, pretrained_too=True)
-        ShardedWeights(task, accel).load(chosen, saved.origin)
-    else:
-        Weights(task, accel).load(to_full_tensors(chosen), saved.origin)
+        chosen = _read_into_parameters(chosen, weights.state_dict())
+    weights.load(to_full_tensors(chosen), saved.origin)
     run = vars(task).get("run")
     # A run that an engine gave it may be in progress, so that one stays.
     if isinstance(task, xt.Task) and (run is None or (isinstance(run, Run) and not has_engine(run))):
         task.run = _run_without_engine(task, accel, saved.state)
     return task.eval()
+
+
+def _read_into_parameters(saved: Mapping[str, Any], own: dict[str, Any]) -> Mapping[str, Any]:
+    """Read `saved` into the parameters that it fits, one at a time. Returns it with those in its tensors' place.
+
+    So `load_state_dict` and its hooks still get every weight.
+    """
+    result: Any = copy.copy(saved)  # A copy keeps the modules' versions.
+    for name, param in match_names(own, saved).items():
+        if type(param) is nn.Parameter and name in saved and saved[name].shape == param.shape:
+            result[name] = param.detach().copy_(to_full_tensors(saved[name]))
+    return result
 
 
 def _load_from_url(url: str, checkpoint: _Location, task: nn.Module | None) -> nn.Module:

@@ -192,7 +192,7 @@ def test_the_search_finds_the_largest_size_that_is_allowed_and_fits():
 
         def attempt(size, some_fit, most=most, processes=processes, tried=tried):
             tried.append(size)
-            return Fit(size, 4 * size, processes, processes) if size <= most else "out of memory"
+            return Fit(size, 4 * size, processes, processes, processes) if size <= most else "out of memory"
 
         allowed = [size for size in range(1, limit + 1) if global_batch is None or 384 % size == 0]
         expected = max([size for size in allowed if size <= most], default=0)
@@ -201,9 +201,12 @@ def test_the_search_finds_the_largest_size_that_is_allowed_and_fits():
 
 
 def test_the_search_keeps_to_the_data_and_the_devices():
-    assert search(lambda size, _: Fit(min(size, 50), min(size, 50), 1, 1), "loader.batch_size", 4, 999, None)[0] == 50
-    assert "no larger batches" in search(lambda size, _: Fit(6, 24, 1, 1), "vars.size", 4, 999, None)[1]
-    assert search(lambda size, _: Fit(size, size, 1, 8) if size < 100 else "", "vars.size", 4, 999, None)[0] == 96
+    assert (
+        search(lambda size, _: Fit(min(size, 50), min(size, 50), 1, 1, 1), "loader.batch_size", 4, 999, None)[0] == 50
+    )
+    assert "no larger batches" in search(lambda size, _: Fit(6, 24, 1, 1, 1), "vars.size", 4, 999, None)[1]
+    assert search(lambda size, _: Fit(size, size, 1, 8, 1) if size < 100 else "", "vars.size", 4, 999, None)[0] == 96
+    assert search(lambda size, _: Fit(size, size, 4, 4, 2), "vars.size", 4, 999, 32)[0] == 16  # Under tensor=2.
 
 
 def test_the_key_is_found_or_asked_for(project):

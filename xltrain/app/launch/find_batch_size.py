@@ -45,6 +45,8 @@ class Fit:
     bytes: int
     processes: int
     devices: int
+    data_ranks: int
+    """How many processes have batches of their own."""
 
 
 def find_batch_size(job: Job, child_command: ChildCommand) -> int:
@@ -106,7 +108,7 @@ def _suited_to_devices(sizes: Sequence[int], fit: Fit, global_batch: int | None)
     multiple = fit.devices // fit.processes
     if global_batch is None:
         return sizes[multiple - 1 :: multiple]
-    return [size for size in sizes if size % multiple == 0 and size * fit.processes <= global_batch]
+    return [size for size in sizes if size % multiple == 0 and size * fit.data_ranks <= global_batch]
 
 
 def _choose_key(job: Job) -> tuple[str, int]:
@@ -152,7 +154,7 @@ def _run_trial(job: Job, child_command: ChildCommand, some_fit: bool) -> Fit | s
             return _OUT_OF_MEMORY
         if child.returncode == 0:
             found = json.loads((folder / "result.json").read_text())
-            return Fit(found["samples"], found["bytes"], found["processes"], found["devices"])
+            return Fit(found["samples"], found["bytes"], found["processes"], found["devices"], found["data_ranks"])
         if some_fit and (folder / "data-error").exists():
             logger.info(text.rpartition("\n")[2].removeprefix("Error: "))
             return _TOO_LITTLE_DATA

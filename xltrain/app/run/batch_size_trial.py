@@ -41,7 +41,7 @@ def try_batch_size(job: Job, accel: Accelerator, rank: int, folder: Path) -> int
         trial.record_failure(error)
         raise
     if rank == 0:
-        found = {"samples": trial.samples, "bytes": trial.bytes, **result.accel}
+        found = {"samples": trial.samples, "bytes": trial.bytes, "data_ranks": trial.data_ranks, **result.accel}
         (folder / "result.json").write_text(json.dumps(found))
     return 0
 
@@ -54,6 +54,7 @@ class _BatchSizeTrial(Trial):
         self._folder = folder
         self.samples = self.bytes = 0
         """Of the largest training batch so far."""
+        self.data_ranks = 1
 
     def lr_factor(self, step: int) -> float:
         return 1e-3  # The schedule's warm-up is gone, and the loss must stay finite.
@@ -62,6 +63,7 @@ class _BatchSizeTrial(Trial):
         if run.accel.hosts > 1:
             raise xt.ConfigError("mode=find_batch_size works on one host, and this is a slice. Use a single host.")
         super().on_start(run)
+        self.data_ranks = run.data_world_size
         run.wrap_loading(self._measuring)
 
     def on_step_end(self, run: xt.Run) -> None:

@@ -22,8 +22,8 @@ def test_a_modules_own_plan_is_the_default_and_a_given_one_takes_its_place():
     assert (given.split_dims, given.regions) == ({"first.weight": 1}, [])
 
 
-def tied():
-    task = nn.ModuleDict({"embedding": nn.Embedding(6, 4), "head": nn.Linear(4, 6, bias=False)})
+def tied(**options):
+    task = nn.ModuleDict({"embedding": nn.Embedding(6, 4, **options), "head": nn.Linear(4, 6, bias=False)})
     task.head.weight = task.embedding.weight
     return task
 
@@ -45,6 +45,7 @@ def test_a_tied_layer_is_split_with_the_planned_one():
         (Deep, {**MLP, "last": "replicated_with_grad_allreduce", "blocks.*.up": "rowwise"}, "holds both it and a col"),
         (Deep, {**MLP, "last": "replicated_with_grad_allreduce"}, "is for a layer between"),
         (tied, {"head": "rowwise_split_input"}, "is tied to embedding"),
+        (lambda: tied(max_norm=1), {"head": "colwise_gather_output"}, "takes a plain nn.Embedding"),
     ],
 )
 def test_a_plan_that_does_not_fit_is_refused_with_the_cause(build, plan, message):

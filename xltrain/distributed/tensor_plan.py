@@ -71,7 +71,10 @@ def plan_for(task: nn.Module, fsdp: Fsdp) -> TensorPlan | None:
         styles.update(_through_lora(name, style, modules[name]))
     for name, style in styles.items():
         _check_layer(name, style, modules[name], fsdp.tensor)
-    split_dims = _follow_ties(task, styles)
+    planned, split_dims = set(styles), _follow_ties(task, styles)
+    for name, style in styles.items():
+        if name not in planned:
+            _check_layer(name, style, modules[name], fsdp.tensor)
     if not split_dims:
         raise ConfigError(
             f"parallel.tensor={fsdp.tensor} needs a plan, and no module of {type(task).__name__} has a tp_plan that "

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import random
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import xltrain as xt
+from tests.ranks import on_ranks
 from tests.support import assert_same, engine, saved, summary
 from xltrain.app import main
 from xltrain.experiments.sft import loss
@@ -61,12 +63,12 @@ def chats(tmp_path, monkeypatch):
     return good
 
 
-def save_model(kind="llama"):
+def save_model(kind="llama", **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     ids = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 2}
-    config = AutoConfig.for_model(kind, vocab_size=len(WORDS), initializer_range=0.2, **ids, **MODELS[kind])
+    config = AutoConfig.for_model(kind, vocab_size=len(WORDS), initializer_range=0.2, **ids, **MODELS[kind] | changes)
     model = AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained("tiny")
     tokenizer().save_pretrained("tiny")
@@ -195,6 +197,19 @@ def test_a_run_resumes_exactly_reports_what_it_left_out_and_exports(rank, chats,
         rules = ["init=run", "init_rename=[:base_model.model,:base_layer]", "init_skip=[lora_*]", "optim.lr=0"]
         assert main([*RUN, *rules, "model.lora_rank=2", "engine.max_steps=1", "hydra.run.dir=lora"]) == 0
         assert summary(Path("lora"))["best"]["metrics"]["val/loss"] == pytest.approx(exported, abs=1e-5)
+
+
+def command_in(folder, command):
+    os.chdir(folder)
+    assert main(command) == 0
+
+
+def test_a_tied_model_trains_under_tensor_parallelism_as_on_one_process(chats):
+    save_model(num_key_value_heads=2, tie_word_embeddings=True)
+    command = [*RUN, "engine.max_steps=3", "+optim.eps=1e-3"]
+    assert main([*command, "hydra.run.dir=whole"]) == 0
+    on_ranks(2, command_in, Path.cwd(), [*command, "hydra.run.dir=split", "parallel=fsdp", "parallel.tensor=2"])
+    assert_same(xt.load("split", "last"), xt.load("whole", "last"), 1e-5)
 
 
 def test_mixed_precision_and_recompute_train_and_a_batch_without_labels_is_counted(chats):

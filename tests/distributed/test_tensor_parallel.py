@@ -1,7 +1,9 @@
 """`parallel.tensor` on real processes, against one plain process and against the unbroken run."""
 
 import functools
+import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -27,28 +29,26 @@ def split(tensor=2, per_step=2, **layout):
     return {"parallel": xt.Fsdp(tensor=tensor, **layout), "accumulate_grad_batches": per_step // data_ranks}
 
 
+def in_turn(*checks):
+    """Checks of Hugging Face models share their processes, as each process takes seconds to import the library."""
+    for check in checks:
+        check()
+
+
 def beside_a_plain_loop():
-    errors = {}
-    for name, config in MODELS.items():
+    for config in MODELS.values():
         expected, norm = plain_loop(Language(**config), batches())
         task = Language(**config)
         found, result = fit(task, batches(), log_every_n_steps=1, **split())
         assert norm > CLIP and result.metrics["train/grad_norm"] == pytest.approx(norm, rel=1e-5)
         assert_same(found, expected, 1e-5)
-        errors[name] = max(float((found[key] - expected[key]).abs().max()) for key in found)
         head, embedding = task.lm.lm_head.weight, task.lm.model.embed_tokens.weight
         assert (head is embedding) == config.get("tie_word_embeddings", False)
         query = task.lm.model.layers[0].self_attn.q_proj.weight
         assert query.to_local().numel() * place()[1] == query.numel()
-    return errors
 
 
-@pytest.mark.parametrize("processes", [2, 4])
-def test_llama_and_qwen3_equal_one_plain_process(processes):
-    print(on_ranks(processes, beside_a_plain_loop)[0])
-
-
-def other_models():
+def lora_and_an_embedding_with_its_own_forward():
     import peft
 
     def lora():
@@ -64,7 +64,7 @@ def other_models():
 
 def test_lora_and_an_embedding_with_its_own_forward():
     pytest.importorskip("peft")
-    on_ranks(2, other_models)
+    on_ranks(2, lora_and_an_embedding_with_its_own_forward)
 
 
 def with_dropout(folder):
@@ -85,18 +85,36 @@ def with_dropout(folder):
     assert_same(found, expected)
     assert resumed_loss == loss
     assert not found["lm.lm_head.weight"].allclose(plain_loop(Language("Qwen3"), batches())[0]["lm.lm_head.weight"])
-    return own_copy
-
-
-def test_with_dropout_replicas_stay_equal_and_a_resume_is_exact(tmp_path):
-    copies = on_ranks(4, with_dropout, tmp_path)
+    copies = [None] * 4
+    dist.all_gather_object(copies, own_copy)
     assert copies[0].equal(copies[1]) and copies[2].equal(copies[3])
+
+
+def test_two_by_two_equals_one_process_and_with_dropout_replicas_stay_equal_and_resume_exactly(tmp_path):
+    on_ranks(4, in_turn, beside_a_plain_loop, functools.partial(with_dropout, tmp_path))
+
+
+class Small(Deep):
+    """A language model with a tied head, whose sizes two devices divide unevenly."""
+
+    tp_plan = {"last": "colwise_gather_output", "blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+
+    def __init__(self):
+        super().__init__(depth=1)
+        torch.manual_seed(0)
+        self.first, self.last = nn.Embedding(61, 5, padding_idx=40), nn.Linear(5, 61)
+        self.blocks[0].up, self.blocks[0].down = nn.Linear(5, 7), nn.Linear(7, 5)
+        self.last.weight = self.first.weight
+
+    def step(self, batch):
+        logits = self.last(self.blocks[0](self.first(batch[:, :-1])))
+        return nn.functional.cross_entropy(logits.mT, batch[:, 1:])
 
 
 def one_more_step(folder, first, layouts):
     for steps, layout in enumerate(layouts, first):
         settings = {"run_dir": folder, "max_steps": steps, "callbacks": [EMA(0.5)], **layout()}
-        weights, _ = fit(Language(**MODELS["uneven Llama"]), batches([2] * 24), None, "auto", **settings)
+        weights, _ = fit(Small(), batches([2] * 24), None, "auto", **settings)
     return weights
 
 
@@ -109,7 +127,7 @@ def test_a_checkpoint_resumes_under_any_other_layout(tmp_path):
     on_ranks(4, one_more_step, tmp_path, 1, [layout(2), layout(1), layout(2, shards=1)])
     on_ranks(2, one_more_step, tmp_path, 4, [replicate, layout(2)])
     found = one_more_step(tmp_path, 6, [replicate])
-    assert_same(found, plain_loop(Language(**MODELS["uneven Llama"]), batches([2] * 24), per_step=4)[0], 1e-5)
+    assert_same(found, plain_loop(Small(), batches([2] * 24), per_step=4)[0], 1e-5)
 
 
 def beside_no_split(build, plan=MLP, tolerance=1e-5, tensor=2, **settings):
@@ -118,7 +136,7 @@ def beside_no_split(build, plan=MLP, tolerance=1e-5, tensor=2, **settings):
     for size in (tensor, 1):
         layout = split(size, per_step=4, plan=plan)
         own = {name: value() if name == "callbacks" else value for name, value in settings.items()}
-        weights, result = fit(build(), UNEQUAL, UNEQUAL, **{"max_epochs": 2, **layout, **own})
+        weights, result = fit(build(), UNEQUAL, UNEQUAL, **{"num_sanity_val_steps": 0, **layout, **own})
         found.append((weights, {name: value for name, value in result.metrics.items() if "perf/" not in name}))
     assert_same(found[0][0], found[1][0], tolerance)
     assert found[0][1] == pytest.approx(found[1][1], rel=10 * tolerance)
@@ -145,8 +163,9 @@ class Touching(xt.Callback):
 
 
 def habits():
-    for build in (Routed, Tied, Toggling, Phased):
+    for build in (Tied, Toggling, Phased):
         beside_no_split(build)
+    beside_no_split(Routed, max_epochs=2)
     beside_no_split(Routed, recompute=True, callbacks=lambda: [EMA(0.5), GradientNorms(), Touching()])
     beside_no_split(Deep, {"up": "colwise_gather_output", "down": "rowwise_split_input"}, tensor=4)
     beside_no_split(Deep, optimizer=functools.partial(Muon, lr=0.02, eps=1e-3), tolerance=1e-4)
@@ -168,6 +187,8 @@ def gathering():
     plain.step = lambda batch: (plain(batch) * plain.scale).square().mean()
     assert_same(found, plain_loop(plain, UNEQUAL[:6])[0], 1e-5)
     task.predict_step = lambda batch: batch + 0 * task(batch)[:, 0]
+    first = list(itertools.islice(engine(timeout="30s", **split(plan=MLP)).predict(task, UNEQUAL), 1))
+    assert len(first) == 1 - place()[0] % 2  # The others of a group stop with its first.
     return [int(row) for rows in engine(**split(plan=MLP)).predict(task, UNEQUAL) for row in rows]
 
 
@@ -176,7 +197,109 @@ def test_each_sample_counts_once_in_gathers_sums_and_predictions():
     assert sorted(by_rank[0] + by_rank[2]) == list(range(29)) and by_rank[1] == by_rank[3] == []
 
 
-def generating():
+class Counting(xt.Callback):
+    def __init__(self):
+        import torchmetrics
+
+        self.rows = torchmetrics.SumMetric()
+
+    def on_batch_end(self, run, batch, out):
+        self.rows.update(len(batch))
+
+    def on_eval_end(self, run, metrics):
+        self.total = int(self.rows.compute())
+
+
+class Computing(Deep):
+    def __init__(self):
+        super().__init__(depth=1)
+        self.rows = Counting().rows
+
+    def eval_step(self, batch):
+        self.rows.update(len(batch))
+        return self.step(batch)
+
+    def finalize(self, metrics):
+        return {"rows": self.rows.compute()}
+
+
+def computing():
+    callback = Counting()
+    metrics = engine(callbacks=[callback], **split(plan=MLP)).evaluate(Computing(), UNEQUAL)
+    return metrics["test/rows"], callback.total
+
+
+def test_a_torchmetric_that_the_user_computes_has_each_sample_once():
+    pytest.importorskip("torchmetrics")
+    assert on_ranks(2, computing) == [(29, 29)] * 2
+
+
+class LateCopies(xt.Callback):
+    """Has no state before its first step, and then copies of the weights, by name and in a list."""
+
+    state = None
+
+    def on_step_end(self, run):
+        copies = {name: param.detach().clone() for name, param in run.task.named_parameters()}
+        self.state = self.state or {"named": copies, "listed": [each.clone() for each in copies.values()]}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def with_hidden(features, **options):
+    task = Deep(depth=1, **options)
+    torch.manual_seed(0)
+    task.blocks[0].up, task.blocks[0].down = nn.Linear(5, features), nn.Linear(features, 5)
+    return task
+
+
+def late_state_is_sharded_as_its_parameter(folder):
+    first, resumed = LateCopies(), LateCopies()
+    for steps, callback in enumerate((first, resumed), 1):
+        fit(
+            with_hidden(5),
+            UNEQUAL,
+            None,
+            "auto",
+            run_dir=folder,
+            max_steps=steps,
+            callbacks=[callback],
+            **split(plan=MLP),
+        )
+    before, after = ([*each.state["named"].values(), *each.state["listed"]] for each in (first, resumed))
+    assert all(one.to_local().equal(other.to_local()) for one, other in zip(before, after, strict=True))
+
+
+def dropout_in_an_uneven_region_and_after_it():
+    task = with_hidden(7, dropout=0.5)
+    task.last = nn.Sequential(nn.Dropout(0.5), task.last)
+    fit(task, UNEQUAL, recompute=True, **split(plan=MLP))  # It compares the ranks' losses.
+
+
+def a_layers_own_forward_is_called():
+    def build():
+        task = Deep(depth=1)
+        forward = task.blocks[0].up.forward
+        task.blocks[0].up.forward = lambda x: 2 * forward(x)
+        return task
+
+    assert_same(fit(build(), UNEQUAL, **split(plan=MLP))[0], plain_loop(build(), UNEQUAL)[0], 1e-5)
+
+
+@pytest.mark.parametrize("check", [dropout_in_an_uneven_region_and_after_it, a_layers_own_forward_is_called])
+def test_unusual_layers(check):
+    on_ranks(2, check)
+
+
+def test_a_callbacks_late_state_resumes_sharded_as_its_parameter(tmp_path):
+    on_ranks(2, late_state_is_sharded_as_its_parameter, tmp_path)
+
+
+def generate_and_gather_after_the_run():
     task, plain, prompt = Language(), Language(), batches()[0]
     fit(task, batches(), **split())
     plain.load_state_dict(whole(task))
@@ -190,33 +313,31 @@ def generating():
     assert task.lm(prompt).logits.equal(plain.lm(prompt).logits)
 
 
-def test_generate_and_gather_after_the_run():
-    on_ranks(2, generating)
-
-
-def compiled():
+def compiled_blocks_share_one_graph():
     graphs, aot_eager = [], torch._dynamo.lookup_backend("aot_eager")
     backend = lambda graph, inputs: graphs.append(graph) or aot_eager(graph, inputs)  # noqa: E731
     torch.compile = functools.partial(torch.compile, backend=backend)
     data = batches([2] * 6)
     found, _ = fit(Language("Qwen3", use_cache=False), data, compile=True, **split())
     assert_same(found, plain_loop(Language("Qwen3"), data)[0], 1e-5)
-    return len(graphs)
+    assert len(graphs) == 1
 
 
-def test_compiled_blocks_share_one_graph():
-    assert on_ranks(2, compiled) == [1, 1]
+def a_block_has_two_all_reduces_in_each_pass_and_the_embedding_and_the_head_one():
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        fit(Language(), batches([3]), **split())
+    assert [call.args[0].shape for call in all_reduce.call_args_list].count((3, 12, 32)) == 2 * 4 + 2
 
 
-def all_reduces_of_a_block():
-    sizes, all_reduce = [], dist.all_reduce
-    dist.all_reduce = lambda tensor, *args, **kwargs: sizes.append(tensor.shape) or all_reduce(tensor, *args, **kwargs)
-    fit(Language(), batches([3]), **split())
-    return sizes.count((3, 12, 32))
-
-
-def test_a_block_has_two_all_reduces_in_each_pass_and_the_embedding_and_the_head_one():
-    assert on_ranks(2, all_reduces_of_a_block) == [2 * 4 + 2] * 2
+def test_llama_and_qwen3_on_two_processes():
+    on_ranks(
+        2,
+        in_turn,
+        beside_a_plain_loop,
+        generate_and_gather_after_the_run,
+        a_block_has_two_all_reduces_in_each_pass_and_the_embedding_and_the_head_one,
+        compiled_blocks_share_one_graph,
+    )
 
 
 def random_plans():
@@ -271,6 +392,29 @@ class Reducing(Deep):
         return super().step(batch)
 
 
+class Penalized(Deep):
+    """The penalty is too small for the ranks' losses to be told apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].up.register_forward_hook(lambda _, __, out: vars(self).update(hidden=out))
+
+    def step(self, batch):
+        return super().step(batch) + 1e-6 * self.hidden.square().mean()
+
+
+class Gated(models.Block):
+    def forward(self, x):
+        return self.down(self.up(x) * x.mean(-1, keepdim=True))
+
+
+def gated():
+    """All before the gate is split, so no whole parameter shows that the gate gets a share of its gradient."""
+    task = Deep(depth=1)
+    task.blocks[0].__class__ = Gated
+    return task
+
+
 def gained(block, x):
     return block.gain(x[..., None])[..., 0]
 
@@ -281,6 +425,8 @@ def refusals():
         "does not fit blocks.0.*input of blocks.0.down comes": (odd(lambda _, x: x.softmax(-1)), MLP),
         "does not fit blocks.0.*raises RuntimeError": (odd(lambda _, x: x.view(len(x), 8)), MLP),
         "blocks.0.gain.(weight|bias) acts on the split features": (odd(gained), MLP),
+        "whole output acts on the split features": (gated(), {**MLP, "first": "colwise_gather_output"}),
+        "as a penalty on activations": (Penalized(), MLP),
         "works on whole features": (odd(lambda block, x: x + 0 * block.gain(torch.ones(1))), summed),
         "give a parallel.plan without that layer": (Reading(), {"first": "colwise_gather_output"}),
         "different inputs to blocks.0.up": (ByRank(), MLP),

@@ -31,23 +31,29 @@ class Mesh:
     """The groups that this process is in during one run.
 
     Under tensor parallelism, each `tensor` neighbouring processes read the same batches, and so have the same
-    data-parallel rank. Without it, all three communicators are one.
+    data-parallel rank. Without it, the first three communicators are one.
 
     Attributes:
         world: All processes. For signals, requests to stop, checkpoints, and work that only rank 0 does.
         data_parallel: The processes among which the data is sharded, and whose gradients are summed.
         metrics: What metrics are combined over, so that each batch counts once, and all processes get the same result.
-        tensor: The size of a tensor-parallel group.
+        tensor_parallel: The processes that read the same batches as this one.
     """
 
     world: Communicator
     data_parallel: Communicator
     metrics: Communicator
-    tensor: int = 1
+    tensor_parallel: Communicator
+
+    @property
+    def tensor(self) -> int:
+        """The size of a tensor-parallel group."""
+        return self.tensor_parallel.world_size
 
     def close(self, abruptly: bool) -> None:
         """As `Communicator.close`, for each group."""
         self.data_parallel.close(abruptly)
+        self.tensor_parallel.close(abruptly)
         self.world.close(abruptly)
 
 
@@ -119,9 +125,15 @@ class Launch:
                 raise kind(f"Rank {self.rank} did not meet the others to start: {error}. See their output.") from error
         world = self.new_communicator(activity)
         if tensor == 1:
-            return Mesh(world=world, data_parallel=world, metrics=world)
+            return Mesh(world=world, data_parallel=world, metrics=world, tensor_parallel=Communicator())
         data_groups = [range(first, self.world_size, tensor) for first in range(tensor)]
-        return Mesh(world, self.new_communicator(activity, data_groups), _FirstOfEachGroup(world, tensor), tensor)
+        tensor_groups = [range(first, first + tensor) for first in range(0, self.world_size, tensor)]
+        return Mesh(
+            world=world,
+            data_parallel=self.new_communicator(activity, data_groups),
+            metrics=_FirstOfEachGroup(world, tensor),
+            tensor_parallel=self.new_communicator(activity, tensor_groups),
+        )
 
     def new_communicator(self, activity: Callable[[], str], rank_groups: RankGroups | None = None) -> Communicator:
         """A communicator over all processes, or over this process's group among `rank_groups`. All must call this."""

@@ -129,8 +129,8 @@ class ShardedWeights(Weights):
         """Read `saved` onto the device, sharded as `like` is."""
         raise NotImplementedError
 
-    def read_as_saved(self, saved: Tensor | ShardedTensor) -> Tensor:
-        """Read a tensor of a callback's state that has no counterpart in the current state."""
+    def read_as_saved(self, saved: Tensor | ShardedTensor, path: tuple[Any, ...]) -> Tensor:
+        """Read the tensor at that `path` of the callbacks' state, which has no counterpart in the current state."""
         return to_full_tensors(saved)
 
     def reshard_state(self, saved: Any, current_state: Callable[[], Any]) -> Any:
@@ -143,7 +143,7 @@ class ShardedWeights(Weights):
             with contextlib.suppress(LookupError, TypeError):
                 like = functools.reduce(operator.getitem, path, current)  # type: ignore[arg-type]
             if not isinstance(like, Tensor) or like.shape != value.shape:
-                return self.read_as_saved(value)
+                return self.read_as_saved(value, path)
             if self.is_sharded(like):
                 return self.shard_like(ShardedTensor.of(value), like)
             return to_full_tensors(value)

@@ -41,6 +41,7 @@ from xltrain.engine.logger import MetricLogger, TrackerGroup, WriterSource
 from xltrain.engine.metrics import weighted_by_labels
 from xltrain.engine.remote_copy import RemoteCopy
 from xltrain.engine.signals import SignalGuard
+from xltrain.engine.torchmetrics import is_torchmetric, syncing_each_batch_once
 from xltrain.engine.validation_data import MetricsByStep, ValidationData
 from xltrain.epochs import Policy
 from xltrain.errors import ConfigError, Interrupted, NonFiniteError, XltrainError
@@ -154,6 +155,9 @@ class RunContext:
             stack.enter_context(_attached(self.task, run))
             self.callbacks = [*callbacks_of_task(run), *self.callbacks]
             self.hooks = HookRunner(self.callbacks, run)
+            if tensor > 1:
+                held = [value for each in self.callbacks for value in vars(each).values() if is_torchmetric(value)]
+                stack.enter_context(syncing_each_batch_once([self.task, *held], tensor))
             self._open_outputs(stack, writes, shards)
             self.strategy = strategy = create_strategy(self.task, self.accel, mesh, self.fsdp, launch.timeout)
             # The task keeps its `run` afterwards, and with it this context, which must then hold no device memory.

@@ -66,7 +66,7 @@ def predict(
     """For each of this process's batches: its index in the pass, its output on the CPU, and its number of samples."""
     task, settings = context.task, context.settings
     with context.open("predict", writes=False), context.ending(), _weights_of(context, checkpoint), eval_mode(task):
-        accel, strategy = context.accel, context.strategy
+        accel, strategy, group = context.accel, context.strategy, context.mesh.tensor_parallel
         step = strategy.prepare_step(task.predict_step, settings.compute_precision, settings.compile)
         feed = context.new_feed(data, "predict")
         context.hooks.call("on_start")
@@ -84,10 +84,15 @@ def predict(
                 accel.finish_step(False)
                 # All of XLA's hosts take part in reading an output, whichever one it belongs to.
                 outputs = map_tensors(lambda tensor: accel.to_host([tensor])[0], outputs, torch.device("cpu"))
-                if context.comm.rank % context.mesh.tensor:  # The first of its tensor-parallel group has the same.
-                    continue
-                for output in strategy.local_outputs(outputs):
-                    yield micro_batches.first_index, output, next(iter(micro_batches.sizes), None)
+                # Of a tensor-parallel group only the first yields, and tells the others whether its caller goes on.
+                try:
+                    for output in () if group.rank else strategy.local_outputs(outputs):
+                        yield micro_batches.first_index, output, next(iter(micro_batches.sizes), None)
+                except GeneratorExit:
+                    group.broadcast(False)
+                    raise
+                if not group.broadcast(True):
+                    return
         finally:
             feed.close()
 

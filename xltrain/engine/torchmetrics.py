@@ -1,12 +1,13 @@
 """Computes the torchmetrics metrics that steps return, over all processes.
 
 The engine gathers and merges their states itself, because torchmetrics' own sync hangs if a process has had no batch.
-torchmetrics is optional, and is never imported here.
+torchmetrics is optional, and is used here only once the user has imported it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -81,6 +82,26 @@ def fresh_torchmetrics(holders: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for member, state in zip(members, saved, strict=True):
             set_state(member, state)
+
+
+@contextlib.contextmanager
+def syncing_each_batch_once(holders: Iterable[nn.Module], tensor: int) -> Iterator[None]:
+    """For a `compute` that the user calls: of a group's `tensor` ranks, which have one state, the first counts."""
+    members = [member for holder in holders for member in metrics_in(holder)]
+    members = [member for member in members if member.dist_sync_fn is None and member.process_group is None]
+    for member in members:
+        member.dist_sync_fn = functools.partial(_first_of_each_group, tensor)
+    try:
+        yield
+    finally:
+        for member in members:
+            member.dist_sync_fn = None
+
+
+def _first_of_each_group(tensor: int, state: Tensor, group: Any = None) -> list[Tensor]:
+    from torchmetrics.utilities.distributed import gather_all_tensors
+
+    return gather_all_tensors(state, group)[::tensor]
 
 
 def _merged(member: Metric, states: list[dict[str, Any]]) -> dict[str, Any]:

@@ -251,8 +251,6 @@ class _FSDPAccumulator(GradientAccumulator):
                 else:
                     # A loss that is not finite makes the total weight NaN, which is how every rank learns of it.
                     local_weight += weight + 0 * value
-                    if self._model.tensor is not None and collectives.expected:
-                        self._model.tensor.group.check_same(objective, "losses")
                 self._model.run_backward(objective, inputs, collectives)
                 collectives.end_backward()
             collectives.exchange.start()()

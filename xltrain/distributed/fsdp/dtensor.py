@@ -54,11 +54,14 @@ class DTensorWeights(ShardedWeights):
         shard = saved.read_region([each.start for each in region], [each.stop - each.start for each in region])
         return from_shard(shard.to(self._accel.device), mesh, placements, saved.shape)
 
-    def read_as_saved(self, saved: Tensor | ShardedTensor) -> Tensor:
-        if isinstance(saved, ShardedTensor) and saved.was_sharded:
-            params = list(self._task.parameters())
-            return self.shard_like(saved, next((each for each in params if each.shape == saved.shape), params[0]))
-        return super().read_as_saved(saved)
+    def read_as_saved(self, saved: Tensor | ShardedTensor, path: tuple[Any, ...]) -> Tensor:
+        if not (isinstance(saved, ShardedTensor) and saved.was_sharded):
+            return super().read_as_saved(saved, path)
+        # Tensor parallelism may split parameters of one shape differently, so one that the path names comes first.
+        params = list(self._task.named_parameters())
+        named = [each for index, (name, each) in enumerate(params) if name in path or index == path[-1]]
+        alike = (each for each in (*named, *self._task.parameters()) if each.shape == saved.shape)
+        return self.shard_like(saved, next(alike, params[0][1]))
 
     def _read_state_of(self, param: Tensor, value: Tensor | ShardedTensor, path: Any) -> Tensor:
         if param.dim() or value.shape or not isinstance(param, DTensor):

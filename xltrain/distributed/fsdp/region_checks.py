@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,11 +18,12 @@ from torch.overrides import TorchFunctionMode
 from xltrain._utils.batches import columns
 from xltrain._utils.weight_names import uncompiled_name
 from xltrain.distributed.fsdp.dtensor import chunk_of
-from xltrain.distributed.fsdp.tensor_group import TensorGroup
+from xltrain.distributed.fsdp.tensor_group import GatherFeatures, Sum, SumGradient, TensorGroup
 from xltrain.distributed.tensor_plan import SUMMED, TensorPlan
 from xltrain.errors import ConfigError
 
-_ENTRY = "xltrain: sums its gradient"
+_ENTRY = f"{SumGradient.__name__}Backward"
+_EXITS = f"{Sum.__name__}Backward", f"{GatherFeatures.__name__}Backward"
 _OUTPUT = "its output"
 
 
@@ -147,29 +148,44 @@ def _evaluating(region: nn.Module) -> Iterator[None]:
                 buffer.copy_(values)
 
 
-def mark_entry(tensor: Tensor) -> None:
-    """Note that the group sums this tensor's gradient, so that all that comes before it gets the whole."""
-    assert tensor.grad_fn is not None
-    tensor.grad_fn.metadata[_ENTRY] = True  # type: ignore[index]
+def check_gradient_paths(loss: Tensor, params: Iterable[tuple[str, Tensor]], takes_shares: Collection[str]) -> None:
+    """Refuse a graph in which something would get one rank's share of its gradient, or the sum of whole gradients.
 
-
-def check_gradient_paths(layer: str, input: Tensor, allowed: set[int], names: dict[int, str]) -> None:
-    """Refuse a parameter that leads to a rowwise layer's `input` past all entries: it would get one rank's share.
-
-    `allowed` has the ids of the split parameters, and of those whose gradients are summed. `names` is by id too.
+    From an exit of the split layers back to an entry, each rank has its share of the gradient, and elsewhere the whole.
+    `takes_shares` names the `params` that belong between the two: those that are split, and those that are summed.
     """
-    pending: list[Any] = [input.grad_fn]
-    seen = {None, *pending}
-    for node in pending:  # From the nearest parameter to the farthest.
-        if node is None or _ENTRY in node.metadata:
-            continue
-        if hasattr(node, "variable") and id(node.variable) not in allowed:
-            name = uncompiled_name(names.get(id(node.variable), "A parameter"))
-            raise ConfigError(
-                f"{name} acts on the split features that go into {layer}, so each rank would get only its share of "
-                f"the gradient. If its layer works on those alone, as a norm of each head does, add that to "
-                f"parallel.plan as {SUMMED}. If not, use colwise_gather_output and rowwise_split_input there."
-            )
-        children = [child for child, _ in node.next_functions if child not in seen]
+    names = {id(param): name for name, param in params}
+    pending: list[tuple[Any, bool]] = [(loss.grad_fn, False)] if loss.grad_fn else []
+    seen = set(pending)
+    for node, is_share in pending:
+        if hasattr(node, "variable"):  # It is an AccumulateGrad node.
+            name = names.get(id(node.variable), "An input")
+            if (name in takes_shares) != is_share:
+                raise _gets_a_share(uncompiled_name(name)) if is_share else _gets_the_whole()
+        elif node.name() == _ENTRY:
+            if not is_share:
+                raise _gets_the_whole()
+            is_share = False
+        elif node.name() in _EXITS:
+            if is_share:
+                raise _gets_a_share("An earlier layer's whole output")
+            is_share = True
+        children = [(child, is_share) for child, _ in node.next_functions if child and (child, is_share) not in seen]
         seen.update(children)
         pending += children
+
+
+def _gets_a_share(what: str) -> ConfigError:
+    return ConfigError(
+        f"{what} acts on the split features between a colwise and a rowwise layer, so each rank would get only its "
+        f"share of the gradient. If it is of a layer that works on those alone, as a norm of each head does, add that "
+        f"to parallel.plan as {SUMMED}. If not, use colwise_gather_output and rowwise_split_input there."
+    )
+
+
+def _gets_the_whole() -> ConfigError:
+    return ConfigError(
+        "The loss uses something from between a colwise and a rowwise layer, as a penalty on activations or on "
+        "attention weights does, but each rank has only a part of those features. Use colwise_gather_output and "
+        "rowwise_split_input there, in parallel.plan."
+    )

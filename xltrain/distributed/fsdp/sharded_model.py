@@ -204,6 +204,9 @@ class ShardedModel:
         tokens, self._output_tokens = self._output_tokens, []
         losses = [objective] if objective is not None and objective.requires_grad else []
         reached = self._reached_from_any_loss(losses, collectives.tokens)
+        if self.tensor is not None and objective is not None:
+            named = (each for unit in self._layout.units for each in zip(unit.names, unit.unsharded, strict=False))
+            self.tensor.check_loss(objective, named, is_due=collectives.expected)
         for unit in self._layout.units:
             checks.check_no_gradient_hooks(unit.names, unit.sharded)
             unit.begin_backward()

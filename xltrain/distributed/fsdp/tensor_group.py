@@ -1,4 +1,7 @@
-"""`TensorGroup`: the neighbouring ranks that split the same layers, and so must compute on the same values."""
+"""`TensorGroup`: the neighbouring ranks that split the same layers, and so must compute on the same values.
+
+Below it are the collectives that autograd follows into split layers and out of them.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional as F
 
 from xltrain._utils import random_state
 from xltrain.accel import Accelerator
@@ -72,8 +76,7 @@ class TensorGroup:
             raise ConfigError(
                 f"Ranks {dist.get_process_group_ranks(self.host_group)} split the same layers under parallel.tensor, "
                 f"and must compute the same, but have different {what}. Let nothing that the model gets or does depend "
-                "on the process's rank or on an unseeded generator, and use no output of a split layer but through a "
-                "rowwise one."
+                "on the process's rank or on an unseeded generator."
             )
 
     def _rng_state(self) -> Any:
@@ -82,3 +85,54 @@ class TensorGroup:
     def _set_rng_state(self, state: Any) -> None:
         random_state.restore(state[0])
         self._generator.set_state(state[1])
+
+
+# `DTensor.redistribute` could do the following three, but its results cannot be changed in place, as by `x += skip`.
+
+
+class SumGradient(torch.autograd.Function):
+    """The way into split layers: the input stays as it is, and its gradient is all-reduced."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return input.view_as(input)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _all_reduced(grad, ctx.group), None
+
+
+class Sum(torch.autograd.Function):
+    """The way out: the ranks' results are all-reduced, and each has the whole gradient already."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, group: dist.ProcessGroup) -> Tensor:
+        return _all_reduced(input, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
+class GatherFeatures(torch.autograd.Function):
+    """Joins the ranks' parts of the last dimension, which has that many `features`. This rank's begin at `start`."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, group: dist.ProcessGroup, start: int, features: int) -> Tensor:
+        ctx.start, ctx.count = start, input.shape[-1]
+        ranks = dist.get_world_size(group)
+        width = -(-features // ranks)  # Only the last rank may have fewer.
+        parts = [input.new_empty((*input.shape[:-1], width)) for _ in range(ranks)]
+        dist.all_gather(parts, F.pad(input, (0, width - input.shape[-1])).contiguous(), group=group)
+        return torch.cat([*parts[:-1], parts[-1][..., : features - width * (ranks - 1)]], -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.narrow(-1, ctx.start, ctx.count), None, None, None
+
+
+def _all_reduced(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total

@@ -8,11 +8,10 @@ a plan under which the code between those layers would compute something else.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Replicate, Shard
 from torch.nn import functional as F
@@ -21,12 +20,13 @@ from torch.overrides import TorchFunctionMode
 from xltrain.distributed.fsdp import region_checks
 from xltrain.distributed.fsdp.dtensor import chunk_of, to_local
 from xltrain.distributed.fsdp.proxy import Slot
-from xltrain.distributed.fsdp.tensor_group import TensorGroup
+from xltrain.distributed.fsdp.tensor_group import GatherFeatures, Sum, SumGradient, TensorGroup
 from xltrain.distributed.tensor_plan import SPLIT_DIMS, SUMMED, TensorPlan
 from xltrain.errors import ConfigError
 
 _MAX_JOINED_ELEMENTS = 1 << 20
 """Smaller gradients are all-reduced together, in a copy."""
+_PLAIN_FORWARDS = nn.Linear.forward, nn.Embedding.forward
 
 
 class TensorParallel:
@@ -59,15 +59,17 @@ class TensorParallel:
         self._trial: region_checks.Trial | None = None
         self._kinds_of_pass: set[Hashable] = set()
         self._unchecked: set[SplitLayer] = set()
-        self._checks_next_input = self._in_region = False
+        self._checks_next_input = self._has_new_layer = self._is_compiled = self._in_region = False
         self._last_input: tuple[Tensor, Tensor] | None = None
 
     def wrap_modules(self) -> list[Callable[[], None]]:
         """Route the calls of split layers and of their regions through here. Returns what undoes that."""
         undo = [_Route(layer.module, functools.partial(self._call_layer, layer)).undo for layer in self._layers]
         for name in self.plan.regions:
-            call = functools.partial(self._call_region, name, region_checks.kind_of(self._task, self.plan, name))
-            undo.append(_Route(self._task.get_submodule(name), call).undo)
+            region, kind = self._task.get_submodule(name), region_checks.kind_of(self._task, self.plan, name)
+            inner = [layer for layer in self._layers if layer.style == "colwise" and layer.module in region.modules()]
+            is_uneven = any(layer.module.out_features % self.plan.size for layer in inner)
+            undo.append(_Route(region, functools.partial(self._call_region, name, kind, is_uneven)).undo)
         return undo
 
     def placement(self, name: str) -> Placement:
@@ -84,12 +86,24 @@ class TensorParallel:
         """
         self.group.share_rng_state()
         self.group.in_bf16, self._checks_next_input = in_bf16, function is None
+        self._has_new_layer = self._is_compiled = False
         kind = function, torch.is_grad_enabled(), tuple(param.requires_grad for param in self._task.parameters())
         if kind in self._kinds_of_pass:
             return False
         self._kinds_of_pass.add(kind)
         self._unchecked = set(self._layers)
         return True
+
+    def check_loss(self, loss: Tensor, params: Iterable[tuple[str, Tensor]], is_due: bool) -> None:
+        """Refuse a wrong loss or wrong gradients, if a check `is_due` or the pass has made a layer's first call.
+
+        `params` are those that the pass has computed with, and their names.
+        """
+        if not (is_due or self._has_new_layer):
+            return
+        if not self._is_compiled:  # A compiled graph hides the collectives.
+            region_checks.check_gradient_paths(loss, params, self.plan.split_dims.keys() | self._summed)
+        self.group.check_same(loss, "losses")
 
     def reduce_gradients(self) -> None:
         """Once a step, give the group the same gradients of the parameters that it has not split.
@@ -113,7 +127,9 @@ class TensorParallel:
             for grad, total in zip(grads, sums.split([grad.numel() for grad in grads]), strict=True):
                 grad.copy_(total.view_as(grad))
 
-    def _call_region(self, name: str, kind: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_region(
+        self, name: str, kind: str, is_uneven: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         if not torch.compiler.is_compiling() and kind in self._untried and self._trial is None:
             self._trial = region_checks.Trial(self._task, self.plan, name, self.group)
             try:
@@ -123,20 +139,25 @@ class TensorParallel:
             self._untried.remove(kind)
         was_in_region, self._in_region = self._in_region, True
         try:
-            return forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
         finally:
             self._in_region, self._last_input = was_in_region, None
+        if is_uneven and not torch.compiler.is_compiling():  # A dropout in it draws fewer numbers on the last rank.
+            self.group.share_rng_state()
+        return output
 
     def _call_layer(self, layer: SplitLayer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if type(layer.module).forward in (nn.Linear.forward, nn.Embedding.forward):
+        if layer.is_plain:
             return self._compute(layer, *args, **kwargs)
-        with _Lookups(layer.module.weight, functools.partial(self._compute, layer)):
+        with _UsesOfWeight(layer.module, functools.partial(self._compute, layer)):
             return forward(*args, **kwargs)
 
     def _compute(self, layer: SplitLayer, input: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
-            if self._trial is not None:
-                return self._trial.stand_in(layer.name, input, layer.slices["weight"])
+        if torch.compiler.is_compiling():
+            self._is_compiled = True
+        elif self._trial is not None:
+            return self._trial.stand_in(layer.name, input, layer.slices["weight"])
+        else:
             self._check(layer, input)
         if layer.style == "embedding_rowwise":
             return layer.look_up(input)
@@ -150,9 +171,7 @@ class TensorParallel:
             return input
         if self._last_input is not None and self._last_input[0] is input:
             return self._last_input[1]
-        output: Tensor = _SumGradient.apply(input, self.group.device_group)
-        if not torch.compiler.is_compiling():
-            region_checks.mark_entry(output)
+        output: Tensor = SumGradient.apply(input, self.group.device_group)
         if self._in_region:
             self._last_input = input, output
         return output
@@ -166,14 +185,9 @@ class TensorParallel:
         if layer not in self._unchecked and not self._checks_next_input:
             return
         self._unchecked.discard(layer)
-        self._checks_next_input = False
+        self._checks_next_input, self._has_new_layer = False, True
         if layer.style != "rowwise":
             self.group.check_same(input, f"inputs to {layer.name}")
-            return
-        names = {id(param): name for name, param in self._task.named_parameters()}
-        allowed = {id(each) for other in self._layers for each in other.slices.values()}
-        allowed |= {key for key, name in names.items() if name in self._summed}
-        region_checks.check_gradient_paths(layer.name, input, allowed, names)
 
 
 class _Route:
@@ -199,6 +213,7 @@ class SplitLayer:
     def __init__(self, name: str, module: Any, style: str, group: TensorGroup) -> None:
         self.name, self.module, self.style = name, module, style
         self.slices: dict[str, Tensor] = {}
+        self.is_plain = "forward" not in vars(module) and type(module).forward in _PLAIN_FORWARDS
         self._group = group.device_group
         self._features: int = module.weight.shape[SPLIT_DIMS[style]["weight"]]
         own = chunk_of(self._features, group.size, group.rank)
@@ -211,11 +226,11 @@ class SplitLayer:
         output: Tensor
         if self.style == "colwise_gather_output":
             own = F.linear(input, weight, self.slices.get("bias"))
-            output = _GatherFeatures.apply(own, self._group, self._start, self._features)
+            output = GatherFeatures.apply(own, self._group, self._start, self._features)
             return output
         if self.style == "rowwise_split_input":
             input = input[..., self._start : self._stop]
-        output, bias = _Sum.apply(F.linear(input, weight), self._group), self.module.bias
+        output, bias = Sum.apply(F.linear(input, weight), self._group), self.module.bias
         return output if bias is None else output + bias.to(output.dtype)
 
     def look_up(self, ids: Tensor) -> Tensor:
@@ -224,68 +239,19 @@ class SplitLayer:
         elsewhere = ((ids >= 0) & (ids < start)) | ((ids >= stop) & (ids < self._features))
         own_padding = padding - start if padding is not None and start <= padding < stop else None
         rows = F.embedding((ids - start).masked_fill(elsewhere, 0), self.slices["weight"], own_padding)
-        output: Tensor = _Sum.apply(rows.masked_fill(elsewhere[..., None], 0), self._group)
+        output: Tensor = Sum.apply(rows.masked_fill(elsewhere[..., None], 0), self._group)
         return output
 
 
-class _Lookups(TorchFunctionMode):
-    """Takes over the lookup in an embedding that has a `forward` of its own, such as Gemma's, which scales the rows."""
+class _UsesOfWeight(TorchFunctionMode):
+    """Takes over the lookup or the product in a layer with a `forward` of its own, as Gemma's embedding has."""
 
-    def __init__(self, weight: Tensor, look_up: Callable[[Tensor], Tensor]) -> None:
-        self._weight, self._look_up = weight, look_up
+    def __init__(self, module: Any, compute: Callable[[Tensor], Tensor]) -> None:
+        self._module, self._compute = module, compute
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.embedding and args[1] is self._weight:
-            return self._look_up(args[0])
+        is_lookup = func is F.embedding and args[1] is self._module.weight
+        is_product = func is F.linear and len(args) == 3 and args[1] is self._module.weight
+        if is_lookup or (is_product and args[2] is self._module.bias):
+            return self._compute(args[0])
         return func(*args, **kwargs or {})
-
-
-# `DTensor.redistribute` could do the following three, but its results cannot be changed in place, as by `x += skip`.
-
-
-class _SumGradient(torch.autograd.Function):
-    """The way into split layers: the input stays as it is, and its gradient is all-reduced."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return input.view_as(input)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _all_reduced(grad, ctx.group), None
-
-
-class _Sum(torch.autograd.Function):
-    """The way out: the ranks' results are all-reduced, and each has the whole gradient already."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, group: dist.ProcessGroup) -> Tensor:
-        return _all_reduced(input, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad, None
-
-
-class _GatherFeatures(torch.autograd.Function):
-    """Joins the ranks' parts of the last dimension, which has that many `features`. This rank's begin at `start`."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, group: dist.ProcessGroup, start: int, features: int) -> Tensor:
-        ctx.start, ctx.count = start, input.shape[-1]
-        ranks = dist.get_world_size(group)
-        width = -(-features // ranks)  # Only the last rank may have fewer.
-        parts = [input.new_empty((*input.shape[:-1], width)) for _ in range(ranks)]
-        dist.all_gather(parts, F.pad(input, (0, width - input.shape[-1])).contiguous(), group=group)
-        return torch.cat([*parts[:-1], parts[-1][..., : features - width * (ranks - 1)]], -1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad.narrow(-1, ctx.start, ctx.count), None, None, None
-
-
-def _all_reduced(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total

@@ -189,8 +189,11 @@ def test_compressed_tensors_are_not_mapped(read, own, tmp_path):
     with zipfile.ZipFile(file) as source, zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as target:
         for name in source.namelist():
             target.writestr(name, source.read(name))
-    with pytest.raises(UnreadableCheckpoint, match="compressed"):
-        read(packed)
+    if own is None:
+        torch.testing.assert_close(to_full_tensors(read(packed))["model"], read_checkpoint(file)["model"])
+    else:
+        with pytest.raises(UnreadableCheckpoint, match="compressed"):
+            read(packed)
 
 
 @settings(max_examples=25)

@@ -54,12 +54,11 @@ def _load(path: Path, verify: bool, mmap: bool) -> object:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is not None:
                     raise UnreadableCheckpoint("it fails its checksum")
-        if mmap:
-            _refuse_compressed(path)
         try:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap and not _is_compressed(path))
         except pickle.UnpicklingError:
-            _refuse_compressed(path)
+            if _is_compressed(path):
+                raise UnreadableCheckpoint("its tensors have been compressed since torch.save wrote it") from None
             weights = lightning_file.read_past_objects(path, mmap)
             if weights is None:
                 raise
@@ -72,8 +71,9 @@ def _load(path: Path, verify: bool, mmap: bool) -> object:
         raise UnreadableCheckpoint("it is cut short, or no checkpoint") from error
 
 
-def _refuse_compressed(path: Path) -> None:
+def _is_compressed(path: Path) -> bool:
     """When it maps a file, `torch.load` takes compressed bytes for a tensor's values."""
     with zipfile.ZipFile(path) as archive:
-        if any("/data/" in each.filename and each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
-            raise UnreadableCheckpoint("its tensors have been compressed since torch.save wrote it")
+        return any(
+            "/data/" in each.filename and each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()
+        )

@@ -169,13 +169,13 @@ class Fsdp:
             else the items of `ModuleList`s. Weights outside the blocks are gathered for the whole step.
         tensor: Over how many devices each layer of the `plan` is split (tensor parallelism). They share their batches.
         plan: Maps patterns of module names to styles, as in `{"mlp.up": "colwise", "mlp.down": "rowwise"}`. By default
-            it is the `tp_plan` of a Hugging Face model, or of any module of the task.
+            it is the `tp_plan` of a Hugging Face model, or of any module of the task. The style None leaves it whole.
     """
 
     shards: int | None = None
     blocks: str | type | Sequence[str | type] = "auto"
     tensor: int = 1
-    plan: Mapping[str, str] | None = field(default=None, hash=False)
+    plan: Mapping[str, str | None] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         vars(self)["tensor"] = checked_int("parallel.tensor", self.tensor, 1)
@@ -231,12 +231,12 @@ SHARDED_MODEL = "_xltrain_sharded_model"
 """The attribute in which a task that FSDP2 has sharded keeps its `ShardedModel`, from one run to the next."""
 
 
-def _checked_plan(plan: object) -> dict[str, str]:
-    if isinstance(plan, Mapping) and plan and all(isinstance(part, str) for item in plan.items() for part in item):
+def _checked_plan(plan: object) -> dict[str, str | None]:
+    if isinstance(plan, Mapping) and all(isinstance(each, str) for each in (*plan, *filter(None, plan.values()))):
         return dict(plan)
     raise ConfigError(
-        f"parallel.plan={plan!r} must map names of modules to styles, as in {{mlp.up:colwise,mlp.down:rowwise}}, or "
-        "be null for the model's own."
+        f"parallel.plan={plan!r} must map names of modules to the names of styles, or be null for the model's own. "
+        "In a shell it needs quotes, as in 'parallel.plan={mlp.up:colwise,mlp.down:rowwise}'."
     )
 
 

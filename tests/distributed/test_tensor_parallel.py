@@ -278,6 +278,8 @@ def dropout_in_an_uneven_region_and_after_it():
     task = with_hidden(7, dropout=0.5)
     task.last = nn.Sequential(nn.Dropout(0.5), task.last)
     fit(task, UNEQUAL, recompute=True, **split(plan=MLP))  # It compares the ranks' losses.
+    torch.compile = functools.partial(torch.compile, backend="eager")
+    fit(task, UNEQUAL, compile=True, **split(plan=MLP))
 
 
 def a_layers_own_forward_is_called():

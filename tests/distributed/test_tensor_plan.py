@@ -14,12 +14,21 @@ MLP = {"up": "colwise", "down": "rowwise"}
 
 def test_a_modules_own_plan_is_the_default_and_a_given_one_takes_its_place():
     task = Deep(depth=2)
-    task.blocks[1].tp_plan = {**MLP, "absent": "colwise"}
+    task.blocks[1].tp_plan = MLP
     plan = plan_for(task, xt.Fsdp(tensor=2))
     assert plan.split_dims == {"blocks.1.up.weight": 0, "blocks.1.up.bias": 0, "blocks.1.down.weight": 1}
     assert plan.regions == ["blocks.1"]
     given = plan_for(task, xt.Fsdp(tensor=2, plan={"first": "rowwise_split_input"}))
     assert (given.split_dims, given.regions) == ({"first.weight": 1}, [])
+
+
+def test_a_misspelt_tp_plan_is_refused_and_null_leaves_a_layer_whole():
+    task = Deep(depth=2)
+    task.tp_plan = {**MLP, "blocks.1.*": None, "gone": None}
+    assert plan_for(task, xt.Fsdp(tensor=2)).styles == {"blocks.0.up": "colwise", "blocks.0.down": "rowwise"}
+    task.tp_plan = {**MLP, "frist": "colwise_gather_output"}
+    with pytest.raises(xt.ConfigError, match="Deep.tp_plan has 'frist'.*Try first"):
+        plan_for(task, xt.Fsdp(tensor=2))
 
 
 def tied(**options):
@@ -37,8 +46,8 @@ def test_a_tied_layer_is_split_with_the_planned_one():
     ("build", "plan", "message"),
     [
         (Deep, None, "no module of Deep has a tp_plan"),
-        (Deep, {"blocks.0.upp": "colwise"}, "Try blocks.0.up"),
-        (Deep, {"up": "columnwise"}, "such as colwise"),
+        (Deep, {"blocks.0.upp": "colwise"}, r"Try blocks\.\*\.up"),
+        (Deep, {"up": "columnwise"}, "the styles are colwise, "),
         (Deep, {"dropout": "colwise"}, "takes a plain nn.Linear, but that is a Dropout"),
         (Deep, {"up": "colwise"}, "make it colwise_gather_output"),
         (Deep, {"last": "colwise_gather_output"}, "1 features are too few"),
@@ -64,5 +73,5 @@ def test_sizes_that_do_not_fit_the_devices_and_plans_of_other_types_are_refused(
         engine(parallel=xt.Fsdp(tensor=2))
     with pytest.raises(xt.ConfigError, match="shards=8 times parallel.tensor=2 must divide.*Try parallel.shards=4"):
         xt.Fsdp(shards=8, tensor=2).shards_among(8)
-    with pytest.raises(xt.ConfigError, match="must map names of modules to styles"):
+    with pytest.raises(xt.ConfigError, match="must map names of modules to the names of styles"):
         xt.Fsdp(tensor=2, plan=["up"])

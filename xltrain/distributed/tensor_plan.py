@@ -6,10 +6,10 @@ One plan serves processes (`fsdp/tensor_parallel.py`) and XLA (`spmd.py`). The s
 from __future__ import annotations
 
 import fnmatch
-import glob
 import inspect
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,7 @@ def plan_for(task: nn.Module, fsdp: Fsdp) -> TensorPlan | None:
     if fsdp.tensor == 1:
         return None
     modules = {name: module for name, module in task.named_modules() if name}
-    matched = _match_given(fsdp.plan, modules) if fsdp.plan is not None else _match_declared(task, modules)
+    matched = _declared_styles(task, "") if fsdp.plan is None else _match(fsdp.plan, task, "", "parallel.plan")
     styles = {}
     for name, style in matched.items():
         _check_heads(name, style, modules[name], task.get_submodule(name.rpartition(".")[0]), fsdp.tensor)
@@ -78,46 +78,49 @@ def plan_for(task: nn.Module, fsdp: Fsdp) -> TensorPlan | None:
     if not split_dims:
         raise ConfigError(
             f"parallel.tensor={fsdp.tensor} needs a plan, and no module of {type(task).__name__} has a tp_plan that "
-            "splits a layer. Name the layers, as in parallel.plan={mlp.up:colwise,mlp.down:rowwise}."
+            "splits a layer. Name the layers, as in 'parallel.plan={mlp.up:colwise,mlp.down:rowwise}'."
         )
     return TensorPlan(fsdp.tensor, styles, split_dims, _find_regions(task, styles))
 
 
-def _match_given(plan: Mapping[str, str], modules: dict[str, nn.Module]) -> dict[str, str]:
-    """A pattern matches a whole name, or its last parts. The last one that matches a module wins."""
-    styles = {}
+def _match(plan: Mapping[str, str | None], owner: nn.Module, prefix: str, source: str) -> dict[str, str]:
+    """The styles of the modules in `owner`, whose own name is `prefix`. `source` is what errors call the plan.
+
+    A pattern matches a whole name in `owner`, or its last parts. The last one that matches a module wins.
+    """
+    modules = [name for name, _ in owner.named_modules() if name]
+    styles: dict[str, str | None] = {}
     for pattern, style in plan.items():
         names = [name for name in modules if _matches(name, pattern) or _matches(name, f"*.{pattern}")]
-        if not names:
+        if not names and style is not None:
+            patterns = {re.sub(r"(?<![^.])\d+(?![^.])", "*", uncompiled_name(name)) for name in modules}
             raise ConfigError(
-                f"parallel.plan has {pattern!r}, which is not the name of a module of the task, nor the end of one. "
-                f"Try {nearest(pattern, map(uncompiled_name, modules), 0)}."
+                f"{source} has {pattern!r}, which is not the name of one of the modules, nor the end of one. Try "
+                f"{nearest(pattern, sorted(patterns), 0)}, or give it the style null."
             )
         styles.update(dict.fromkeys(names, style))
-    return styles
+    return {prefix + name: style for name, style in styles.items() if style is not None}
 
 
-def _match_declared(task: nn.Module, modules: dict[str, nn.Module]) -> dict[str, str]:
-    """A model's own plan may name layers that this configuration of it lacks."""
+def _declared_styles(module: nn.Module, prefix: str) -> dict[str, str]:
+    """By the outermost `tp_plan`s. A wrapper that only passes attributes on, as PEFT's do, has none."""
+    declared = inspect.getattr_static(module, "tp_plan", None)
+    plan: Any = declared and module.tp_plan
+    if not plan:
+        children = [_declared_styles(child, f"{prefix}{name}.") for name, child in module.named_children()]
+        return {name: style for styles in children for name, style in styles.items()}
+    if not isinstance(declared, property):
+        return _match(plan, module, prefix, f"{type(module).__name__}.tp_plan")
+    # Hugging Face's plans are properties. They have whole names, also of layers that this configuration lacks.
     styles = {}
-    for pattern, style in _declared_plan(task, ""):
-        styles.update({name: style for name in modules if _matches(name, pattern)})
-        if name := next((name for name, _ in task.named_parameters() if _matches(name, pattern)), None):
+    for pattern, style in plan.items():
+        styles.update({prefix + name: style for name, _ in module.named_modules() if _matches(name, pattern)})
+        if name := next((name for name, _ in module.named_parameters() if _matches(name, pattern)), None):
             raise ConfigError(
                 f"The model's tp_plan splits the parameter {name} by itself, as {style}, but xltrain splits only whole "
                 "linear layers and embeddings. Name those in parallel.plan, and the rest stays whole."
             )
     return styles
-
-
-def _declared_plan(module: nn.Module, prefix: str) -> Iterator[tuple[str, str]]:
-    """The entries of the outermost `tp_plan`s. A wrapper that only passes attributes on, as PEFT's do, has none."""
-    plan: Any = inspect.getattr_static(module, "tp_plan", None) and module.tp_plan
-    if plan:
-        yield from ((glob.escape(uncompiled_name(prefix)) + pattern, style) for pattern, style in plan.items())
-        return
-    for name, child in module.named_children():
-        yield from _declared_plan(child, f"{prefix}{name}.")
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -150,8 +153,8 @@ def _check_heads(name: str, style: str, layer: nn.Module, parent: nn.Module, siz
 def _check_layer(name: str, style: str, layer: nn.Module, size: int) -> None:
     if style not in SPLIT_DIMS:
         raise ConfigError(
-            f"The plan has {name} as {style!r}, but the styles are {', '.join(SPLIT_DIMS)}. Use one of those in "
-            f"parallel.plan, such as {nearest(str(style), SPLIT_DIMS, 0)}, or leave that layer out."
+            f"The plan has {name} as {style!r}, but the styles are {', '.join(SPLIT_DIMS)}. Give one of those names "
+            "in parallel.plan, or leave that layer out."
         )
     if style == SUMMED:
         return

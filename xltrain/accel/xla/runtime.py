@@ -130,10 +130,16 @@ class XlaRuntime:
         """This host's shards of the tensor's first replica, as pairs of offset and host tensor."""
         self._xla_model.wait_device_ops()
         return [
-            (tuple(each.start for each in shard.indices), shard.unpadded_data)
+            (tuple(each.start for each in shard.indices), _unpadded(shard))
             for shard in self._spmd.XLAShardedTensor(tensor.detach()).local_shards
             if shard.replica_id == 0
         ]
+
+
+def _unpadded(shard: Any) -> Tensor:
+    """As `shard.unpadded_data`, which indexes in a way that torch warns of."""
+    values: Tensor = shard.data
+    return values[tuple(slice(each.stop - each.start) for each in shard.indices)]
 
 
 class XlaSplitter:

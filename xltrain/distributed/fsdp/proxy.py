@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import Replicate
 
 from xltrain._compat.fsdp2 import map_arguments
 
@@ -69,7 +70,10 @@ class OriginalParameter:
 
     def gather(self) -> nn.Parameter:
         """The full parameter on the CPU: the original object, if that is still alive."""
-        values, original = self.sharded.detach().full_tensor().cpu(), self._reference()
+        sharded = self.sharded.detach()
+        # FSDP's shards first. torch warns of gathering them and tensor-parallel slices in one call.
+        slices = sharded.redistribute(placements=[*sharded.placements[:-1], Replicate()])
+        values, original = slices.full_tensor().cpu(), self._reference()
         del self._reference  # torch cannot move a parameter to XLA that has a weak reference.
         if original is None:
             return nn.Parameter(values, self.sharded.requires_grad)

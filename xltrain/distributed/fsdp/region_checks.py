@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xltrain._utils.batches import columns
+from xltrain._utils.console import first_few
 from xltrain._utils.weight_names import uncompiled_name
 from xltrain.distributed.fsdp.dtensor import chunk_of
 from xltrain.distributed.fsdp.tensor_group import GatherFeatures, Sum, SumGradient, TensorGroup
@@ -112,9 +113,12 @@ class Trial:
             raise self._misfit(f"{name if style is None else 'the input of ' + name} comes out differently")
 
     def _misfit(self, symptom: str) -> ConfigError:
+        layers = self._task.get_submodule(self._region).named_modules(prefix=self._region)
+        planned = [f"{name} as {self._plan.styles[name]}" for name, _ in layers if name in self._plan.styles]
         return ConfigError(
             f"The plan does not fit {self._region or 'the task'}: on 1/{self._plan.size} of the features, {symptom}. "
-            "Between colwise and rowwise layers, the code must treat each head or feature by itself, and take their "
+            f"It has {first_few(planned, 6)}. A rowwise layer must take what colwise ones give. "
+            "Between them, the code must treat each head or feature by itself, and take their "
             "number from the shapes, as in x.view(rows, length, -1, head_dim); and parallel.tensor must divide that "
             "of the heads. For a fused projection, or a norm over all features, use colwise_gather_output and "
             "rowwise_split_input in parallel.plan, which fit any code."

@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -446,6 +447,8 @@ class ShardedModel:
         """Wraps a block's `forward` inside all collectives and activation checkpointing, which are not compiled."""
         if not self._runners or torch.compiler.is_compiling():
             return forward(*args, **kwargs)
+        if isinstance(forward, MethodType):  # torch 2.9 guards on a bound method's identity, and would share no graph.
+            forward, args = forward.__func__, (forward.__self__, *args)
         return self._runners[index]((forward, args, kwargs))
 
     def _guard_output(self, output: Any, unit: Unit) -> Any:

@@ -41,6 +41,7 @@ class TensorGroup:
         dist.all_reduce(value, group=self.device_group)
         return value
 
+    @torch.compiler.disable
     def share_rng_state(self) -> None:
         """Give all ranks the first one's, for equal dropout masks. A callback may have drawn numbers on one alone."""
         states = [self._rng_state() if self.rank == 0 else None]

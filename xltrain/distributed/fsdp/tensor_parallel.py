@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ class TensorParallel:
             region, kind = self._task.get_submodule(name), region_checks.kind_of(self._task, self.plan, name)
             inner = [layer for layer in self._layers if layer.style == "colwise" and layer.module in region.modules()]
             is_uneven = any(layer.module.out_features % self.plan.size for layer in inner)
-            undo.append(_Route(region, functools.partial(self._call_region, name, kind, is_uneven)).undo)
+            undo.append(_Route(region, functools.partial(self._call_region, _Region(name, kind, is_uneven))).undo)
         return undo
 
     def placement(self, name: str) -> Placement:
@@ -127,22 +128,20 @@ class TensorParallel:
             for grad, total in zip(grads, sums.split([grad.numel() for grad in grads]), strict=True):
                 grad.copy_(total.view_as(grad))
 
-    def _call_region(
-        self, name: str, kind: str, is_uneven: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not torch.compiler.is_compiling() and kind in self._untried and self._trial is None:
-            self._trial = region_checks.Trial(self._task, self.plan, name, self.group)
+    def _call_region(self, region: _Region, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and region.kind in self._untried and self._trial is None:
+            self._trial = region_checks.Trial(self._task, self.plan, region.name, self.group)
             try:
                 self._trial.run(forward, args, kwargs)
             finally:
                 self._trial = None
-            self._untried.remove(kind)
+            self._untried.remove(region.kind)
         was_in_region, self._in_region = self._in_region, True
         try:
             output = forward(*args, **kwargs)
         finally:
             self._in_region, self._last_input = was_in_region, None
-        if is_uneven and not torch.compiler.is_compiling():  # A dropout in it draws fewer numbers on the last rank.
+        if region.is_uneven:  # A dropout in it draws fewer numbers on the last rank.
             self.group.share_rng_state()
         return output
 
@@ -190,21 +189,31 @@ class TensorParallel:
             self.group.check_same(input, f"inputs to {layer.name}")
 
 
+@dataclass
+class _Region:
+    """One of `TensorPlan.regions`. It `is_uneven` if the ranks have different numbers of its features."""
+
+    name: str
+    kind: str
+    is_uneven: bool
+
+
 class _Route:
     """As `wrap_forward`, but with a method. TorchDynamo would compile each block anew for any other callable."""
 
     def __init__(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
         self._module, self._wrapper = module, wrapper
-        self._inner, self._had_own = module.forward, "forward" in vars(module)
+        self._own = vars(module).get("forward")
+        self._inner = self._own or functools.partial(type(module).forward, module)  # torch 2.9 guards on bound ones.
         vars(module)["forward"] = self.forward
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._wrapper(self._inner, *args, **kwargs)
 
     def undo(self) -> None:
-        vars(self._module)["forward"] = self._inner
-        if not self._had_own:
-            del vars(self._module)["forward"]
+        del vars(self._module)["forward"]
+        if self._own is not None:
+            vars(self._module)["forward"] = self._own
 
 
 class SplitLayer:

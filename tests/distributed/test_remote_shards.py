@@ -23,6 +23,8 @@ from tests.support import At, assert_same, engine, quietly, summary
 from xltrain.callbacks import EMA, Checkpoint
 from xltrain.checkpoint import transfer
 from xltrain.checkpoint.formats import read_checkpoint
+from xltrain.engine import remote_copy
+from xltrain.storage import shard_store
 
 slow = pytest.mark.slow
 
@@ -163,7 +165,8 @@ def with_an_outage_on_rank_1(root, after):
     def down(path):
         raise ConnectionError("the line is down")
 
-    counted_job(root, "run", False, after)
+    if after:
+        counted_job(root, "run", False, after)
     if place()[0]:
         Counted.before_put = lambda path: "pieces-" in path and down(path)
     with pytest.raises(xt.CheckpointError, match=r"the line is down \(on rank 1\)"):
@@ -305,3 +308,94 @@ def test_the_tars_of_a_release_resume_and_give_way_to_newer_saves(tmp_path):
     assert json.loads((tmp_path / "until-0-0/seen-0.jsonl").read_text().splitlines()[-1])[1] == 29
     for name in ("last", "best"):
         assert_same(weights_in(copy, name), weights_in(tmp_path / "unbroken", name), ROUNDING)
+
+
+def refused_without_its_copy(root):
+    with pytest.raises(xt.ConfigError, match="no intact checkpoint"):
+        counted_job(root, "run", False, 5)
+
+
+@slow
+def test_a_run_that_loses_a_host_before_its_first_upload_starts_again(tmp_path, unbroken):
+    on_ranks(2, with_an_outage_on_rank_1, tmp_path, 0)
+    shutil.rmtree(tmp_path / "run-1")
+    assert_carried_on(on_ranks(2, counted_job, tmp_path, "run", False, 5)[1][0], unbroken)
+    assert "starts again" in " ".join(summary(tmp_path / "run-0")["warnings"])
+    assert (tmp_path / "run-0/previous/1/checkpoints/last/pieces-0.bin").exists()
+    shutil.rmtree(tmp_path / "run-1")
+    shutil.rmtree(tmp_path / "copy")  # That is no accident of a host's, so training must not begin anew.
+    on_ranks(2, refused_without_its_copy, tmp_path)
+
+
+def branch_whose_source_goes(root):
+    class Removing(xt.Callback):
+        def on_step_end(self, run):
+            shutil.rmtree(root / "copy", ignore_errors=True)
+
+    remote_copy._POLL_SECONDS = 600  # So the background upload begins only at the end.
+    callbacks = [EMA(0.5), Checkpoint(monitor="val/loss", mode="max"), Removing()]
+    counted_job(root, "branch", False, 5, "branch", resume=f"counted://{root}/copy", callbacks=callbacks)
+
+
+def with_its_first_as_best(root):
+    counted_job(root, "first", False, 3, callbacks=[EMA(0.5), Checkpoint(monitor="val/loss", mode="max")])
+
+
+@slow
+def test_a_branch_needs_its_source_no_longer_once_it_trains(tmp_path):
+    on_ranks(2, with_its_first_as_best, tmp_path)
+    best = read_checkpoint(tmp_path / "copy/checkpoints/best.pt")
+    on_ranks(2, branch_whose_source_goes, tmp_path)
+    for folder in ("branch", "branch-0"):
+        assert_same(read_checkpoint(tmp_path / folder / "checkpoints/best.pt")["model"], best["model"])
+
+
+@slow
+def test_a_downloaded_copy_serves_hosts_that_do_not_see_it(tmp_path, unbroken):
+    job(tmp_path / "run", "fsdp", 3, remote=(tmp_path / "downloaded-0").as_uri())
+    assert_carried_on(on_ranks(2, from_rank_0s_disk, tmp_path)[1], unbroken)
+
+
+def from_rank_0s_disk(root):
+    transfer._fingerprint = lambda path: place()[0]
+    source = root / "downloaded-0"
+    if place()[0]:
+        read_index = shard_store.read_index
+        shard_store.read_index = lambda path: {} if path.is_relative_to(source) else read_index(path)
+    return job(None, "fsdp", resume=source)
+
+
+def test_a_downloaded_copy_keeps_its_earlier_runs_when_a_new_one_starts_there(tmp_path):
+    copy = tmp_path / "copy"
+    earlier = [job(tmp_path / f"{stop}", "fsdp", stop, resume=None, remote=copy.as_uri())[0] for stop in (1, 2)]
+    job(copy, "fsdp", 1, resume=None)
+    for number, weights in enumerate(earlier, 1):
+        assert_same(read_checkpoint(copy / f"previous/{number}/checkpoints/last.pt")["model"], weights)
+    alone = shutil.copy(copy / "previous/2/checkpoints/last.pt", tmp_path / "alone.pt")
+    for source in (alone, alone.as_uri()):
+        with pytest.raises(xt.ConfigError, match="an index.*shards/"):
+            xt.load(source, task=Tied(8))
+
+
+def test_a_checkpoint_that_the_user_has_put_aside_is_uploaded_as_files(tmp_path):
+    run = shutil.copytree(STORED, tmp_path / "run", symlinks=True)
+    shutil.copytree(run / "checkpoints/last", run / "checkpoints/mine/third")
+    job(run, "fsdp", 3, remote=(tmp_path / "copy").as_uri())
+    assert read_checkpoint(tmp_path / "copy/checkpoints/mine/third")["step"] == 3
+
+
+def stopped_in_a_download(root):
+    def get_file(self, path, file, **options):
+        if "pieces-0" in path:
+            raise KeyboardInterrupt
+        LocalFileSystem.get_file(self, path, file)
+
+    Counted.get_file = get_file
+    with pytest.raises((KeyboardInterrupt, xt.PeerError)):
+        counted_job(root, "empty", True, 5)
+
+
+@slow
+def test_ctrl_c_in_a_download_ends_all_ranks(tmp_path):
+    on_ranks(2, counted_job, tmp_path, "first", True, 1)
+    assert Ranks(2, stopped_in_a_download, tmp_path).outcomes(30) == [None, None]

@@ -36,6 +36,7 @@ from xltrain.storage.checkpoint_paths import (
 from xltrain.storage.mirror import SCRATCH_PREFIX, Mirror
 from xltrain.storage.remote import Remote, open_remote
 from xltrain.storage.run_folder import LAYOUT, CheckpointFolder, RunFolder, stored_path
+from xltrain.storage.shard_store import store_of_run, store_url
 
 _KEYWORDS = {"resume": ("auto",), "checkpoint": CHECKPOINT_KEYWORDS}
 
@@ -177,7 +178,15 @@ class CheckpointResolver:
                 f"{setting} looks in the run folder, but the engine has none. Give it a run_dir, or name a path."
             )
         elif value == "auto":
-            return self._find_in_own_run(self._run_dir).required(setting, if_absent=None)
+            found = self._find_in_own_run(self._run_dir)
+            if found.checkpoint is None and found.damaged and self._was_never_uploaded():
+                self._console.warn(
+                    f"Could not read {'; '.join(found.damaged)}. A host was lost before any checkpoint was uploaded, "
+                    "so the run starts again. The earlier results move to previous/.",
+                    cause="lost shards",
+                )
+                return _SearchResult(None, [])
+            return found.required(setting, if_absent=None)
         else:
             path = RunFolder(self._run_dir).checkpoints.named(str(value))
             if self._remote is not None and not stored_path(path).exists() and value != "average":
@@ -195,9 +204,8 @@ class CheckpointResolver:
             return local
         with mirror.remote.as_config_error("remote"):
             files = mirror.list_remote()
-            if not LAYOUT.checkpoints.newest_among(files):
-                return local
-            if not mirror.is_same_run():
+            has_checkpoint = bool(LAYOUT.checkpoints.newest_among(files))
+            if has_checkpoint and not mirror.is_same_run():
                 if mirror.folder.has_checkpoint():
                     raise ConfigError(
                         f"{path} and remote={mirror.remote.url} hold checkpoints of different runs, so it is not "
@@ -205,15 +213,28 @@ class CheckpointResolver:
                         "choose another remote."
                     )
                 mirror.folder.archive_results()
-            found = _update_from_remote(mirror, files, local, self._fetcher)
-            if found.checkpoint is not None and found.checkpoint is local.checkpoint:
-                self._replace_lost_best(mirror, files)
+            found = _update_from_remote(mirror, files, local, self._fetcher) if has_checkpoint else local
+            if found.checkpoint is not None:
+                self._archive_lost_checkpoints(mirror, files)
             return found
 
-    def _replace_lost_best(self, mirror: Mirror, files: dict[Path, int]) -> None:
-        """Archive the best checkpoints whose shards were on a host that is gone. The remote copy has the one before."""
+    def _was_never_uploaded(self) -> bool:
+        """Whether the run's checkpoints are all partial, and its remote copy, though still there, has none."""
+        mirror = self._mirror
+        if mirror is None:
+            return False
+        if set(map(store_url, mirror.folder.checkpoints.newest_first())) != {store_of_run(mirror.remote.url)}:
+            return False
+        with mirror.remote.as_config_error("remote"):
+            files = mirror.list_remote()
+            return LAYOUT.run_id in files and mirror.is_same_run() and not LAYOUT.checkpoints.newest_among(files)
+
+    def _archive_lost_checkpoints(self, mirror: Mirror, files: dict[Path, int]) -> None:
+        """The best and the kept ones whose shards were on a host that is gone. The copy may have the best before."""
         checkpoints = mirror.folder.checkpoints
-        for path in (checkpoints.best, *checkpoints.top()):
+        kept = map(checkpoints.kept_at, checkpoints.numbered("kept"))
+        unsent = [path for path in (*checkpoints.top(), *kept) if path.relative_to(mirror.folder.path) not in files]
+        for path in (checkpoints.best, *unsent):
             try:
                 self._fetcher.require_files(stored_path(path))
             except UnreadableCheckpoint as reason:

@@ -153,7 +153,7 @@ class Retention:
             if stored_path(path).exists() and (peek_checkpoint(path, "step") or 0) <= self._run.step:
                 copy_checkpoint(path, self._folder.path / path.name)
         assert self._run.settings is not None
-        if self._run.settings.remote is None:  # Else the uploads copy what is only in the other run's bucket.
+        if self._run.settings.remote is None:  # Else `Mirror.adopt_checkpoints` copies them.
             for path in (self._folder.last, self._folder.best, *self._folder.top()):
                 sharded.complete(stored_path(path))
 

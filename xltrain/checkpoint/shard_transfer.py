@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from xltrain.checkpoint import sharded
 from xltrain.checkpoint.formats import read_checkpoint, read_checkpoint_lazily
@@ -22,12 +22,12 @@ from xltrain.checkpoint.transfer import ranks_without_access, readable_copy
 from xltrain.distributed.comm import Communicator
 from xltrain.distributed.mesh import Launch
 from xltrain.distributed.process_group import GlooCommunicator, abort_group, set_group_timeout
-from xltrain.errors import ConfigError, PeerError
+from xltrain.errors import ConfigError, PeerError, XltrainError
 from xltrain.storage import shard_store
 from xltrain.storage.remote import Remote, open_remote
 from xltrain.storage.remote_process import RemoteError
 from xltrain.storage.run_folder import LAYOUT, SHARD_FILE_PREFIX, RunFolder
-from xltrain.storage.shard_store import rank_for, read_index, store_url
+from xltrain.storage.shard_store import Index, StoredFile, rank_for, read_index, store_of_run, store_url
 
 T = TypeVar("T")
 
@@ -35,18 +35,39 @@ _IDLE_SECONDS = 365 * 24 * 3600.0
 """A rank waits this long for the next upload. Each transfer has its own time limit, as has the wait for the last."""
 
 
-class _Ranks:
-    """The ranks of `comm`. All but rank 0 `serve` it. `run_dir` is this host's run folder."""
+class _Upload(NamedTuple):
+    """A checkpoint whose files are to be in the run's remote store."""
 
-    def __init__(self, comm: Communicator, run_dir: Path | None) -> None:
+    folder: Path
+    """On rank 0's disk."""
+    files: Index
+    source: str | None
+    """The URL of another run's store, if the files that no rank has are to be copied from there."""
+
+
+class _Ranks:
+    """The ranks of `comm`. All but rank 0 `serve` it. `run_dir` is this host's run folder, and `url` its copy's."""
+
+    def __init__(self, comm: Communicator, run_dir: Path | None, url: str | None) -> None:
         self._comm = comm
-        self._stores = [] if run_dir is None else [RunFolder(run_dir).checkpoints.store]
+        self._host_stores = [] if run_dir is None else [RunFolder(run_dir).checkpoints.store]
+        self._remote = None if url is None else Remote(url)
+        self._own_store = None if url is None else store_of_run(url)
+
+    def upload(self, folders: list[Path]) -> None:
+        """Put the files of these checkpoints in the run's remote store, but for any that are nowhere to be found."""
+        sources = [None if url == self._own_store else url for url in map(store_url, folders)]
+        self._on_all(_Ranks._upload, list(map(_Upload, folders, map(read_index, folders), sources)))
 
     def serve(self) -> None:
         while request := self._comm.broadcast(None):
             method, arguments = request
             with contextlib.suppress(RemoteError, UnreadableCheckpoint, ConfigError):  # Rank 0 raises them too.
                 method(self, *arguments)
+
+    def _close_remote(self) -> None:
+        if self._remote is not None:
+            self._remote.close()
 
     def _on_all(self, method: Callable[..., T], *arguments: object) -> T:
         self._comm.broadcast((method, arguments))
@@ -65,38 +86,34 @@ class _Ranks:
         for first in filter(None, self._comm.all_gather(failure)):
             raise first
 
-    def _upload(self, remote: Remote, folders: list[Path], wanted: list[tuple[shard_store.Index, str | None]]) -> None:
-        """A collective: upload to the run's copy `remote` the files that it lacks, each from a rank that has it.
-
-        Args:
-            folders: Rank 0's folders of the checkpoints.
-            wanted: Each one's index, and the URL of another run's store if it is to be copied from there.
-        """
-        comm, stored, held = self._comm, {}, {}
+    def _upload(self, checkpoints: list[_Upload]) -> None:
+        """Each file that the store lacks goes from the rank that wrote it, or else from the first that has it."""
+        comm, remote, store = self._comm, self._remote, LAYOUT.checkpoints.store
+        assert remote is not None
         with self._sharing_errors():
-            stored = remote.list_files(LAYOUT.checkpoints.store) if comm.rank == 0 else {}
-            for folder, (index, _) in zip(folders, wanted, strict=True):
-                is_ours = read_index(folder) == index  # Another host may have an earlier one under that name.
+            stored = remote.list_files(store) if comm.rank == 0 else {}
+            held = self._files_on_this_host(checkpoints)
+        stored, held_by_rank = comm.broadcast(stored), comm.all_gather(set(held))
+        with self._sharing_errors():
+            for _, index, source in checkpoints:
                 for name, file in index.items():
-                    stored_here = [store / file.key for store in self._stores]
-                    for path in [*stored_here, folder / name] if is_ours else stored_here:
-                        if path.is_file() and path.stat().st_size == file.size:
-                            held[file.key] = path
-        stored, holders = comm.broadcast(stored), comm.all_gather(set(held))
-        with self._sharing_errors():
-            for index, source in wanted:
-                for name, (key, size) in index.items():
-                    target, usual = LAYOUT.checkpoints.store / key, rank_for(name, index, comm.world_size)
-                    ranks = [rank for rank in (usual, *range(comm.world_size)) if key in holders[rank]]
-                    if stored.get(target) == size or comm.rank != (ranks or [usual])[0]:
+                    usual = rank_for(name, index, comm.world_size)
+                    holders = (rank for rank in (usual, *range(comm.world_size)) if file in held_by_rank[rank])
+                    if stored.get(store / file.key) == file.size or next(holders, usual) != comm.rank:
                         continue
-                    if ranks:
-                        remote.upload(held[key], target)
+                    if file in held:
+                        remote.upload(held[file], store / file.key)
                     elif source is not None:
-                        with contextlib.closing(Remote(source)) as other, tempfile.TemporaryDirectory() as scratch:
-                            other.download(Path(key), Path(scratch, key), size)
-                            remote.upload(Path(scratch, key), target)
-                    stored[target] = size
+                        _copy_from_store(source, file, remote)
+                    stored[store / file.key] = file.size  # Several checkpoints may name it.
+
+    def _files_on_this_host(self, checkpoints: list[_Upload]) -> dict[StoredFile, Path]:
+        paths = []
+        for folder, index, _ in checkpoints:
+            paths += [(file, store / file.key) for file in index.values() for store in self._host_stores]
+            if read_index(folder) == index:  # Another host may have an earlier checkpoint under that name.
+                paths += [(file, folder / name) for name, file in index.items()]
+        return {file: path for file, path in paths if path.is_file() and path.stat().st_size == file.size}
 
 
 class ShardUploader(_Ranks):
@@ -108,10 +125,10 @@ class ShardUploader(_Ranks):
 
     def __init__(self, launch: Launch, run_dir: Path | None, url: str, is_sharded: bool) -> None:
         comm = launch.new_communicator(lambda: "uploading a checkpoint") if is_sharded else Communicator()
-        super().__init__(comm, run_dir)
-        if isinstance(self._comm, GlooCommunicator):
-            set_group_timeout(self._comm.group, _IDLE_SECONDS)
-        self._group, self._remote, self._closed = self._comm, Remote(url), False
+        super().__init__(comm, run_dir, url)
+        if isinstance(comm, GlooCommunicator):
+            set_group_timeout(comm.group, _IDLE_SECONDS)
+        self._group, self._closed = comm, False
         self._thread = threading.Thread(target=self._serve_until_closed, name="xltrain-shard-upload", daemon=True)
         self._thread.start()
 
@@ -120,20 +137,17 @@ class ShardUploader(_Ranks):
         self._on_all(ShardUploader._check, run_id)
 
     def upload(self, folders: list[Path]) -> None:
-        """Put the files of these checkpoints in the remote store, but for any that no rank has."""
-        own = shard_store.store_of_run(self._remote.url)
-        wanted = [(read_index(each), None if store_url(each) == own else store_url(each)) for each in folders]
         try:
-            self._on_all(ShardUploader._upload_own, folders, wanted)
+            super().upload(folders)
         except Exception as error:
             if not (self._closed or isinstance(error, PeerError)):
                 raise
             self._comm = Communicator()  # A rank has died. On a shared disk, its files can still be saved.
-            self._upload_own(folders, wanted)
+            super().upload(folders)
 
     def close(self) -> None:
         self._closed = True
-        self._remote.close()
+        self._close_remote()
         self._group.close(abruptly=True)
         self._thread.join(5)
 
@@ -150,13 +164,10 @@ class ShardUploader(_Ranks):
 
     def _check(self, run_id: bytes) -> None:
         with self._sharing_errors():
-            if self._comm.rank:
+            if self._comm.rank and self._remote is not None:
                 self._remote.check_access()
                 if self._remote.read(LAYOUT.run_id, len(run_id)) != run_id:
                     raise RemoteError("under parallel=fsdp all hosts upload there, but it lacks what rank 0 wrote")
-
-    def _upload_own(self, folders: list[Path], wanted: list[tuple[shard_store.Index, str | None]]) -> None:
-        self._upload(self._remote, folders, wanted)
 
 
 class CheckpointFetcher(_Ranks):
@@ -172,10 +183,9 @@ class CheckpointFetcher(_Ranks):
     def __init__(
         self, setting: str, comm: Communicator, run_dir: Path | None, remote: str | None, scratch: Path | None
     ) -> None:
-        super().__init__(Communicator() if scratch is None else comm, run_dir)
+        super().__init__(Communicator() if scratch is None else comm, run_dir, remote)
         self._world = comm
         self._setting = setting
-        self._remote = remote
         self._scratch = scratch
         self._downloaded: dict[str, Path] = {}
 
@@ -183,14 +193,21 @@ class CheckpointFetcher(_Ranks):
         """A collective: as `Communicator.on_rank_zero`, but the other ranks fetch their shards meanwhile."""
 
         def lead() -> T:
+            # Any other error, such as Ctrl-C, may have left the ranks in the middle of another collective.
             try:
-                return find()
-            finally:
+                found = find()
+            except XltrainError:
                 self._comm.broadcast(None)
+                raise
+            self._comm.broadcast(None)
+            return found
 
-        if self._comm.rank:
-            self.serve()
-        return self._world.on_rank_zero(lead)
+        try:
+            if self._comm.rank:
+                self.serve()
+            return self._world.on_rank_zero(lead)
+        finally:
+            self._close_remote()
 
     def download(self, remote: Remote, name: Path | None, target: Path, size: int | None) -> None:
         """As `Remote.download`. An index becomes a folder, which is partial if ranks are to read by byte ranges."""
@@ -234,18 +251,14 @@ class CheckpointFetcher(_Ranks):
         if url is None:
             return
         with open_remote(self._setting, url) as store:
-            if self._remote is not None and url == shard_store.store_of_run(self._remote):
-                self._on_all(CheckpointFetcher._catch_up, path, index)
+            if url == self._own_store:
+                self.upload([path])
             stored = store.list_files()
         for name, (key, size) in index.items():
             if stored.get(Path(key)) != size:
                 raise UnreadableCheckpoint(f"its {name} is missing from {url}, or cut short")
 
-    def _catch_up(self, path: Path, index: shard_store.Index) -> None:
-        with contextlib.closing(Remote(str(self._remote))) as remote:
-            self._upload(remote, [path], [(index, None)])
-
-    def _download_files(self, folder: Path, index: shard_store.Index, url: str) -> None:
+    def _download_files(self, folder: Path, index: Index, url: str) -> None:
         """A resumed run's folder gets whole checkpoints if all ranks see it. A missing file shows when it is read."""
         comm = self._comm
         self._downloaded = {key: file for key, file in self._downloaded.items() if file.parent != folder}
@@ -258,16 +271,13 @@ class CheckpointFetcher(_Ranks):
             if comm.rank == 0 and not is_whole:
                 shard_store.set_store_url(folder, url)
 
-    def _download_file(self, store: Remote, file: shard_store.StoredFile, target: Path) -> None:
+    def _download_file(self, store: Remote, file: StoredFile, target: Path) -> None:
         if file.key in self._downloaded:  # As when the best checkpoint is the last.
             with contextlib.suppress(OSError):
                 return os.link(self._downloaded[file.key], target)
-        try:
+        with _unless_missing():
             store.download(Path(file.key), target, file.size)
             self._downloaded[file.key] = target
-        except RemoteError as error:
-            if not error.is_missing_file:
-                raise
 
     def _verify(self, path: Path) -> None:
         """Each rank verifies the shards that it is likeliest to load, and keeps them. Any others it fetches later."""
@@ -282,4 +292,20 @@ class CheckpointFetcher(_Ranks):
 
     def _nearby(self) -> list[Path]:
         assert self._scratch is not None
-        return [self._scratch, *self._stores]
+        return [self._scratch, *self._host_stores]
+
+
+def _copy_from_store(source: str, file: StoredFile, remote: Remote) -> None:
+    with contextlib.closing(Remote(source)) as store, tempfile.TemporaryDirectory() as scratch, _unless_missing():
+        store.download(Path(file.key), Path(scratch, file.key), file.size)
+        remote.upload(Path(scratch, file.key), LAYOUT.checkpoints.store / file.key)
+
+
+@contextlib.contextmanager
+def _unless_missing() -> Iterator[None]:
+    """A file that a store lacks is damage, which the caller finds afterwards. Any other error is an outage."""
+    try:
+        yield
+    except RemoteError as error:
+        if not error.is_missing_file:
+            raise

@@ -299,6 +299,8 @@ class _OpenFiles:
         if name not in self._extents:
             if self._store is not None and name in self._index:
                 return self._fetch(self._store, name, start, size or self._index[name].size)
+            if self._extents.keys() == {shard_store.INDEX_FILE}:
+                raise UnreadableCheckpoint("it is only an index, whose files must be in the folder shards/ beside it")
             raise UnreadableCheckpoint(f"it lacks {name}")
         descriptor, origin, length = self._extents[name]
         if size is None:

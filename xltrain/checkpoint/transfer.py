@@ -16,7 +16,7 @@ from typing import IO
 from xltrain.distributed.comm import Communicator
 from xltrain.errors import ConfigError
 from xltrain.storage.run_folder import MANIFEST, SHARD_FILE_PREFIX
-from xltrain.storage.shard_store import store_url
+from xltrain.storage.shard_store import local_files, read_index, store_url
 
 _CHUNK_BYTES = 32 << 20
 _FINGERPRINT_BYTES = 1 << 20
@@ -43,18 +43,18 @@ def readable_copy(path: Path, comm: Communicator, scratch: Path) -> Path:
     if len(set(fingerprints)) == 1:
         return path
     needs_copy = fingerprints[comm.rank] != fingerprints[0]
-    # The empty name stands for `path` itself, if that is a single file.
-    names = [""]
-    if comm.rank == 0 and path.is_dir():
-        is_partial = store_url(path) is not None  # Each rank then gets the shards from the remote copy.
-        names = [each.name for each in path.iterdir() if not (is_partial and each.name.startswith(SHARD_FILE_PREFIX))]
-    names = comm.broadcast(names)
+    files = {"": path}  # The empty name stands for a single file.
+    if comm.rank == 0 and (path.is_dir() or read_index(path)):
+        files = local_files(path)
+        if store_url(path) is not None:  # Each rank gets the shards of a partial checkpoint from the remote copy.
+            files = {name: file for name, file in files.items() if not name.startswith(SHARD_FILE_PREFIX)}
+    names = comm.broadcast(list(files))
     copy, failure = scratch / "checkpoint", None
     if needs_copy and names != [""]:
         copy.mkdir()
     for name in names:
         with contextlib.ExitStack() as stack:
-            content = None if comm.rank else stack.enter_context(open(path / name, "rb"))
+            content = None if comm.rank else stack.enter_context(open(files[name], "rb"))
             failure = _send_file(comm, content, copy / name if needs_copy else None) or failure
     for rank, error in enumerate(comm.all_gather(failure)):
         if error is not None:

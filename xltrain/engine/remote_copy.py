@@ -94,6 +94,11 @@ class RemoteCopy(Tracker):
                     )
             if self._shards is not None:
                 self._shards.check(mirror.folder.run_id.read_bytes())
+            for name in mirror.adopt_checkpoints():
+                raise ConfigError(
+                    f"The shards of {name} were in the remote copy of the run that this one resumes, which no longer "
+                    "has them. Resume from that copy's URL again, or from a checkpoint that keep_every has kept."
+                )
         self._console.say(f"remote: {mirror.remote.url}")
         self._uploader = _Uploader(mirror, self._keep)
 

@@ -154,6 +154,19 @@ class Mirror:
         self._claim_remote()
         return archive if later else None
 
+    def adopt_checkpoints(self) -> list[Path]:
+        """Copy the files that partial checkpoints have in another run's store, since that run may delete them.
+
+        Returns those of the last and the best checkpoints for which this comes too late.
+        """
+        own, checkpoints = shard_store.store_of_run(self.remote.url), LAYOUT.checkpoints
+        folders = {name: stored_path(self.folder.path / name) for name in self.checkpoint_versions()}
+        folders = {name: each for name, each in folders.items() if shard_store.store_url(each) not in (None, own)}
+        lacking = self._fill_store(folders)
+        for name in folders.keys() - lacking:
+            shard_store.set_store_url(folders[name], own)
+        return [name for name in lacking if name in (checkpoints.last, checkpoints.best)]
+
     def upload(self, keep: int) -> None:
         """Upload the records and the newest, best, top-k and kept checkpoints. The `keep` most recent stay."""
         checkpoints = LAYOUT.checkpoints
@@ -166,7 +179,7 @@ class Mirror:
             # Each of these refers to the ones after it. So they are staged in this order, and uploaded in reverse:
             # none is then newer than what it refers to, or arrives before that.
             staged = self._stage_changed([LAYOUT.summary, checkpoints.last, *numbered[:1], checkpoints.best], scratch)
-            lacking = self._fill_store(staged)
+            lacking = self._fill_store({name: staged[name].copy for name in reversed(staged)})
             self._upload_changed_records(exclude=[LAYOUT.summary])
             for name in reversed(staged):
                 if name not in lacking and not (lacking and name == LAYOUT.summary):
@@ -225,7 +238,8 @@ class Mirror:
         versions = {}
         for path, folders, files in os.walk(top):
             parent = Path(path).relative_to(self.folder.path)
-            sharded = [each for each in folders if _is_checkpoint(parent) and is_checkpoint_folder(Path(path, each))]
+            is_top = parent == LAYOUT.checkpoints.path
+            sharded = [each for each in folders if is_top and is_checkpoint_folder(Path(path, each))]
             folders[:] = [each for each in folders if _is_mirrored(parent / each) and each not in sharded]
             files += [f"{each}.pt" for each in sharded if not LAYOUT.checkpoints.is_target_of_best(each)]
             for name in filter(_is_mirrored, (parent / each for each in files)):
@@ -246,7 +260,8 @@ class Mirror:
         for name in filter(self._has_changed, names):
             with self.scratch() as scratch:
                 # One whose shards were lost with their host can't be uploaded, and must not hold up the rest.
-                if (staged := self._stage_changed([name], scratch)) and not self._fill_store(staged):
+                staged = self._stage_changed([name], scratch)
+                if staged and not self._fill_store({name: staged[name].copy}):
                     self._upload_staged(name, staged[name])
 
     def _has_changed(self, name: Path) -> bool:
@@ -262,9 +277,9 @@ class Mirror:
                 staged[name] = _stage(stored_path(self.folder.path / name), scratch / name.name)
         return staged
 
-    def _fill_store(self, staged: dict[Path, _Staged]) -> list[Path]:
+    def _fill_store(self, paths: dict[Path, Path]) -> list[Path]:
         """Have the files of the sharded checkpoints among these uploaded. Returns the names that still lack some."""
-        folders = {name: each.copy for name, each in reversed(staged.items()) if each.copy.is_dir()}
+        folders = {name: path for name, path in paths.items() if path.is_dir()}
         if not folders:
             return []
         assert self._upload_shards is not None
@@ -281,10 +296,6 @@ class Mirror:
         duplicate = next((other for other, version in self._synced.items() if version == staged.version), None)
         self.remote.upload(file, name, duplicate)
         self._synced[name], self._remote_files[name] = staged.version, file.stat().st_size
-        store = shard_store.store_of_run(self.remote.url)
-        if shard_store.store_url(staged.copy) not in (None, store):  # It came from another run, which may delete it.
-            with contextlib.suppress(OSError):
-                shard_store.set_store_url(stored_path(self.folder.path / name), store)
 
     def _prune(self, keep: int) -> None:
         """Delete remote checkpoints beyond `keep`, partial uploads, and those that have dropped out of the top k."""
@@ -368,22 +379,24 @@ def _stage(path: Path, copy: Path) -> _Staged:
 
 def _stage_sharded(path: Path, copy: Path) -> _Staged:
     """Link the files into the folder `copy`. If a newer checkpoint takes the name meanwhile, take that one."""
-    version = None
-    while version != _version_of(path):
-        version = _version_of(path)
-        shutil.rmtree(copy, ignore_errors=True)
-        copy.mkdir()
-        with contextlib.suppress(FileNotFoundError):
-            for name, file in shard_store.local_files(path).items():
-                try:
-                    os.link(file, copy / name)
-                except OSError:
-                    shutil.copyfile(file, copy / name)
+    version = _version_of(path)
+    shutil.rmtree(copy, ignore_errors=True)
+    copy.mkdir()
+    try:
+        for name, file in shard_store.local_files(path).items():
+            try:
+                os.link(file, copy / name)
+            except OSError:
+                shutil.copyfile(file, copy / name)
+    except FileNotFoundError:
+        if version == _version_of(path):  # A part of a folder must not pass for all of it.
+            raise
+    if version != _version_of(path):
+        return _stage_sharded(path, copy)
     if not shard_store.read_index(copy):  # Release 477ae4a wrote none. Its manifest has the checksums of the rest.
         manifest = (copy / MANIFEST).read_bytes()
         files = {each.name: each.stat().st_size for each in copy.glob("[!.]*") if each.name != shard_store.INDEX_FILE}
         shard_store.write_index(copy, {name: shard_store.StoredFile.of(name, manifest, files[name]) for name in files})
-    assert version is not None
     return _Staged(copy, version)
 
 

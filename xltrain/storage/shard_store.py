@@ -102,8 +102,11 @@ def local_files(checkpoint: Path) -> dict[str, Path]:
     """Where this disk has the files of a folder, or of an index in a remote copy that is used as a run folder."""
     if checkpoint.is_dir():
         return {file.name: file for file in checkpoint.resolve().iterdir()}
-    stores = Path(store_beside(str(checkpoint.absolute()))), checkpoint.with_name(LAYOUT.checkpoints.store.name)
-    files = [(name, store / each.key) for name, each in read_index(checkpoint).items() for store in stores]
+    store = Path(store_beside(str(checkpoint.absolute())))
+    # On a disk, a new run moves the store to `previous/N` with all other checkpoints.
+    archived = RunFolder(store.parent.parent).archives.glob(f"*/{LAYOUT.checkpoints.store}")
+    stores = [*archived, checkpoint.with_name(store.name), store]
+    files = [(name, each / file.key) for name, file in read_index(checkpoint).items() for each in stores]
     return {name: file for name, file in files if file.exists()} | {INDEX_FILE: checkpoint}
 
 

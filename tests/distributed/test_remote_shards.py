@@ -10,6 +10,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 
 import xltrain as xt
@@ -21,7 +22,7 @@ from tests.released import programs_477ae4a as programs
 from tests.released.test_stored_runs import ROUNDING, unpack, weights_in
 from tests.support import At, assert_same, engine, quietly, summary
 from xltrain.callbacks import EMA, Checkpoint
-from xltrain.checkpoint import transfer
+from xltrain.checkpoint import sharded, transfer
 from xltrain.checkpoint.formats import read_checkpoint
 from xltrain.engine import remote_copy
 from xltrain.storage import shard_store
@@ -350,12 +351,6 @@ def test_a_branch_needs_its_source_no_longer_once_it_trains(tmp_path):
         assert_same(read_checkpoint(tmp_path / folder / "checkpoints/best.pt")["model"], best["model"])
 
 
-@slow
-def test_a_downloaded_copy_serves_hosts_that_do_not_see_it(tmp_path, unbroken):
-    job(tmp_path / "run", "fsdp", 3, remote=(tmp_path / "downloaded-0").as_uri())
-    assert_carried_on(on_ranks(2, from_rank_0s_disk, tmp_path)[1], unbroken)
-
-
 def from_rank_0s_disk(root):
     transfer._fingerprint = lambda path: place()[0]
     source = root / "downloaded-0"
@@ -365,6 +360,13 @@ def from_rank_0s_disk(root):
     return job(None, "fsdp", resume=source)
 
 
+@slow
+def test_a_downloaded_copy_serves_hosts_that_do_not_see_it(tmp_path, unbroken):
+    job(tmp_path / "run", "fsdp", 3, remote=(tmp_path / "downloaded-0").as_uri())
+    assert_carried_on(on_ranks(2, from_rank_0s_disk, tmp_path)[1], unbroken)
+
+
+@slow
 def test_a_downloaded_copy_keeps_its_earlier_runs_when_a_new_one_starts_there(tmp_path):
     copy = tmp_path / "copy"
     earlier = [job(tmp_path / f"{stop}", "fsdp", stop, resume=None, remote=copy.as_uri())[0] for stop in (1, 2)]
@@ -399,3 +401,23 @@ def stopped_in_a_download(root):
 def test_ctrl_c_in_a_download_ends_all_ranks(tmp_path):
     on_ranks(2, counted_job, tmp_path, "first", True, 1)
     assert Ranks(2, stopped_in_a_download, tmp_path).outcomes(30) == [None, None]
+
+
+def with_a_source_that_moves_on(root):
+    verify = sharded.verify_files
+
+    def verify_and_lose(*arguments):
+        verify(*arguments)
+        dist.barrier()
+        shutil.rmtree(root / "copy/checkpoints/shards", ignore_errors=True)
+
+    sharded.verify_files = verify_and_lose
+    with pytest.raises((xt.ConfigError, xt.PeerError)) as caught:
+        fit(Tied(8), init=(root / "copy").as_uri(), max_steps=0, parallel="fsdp")
+    return str(caught.value)
+
+
+@slow
+def test_a_checkpoint_that_is_deleted_while_it_loads_is_refused(tmp_path):
+    job(tmp_path / "run", "fsdp", 1, remote=(tmp_path / "copy").as_uri())
+    assert "was deleted while" in Ranks(2, with_a_source_that_moves_on, tmp_path).outcomes(30)[1]

@@ -1,7 +1,8 @@
 """Has each rank upload and download its own files of a sharded checkpoint, so that none passes through another host.
 
 Rank 0 decides what moves and when. It broadcasts a method and its arguments, and all ranks then run that method
-together. `xltrain.storage.shard_store` describes the layout, and what a *partial* checkpoint is.
+together. `ShardUploader` does so in the background of a fit, and `CheckpointFetcher` while rank 0 searches for a
+checkpoint to load. `xltrain.storage.shard_store` describes the layout, and what a *partial* checkpoint is.
 """
 
 from __future__ import annotations
@@ -60,12 +61,13 @@ class _Ranks:
         self._on_all(_Ranks._upload, list(map(_Upload, folders, map(read_index, folders), sources)))
 
     def serve(self) -> None:
+        """Run what rank 0 passes to `_on_all`, until it broadcasts None."""
         while request := self._comm.broadcast(None):
             method, arguments = request
             with contextlib.suppress(RemoteError, UnreadableCheckpoint, ConfigError):  # Rank 0 raises them too.
                 method(self, *arguments)
 
-    def _close_remote(self) -> None:
+    def close(self) -> None:
         if self._remote is not None:
             self._remote.close()
 
@@ -147,19 +149,20 @@ class ShardUploader(_Ranks):
 
     def close(self) -> None:
         self._closed = True
-        self._close_remote()
+        super().close()
         self._group.close(abruptly=True)
         self._thread.join(5)
 
     def _serve_until_closed(self) -> None:
+        if not (self._comm.rank and isinstance(self._comm, GlooCommunicator)):
+            return
         try:
-            if self._comm.rank:
-                self.serve()
+            self.serve()
         except Exception as error:
             if not (self._closed or isinstance(error, PeerError)):
                 raise
         finally:
-            if self._comm.rank and isinstance(self._comm, GlooCommunicator) and not self._closed:
+            if not self._closed:
                 abort_group(self._comm.group)  # Or others might wait for this rank.
 
     def _check(self, run_id: bytes) -> None:
@@ -202,12 +205,10 @@ class CheckpointFetcher(_Ranks):
             self._comm.broadcast(None)
             return found
 
-        try:
+        with contextlib.closing(self):
             if self._comm.rank:
                 self.serve()
             return self._world.on_rank_zero(lead)
-        finally:
-            self._close_remote()
 
     def download(self, remote: Remote, name: Path | None, target: Path, size: int | None) -> None:
         """As `Remote.download`. An index becomes a folder, which is partial if ranks are to read by byte ranges."""
@@ -225,12 +226,13 @@ class CheckpointFetcher(_Ranks):
         return read_checkpoint(path) if self._scratch is None else self.read_lazily(path)
 
     def read_lazily(self, path: Path) -> dict[str, Any]:
+        """The state of an intact checkpoint, unread. If it is partial, all ranks take part in verifying it."""
         url = store_url(path)
         if url is None or self._scratch is None:
             return read_checkpoint_lazily(path)
         if self._comm.world_size > 1:
             self.require_files(path)
-        with open_remote(self._setting, url):  # For its errors.
+        with open_remote(self._setting, url):  # Makes a ConfigError of any rank's RemoteError.
             self._on_all(CheckpointFetcher._verify, path)
         return read_checkpoint_lazily(path, verify=False, nearby=self._nearby())
 

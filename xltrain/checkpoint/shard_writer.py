@@ -247,6 +247,7 @@ def open_shard_writer(
             f"Rank {unshared_ranks[0]} does not see rank 0's folder {run_dir}, and under parallel=fsdp each process "
             "saves its own shards. Use a folder on a disk that all hosts share, or set engine.remote."
         )
+    comm.all_gather(None)  # Finds a rank that has failed to load its shards. Creating a group would wait for it.
     writer_comm = new_communicator()
     with contextlib.ExitStack() as stack:
         stack.push(lambda error_type, *_: writer_comm.close(abruptly=error_type is not None))

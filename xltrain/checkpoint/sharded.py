@@ -62,7 +62,7 @@ def read(path: Path, verify: bool, nearby: Sequence[Path] = ()) -> dict[str, Any
 
     Args:
         verify: Whether to verify all shards now as well.
-        nearby: Folders that may have what a partial checkpoint lacks, so that it need not be fetched.
+        nearby: For a partial checkpoint that has passed `verify_files`, the same folders as there.
     """
     try:
         files = _OpenFiles(path, nearby)
@@ -95,8 +95,11 @@ def read(path: Path, verify: bool, nearby: Sequence[Path] = ()) -> dict[str, Any
 
 
 def verify_files(path: Path, names: Collection[str], with_optimizers: bool, nearby: Sequence[Path]) -> None:
-    """Verify the shards in some of a partial checkpoint's files. What has to be fetched is kept in `nearby[0]`."""
-    files = _OpenFiles(path, nearby, keeps_fetched=True)
+    """Verify the shards in some of a partial checkpoint's files.
+
+    The folders `nearby` may have the files that it lacks, by their keys. What has to be fetched is kept in the first.
+    """
+    files = _OpenFiles(path, nearby, is_verifying=True)
     for tensor in _read_manifest(files, path)["tensors"]:
         if with_optimizers or not tensor["name"].startswith("optimizers/"):
             for entry in tensor["pieces"]:
@@ -273,10 +276,10 @@ class _OpenFiles:
     What a partial checkpoint lacks comes from the folders `nearby`, or else from its remote store, by byte ranges.
     """
 
-    def __init__(self, path: Path, nearby: Sequence[Path] = (), keeps_fetched: bool = False) -> None:
+    def __init__(self, path: Path, nearby: Sequence[Path] = (), is_verifying: bool = False) -> None:
         self._extents: dict[str, tuple[int, int, int]] = {}
         """By name: a file descriptor, and the start and length of the content in it."""
-        self._nearby, self._keeps_fetched = nearby, keeps_fetched
+        self._nearby, self._is_verifying = nearby, is_verifying
         self._index, self._store = shard_store.read_index(path), None
         descriptors: list[int] = []
         weakref.finalize(self, _close_all, descriptors)
@@ -326,11 +329,20 @@ class _OpenFiles:
             while len(content) < size:
                 chunk = store.read_range(Path(key), start + len(content), min(_FETCH_CHUNK_BYTES, size - len(content)))
                 if not chunk:
-                    raise UnreadableCheckpoint(f"its {name} is missing from {store.url}, or cut short")
+                    raise self._missing(store, name)
                 content += chunk
-            if kept is not None and self._keeps_fetched:
+            if kept is not None and self._is_verifying:
                 kept.write_bytes(content)
         return content
+
+    def _missing(self, store: Remote, name: str) -> Exception:
+        """Once its shards have been verified, it is too late to fall back to another checkpoint."""
+        if self._nearby and not self._is_verifying and name.startswith(SHARD_FILE_PREFIX):
+            return ConfigError(
+                f"The checkpoint's {name} was deleted while it was being loaded from {store.url}, as happens when its "
+                "run saves a newer one. Try again, or take a checkpoint that keep_every has kept."
+            )
+        return UnreadableCheckpoint(f"its {name} is missing from {store.url}, or cut short")
 
 
 def _close_all(descriptors: list[int]) -> None:

@@ -5,6 +5,8 @@
 
 The checkpoint's folder has the same index, as `files.json`. A host that doesn't see that folder writes its files to the
 store in a run folder of its own. The folder is then *partial*, and its `remote.txt` has the URL of the remote store.
+
+A host's store keeps the `keys_in_use`. The remote store keeps those, and the keys that its own indexes name.
 """
 
 from __future__ import annotations
@@ -119,12 +121,13 @@ def rank_for(name: str, index: Index, world_size: int) -> int:
 
 
 def keys_in_use(folder: RunFolder) -> set[str]:
-    """The keys that a run folder's checkpoints need from a store, those that are archived or being uploaded too."""
-    paths = [*folder.checkpoints.path.glob("*"), *folder.archives.glob("*/*"), *folder.archives.glob("*/*/*.pt")]
-    paths += [
-        file.parent for pattern in (".*/*", "previous/*/*/*") for file in folder.path.glob(f"{pattern}/{_URL_FILE}")
-    ]
-    return {each.key for path in paths if path.is_file() or store_url(path) for each in read_index(path).values()}
+    """The keys of a run folder's checkpoints, and those that its archived and staged ones can't do without."""
+    # In the order in which a checkpoint moves, so that none is missed on its way.
+    own = [each.key for path in folder.checkpoints.path.glob("*") for each in read_index(path).values()]
+    staged = folder.path.glob(".*")
+    archives = [*folder.archives.glob("*"), *folder.archives.glob(f"*/{LAYOUT.checkpoints.path}")]
+    others = [path for place in (*staged, *archives) for path in place.glob("*") if path.is_file() or store_url(path)]
+    return {*own, *(each.key for path in others for each in read_index(path).values())}
 
 
 def unused_among(paths: Collection[Path], keys: Collection[str]) -> list[Path]:

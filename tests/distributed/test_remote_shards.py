@@ -421,3 +421,14 @@ def with_a_source_that_moves_on(root):
 def test_a_checkpoint_that_is_deleted_while_it_loads_is_refused(tmp_path):
     job(tmp_path / "run", "fsdp", 1, remote=(tmp_path / "copy").as_uri())
     assert "was deleted while" in Ranks(2, with_a_source_that_moves_on, tmp_path).outcomes(30)[1]
+
+
+def test_a_copy_that_a_run_has_trained_in_is_not_resumed_from_its_older_indexes(tmp_path):
+    copy, settings = tmp_path / "copy", {"parallel": "fsdp", "val": None}
+    fit(Tied(), run_dir=tmp_path / "first", remote=str(copy), max_steps=2, **settings)
+    with pytest.raises(xt.ConfigError, match=f"give resume=file://{copy}"):
+        fit(Tied(), run_dir=copy, remote=str(copy), resume=copy, max_steps=4, **settings)
+    fit(Tied(), run_dir=copy, resume=copy, max_steps=4, **settings)
+    for source in ("resume", "init"):
+        with pytest.raises(xt.ConfigError, match="newest checkpoint, of step 4, is a folder"):
+            fit(Tied(), run_dir=tmp_path / source, max_steps=6, **{source: f"file://{copy}"}, **settings)

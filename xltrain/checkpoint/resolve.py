@@ -35,7 +35,7 @@ from xltrain.storage.checkpoint_paths import (
 )
 from xltrain.storage.mirror import SCRATCH_PREFIX, Mirror
 from xltrain.storage.remote import Remote, open_remote
-from xltrain.storage.run_folder import LAYOUT, CheckpointFolder, RunFolder, stored_path
+from xltrain.storage.run_folder import LAYOUT, MANIFEST, CheckpointFolder, RunFolder, stored_path
 from xltrain.storage.shard_store import store_of_run, store_url
 
 _KEYWORDS = {"resume": ("auto",), "checkpoint": CHECKPOINT_KEYWORDS}
@@ -353,8 +353,19 @@ def _download_newest(remote: Remote, target: Path, fetcher: CheckpointFetcher) -
         fetcher.download(remote, None, target, None)
         return _first_intact([(target, remote.url)], fetcher.read)
     files = remote.list_files()
+    _refuse_newer_folders(remote, files, -1)
     names = LAYOUT.checkpoints.newest_among(files) or CheckpointFolder(Path()).newest_among(files)
     return _first_intact(_downloaded(remote, files, names, target, fetcher), fetcher.read)
+
+
+def _refuse_newer_folders(remote: Remote, files: dict[Path, int], known_step: int) -> None:
+    """A sharded run that trains in a copy saves folders there, and a URL would give the older indexes beside them."""
+    folders = LAYOUT.checkpoints.numbered_among([Path(f"{name.parent}.pt") for name in files if name.name == MANIFEST])
+    if folders and max(folders) > max([known_step, *LAYOUT.checkpoints.numbered_among(files)]):
+        raise ConfigError(
+            f"{remote.url} has been used as a run folder: its newest checkpoint, of step {max(folders):,}, is a folder "
+            "of shards, which a URL cannot give. Give its path on a disk, after a download if need be."
+        )
 
 
 def _downloaded(
@@ -371,6 +382,7 @@ def _update_from_remote(
 ) -> _SearchResult:
     """If the remote copy, which has these `files`, has a later step than `local`, bring the run folder up to it."""
     local_step = -1 if local.checkpoint is None else local.checkpoint.state.get("step", 0)
+    _refuse_newer_folders(mirror.remote, files, local_step)
     numbered = LAYOUT.checkpoints.numbered_among(files)
     if numbered and max(numbered) <= local_step:
         return local

@@ -165,6 +165,11 @@ def check_remote(url: str | None, run_dir: Path | None) -> None:
         raise ConfigError(f"remote={url} keeps a copy of the run folder, but the engine has none. Give it a run_dir.")
     if url.startswith("file://"):
         copy, folder = Path(url.removeprefix("file://")).resolve(), run_dir.resolve()
+        if copy == folder:
+            raise ConfigError(
+                f"remote={url} overlaps the run folder {run_dir}. To carry on from that copy in another folder, give "
+                f"resume={url}. Otherwise, choose another remote."
+            )
         if copy.is_relative_to(folder) or folder.is_relative_to(copy):
             raise ConfigError(f"remote={url} overlaps the run folder {run_dir}. Choose another remote.")
 

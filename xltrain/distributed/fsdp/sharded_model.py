@@ -448,7 +448,7 @@ class ShardedModel:
         if not self._runners or torch.compiler.is_compiling():
             return forward(*args, **kwargs)
         if isinstance(forward, MethodType):  # torch 2.9 guards on a bound method's identity, and would share no graph.
-            forward, args = forward.__func__, (forward.__self__, *args)
+            args, forward = (forward.__self__, *args), forward.__func__
         return self._runners[index]((forward, args, kwargs))
 
     def _guard_output(self, output: Any, unit: Unit) -> Any:

@@ -149,11 +149,19 @@ def sft(options: Options) -> Iterator[Comparison]:
 def fsdp(options: Options) -> Iterator[Comparison]:
     size = {"width": 32 if options.smoke else 1024}
     names = {"hand-written FSDP2": "sharding:by_hand", "xltrain": "sharding:steady"}
-    yield Comparison(
-        "### FSDP\n\nTwelve residual MLPs with 101M parameters, fused AdamW, batch 32 on each of 2 CPU processes. "
-        "Both rows use FSDP2's own collectives, over gloo.",
-        [Contender(name, function, size, steps=1, warm_up_steps=3, processes=2) for name, function in names.items()],
+    keeping = Host(
+        environment=(("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", str(1 << 34)), ("MALLOC_ARENA_MAX", "1"))
     )
+    hosts = {
+        "### FSDP\n\nTwelve residual MLPs with 101M parameters, fused AdamW, batch 32 on each of 2 CPU processes. "
+        "Both rows use FSDP2's own collectives, over gloo. Page faults take up to half of the time, and their number "
+        "depends on which freed buffers glibc happens to keep.": Host(),
+        "The same with glibc keeping all freed memory, as CUDA's allocator does: `MALLOC_MMAP_MAX_=0`, "
+        "`MALLOC_ARENA_MAX=1` and a `MALLOC_TRIM_THRESHOLD_` of 16 GiB.": keeping,
+    }
+    for title, host in hosts.items():
+        row = partial(Contender, arguments=size, host=host, steps=1, warm_up_steps=3, processes=2)
+        yield Comparison(title, [row(name, function) for name, function in names.items()])
     host, both = Host(environment=(("MALLOC_MMAP_THRESHOLD_", "65536"),)), ("replicate", "fsdp")
     yield Comparison(
         "Building it, three steps with two saves, a resume and a step. The peak is that of the larger process. "

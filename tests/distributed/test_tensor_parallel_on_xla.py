@@ -37,7 +37,6 @@ def test_llama_and_qwen3_equal_one_plain_process(name, shards):
     settings = {"accumulate_grad_batches": 2, "callbacks": [At(3, note_shapes)], **split(shards=shards)}
     found, _ = fit(task, data, **settings)
     expected, _ = plain_loop(Language(**MODELS[name], **ONE_LAYER), data)
-    print(max(float((found[key] - expected[key]).abs().max()) for key in found))
     assert_same(found, expected, 1e-5)
     assert shapes == [(16, 32 // shards), (16, 32 // shards), (32 // shards, 16)]
 

@@ -108,9 +108,9 @@ class FSDPStrategy(DDPStrategy):
         """Nothing to do: `to_device` has broadcast the weights before it sharded them."""
 
     def prepare_step(self, step: Callable[[Any], Any], precision: str, compile: bool | str) -> Callable[[Any], Any]:
-        # The blocks are compiled, and the collectives between them are not. Without blocks, the step has none.
         if compile and self._plan is not None and not self._blocks:
             raise ConfigError("Under parallel.tensor, compile needs blocks. Name some in parallel.blocks.")
+        # The blocks are compiled, and the collectives between them are not. Without blocks, the step has none.
         prepared = super().prepare_step(step, precision, False if self._blocks else compile)
         runners: list[BlockRunner] = []
         if compile:

@@ -56,7 +56,8 @@ class TensorParallel:
                     self.slots[names[id(param)]].append((layer.slices, key))
         summed = [task.get_submodule(name) for name, style in plan.styles.items() if style == SUMMED]
         self._summed = {names[id(param)] for module in summed for param in module.parameters()}
-        self._untried = {region_checks.kind_of(task, plan, name) for name in plan.regions}
+        self._regions = list(map(self._describe_region, plan.regions))
+        self._untried = {region.kind for region in self._regions}
         self._trial: region_checks.Trial | None = None
         self._kinds_of_pass: set[Hashable] = set()
         self._unchecked: set[SplitLayer] = set()
@@ -66,11 +67,9 @@ class TensorParallel:
     def wrap_modules(self) -> list[Callable[[], None]]:
         """Route the calls of split layers and of their regions through here. Returns what undoes that."""
         undo = [_Route(layer.module, functools.partial(self._call_layer, layer)).undo for layer in self._layers]
-        for name in self.plan.regions:
-            region, kind = self._task.get_submodule(name), region_checks.kind_of(self._task, self.plan, name)
-            inner = [layer for layer in self._layers if layer.style == "colwise" and layer.module in region.modules()]
-            is_uneven = any(layer.module.out_features % self.plan.size for layer in inner)
-            undo.append(_Route(region, functools.partial(self._call_region, _Region(name, kind, is_uneven))).undo)
+        for region in self._regions:
+            module = self._task.get_submodule(region.name)
+            undo.append(_Route(module, functools.partial(self._call_region, region)).undo)
         return undo
 
     def placement(self, name: str) -> Placement:
@@ -127,6 +126,12 @@ class TensorParallel:
             sums = self.group.sum(torch.cat([grad.flatten() for grad in grads]))
             for grad, total in zip(grads, sums.split([grad.numel() for grad in grads]), strict=True):
                 grad.copy_(total.view_as(grad))
+
+    def _describe_region(self, name: str) -> _Region:
+        modules = set(self._task.get_submodule(name).modules())
+        colwise = [layer.module for layer in self._layers if layer.style == "colwise" and layer.module in modules]
+        is_uneven = any(module.out_features % self.plan.size for module in colwise)
+        return _Region(name, region_checks.kind_of(self._task, self.plan, name), is_uneven)
 
     def _call_region(self, region: _Region, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and region.kind in self._untried and self._trial is None:

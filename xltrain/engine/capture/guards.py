@@ -296,20 +296,8 @@ def _compare(path: str, before: Any, now: Any) -> list[Change]:
 
 
 _REPLAY_SAFE_RUN_ATTRIBUTES = frozenset(
-    {
-        "task",
-        "optimizers",
-        "accel",
-        "device",
-        "rank",
-        "world_size",
-        "data_rank",
-        "data_world_size",
-        "run_dir",
-        "config",
-        "settings",
-        "resumed_from",
-    }
+    {"task", "optimizers", "accel", "device", "run_dir", "config", "settings", "resumed_from"}
+    | {"rank", "world_size", "data_rank", "data_world_size"}
     | {"total_steps", "max_epochs", "stage", "loader", "validates", "default_monitor", "log", "say", "warn"}
 )
 """What a step may use of the `Run`. The rest, such as `run.step`, changes from step to step or has side effects."""
